@@ -1,0 +1,40 @@
+"""The exceptions that every layer shares. The names are Horovod's, because scripts catch them."""
+
+__all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective failed."""
+
+
+class MismatchError(HorovodInternalError):
+    """The ranks asked for different things. Only this collective failed; the job stays usable."""
+
+
+class PeerError(HorovodInternalError):
+    """A rank left or died, or a link broke. Every later collective fails too."""
+
+
+class NotInitializedError(HorovodInternalError, ValueError):
+    """`init()` has not run. Horovod raises either base class here, depending on the call."""
+
+    def __init__(self, message: str = "hvdp is not initialised: call hvd.init() first.") -> None:
+        super().__init__(message)
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """The hosts of an elastic job changed."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Never raised, since hvdp is built against no framework. Scripts may still catch it."""
+
+    def __init__(self, name: str, version: str, installed_version: str) -> None:
+        super().__init__(f"{name} {version} is installed, but {installed_version} was expected.")
+        self.name = name
+        self.version = version
+        self.installed_version = installed_version

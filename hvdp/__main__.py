@@ -1,0 +1,5 @@
+import sys
+
+from hvdp.cli import main
+
+sys.exit(main())

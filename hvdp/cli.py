@@ -1,0 +1,27 @@
+"""The `hvdp` command."""
+
+import importlib
+import sys
+
+from hvdp._version import __version__
+
+# Each module has `main(argv) -> int`, and is imported only when its command is given.
+_COMMANDS = {
+    "run": ("hvdp.launch.cli", "start a script on several ranks; the same as horovodrun"),
+}
+
+
+def _usage() -> str:
+    rows = "".join(f"  {name:8}{summary}\n" for name, (_, summary) in _COMMANDS.items())
+    return f"usage: hvdp COMMAND ...\n\n{rows}\n`hvdp COMMAND --help` says more."
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in _COMMANDS:
+        return int(importlib.import_module(_COMMANDS[name][0]).main(rest))
+    if name in ("-h", "--help", "-v", "--version"):
+        print(_usage() if name in ("-h", "--help") else __version__)
+        return 0
+    print(f"hvdp: unknown command {name!r}; there are: {', '.join(_COMMANDS)}", file=sys.stderr)
+    return 2

@@ -1,0 +1,223 @@
+"""One rank's membership of a job, under any launcher or none."""
+
+import atexit
+import contextlib
+import operator
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from types import TracebackType
+from typing import Any
+
+from hvdp._version import __version__
+from hvdp.control import environment, mpi, network, rendezvous, wire
+from hvdp.control.environment import Launcher
+from hvdp.control.link import Link
+from hvdp.errors import PeerError
+
+__all__ = ["Job", "join_job"]
+
+_FAREWELL_SECONDS = 5.0
+_open_jobs: list["Job"] = []
+_hooked_pid: int | None = None
+
+
+class Job:
+    """Who the ranks are, a key-value store among them, and word of their ends."""
+
+    def __init__(
+        self,
+        rank: int,
+        hosts: list[str],
+        *,
+        backend: str = "auto",
+        mpi_comm: Any = None,
+        address: str = network.LOOPBACK,
+        link: Link | None = None,
+    ) -> None:
+        place = environment.place_ranks(hosts)[rank]
+        self.rank, self.size = rank, place.size
+        self.local_rank, self.local_size = place.local_rank, place.local_size
+        self.cross_rank, self.cross_size = place.cross_rank, place.cross_size
+        self.hosts = hosts
+        self.backend = backend
+        self.mpi_comm = mpi_comm
+        self.address = address
+        self._link = link
+        self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
+        self._pid = os.getpid()
+        if link:
+            _open_jobs.append(self)
+
+    def put(self, key: str, value: bytes) -> None:
+        if self._link:
+            self._link.put(key, value)
+        else:
+            self._values[key] = value
+
+    def get(self, key: str, source: int | None = None) -> bytes:
+        """Waits for the key without limit; raises PeerError once it cannot come any more.
+
+        That is when the job has failed, every other rank has left, or `source`, the rank that
+        would put the key, has left.
+        """
+        if self._link:
+            return self._link.get(key, source)
+        if key not in self._values:
+            raise PeerError(f"No other rank exists that could provide {key!r}.")
+        return self._values[key]
+
+    def on_failure(self, callback: Callable[[str], None]) -> None:
+        """Calls back once, on a background thread, when a rank died or the coordinator is lost.
+
+        A failure from before this call is delivered too.
+        """
+        once = threading.Lock()
+
+        def handle(event: wire.Message) -> None:
+            if event["event"] == "failure" and once.acquire(blocking=False):
+                callback(event["text"])
+
+        if self._link:
+            self._link.subscribe(handle)
+
+    def on_leave(self, callback: Callable[[int], None]) -> None:
+        """Calls back with each rank that says goodbye, or has said so already."""
+
+        def handle(event: wire.Message) -> None:
+            if event["event"] == "leave":
+                callback(event["rank"])
+
+        if self._link:
+            self._link.subscribe(handle)
+
+    def close(self) -> None:
+        """Says goodbye. Harmless when repeated or in a forked child. Never finalises MPI."""
+        if self._link and self._pid == os.getpid() and self in _open_jobs:
+            _open_jobs.remove(self)
+            self._tell("goodbye")
+            self._link.close()
+
+    def _tell(self, op: str, **fields: Any) -> None:
+        if self._link:
+            with contextlib.suppress(PeerError, futures.TimeoutError):
+                self._link.submit(op, **fields).result(_FAREWELL_SECONDS)
+
+
+def join_job(comm: Any = None) -> Job:
+    """Blocks until every rank has called it. Each call gets a fresh key space.
+
+    `comm` is a list of world ranks or an mpi4py communicator; those ranks alone call, and become
+    the whole job, numbered from 0 in that order.
+    """
+    backend = environment.read_backend()
+    launcher = environment.detect_launcher()
+    world = _mpi_world(launcher, comm, backend)
+    if world is not None and launcher is None:
+        launcher = Launcher("mpirun", world.rank, world.size)
+    rank, size = (launcher.rank, launcher.size) if launcher else (0, 1)
+    ranks = mpi.world_ranks(comm, world) if mpi.is_communicator(comm) else _ranks(comm, rank, size)
+    if launcher and size > 1:
+        _install_exit_hooks()
+    if world is not None and not mpi.is_communicator(comm):
+        comm = world if ranks == list(range(size)) else mpi.communicator_of(ranks, world)
+    mpi_comm = None if world is None else comm
+    host = socket.gethostname()
+    if launcher is None or (len(ranks) == 1 and launcher.kind != "horovodrun"):
+        return Job(0, [host], backend=backend, mpi_comm=mpi_comm)
+
+    if launcher.kind == "horovodrun":
+        host = os.environ.get("HOROVOD_HOSTNAME", host)
+    with rendezvous.find_coordinator(launcher, ranks, host, mpi_comm) as endpoint:
+        link = Link(endpoint)
+        try:
+            welcome, _ = link.submit(
+                "join", rank=rank, ranks=ranks, host=host, pid=os.getpid(), version=__version__
+            ).result()
+        except BaseException:
+            link.close()
+            raise
+    address = os.environ.get(environment.OWN_ADDRESS) or welcome["address"]
+    return Job(
+        ranks.index(rank),
+        welcome["hosts"],
+        backend=backend,
+        mpi_comm=mpi_comm,
+        address=address if len(set(welcome["hosts"])) > 1 else network.LOOPBACK,
+        link=link,
+    )
+
+
+def _mpi_world(launcher: Launcher | None, comm: Any, backend: str) -> Any:
+    """COMM_WORLD if MPI started the ranks, else None."""
+    wanted = backend == "mpi" or mpi.is_communicator(comm)
+    if launcher is None:
+        # Launchers that speak only PMIx do not say how many ranks there are.
+        return mpi.start_world(None) if wanted or "PMIX_RANK" in os.environ else None
+    if launcher.kind == "mpirun" or environment.STARTED_BY_MPI in os.environ:
+        return mpi.start_world(launcher)
+    if launcher.kind == "srun" and (wanted or "PMIX_RANK" in os.environ):
+        return mpi.start_world(launcher)
+    if launcher.size == 1:
+        return mpi.start_world(launcher) if wanted else None
+    if wanted or (launcher.kind == "horovodrun" and mpi.loaded_module()):
+        raise ValueError(
+            f"This script uses MPI, but {launcher.kind} started its {launcher.size} ranks without "
+            "it, so each has a COMM_WORLD of its own. Start it with `horovodrun --mpi` or mpirun."
+        )
+    return None
+
+
+def _ranks(comm: Any, rank: int, size: int) -> list[int]:
+    problem = f"init(comm=...) takes a list of ranks or an mpi4py communicator, not {comm!r}."
+    if comm is None:
+        return list(range(size))
+    if not isinstance(comm, Iterable) or isinstance(comm, str | bytes):
+        raise ValueError(problem)
+    try:
+        ranks = [operator.index(member) for member in comm] or list(range(size))
+    except TypeError:
+        raise ValueError(problem) from None
+    if len(set(ranks)) < len(ranks) or not all(0 <= member < size for member in ranks):
+        raise ValueError(f"init(comm={ranks}) needs distinct ranks from 0 to {size - 1}.")
+    if rank not in ranks:
+        raise ValueError(f"Rank {rank} called init(comm={ranks}), which only those ranks may do.")
+    return ranks
+
+
+def _install_exit_hooks() -> None:
+    """A clean exit is a goodbye; an uncaught exception is a death that names its cause."""
+    global _hooked_pid
+    if _hooked_pid is not None:
+        return
+    _hooked_pid = os.getpid()
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        previous(kind, error, trace)
+        if os.getpid() == _hooked_pid and not (hasattr(sys, "ps1") or sys.flags.inspect):
+            report_exception(error)
+            mpi.abort_at_exit()
+
+    sys.excepthook = hook
+    atexit.register(_close_jobs)
+
+
+def report_exception(error: BaseException) -> None:
+    """Tells the other ranks that this one is ending because of `error`."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    text = "".join(traceback.format_exception_only(error)).strip()[:2000]
+    for job in _open_jobs:
+        job._tell("raised", text=text, after_peer=isinstance(error, PeerError))
+
+
+def _close_jobs() -> None:
+    for job in list(_open_jobs):
+        job.close()
+    mpi.leave_if_aborting()

@@ -1,0 +1,172 @@
+"""Listening for the members of a job, and finding an address that works by trying it."""
+
+import contextlib
+import ipaddress
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from hvdp.control import wire
+
+LOOPBACK = "127.0.0.1"
+_MAX_STRANGERS = 256
+_HEAD_START_SECONDS = 0.3
+_ATTEMPTS = 3
+
+
+def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name="hvdp-control", daemon=True)
+    thread.start()
+    return thread
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False
+
+
+def interface_addresses() -> dict[str, str]:
+    """Maps each address of this host to its interface, IPv4 first. Link-local IPv6 is left out."""
+    import psutil
+
+    down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
+    interfaces = psutil.net_if_addrs()
+    return {
+        entry.address: name
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name, entries in interfaces.items()
+        for entry in entries
+        if entry.family == family and name not in down and not entry.address.startswith("fe80:")
+    }
+
+
+def candidate_addresses(interfaces: Sequence[str] = ()) -> list[str]:
+    """The addresses at which other hosts may reach this one, on the named interfaces if any."""
+    known = interface_addresses()
+    if not interfaces:
+        return [address for address in known if not is_loopback(address)]
+    chosen = [address for name in interfaces for address in known if known[address] == name]
+    if not chosen:
+        raise ValueError(
+            f"no interface named {' or '.join(interfaces)} is up with an address; "
+            f"there are: {', '.join(dict.fromkeys(known.values()))}"
+        )
+    return chosen
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a listener may be reached, best address first."""
+
+    addresses: tuple[str, ...]
+    port: int
+    secret: bytes = field(repr=False)
+
+    def to_message(self) -> wire.Message:
+        return {"addresses": self.addresses, "port": self.port, "secret": self.secret.hex()}
+
+    @classmethod
+    def from_message(cls, message: wire.Message) -> "Endpoint":
+        return cls(tuple(message["addresses"]), message["port"], bytes.fromhex(message["secret"]))
+
+    def connect(self, timeout: float = 20.0) -> wire.SignedChannel:
+        """Tries the addresses side by side, each with a short head start over the next."""
+        results: queue.SimpleQueue[wire.SignedChannel | str] = queue.SimpleQueue()
+        first = threading.Lock()
+
+        def attempt(address: str) -> None:
+            try:
+                channel = self._connect_to(address, timeout)
+            except OSError as error:
+                results.put(f"{address} ({error.strerror or error})")
+                return
+            if first.acquire(blocking=False):
+                results.put(channel)
+            else:
+                channel.close()
+
+        untried = list(self.addresses)
+        failures: list[str] = []
+        while len(failures) < len(self.addresses):
+            if untried:
+                start_thread(attempt, untried.pop(0))
+            with contextlib.suppress(queue.Empty):
+                result = results.get(timeout=_HEAD_START_SECONDS if untried else None)
+                if not isinstance(result, str):
+                    return result
+                failures.append(result)
+        raise wire.LinkError(f"tried port {self.port} at {', '.join(failures) or 'no address'}")
+
+    def _connect_to(self, address: str, timeout: float) -> wire.SignedChannel:
+        # A crowded listener drops handshakes, and so does one whose client was kept waiting.
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(wire.LinkError, ConnectionResetError, BrokenPipeError):
+                return wire.connect(address, self.port, self.secret, timeout)
+            time.sleep(0.1)
+        return wire.connect(address, self.port, self.secret, timeout)
+
+
+class Listener:
+    """Calls `serve` on a thread of its own for each connection that proves the secret."""
+
+    def __init__(
+        self, secret: bytes, serve: Callable[[wire.SignedChannel], None], *, outside: bool
+    ) -> None:
+        self._socket = _listen(outside)
+        self.port: int = self._socket.getsockname()[1]
+        self._secret = secret
+        self._serve = serve
+        self._strangers: dict[socket.socket, None] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        start_thread(self._accept)
+
+    def close(self) -> None:
+        self._closed = True
+        _hang_up(self._socket)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock, _ = self._socket.accept()
+            except OSError:
+                time.sleep(0.05)  # out of descriptors, or closed
+                continue
+            with self._lock:
+                self._strangers[sock] = None
+                # Dropping the oldest, not the newest, keeps idle strangers from locking ranks out.
+                if len(self._strangers) > _MAX_STRANGERS:
+                    oldest = next(iter(self._strangers))
+                    del self._strangers[oldest]
+                    _hang_up(oldest)
+            start_thread(self._greet, sock)
+
+    def _greet(self, sock: socket.socket) -> None:
+        with sock:
+            try:
+                channel = wire.handshake_as_server(sock, self._secret)
+            except OSError:
+                return
+            finally:
+                with self._lock:
+                    self._strangers.pop(sock, None)
+            self._serve(channel)
+
+
+def _listen(outside: bool) -> socket.socket:
+    if outside and socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
+        )
+    return socket.create_server(("" if outside else LOOPBACK, 0), backlog=socket.SOMAXCONN)
+
+
+def _hang_up(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,105 @@
+"""How a rank learns where the coordinator is, by the means of whichever launcher started it."""
+
+import collections
+import contextlib
+import datetime
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvdp.control import environment
+from hvdp.control.coordinator import LATE_SECONDS
+from hvdp.control.environment import Launcher
+from hvdp.control.network import Endpoint
+from hvdp.control.watcher import start_watcher
+
+_meetings: collections.Counter[str] = collections.Counter()
+_torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
+
+
+@contextlib.contextmanager
+def find_coordinator(
+    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Any
+) -> Iterator[Endpoint]:
+    """The first of `ranks` starts a watcher where needed. Leave the block once all have joined."""
+    first = launcher.rank == ranks[0]
+    if launcher.kind == "horovodrun":
+        yield environment.read_endpoint()
+    elif mpi_comm is not None:
+        outside = len(set(mpi_comm.allgather(host))) > 1
+        yield mpi_comm.bcast(start_watcher(len(ranks), outside=outside) if first else None)
+    elif launcher.kind == "torchrun":
+        yield _through_torch_store(launcher, ranks)
+    else:
+        with _through_file(launcher, ranks) as endpoint:
+            yield endpoint
+
+
+def _meeting_name(ranks: list[int], *variables: str) -> str:
+    """Equal on every rank, and new for each init()."""
+    parts = [ranks, [os.environ.get(name) for name in variables]]
+    name = hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+    _meetings[name] += 1
+    return f"hvdp-{name}-{_meetings[name]}"
+
+
+def _through_torch_store(launcher: Launcher, ranks: list[int]) -> Endpoint:
+    import torch.distributed
+
+    if not _torch_stores:
+        patience = datetime.timedelta(days=7)
+        _torch_stores.append(next(torch.distributed.rendezvous("env://", timeout=patience))[0])
+    store = _torch_stores[0]
+    key = _meeting_name(ranks, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+    if launcher.rank == ranks[0]:
+        outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
+        store.set(key, json.dumps(start_watcher(len(ranks), outside=outside).to_message()))
+    return Endpoint.from_message(json.loads(store.get(key)))
+
+
+@contextlib.contextmanager
+def _through_file(launcher: Launcher, ranks: list[int]) -> Iterator[Endpoint]:
+    """srun without MPI offers no channel, but Slurm's nodes nearly always share a home folder."""
+    folder = Path(os.environ.get("HVDP_RENDEZVOUS_DIR") or Path.home() / ".cache" / "hvdp")
+    step = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
+    path = folder / _meeting_name(ranks, *step, "SLURM_RESTART_COUNT")
+    if launcher.rank != ranks[0]:
+        yield _read_when_written(path, launcher.rank)
+        return
+    endpoint = start_watcher(len(ranks), outside=os.environ.get("SLURM_STEP_NUM_NODES") != "1")
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    draft = path.with_suffix(f".{os.getpid()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        json.dump(endpoint.to_message(), file)
+    draft.replace(path)
+    try:
+        yield endpoint
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _read_when_written(path: Path, rank: int) -> Endpoint:
+    start, warn_after = time.monotonic(), LATE_SECONDS
+    while True:
+        # Listing the folder makes an NFS client forget that the file was missing.
+        with contextlib.suppress(FileNotFoundError):
+            if path.name in os.listdir(path.parent):
+                if path.stat().st_uid != os.getuid():
+                    raise PermissionError(f"{path} belongs to another user, so it is not trusted.")
+                return Endpoint.from_message(json.loads(path.read_text()))
+        waited = time.monotonic() - start
+        if waited > warn_after:
+            warn_after *= 2
+            print(
+                f"hvdp: rank {rank} has waited {waited:.0f} s for the first rank to write {path}. "
+                "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, "
+                "or use `srun --mpi=pmix`.",
+                file=sys.stderr,
+                flush=True,
+            )
+        time.sleep(min(0.02 + waited / 20, 1.0))

@@ -1,0 +1,59 @@
+"""The coordinator as a process of its own, for jobs that another launcher started.
+
+Rank 0 starts it. It is a separate process so that it can still tell the others when rank 0 dies.
+"""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+
+from hvdp.control import network
+from hvdp.control.coordinator import Coordinator, Event
+from hvdp.control.environment import interface_names, python_command
+from hvdp.errors import HorovodInternalError
+
+
+def start_watcher(size: int, *, outside: bool) -> network.Endpoint:
+    """Starts a coordinator that ends once `size` ranks have come and gone, or rank 0 gave up."""
+    addresses = network.candidate_addresses(interface_names()) if outside else []
+    process = subprocess.Popen(
+        [*python_command(__name__), str(size), *addresses],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    assert process.stdout is not None
+    with process.stdout:
+        lines = process.stdout.read().splitlines()
+    network.start_thread(process.wait)
+    if not lines:
+        raise HorovodInternalError("The job's coordinator did not start; its error is above.")
+    return network.Endpoint.from_message(json.loads(lines[-1]))
+
+
+def main() -> None:
+    size, addresses = int(sys.argv[1]), sys.argv[2:]
+    parent = os.getppid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    coordinator = Coordinator(events.put, outside=bool(addresses))
+    endpoint = coordinator.endpoint(addresses or [network.LOOPBACK])
+    print(json.dumps(endpoint.to_message()), flush=True)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    gone: set[int] = set()
+    while len(gone) < size:
+        try:
+            event = events.get(timeout=1.0)
+        except queue.Empty:
+            if (gone or os.getppid() != parent) and coordinator.wait_until_deserted(0):
+                break
+            continue
+        if event.kind == "late":
+            print(f"hvdp: {event.text}", file=sys.stderr, flush=True)
+        else:
+            gone.add(event.rank)
+            coordinator.rank_ended(event.rank, f"rank {event.rank} ended")
+    coordinator.wait_until_deserted(1.0)

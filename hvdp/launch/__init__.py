@@ -1,0 +1,1 @@
+"""Starting ranks: `horovodrun`, `hvdp run` and `run()`."""

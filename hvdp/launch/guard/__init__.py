@@ -1,0 +1,1 @@
+"""A folder that goes on the PYTHONPATH of ranks started without MPI; see `sitecustomize`."""

@@ -1,0 +1,103 @@
+"""The ranks' output: whole lines, each marked with its rank."""
+
+import contextlib
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+
+from hvdp.launch.errors import UsageError
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+_LONGEST_LINE = 1 << 20
+_write_lock = threading.Lock()
+
+
+def say(text: str) -> None:
+    """One line from the launcher itself."""
+    _write("stderr", f"horovodrun: {text}\n".encode(errors="replace"))
+
+
+def relay(text: str) -> None:
+    """What a program that the launcher runs, other than a rank, has printed."""
+    _write("stderr", text.encode(errors="replace"))
+
+
+def _write(stream: str, data: bytes) -> None:
+    target = getattr(sys, stream)
+    # `horovodrun ... | head` closes the pipe; training goes on.
+    with _write_lock, contextlib.suppress(OSError, ValueError):
+        if hasattr(target, "buffer"):
+            target.flush()
+            target.buffer.write(data)
+        else:  # a notebook
+            target.write(data.decode(errors="replace"))
+        target.flush()
+
+
+class RankOutput:
+    """One stream of one rank. A carriage return ends a line too, so progress bars move."""
+
+    def __init__(self, rank: int, stream: str, path: Path | None, timestamps: bool) -> None:
+        self.last_line = ""
+        self._stream = stream
+        self._prefix = f"[{rank}]<{stream}>:".encode()
+        self._path = path
+        self._timestamps = timestamps
+        self._unfinished = b""
+        self._after_return = False
+        if path:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(b"")
+            except OSError as error:
+                raise UsageError(
+                    f"--output-filename: cannot write {path}: {error.strerror}"
+                ) from None
+
+    def feed(self, data: bytes) -> None:
+        data = self._unfinished + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        lines, self._unfinished = _LINE.findall(data, 0, end), data[end:]
+        self._emit(lines)
+        if len(self._unfinished) > _LONGEST_LINE:
+            self.finish()
+
+    def finish(self) -> None:
+        if self._unfinished or self._after_return:
+            self._emit([self._unfinished + b"\n"])
+            self._unfinished = b""
+
+    def _emit(self, lines: list[bytes]) -> None:
+        prefix = (time.asctime().encode() if self._timestamps else b"") + self._prefix
+        parts = []
+        for line in lines:
+            parts.append(line if self._after_return and line == b"\n" else prefix + line)
+            self._after_return = line.endswith(b"\r")
+        for line in reversed(lines):
+            if line.strip():
+                self.last_line = line.strip()[:500].decode(errors="replace")
+                break
+        if parts:
+            self._deliver(b"".join(parts))
+
+    def _deliver(self, data: bytes) -> None:
+        _write(self._stream, data)
+        if self._path:
+            try:
+                with self._path.open("ab") as file:
+                    file.write(data)
+            except OSError as error:
+                say(f"cannot write {self._path} any more: {error.strerror}")
+                self._path = None
+
+
+def open_outputs(
+    rank: int, size: int, directory: str | None, timestamps: bool
+) -> dict[str, RankOutput]:
+    folder = Path(directory, f"rank.{rank:0{len(str(size - 1))}}") if directory else None
+    return {
+        stream: RankOutput(rank, stream, folder / stream if folder else None, timestamps)
+        for stream in ("stdout", "stderr")
+    }

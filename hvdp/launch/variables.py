@@ -1,0 +1,75 @@
+"""The environment that ranks get."""
+
+import os
+
+from hvdp.control import environment
+from hvdp.control.environment import Placement
+from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.routes import Route
+
+_WITHOUT_MPI = "HVDP_STARTED_WITHOUT_MPI"
+# What an enclosing launcher said about the launcher's own process is false for the ranks.
+_ENCLOSING = (
+    "OMPI_COMM_WORLD_",
+    "PMI_",
+    "PMIX_RANK",
+    "PMIX_NAMESPACE",
+    "PMIX_SERVER_",
+    "HVDP_STARTED_",
+)
+_OWN = (environment.SECRET, environment.OWN_ADDRESS)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+
+
+def _is_stale(name: str) -> bool:
+    return name.startswith(_ENCLOSING) or name in _OWN
+
+
+def _stays_here(name: str) -> bool:
+    return (
+        name.startswith(("BASH_FUNC_", "SSH_"))
+        or name in ("OLDPWD", "HOSTNAME")
+        or "CUDA_VISIBLE_DEVICES" in name
+    )
+
+
+def _inherited(*, local: bool) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not _is_stale(name) and (local or not _stays_here(name))
+    }
+
+
+def for_host(plan: LaunchPlan, *, local: bool, by_mpi: bool) -> dict[str, object]:
+    env = {"PYTHONUNBUFFERED": "1", **_inherited(local=local), **plan.variables}
+    if plan.backend != "auto":
+        env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
+    if by_mpi:
+        env[environment.STARTED_BY_MPI] = "1"
+    elif plan.size > 1:
+        env[_WITHOUT_MPI] = str(plan.size)
+    return {"env": env, "unset": list(filter(_is_stale, os.environ)), "guard": _WITHOUT_MPI in env}
+
+
+def for_rank(place: Placement, host: str, route: Route, threads: int) -> dict[str, object]:
+    """`env` always applies; `defaults` only where the user set nothing."""
+    env = {
+        **place.variables(),
+        **environment.endpoint_variables(route.coordinator),
+        "HOROVOD_HOSTNAME": host,
+        environment.OWN_ADDRESS: route.address,
+    }
+    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if place.size > 1 else {}
+    if route.interface:
+        env["HOROVOD_GLOO_IFACE"] = route.interface
+        defaults["NCCL_SOCKET_IFNAME"] = route.nccl_interfaces
+    return {"env": env, "defaults": defaults}
+
+
+def for_mpirun(plan: LaunchPlan) -> dict[str, str]:
+    return {**_inherited(local=False), **plan.variables, **_ssh_agent()}
+
+
+def _ssh_agent() -> dict[str, str]:
+    return {name: os.environ[name] for name in ("SSH_AUTH_SOCK",) if name in os.environ}

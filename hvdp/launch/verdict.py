@@ -1,0 +1,54 @@
+"""Which of a failed job's many symptoms was the cause."""
+
+import signal
+from dataclasses import dataclass
+
+# Lower is more telling. Among equals the earliest wins.
+KILLED = 0  # no peer causes this, though a peer may notice it before the agent does
+OWN_FAULT = 1
+INDIRECT = 2
+AFTER_PEER = 3
+
+
+@dataclass
+class Symptom:
+    weight: int
+    text: str
+    rank: int | None = None
+
+
+class Verdict:
+    def __init__(self) -> None:
+        self._symptoms: dict[object, Symptom] = {}
+        self._exceptions: dict[int, Symptom] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._symptoms)
+
+    def add(self, weight: int, text: str) -> None:
+        self._symptoms[text] = Symptom(weight, text)
+
+    def rank_raised(self, rank: int, text: str, *, after_peer: bool) -> None:
+        symptom = Symptom(AFTER_PEER if after_peer else OWN_FAULT, text, rank)
+        self._exceptions[rank] = self._symptoms[rank] = symptom
+
+    def rank_failed(self, rank: int, host: str, code: int, last_words: str) -> None:
+        if rank in self._exceptions:
+            return
+        text = f"rank {rank} on {host} {describe_exit(code)}"
+        if code > 0 and last_words:
+            text += f"; its last words: {last_words}"
+        self._symptoms[rank] = Symptom(KILLED if code < 0 else OWN_FAULT, text, rank)
+
+    def cause(self) -> Symptom:
+        return min(self._symptoms.values(), key=lambda symptom: symptom.weight)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return f"was killed by {name} (exit code {128 - code})"

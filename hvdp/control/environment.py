@@ -63,6 +63,17 @@ def read_pair(rank_name: str, size_name: str) -> tuple[int, int]:
     return int(rank), int(size)
 
 
+def get_env_rank_and_size() -> tuple[int, int]:
+    """The rank and size that a launcher announced, before `init()`; (0, 1) without one."""
+    for names in (("HOROVOD_RANK", "HOROVOD_SIZE"), *MPI_VARIABLES):
+        if any(name in os.environ for name in names):
+            try:
+                return read_pair(*names)
+            except ValueError as error:
+                raise RuntimeError(str(error)) from None
+    return 0, 1
+
+
 def detect_launcher() -> Launcher | None:
     """The innermost launcher: each of these may itself run inside the ones after it."""
     env = os.environ
@@ -115,5 +126,5 @@ def interface_names() -> list[str]:
 def python_command(module: str, executable: str | None = None) -> list[str]:
     """Runs `main()` of one of hvdp's modules, safe from a user's `queue.py` in the folder."""
     root = str(Path(__file__).parents[2])
-    code = f"import sys; del sys.path[0]; sys.path.append({root!r}); import {module} as m; m.main()"
-    return [executable or sys.executable, "-c", code]
+    path = f"import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]"
+    return [executable or sys.executable, "-c", f"{path}; import {module} as m; m.main()"]

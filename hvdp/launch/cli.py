@@ -1,34 +1,35 @@
-"""The `horovodrun` command."""
+"""The `horovodrun` command, which is also `hvdp run`."""
 
-import argparse
 import sys
+from typing import NoReturn
 
-from hvdp.control.environment import read_backend
-from hvdp.launch import hosts, output
+from hvdp.launch.build import describe_build, shadowing_problem
 from hvdp.launch.errors import LaunchError, UsageError
-from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.flags import parse_args
+from hvdp.launch.options import make_plan
+from hvdp.launch.output import say
 from hvdp.launch.supervisor import Interrupted, Supervisor
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="horovodrun")
-    parser.add_argument("-np", "--num-proc", type=int, required=True)
-    parser.add_argument("-H", "--hosts")
-    parser.add_argument("--mpi", dest="backend", action="store_const", const="mpi")
-    parser.add_argument("--gloo", dest="backend", action="store_const", const="gloo")
-    parser.add_argument("command", nargs=argparse.REMAINDER)
-    args = parser.parse_args(argv)
+def main(argv: list[str], prog: str = "hvdp run") -> int:
+    """Returns 0, 1 for a failed job, 2 for a wrong request, or 128 + the signal that ended it."""
     try:
-        offered = hosts.parse_hosts(args.hosts or f"localhost:{args.num_proc}")
-        taken = hosts.fill_hosts(offered, args.num_proc)
-        Supervisor(LaunchPlan(args.command, taken, args.backend or read_backend())).run()
+        options = parse_args(argv, prog)
+        if problem := shadowing_problem():
+            say(f"warning: {problem}")
+        if options.check_build:
+            print(describe_build(options.verbose))
+        else:
+            Supervisor(make_plan(options)).run()
     except (UsageError, LaunchError) as error:
-        output.say(str(error))
+        say(str(error))
         if isinstance(error, Interrupted):
             return 128 + error.number
         return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:  # before any rank was started
+        return 130
     return 0
 
 
-def horovodrun() -> None:
-    sys.exit(main(sys.argv[1:]))
+def horovodrun() -> NoReturn:
+    sys.exit(main(sys.argv[1:], "horovodrun"))

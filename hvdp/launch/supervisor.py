@@ -274,7 +274,8 @@ class Supervisor:
         def note(number: int, frame: object) -> None:
             self._events.put({"op": "signal", "number": number})
 
-        numbers = [*_ENDING_SIGNALS, *_FORWARDED_SIGNALS]
+        unclaimed = [n for n in _FORWARDED_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
+        numbers = [*_ENDING_SIGNALS, *unclaimed]
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
             numbers.remove(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():

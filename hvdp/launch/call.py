@@ -1,0 +1,35 @@
+"""The ranks' side of `run()`: fetch the function, call it, hand back what came of it."""
+
+import contextlib
+import json
+import os
+import pickle
+import sys
+import traceback
+
+import cloudpickle
+
+from hvdp.control.environment import read_endpoint
+from hvdp.control.link import Link
+
+PATH_KEY = "run/path"
+CALL_KEY = "run/call"
+
+
+def outcome_key(kind: str, rank: int) -> str:
+    """kind: "result", "exception" or "traceback"."""
+    return f"run/{kind}/{rank}"
+
+
+def main() -> None:
+    rank = int(os.environ["HOROVOD_RANK"])
+    link = Link(read_endpoint())  # both ends have proved the secret from here on
+    sys.path[:] = dict.fromkeys([*json.loads(link.get(PATH_KEY)), *sys.path])
+    try:
+        function, args, kwargs = pickle.loads(link.get(CALL_KEY))
+        link.put(outcome_key("result", rank), cloudpickle.dumps(function(*args, **kwargs)))
+    except Exception as error:
+        link.put(outcome_key("traceback", rank), traceback.format_exc().encode(errors="replace"))
+        with contextlib.suppress(Exception):  # not every exception can be pickled
+            link.put(outcome_key("exception", rank), cloudpickle.dumps(error))
+        raise

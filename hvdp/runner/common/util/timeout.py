@@ -1,0 +1,3 @@
+from hvdp.launch.timeout import Timeout
+
+__all__ = ["Timeout"]

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hvdp.control import wire
 
@@ -30,14 +31,24 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-def interface_addresses() -> dict[str, str]:
+class Interface(NamedTuple):
+    name: str
+    subnet: str
+
+
+def _subnet(address: str, netmask: str | None) -> str:
+    bits = f"/{int(ipaddress.ip_address(netmask)).bit_count()}" if netmask else ""
+    return str(ipaddress.ip_network(address.partition("%")[0] + bits, strict=False))
+
+
+def interface_addresses() -> dict[str, Interface]:
     """Maps each address of this host to its interface, IPv4 first. Link-local IPv6 is left out."""
     import psutil
 
     down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
     interfaces = psutil.net_if_addrs()
     return {
-        entry.address: name
+        entry.address: Interface(name, _subnet(entry.address, entry.netmask))
         for family in (socket.AF_INET, socket.AF_INET6)
         for name, entries in interfaces.items()
         for entry in entries
@@ -50,11 +61,11 @@ def candidate_addresses(interfaces: Sequence[str] = ()) -> list[str]:
     known = interface_addresses()
     if not interfaces:
         return [address for address in known if not is_loopback(address)]
-    chosen = [address for name in interfaces for address in known if known[address] == name]
+    chosen = [address for name in interfaces for address in known if known[address].name == name]
     if not chosen:
         raise ValueError(
             f"no interface named {' or '.join(interfaces)} is up with an address; "
-            f"there are: {', '.join(dict.fromkeys(known.values()))}"
+            f"there are: {', '.join(dict.fromkeys(entry.name for entry in known.values()))}"
         )
     return chosen
 

@@ -89,8 +89,8 @@ class Agent:
         secret = bytes.fromhex(message["secret"])
         addresses = network.candidate_addresses(message["interfaces"])
         self._listener = network.Listener(secret, lambda channel: None, outside=True)
-        interfaces = network.interface_addresses()
-        return {"port": self._listener.port, "addresses": {a: interfaces[a] for a in addresses}}
+        known = network.interface_addresses()
+        return {"port": self._listener.port, "addresses": {a: known[a] for a in addresses}}
 
     def _do_probe(self, message: wire.Message) -> wire.Message:
         """Finds an address that works. With `hold`, losing it later ends this host's ranks."""

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from pathlib import Path
 from hvdp.control.environment import python_command
 from hvdp.control.mpi import INSTALL_ADVICE
 from hvdp.launch import handover
+from hvdp.launch.connection import ssh_command
 from hvdp.launch.errors import LaunchError
 from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.routes import Route
 
 _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
 
@@ -72,15 +75,51 @@ def _candidates(library: str | None) -> Iterator[str]:
         yield from filter(None, (shutil.which(name, path=folders) for name in _NAMES))
 
 
-def mpirun_command(mpirun: Mpirun, plan: LaunchPlan, desk_prefix: str) -> list[str]:
-    words = [mpirun.path, "-n", str(plan.size)]
+def mpirun_command(
+    mpirun: Mpirun, plan: LaunchPlan, desk_prefix: str, spread: list[str]
+) -> list[str]:
+    """`spread` comes from `spreading_arguments`, or is empty on one machine."""
+    words = [mpirun.path, "-n", str(plan.size), *spread]
     given = {word.lstrip("-").partition("=")[0] for word in plan.mpi_args}
     if mpirun.open_mpi:
-        words += ["--allow-run-as-root", "--oversubscribe"]
-        if "bind-to" not in given:
-            words += ["--bind-to", "none"]
+        # Horovod's users often repeat these in --mpi-args, and Open MPI 5 refuses a repeat.
+        for name, *value in (["allow-run-as-root"], ["bind-to", "none"], ["map-by", "slot"]):
+            words += [] if name in given else [f"--{name}", *value]
+        words += [] if "oversubscribe" in given else ["--oversubscribe"]
     slots = json.dumps([host.slots for host in plan.hosts], separators=(",", ":"))
     return [*words, *plan.mpi_args, *python_command(handover.__name__), desk_prefix, slots]
+
+
+def spreading_arguments(
+    mpirun: Mpirun, plan: LaunchPlan, routes: dict[str, Route], folder: str
+) -> list[str]:
+    """Makes mpirun use the launcher's hosts, its ssh options and the addresses that it found."""
+    shell = Path(folder, "ssh")
+    shell.write_text(f'#!/bin/sh\nexec {shlex.join(ssh_command(plan))} "$@"\n')
+    shell.chmod(0o700)
+    hosts = ",".join(f"{host.hostname}:{host.slots}" for host in plan.hosts)
+    if not mpirun.open_mpi:
+        here = next(r.coordinator.addresses[0] for r in routes.values() if not r.local)
+        return [
+            "-hosts",
+            hosts,
+            "-launcher",
+            "ssh",
+            "-launcher-exec",
+            str(shell),
+            "-localhost",
+            here,
+        ]
+    networks = ",".join(dict.fromkeys(route.network for route in routes.values()))
+    settings = {
+        "plm_rsh_agent": str(shell),
+        "plm_rsh_no_tree_spawn": "1",
+        "oob_tcp_if_include": networks,
+    }
+    words = ["--host", hosts]
+    for name, value in settings.items():
+        words += ["--mca", name, value]
+    return words
 
 
 def stop(process: subprocess.Popen[bytes], *, patient: bool) -> None:

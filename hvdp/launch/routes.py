@@ -18,7 +18,8 @@ class Route:
     coordinator: network.Endpoint
     address: str = network.LOOPBACK  # where the other hosts reach this one
     interface: str = ""
-    nccl_interfaces: str = ""
+    network: str = ""  # that address's subnet
+    local: bool = True  # on the launcher's machine
 
 
 def find_routes(
@@ -60,14 +61,14 @@ def find_routes(
     for name, agent in agents.items():
         agent.send("unlisten")
         address = own.get(name, own[ring[0]])
-        interface = offers[name]["addresses"][address]
+        interface, subnet = offers[name]["addresses"][address]
         endpoint = coordinator.endpoint([reached.get(name, network.LOOPBACK)])
-        routes[name] = Route(endpoint, address, interface, ",".join(plan.interfaces) or interface)
+        routes[name] = Route(endpoint, address, interface, subnet, agent.local)
     return routes
 
 
 def _launcher_addresses(interfaces: list[str]) -> list[str]:
     """The named interfaces first. A login node need not have them, so the rest follow."""
     known = network.interface_addresses()
-    named = [address for address in known if known[address] in interfaces]
+    named = [address for address in known if known[address].name in interfaces]
     return list(dict.fromkeys(named + network.candidate_addresses()))

@@ -8,6 +8,7 @@ import secrets
 import shlex
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -62,6 +63,7 @@ class Supervisor:
         self._verdict = verdict.Verdict()
         self._interrupt: int | None = None
         self._ending = False
+        self._cleanup = contextlib.ExitStack()
         self.coordinator = coordinator.Coordinator(
             lambda event: self._events.put({"op": "coordinator", "event": event}),
             outside=self._spread,
@@ -69,7 +71,7 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns if every rank exits 0, and raises LaunchError if not. No process remains."""
-        with self._catching_signals():
+        with self._catching_signals(), self._cleanup:
             try:
                 self._start()
                 self._wait(lambda: self._troubled() or len(self._ended) == self._plan.size)
@@ -106,11 +108,15 @@ class Supervisor:
             agent.send(
                 "start",
                 rank=place.rank,
-                **variables.for_rank(place, agent.host, routes[agent.host], max(threads, 1)),
+                **variables.for_rank(plan, place, agent.host, routes[agent.host], max(threads, 1)),
                 **({"stdin": stdin[0]} if place.rank == 0 and agent.local and stdin else {}),
             )
         if self._mpirun:
-            self._start_mpirun(mpirun.mpirun_command(self._mpirun, plan, desk_prefix))
+            spread = []
+            if self._spread:
+                folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdp-"))
+                spread = mpirun.spreading_arguments(self._mpirun, plan, routes, folder)
+            self._start_mpirun(mpirun.mpirun_command(self._mpirun, plan, desk_prefix, spread))
 
     def _collect(self, hosts: Sequence[str]) -> dict[str, wire.Message]:
         """Waits for one reply from each of these hosts' agents."""

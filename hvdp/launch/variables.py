@@ -52,7 +52,9 @@ def for_host(plan: LaunchPlan, *, local: bool, by_mpi: bool) -> dict[str, object
     return {"env": env, "unset": list(filter(_is_stale, os.environ)), "guard": _WITHOUT_MPI in env}
 
 
-def for_rank(place: Placement, host: str, route: Route, threads: int) -> dict[str, object]:
+def for_rank(
+    plan: LaunchPlan, place: Placement, host: str, route: Route, threads: int
+) -> dict[str, object]:
     """`env` always applies; `defaults` only where the user set nothing."""
     env = {
         **place.variables(),
@@ -63,8 +65,16 @@ def for_rank(place: Placement, host: str, route: Route, threads: int) -> dict[st
     defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if place.size > 1 else {}
     if route.interface:
         env["HOROVOD_GLOO_IFACE"] = route.interface
-        defaults["NCCL_SOCKET_IFNAME"] = route.nccl_interfaces
+        defaults["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces) or route.interface
+        defaults.update(_mpi_interface(route.interface))
     return {"env": env, "defaults": defaults}
+
+
+def _mpi_interface(name: str) -> dict[str, str]:
+    """Only MPI's TCP is steered, so that it stays free to prefer a faster fabric."""
+    excluding = "OMPI_MCA_btl_tcp_if_exclude"
+    open_mpi = {} if excluding in os.environ else {"OMPI_MCA_btl_tcp_if_include": name}
+    return {**open_mpi, "FI_TCP_IFACE": name}
 
 
 def for_mpirun(plan: LaunchPlan) -> dict[str, str]:

@@ -1,0 +1,54 @@
+"""Horovod's kind of compressor: a pair of functions on a framework's tensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+class Compressor:
+    """What `compress` returns is summed over the ranks and then handed to `decompress`."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        """The tensor to send, and a context for `decompress`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    """Sends tensors as they are."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    """`dtype` is the framework's own, or a name."""
+    torch, tensorflow = sys.modules.get("torch"), sys.modules.get("tensorflow")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        return tensor.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    if tensorflow is not None and tensorflow.is_tensor(tensor):
+        return tensorflow.cast(tensor, dtype)
+    return tensor.astype(dtype)
+
+
+class FP16Compressor(Compressor):
+    """Sends floating tensors as float16."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        floating = "float" in str(tensor.dtype)
+        return (_cast(tensor, "float16") if floating else tensor), tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor if tensor.dtype == ctx else _cast(tensor, ctx)

@@ -1,0 +1,102 @@
+"""Reducers that change how values are written, and keep no state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdp.core.arrays import Array, flat
+from hvdp.core.buckets import Slot
+from hvdp.core.mismatch import who_sent
+from hvdp.core.reducer import Reducer
+from hvdp.errors import MismatchError
+from hvdp.transport.base import Transport, split
+from hvdp.transport.reduction import Reduction, cast
+
+_PACK_ELEMENTS = 2 << 20
+
+
+def _packs(pairs: Sequence[tuple[Array, Array]]) -> Iterator[list[tuple[Array, Array]]]:
+    """Cut and join (source, out) pairs into packs of bounded size."""
+    pack: list[tuple[Array, Array]] = []
+    room = _PACK_ELEMENTS
+    for source, out in pairs:
+        for start in range(0, len(source), _PACK_ELEMENTS):
+            piece = source[start : start + _PACK_ELEMENTS]
+            if len(piece) > room:
+                yield pack
+                pack, room = [], _PACK_ELEMENTS
+            pack.append((piece, out[start : start + _PACK_ELEMENTS]))
+            room -= len(piece)
+    if pack:
+        yield pack
+
+
+class CastReducer(Reducer):
+    """Sends float32 and float64 in a 16-bit type. Sums are taken in float32."""
+
+    lossless = False
+
+    def __init__(self, dtype: str) -> None:
+        self.description = dtype
+        self._dtype = np.dtype(dtype)
+
+    def reduce(
+        self,
+        transport: Transport,
+        slots: Sequence[Slot],
+        sources: Sequence[Array],
+        outs: Sequence[Array],
+        how: Reduction,
+    ) -> None:
+        wide = [at for at, slot in enumerate(slots) if slot.dtype in ("float32", "float64")]
+        rest = sorted(set(range(len(slots))) - set(wide))
+        transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], how)
+        for pack in _packs([(sources[at], outs[at]) for at in wide]):
+            counts = [len(source) for source, _ in pack]
+            packed = transport.scratch("cast", sum(counts), self._dtype)
+            parts = split(packed, counts)
+            for (source, _), part in zip(pack, parts, strict=True):
+                cast(source, part)
+            transport.allreduce([packed], [packed], how)
+            for (_, out), part in zip(pack, parts, strict=True):
+                cast(part, out)
+
+
+class PairReducer(Reducer):
+    """Runs a user's `compress` and `decompress` around the allreduce."""
+
+    lossless = False
+
+    def __init__(
+        self, pair: Any, to_tensor: Callable[[Array], Any], to_array: Callable[[Any], Array]
+    ) -> None:
+        self.description = (pair if isinstance(pair, type) else type(pair)).__name__
+        self._pair, self._to_tensor, self._to_array = pair, to_tensor, to_array
+
+    def reduce(
+        self,
+        transport: Transport,
+        slots: Sequence[Slot],
+        sources: Sequence[Array],
+        outs: Sequence[Array],
+        how: Reduction,
+    ) -> None:
+        arrays, contexts = [], []
+        for slot, source in zip(slots, sources, strict=True):
+            tensor, context = self._pair.compress(self._to_tensor(source.reshape(slot.shape)))
+            arrays.append(np.array(self._to_array(tensor), order="C"))
+            contexts.append(context)
+        layouts = transport.exchange(str([(a.dtype.name, a.shape) for a in arrays]).encode())
+        if len(set(layouts)) > 1:
+            raise MismatchError(
+                f"{self.description}.compress must give the same dtype and shape on all ranks, "
+                f"but for {[slot.name for slot in slots]} "
+                f"{who_sent(dict(enumerate(map(bytes.decode, layouts))))}."
+            )
+        flats = [flat(array) for array in arrays]
+        transport.allreduce(flats, flats, how)
+        for array, context, out in zip(arrays, contexts, outs, strict=True):
+            out[...] = flat(self._to_array(self._pair.decompress(self._to_tensor(array), context)))

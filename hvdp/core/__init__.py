@@ -1,0 +1,1 @@
+"""The engine that all adapters share. It loads no framework."""

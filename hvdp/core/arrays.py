@@ -1,0 +1,41 @@
+"""Host arrays as the adapters hand them over and take them back."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hvdp.transport.reduction import Array
+
+__all__ = ["Array", "aligned_empty", "contiguous", "dtype_name", "flat"]
+
+_ALIGNMENT = 64  # TensorFlow and JAX adopt an array without a copy only at this alignment
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+
+
+def contiguous(value: Any) -> Array:
+    """`value` as a C-contiguous array; unlike NumPy's function, this keeps 0-d arrays 0-d."""
+    return np.asarray(value, order="C")
+
+
+def flat(array: Array) -> Array:
+    """A one-dimensional view of a contiguous array."""
+    return array.ravel()
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.kind in "OSUTMm" or dtype.fields or not dtype.isnative:
+        raise ValueError(
+            f"A collective needs numbers or booleans, not dtype {dtype}. "
+            "For other values use broadcast_object or allgather_object."
+        )
+    return dtype.name

@@ -1,0 +1,57 @@
+"""Which gradients travel together. Equal inputs give equal buckets, so ranks need not ask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hvdp.transport.base import even_counts
+
+Groups = int | Sequence[Sequence[int]] | None
+"""A number of buckets, or lists of slots that each form a bucket."""
+
+
+class Slot(NamedTuple):
+    """One gradient, as it lies in memory."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    name: str
+    axes: tuple[int, ...] | None = None
+    """The order of the parameter's axes in `shape`, if it is not the usual one."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def plan_buckets(
+    slots: Sequence[Slot], order: Iterable[int], bucket_bytes: int, groups: Groups = None
+) -> list[list[int]]:
+    """Cut `order`, the order in which gradients appear, into at least one bucket.
+
+    Slots missing from `order` go into the last bucket, where nothing waits for them.
+    """
+    position = {index: at for at, index in enumerate(dict.fromkeys(order))}
+    if isinstance(groups, int):
+        counts = even_counts(len(slots), groups)
+        ends = np.cumsum(counts).tolist()
+        groups = [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
+    buckets = [list(group) for group in groups or () if group]
+    grouped = {index for bucket in buckets for index in bucket}
+    filled = math.inf
+    for index in position:
+        if index not in grouped:
+            nbytes = slots[index].nbytes
+            if filled + nbytes > bucket_bytes:
+                buckets.append([])
+                filled = 0
+            buckets[-1].append(index)
+            filled += nbytes
+    buckets.sort(key=lambda bucket: max(position.get(index, math.inf) for index in bucket))
+    buckets = buckets or [[]]
+    buckets[-1] += [i for i in range(len(slots)) if i not in position and i not in grouped]
+    return buckets

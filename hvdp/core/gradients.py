@@ -1,0 +1,290 @@
+"""The exchange of one optimizer's gradients, a bucket at a time."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdp.core import ops, runtime
+from hvdp.core.arrays import Array, aligned_empty, flat
+from hvdp.core.buckets import Groups, Slot, plan_buckets
+from hvdp.core.collectives import gather_rows
+from hvdp.core.engine import Engine
+from hvdp.core.lane import Lane
+from hvdp.core.mismatch import who_sent
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.core.reducer import Reducer
+from hvdp.core.request import Key, Request, Signature, label
+from hvdp.errors import MismatchError
+from hvdp.transport.base import Transport
+from hvdp.transport.reduction import Reduction, scale
+
+
+class Sparse(NamedTuple):
+    """`values[i]` belongs at `indices[i]`, a row of int64 for the leading axes. Repeats add up."""
+
+    indices: Array
+    values: Array
+
+
+class Bucket(Request):
+    """Reduces those gradients of a bucket that are fresh on some rank; the others add zeros.
+
+    Yields a list with an array, a `Sparse` or None for each slot. Afterwards `extras` holds
+    what each rank, joined ones aside, passed as `extra`.
+    """
+
+    kind = "gradients"
+    fields = ("tensors", "op", "gradient_predivide_factor", "compression", "sparse_as_dense")
+    joinable = True
+
+    def __init__(
+        self,
+        exchange: GradientExchange,
+        number: int,
+        gradients: Sequence[Any],
+        fresh: int | None = None,
+        sparse: dict[int, Sparse] | None = None,
+        extra: Any = None,
+    ) -> None:
+        """`gradients` has a contiguous array or None for each slot, and `sparse` is by position.
+
+        `fresh` has a bit for each position to reduce; by default, all that are given.
+        """
+        self.signature = exchange.signatures[number]
+        self.number = number
+        self.slots = exchange.bucket_slots[number]
+        self.gradients = gradients
+        self.sparse = sparse or {}
+        self.extras: list[Any] = []
+        self.sparse_dims: dict[int, int] = {}
+        """The positions that were sparse on every rank, and how many axes their indices span."""
+        self._exchange = exchange
+        if fresh is None:
+            given = (at for at, each in enumerate(gradients) if each is not None)
+            fresh = sum(1 << at for at in {*given, *self.sparse})
+        shapes = tuple((at, *each.indices.shape) for at, each in self.sparse.items())
+        everything = fresh == (1 << len(self.slots)) - 1
+        self.note = (exchange.steps, -1 if everything else fresh, shapes, extra)
+
+    def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
+        """The flat sources and outs for `positions`. An adapter may reduce in place instead."""
+        sources, outs = [], []
+        for at in positions:
+            slot = self.slots[at]
+            out = aligned_empty((math.prod(slot.shape),), np.dtype(slot.dtype))
+            if self.gradients[at] is None:
+                out[...] = 0
+            sources.append(out if self.gradients[at] is None else flat(self.gradients[at]))
+            outs.append(out)
+        return sources, outs
+
+    def results(self, positions: Sequence[int], outs: Sequence[Array]) -> list[Any]:
+        results: list[Any] = [None] * len(self.slots)
+        for at, out in zip(positions, outs, strict=True):
+            results[at] = out.reshape(self.slots[at].shape)
+        return results
+
+    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
+        exchange = self._exchange
+        present = self._check_steps(notes)
+        self.extras = [note[3] for note in present]
+        wanted = dense = 0
+        for _, fresh, shapes, _ in present:
+            wanted |= fresh
+            dense |= fresh & ~sum(1 << at for at, _, _ in shapes)
+        self.sparse_dims = {
+            at: dims
+            for note in present
+            for at, _, dims in note[2]
+            if wanted >> at & 1 and not dense >> at & 1
+        }
+        gathered = {} if exchange.sparse_as_dense else self.sparse_dims
+        positions: Sequence[int] = range(len(self.slots))
+        if wanted != -1 or gathered:
+            positions = [at for at in positions if wanted >> at & 1 and at not in gathered]
+        sources, outs = self.load(positions)
+        for at in self.sparse.keys() & positions if self.sparse else ():
+            self._densify(at, sources[positions.index(at)])
+        how = exchange.reduction(transport.size)
+        if positions:
+            slots = (
+                self.slots
+                if wanted == -1 and not gathered
+                else [self.slots[at] for at in positions]
+            )
+            exchange.reducer.reduce(transport, slots, sources, outs, how)
+        results = self.results(positions, outs)
+        for at in sorted(gathered):
+            results[at] = self._gather(transport, at, notes, how)
+        return results
+
+    def _check_steps(self, notes: Sequence[Any]) -> list[Any]:
+        present = [note for note in notes if note is not None]
+        if len(present) < len(notes):
+            self.lane.engine.stood_in = True
+        if any(note[0] != present[0][0] for note in present):
+            steps = {
+                rank: f"gradients for step {note[0] + 1}"
+                for rank, note in zip(self.lane.ranks, notes, strict=True)
+                if note is not None
+            }
+            raise MismatchError(
+                f"The ranks' step counts have parted in {label(self.key)!r}: {who_sent(steps)}. "
+                "All ranks must run equally many backward passes and steps. Put a backward pass "
+                "that only some ranks run under `with optimizer.no_sync():`."
+            )
+        return present
+
+    def _densify(self, at: int, zeros: Array) -> None:
+        slot, sparse = self.slots[at], self.sparse[at]
+        target = zeros.reshape(slot.shape)
+        if slot.axes is not None:
+            target = target.transpose(np.argsort(slot.axes))
+        np.add.at(target, tuple(sparse.indices.T), sparse.values)
+
+    def _gather(
+        self, transport: Transport, at: int, notes: Sequence[Any], how: Reduction
+    ) -> Sparse:
+        slot, dims = self.slots[at], self.sparse_dims[at]
+        shape = slot.shape
+        if slot.axes is not None:
+            shape = tuple(shape[axis] for axis in np.argsort(slot.axes))
+        nothing = Sparse(np.empty((0, dims), np.int64), np.empty((0, *shape[dims:]), slot.dtype))
+        rows = [sum(n for which, n, _ in note[2] if which == at) if note else 0 for note in notes]
+        indices, values = (gather_rows(transport, a, rows) for a in self.sparse.get(at, nothing))
+        scale(flat(values), 1.0, how.divisor)
+        return Sparse(indices, values)
+
+    @classmethod
+    def stand_in(cls, lane: Lane, key: Key, signature: Signature) -> Request:
+        _, layout, op, predivide, compression, sparse_as_dense = signature
+        known = lane.engine.exchanges.get(key[0].rpartition(".")[0])
+        reducer = Reducer() if known is None else known.reducer
+        if reducer.description != compression:
+            raise RuntimeError(
+                f"It cannot serve {label(key)!r} from join() without the compression that the "
+                f"others use ({compression}). Wrap the optimizer on every rank before joining."
+            )
+        # The others may have changed their buckets since this rank joined.
+        slots = [Slot(*slot) for slot in layout]
+        exchange = GradientExchange(
+            "", global_process_set, getattr(ops, op), predivide, reducer, sparse_as_dense
+        )
+        exchange.set_slots(slots, order=())
+        return cls(exchange, 0, [None] * len(slots))
+
+
+class GradientExchange:
+    """Knows the buckets and the step count of one optimizer, and outlives re-initialisation.
+
+    An adapter calls `bind` before a round, starts every bucket once, in any order, awaits them
+    all, and calls `commit` when the optimizer has stepped.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        process_set: ProcessSet = global_process_set,
+        op: int = ops.Average,
+        predivide: float = 1.0,
+        reducer: Reducer | None = None,
+        sparse_as_dense: bool = False,
+    ) -> None:
+        """Exchanges are matched between ranks by `label`, and then in order of first `bind`."""
+        if predivide != 1.0 and op != ops.Average:
+            raise ValueError("gradient_predivide_factor needs op=Average; leave it at 1.0.")
+        if not predivide > 0:
+            raise ValueError(f"gradient_predivide_factor must be above 0, not {predivide}.")
+        if op not in (ops.Average, ops.Sum):
+            raise ValueError(
+                f"Gradients are reduced with op=Average or op=Sum, not {ops.OP_NAMES.get(op, op)}."
+            )
+        self.process_set = process_set
+        self.op = op
+        self.predivide = float(predivide)
+        self.reducer = reducer or Reducer()
+        self.sparse_as_dense = bool(sparse_as_dense)
+        self.steps = 0
+        self.slots: Sequence[Slot] = ()
+        self.buckets: list[list[int]] = []
+        """Indices into `slots`. The list is replaced whenever the layout changes."""
+        self.bucket_slots: list[list[Slot]] = []
+        self.signatures: list[Signature] = []
+        self.learned: dict[int, None] = {}
+        """The slots whose gradients have been seen, in the order in which they appear."""
+        self._label = label
+        self.name = ""
+        self._order: Sequence[int] = ()
+        self._groups: Groups = None
+        self._bucket_bytes = 0
+        self._engine: weakref.ref[Engine] | None = None
+        self._joins = 0
+
+    def reduction(self, size: int) -> Reduction:
+        return ops.reduction(self.op, size, 1 / self.predivide, self.predivide)
+
+    def set_slots(
+        self, slots: Sequence[Slot], order: Iterable[int] | None = None, groups: Groups = None
+    ) -> None:
+        """`order` is a guess at the order of the gradients; by default, last slot first."""
+        self.slots, self._groups = slots, groups
+        self._order = range(len(slots))[::-1] if order is None else list(order)
+        self.learned = {}
+        self._plan()
+
+    def learn(self, orders: Iterable[Iterable[int]]) -> None:
+        """Lay the buckets out by the ranks' observed orders. All ranks pass the same."""
+        merged = dict.fromkeys(index for order in orders for index in order)
+        if merged:
+            self.learned = merged | self.learned
+            self._plan()
+
+    def _plan(self) -> None:
+        order = self.learned or self._order
+        self.buckets = plan_buckets(self.slots, order, self._bucket_bytes, self._groups)
+        self.bucket_slots = [[self.slots[index] for index in bucket] for bucket in self.buckets]
+        how = (ops.OP_NAMES[self.op], self.predivide, self.reducer.description)
+        self.signatures = [
+            (Bucket.kind, tuple(map(tuple, slots)), *how, self.sparse_as_dense)
+            for slots in self.bucket_slots
+        ]
+
+    def bind(self, engine: Engine | None = None) -> Lane | None:
+        """The lane to use now, or None if this rank is alone in the set or no member of it."""
+        engine = engine or runtime.engine()
+        if self._engine is None or self._engine() is not engine:
+            self._engine, self._joins = weakref.ref(engine), -1
+            self._bucket_bytes = engine.settings.bucket_bytes
+            self._claim_name(engine)
+        if self._joins != engine.uneven_joins:
+            # Ranks that are new, or that sat out some steps, know nothing of what was learned.
+            self._joins, self.steps, self.learned = engine.uneven_joins, 0, {}
+            self.reducer.discard()
+            self._plan()
+        set_id = self.process_set.process_set_id
+        if set_id not in engine.sets and self.process_set.mpi_comm is None:
+            runtime.lane(self.process_set)  # raises, and says how to register it
+        lane = engine.lanes.get(-1 if set_id is None else set_id)
+        return lane if lane is not None and lane.size > 1 else None
+
+    def _claim_name(self, engine: Engine) -> None:
+        set_id = self.process_set.process_set_id
+        copy = 1
+        while not self.name or (set_id, self.name) in engine.exchange_names:
+            self.name = f"gradients.{self._label}" + (f"#{copy}" if copy > 1 else "")
+            copy += 1
+        engine.exchange_names.add((set_id, self.name))
+        if set_id == 0:
+            engine.exchanges[self.name] = self
+
+    def start(self, lane: Lane, bucket: Bucket, wake: bool = True) -> None:
+        lane.submit(bucket, f"{self.name}.bucket{bucket.number}", wake=wake)
+
+    def commit(self) -> None:
+        self.steps += 1
+        self.reducer.commit()

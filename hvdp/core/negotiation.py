@@ -1,0 +1,119 @@
+"""Decides which requests are ready. It does no I/O.
+
+In each round every rank sends one message and receives them all. All ranks then apply the same
+messages to the same table, so they reach the same verdicts in the same order, with no hub.
+"""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from hvdp.core import mismatch
+from hvdp.core.request import KINDS, Key, Request, Signature, label, name_ranks
+
+JOIN: Key = ("join", -1)
+_MARSHAL_VERSION = 2  # the newest without back-references, which only cost time here
+
+
+class Verdict(NamedTuple):
+    key: Key
+    signature: Signature
+    notes: list[Any]
+    error: str | None
+
+
+class Outcome(NamedTuple):
+    verdicts: list[Verdict]
+    withdrawn: list[Key]
+    """This rank's withdrawals that came before a match."""
+    news: bool
+    """Whether any rank announced or withdrew anything."""
+    blocked: list[Any]
+
+
+class Negotiator:
+    def __init__(self, ranks: Sequence[int], rank: int, cache_capacity: int) -> None:
+        """`ranks` are the members' global ranks, and `rank` is an index into them."""
+        self._ranks = ranks
+        self._rank = rank
+        self._capacity = cache_capacity
+        self._numbers: dict[tuple[str, Signature], int] = {}
+        self._described: list[tuple[str, Signature]] = []
+        self.table: dict[Key, dict[int, tuple[Signature, Any]]] = {}
+        """Who has announced each request that is not ready yet."""
+
+    def compose(self, new: Iterable[Request], withdrawn: Sequence[Key], blocked: Any) -> bytes:
+        """A request is described in full the first time, and afterwards by a number."""
+        entries = []
+        for request in new:
+            name, sequence = request.key
+            description = (name, request.signature)
+            entries.append((self._numbers.get(description, description), sequence, request.note))
+        return marshal.dumps((entries, withdrawn, blocked), _MARSHAL_VERSION)
+
+    def apply(self, messages: Sequence[bytes]) -> Outcome:
+        table, described = self.table, self._described
+        changed: dict[Key, None] = {}
+        withdrawn, blocked, news = [], [], False
+        for rank, message in enumerate(messages):
+            entries, withdrawals, status = marshal.loads(message)
+            blocked.append(status)
+            for what, sequence, note in entries:
+                name, signature = described[what] if type(what) is int else self._learn(what)
+                key = (name, sequence)
+                table.setdefault(key, {})[rank] = (signature, note)
+                changed[key] = None
+            for key in withdrawals:
+                news = True
+                if table.get(key, {}).pop(rank, None) and rank == self._rank:
+                    withdrawn.append(key)
+                changed[key] = None
+        if len(described) > self._capacity:
+            described.clear()
+            self._numbers.clear()
+        return Outcome(self._verdicts(changed), withdrawn, news or bool(changed), blocked)
+
+    def _learn(self, description: tuple[str, Signature]) -> tuple[str, Signature]:
+        number = self._numbers.setdefault(description, len(self._described))
+        if number == len(self._described):
+            self._described.append(description)
+        return self._described[number]
+
+    def _verdicts(self, changed: Iterable[Key]) -> list[Verdict]:
+        table, size = self.table, len(self._ranks)
+        joined = table.get(JOIN)
+        verdicts = []
+        for key in list(table) if joined else changed:
+            senders = table.get(key)
+            if not senders:
+                table.pop(key, None)
+            elif key != JOIN and len(senders.keys() | joined if joined else senders) == size:
+                verdicts.append(self._judge(key, table.pop(key)))
+        if joined and len(joined) == size:
+            last = self._ranks[next(reversed(table.pop(JOIN)))]
+            verdicts.append(Verdict(JOIN, ("join",), [last], None))
+        return verdicts
+
+    def _judge(self, key: Key, senders: dict[int, tuple[Signature, Any]]) -> Verdict:
+        notes: list[Any] = [None] * len(self._ranks)
+        first: Signature = ()
+        agreed = True
+        for rank, (signature, note) in senders.items():
+            notes[rank] = note
+            if not first:
+                first = signature
+            elif signature is not first and signature != first:
+                agreed = False
+        error = None
+        if not agreed:
+            by_rank = {self._ranks[rank]: sent[0] for rank, sent in senders.items()}
+            error = mismatch.describe(key, by_rank)
+        elif len(senders) < len(notes) and not KINDS[first[0]].joinable:
+            absent = [rank for index, rank in enumerate(self._ranks) if index not in senders]
+            error = (
+                f"{label(key)!r} cannot run, because {name_ranks(absent)} called join(), which "
+                "stands in for reductions only. Call it before join(), or after, on all ranks."
+            )
+        return Verdict(key, first, notes, error)

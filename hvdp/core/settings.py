@@ -1,0 +1,50 @@
+"""The engine's settings, read from the environment at `init()`."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+
+
+def number(variable: str, default: float) -> float:
+    """The value of an environment variable that must be a number of 0 or more."""
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return default
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{variable}={text!r} is not a number of 0 or more. Correct or unset it.")
+    return value
+
+
+def switch(variable: str) -> bool:
+    """Whether an environment variable is an integer above 0, or says so in words."""
+    text = os.environ.get(variable, "").strip().lower()
+    return text in ("true", "yes", "on") or (text.isdigit() and int(text) > 0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    bucket_bytes: int = 4 << 20
+    """How much is fused into one reduction; 0 turns fusion off."""
+    cache_capacity: int = 1024
+    dynamic_process_sets: bool = False
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        return cls(
+            bucket_bytes=int(number("HOROVOD_FUSION_THRESHOLD", cls.bucket_bytes)),
+            cache_capacity=int(number("HOROVOD_CACHE_CAPACITY", cls.cache_capacity)),
+            dynamic_process_sets=switch("HOROVOD_DYNAMIC_PROCESS_SETS"),
+        )
+
+    def shared(self) -> dict[str, int]:
+        """The settings that must be equal on all ranks, by the variable that sets them."""
+        return {
+            "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
+            "HOROVOD_CACHE_CAPACITY": self.cache_capacity,
+        }

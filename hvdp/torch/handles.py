@@ -1,0 +1,290 @@
+"""The asynchronous and the in-place collectives. They bypass autograd.
+
+Every member of the process set makes each call. Inputs are not copied, so the caller leaves them
+alone until `synchronize`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdp.core import calls, runtime
+from hvdp.core.mismatch import who_sent
+from hvdp.core.ops import Average, Sum, choose_op
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.errors import MismatchError
+from hvdp.torch import operations
+from hvdp.torch.operations import Operation
+from hvdp.torch.tensors import never_compiled
+
+_ONLY = itemgetter(0)
+_handles: dict[int, tuple[Operation, Callable[[Any], Any]]] = {}
+_numbers = itertools.count(1)
+
+
+def _start(operation: Operation, kind: str, name: str | None, shape: Callable[[Any], Any]) -> int:
+    calls.start(operation.lane, operation.request, kind, name)
+    handle = next(_numbers)
+    _handles[handle] = (operation, shape)
+    return handle
+
+
+@never_compiled
+def poll(handle: int) -> bool:
+    """Whether `synchronize(handle)` would return at once."""
+    if handle not in _handles:
+        raise ValueError(f"Handle {handle!r} is unknown, or synchronize() has consumed it.")
+    return _handles[handle][0].request.done
+
+
+@never_compiled
+def synchronize(handle: int) -> Any:
+    """Wait for the result and consume the handle. An unknown or consumed handle gives None."""
+    entry = _handles.pop(handle, None)
+    if entry is None:
+        return None
+    operation, shape = entry
+    return shape(operation.finish(calls.wait(operation.request)))
+
+
+@never_compiled
+def join(device: int = -1) -> int:
+    """Serve the others' reductions until all ranks have called this. Returns the last to call.
+
+    `device` is accepted for Horovod's sake; the zeros are made wherever the reduction runs.
+    """
+    return calls.join()
+
+
+@never_compiled
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Reduce `tensor` in place and return it."""
+    op = choose_op(average, op)
+    operation = operations.allreduce(
+        [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True
+    )
+    return operation.run("allreduce", name)[0]
+
+
+@never_compiled
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields the reduced tensor."""
+    op = choose_op(average, op)
+    operation = operations.allreduce([tensor], op, prescale_factor, postscale_factor, process_set)
+    return _start(operation, "allreduce", name, _ONLY)
+
+
+@never_compiled
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields `tensor`, reduced in place."""
+    op = choose_op(average, op)
+    operation = operations.allreduce(
+        [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True
+    )
+    return _start(operation, "allreduce", name, _ONLY)
+
+
+@never_compiled
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> tuple[Tensor, ...]:
+    """Reduce `tensors` in place, as one collective, and return them."""
+    op = choose_op(average, op)
+    operation = operations.allreduce(
+        list(tensors), op, prescale_factor, postscale_factor, process_set, in_place=True
+    )
+    return tuple(operation.run("grouped_allreduce", name))
+
+
+@never_compiled
+def grouped_allreduce_async(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields a tuple of the reduced tensors."""
+    op = choose_op(average, op)
+    operation = operations.allreduce(
+        list(tensors), op, prescale_factor, postscale_factor, process_set
+    )
+    return _start(operation, "grouped_allreduce", name, tuple)
+
+
+@never_compiled
+def grouped_allreduce_async_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields a tuple of `tensors`, reduced in place."""
+    op = choose_op(average, op)
+    operation = operations.allreduce(
+        list(tensors), op, prescale_factor, postscale_factor, process_set, in_place=True
+    )
+    return _start(operation, "grouped_allreduce", name, tuple)
+
+
+@never_compiled
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """A function that waits, and gives an uncoalesced COO tensor of all ranks' entries."""
+    if op not in (Average, Sum):
+        raise ValueError("Sparse tensors take op=Average or op=Sum. Use to_dense() for others.")
+    size = runtime.lane(process_set).size
+    shape = torch.tensor(tensor.shape, device=tensor.device).unsqueeze(0)
+    parts = [tensor._indices().T, tensor._values(), shape]
+    handle = _start(operations.allgather(parts, process_set), "sparse_allreduce", name, tuple)
+
+    @functools.cache
+    def result() -> Tensor:
+        indices, values, shapes = synchronize(handle)
+        if (shapes != shape).any():
+            sent = who_sent(dict(zip(process_set.ranks or (), shapes.tolist(), strict=True)))
+            raise MismatchError(f"The ranks disagree on the shape in {name!r}: {sent}.")
+        values = values / size if op == Average else values
+        return torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False)
+
+    return result
+
+
+@never_compiled
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """A handle that yields the ranks' tensors, joined along the first dimension."""
+    return _start(operations.allgather([tensor], process_set), "allgather", name, _ONLY)
+
+
+@never_compiled
+def grouped_allgather_async(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """A handle that yields a tuple of the gathered tensors."""
+    return _start(
+        operations.allgather(list(tensors), process_set), "grouped_allgather", name, tuple
+    )
+
+
+@never_compiled
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Overwrite `tensor` with the root's and return it."""
+    return operations.broadcast([tensor], root_rank, process_set, in_place=True).run(
+        "broadcast", name
+    )[0]
+
+
+@never_compiled
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields a copy of the root's tensor."""
+    return _start(operations.broadcast([tensor], root_rank, process_set), "broadcast", name, _ONLY)
+
+
+@never_compiled
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields `tensor`, overwritten with the root's."""
+    operation = operations.broadcast([tensor], root_rank, process_set, in_place=True)
+    return _start(operation, "broadcast", name, _ONLY)
+
+
+@never_compiled
+def alltoall_async(
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """A handle that yields the received rows and how many came from each rank."""
+    return _start(operations.alltoall(tensor, splits, process_set), "alltoall", name, tuple)
+
+
+@never_compiled
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """A handle that yields this rank's rows of the reduced tensor."""
+    operation = operations.reducescatter(
+        [tensor], op, prescale_factor, postscale_factor, process_set
+    )
+    return _start(operation, "reducescatter", name, _ONLY)
+
+
+@never_compiled
+def grouped_reducescatter_async(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """A handle that yields a tuple with this rank's rows of each reduced tensor."""
+    operation = operations.reducescatter(
+        list(tensors), op, prescale_factor, postscale_factor, process_set
+    )
+    return _start(operation, "grouped_reducescatter", name, tuple)

@@ -1,0 +1,121 @@
+"""Collectives on torch tensors, as operations to start and finish. Autograd is not involved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hvdp.core import calls, runtime
+from hvdp.core.arrays import Array
+from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.core.lane import Lane
+from hvdp.core.process_sets import ProcessSet
+from hvdp.core.request import Request
+from hvdp.torch.tensors import is_plain, plain_copy, to_array, to_tensor, view
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Operation(NamedTuple):
+    lane: Lane
+    request: Request
+    finish: Callable[[Any], Tensors]
+    """Turns the request's result into tensors."""
+
+    def run(self, kind: str, name: str | None) -> Tensors:
+        return self.finish(calls.run(self.lane, self.request, kind, name))
+
+
+def _device(tensors: Tensors) -> str:
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return tensor.device.type
+    return "cpu"
+
+
+def _same_shape(
+    tensors: Tensors, in_place: bool
+) -> tuple[list[Array], list[Array], Callable[[Any], Tensors]]:
+    """The sources, the outs and the finisher of a collective that keeps shapes."""
+    sources, outs, results, staged = [], [], [], []
+    for tensor in tensors:
+        plain = is_plain(tensor)
+        result = tensor if in_place else torch.empty_like(tensor)
+        if plain:
+            source = view(tensor)
+            out = source if in_place else view(result)
+        else:
+            copy = plain_copy(tensor)
+            source = out = view(copy)
+            staged.append((result, copy))
+        sources.append(source)
+        outs.append(out)
+        results.append(result)
+
+    def finish(_: Any) -> Tensors:
+        for result, copy in staged:
+            result.data.copy_(copy)
+        return results
+
+    return sources, outs, finish
+
+
+def _on_devices_of(tensors: Tensors) -> Callable[[Any], Tensors]:
+    devices = [tensor.device for tensor in tensors]
+    return lambda outs: [to_tensor(out).to(to) for out, to in zip(outs, devices, strict=True)]
+
+
+def allreduce(
+    tensors: Tensors,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    in_place: bool = False,
+) -> Operation:
+    lane = runtime.lane(process_set)
+    sources, outs, finish = _same_shape(tensors, in_place)
+    request = Allreduce(lane, sources, outs, op, prescale, postscale, _device(tensors))
+    return Operation(lane, request, finish)
+
+
+def broadcast(
+    tensors: Tensors,
+    root_rank: int,
+    process_set: ProcessSet,
+    in_place: bool = False,
+    names: Sequence[str] | None = None,
+) -> Operation:
+    lane = runtime.lane(process_set)
+    sources, outs, finish = _same_shape(tensors, in_place)
+    request = Broadcast(lane, sources, outs, root_rank, _device(tensors), names)
+    return Operation(lane, request, finish)
+
+
+def allgather(tensors: Tensors, process_set: ProcessSet) -> Operation:
+    lane = runtime.lane(process_set)
+    request = Allgather([to_array(tensor) for tensor in tensors], _device(tensors))
+    return Operation(lane, request, _on_devices_of(tensors))
+
+
+def alltoall(tensor: torch.Tensor, splits: Any, process_set: ProcessSet) -> Operation:
+    """Finishes with the output and the received splits."""
+    lane = runtime.lane(process_set)
+    if isinstance(splits, torch.Tensor):
+        if splits.dtype != torch.int32:
+            raise ValueError(f"`splits` must be a list or an int32 tensor, not {splits.dtype}.")
+        request = Alltoall(lane, to_array(tensor), to_array(splits), _device([tensor]))
+        return Operation(lane, request, _on_devices_of([tensor, splits]))
+    request = Alltoall(lane, to_array(tensor), splits, _device([tensor]))
+    return Operation(lane, request, _on_devices_of([tensor, torch.empty(0, device="cpu")]))
+
+
+def reducescatter(
+    tensors: Tensors, op: int, prescale: float, postscale: float, process_set: ProcessSet
+) -> Operation:
+    lane = runtime.lane(process_set)
+    arrays = [to_array(tensor) for tensor in tensors]
+    request = Reducescatter(lane, arrays, op, prescale, postscale, _device(tensors))
+    return Operation(lane, request, _on_devices_of(tensors))

@@ -1,0 +1,253 @@
+"""Rounds of reduction over the `.grad`s of some parameters.
+
+A round submits every bucket once. The last bucket carries each rank's `Report`, from which all
+ranks draw the same conclusion about whether another round must follow.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvdp.core.gradients import GradientExchange
+from hvdp.core.lane import Lane
+from hvdp.core.ops import Sum
+from hvdp.core.request import name_ranks
+from hvdp.errors import MismatchError
+from hvdp.torch.buckets import GradBucket
+
+# Marks live on the gradient tensor, so that they end with it however it is dropped or replaced.
+_REDUCED = "_hvdp_reduced"  # the window in which it was reduced
+_STEPPED = "_hvdp_stepped"  # its version after the step that used it
+
+_windows = itertools.count()
+
+
+class Report(NamedTuple):
+    closing: bool = False
+    """In `synchronize()` or `step()`, rather than in a backward pass."""
+    full: bool = False
+    """Has sent a gradient for every trainable parameter in this step."""
+    leftovers: bool = False
+    """Has gradients that arrived after their bucket had left."""
+    repeating: bool = False
+    """Is in a further backward pass over parameters that it has sent in this step."""
+    idle: bool = False
+    """Is here only because some rank might have more."""
+    order: Sequence[int] = ()
+    loss: float | None = None
+
+
+class Rounds:
+    def __init__(self, exchange: GradientExchange) -> None:
+        self.exchange = exchange
+        self.params: list[Tensor] = []
+        self.fresh: dict[int, bool] = {}
+        """The gradients with a local part, in order of arrival. True sends zeros if it is gone."""
+        self.open: dict[int, GradBucket] = {}
+        """The buckets of the present round that have been started."""
+        self.finished: set[int] = set()
+        self.took_part = False
+        """Whether a round has ended since gradients were last stepped on or cleared."""
+        self.reports: list[Report] = []
+        self.sent: set[int] = set()
+        """What this rank has sent since the last step."""
+        self._arrivals: list[int] = []
+        self._aside: set[int] = set()
+        self._settled: set[int] = set()
+        self._window = next(_windows)
+        self._summing = exchange.op == Sum
+        # If so, a gradient that may or may not be reduced can simply be reduced again.
+        self._repeatable = exchange.reducer.lossless and not self._summing
+
+    @property
+    def must_continue(self) -> bool:
+        return bool(self.open or self.finished) or any(r.leftovers for r in self.reports)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no rank can have more to send in this step, short of repeating itself."""
+        return all(report.closing or report.full for report in self.reports)
+
+    def forget(self) -> None:
+        """Drop the present round, whose requests are all done."""
+        self.open.clear()
+        self.finished.clear()
+        self._aside.clear()
+        self._arrivals.clear()
+        self.reports = []
+
+    def start(
+        self, lane: Lane, number: int, report: Report | None = None, wake: bool = True
+    ) -> None:
+        indices = self.exchange.buckets[number]
+        params = [self.params[index] for index in indices]
+        grads = [param.grad for param in params]
+        if len(self.exchange.learned) < len(self.params):
+            self._arrivals += self.fresh
+        take, mask = self.fresh.pop, 0
+        for at, index in enumerate(indices):
+            forced = take(index, None)
+            if forced is not None and (forced or grads[at] is not None):
+                mask |= 1 << at
+        extra = None
+        if report is not None:
+            learned = self.exchange.learned
+            order = tuple(dict.fromkeys(self._arrivals))
+            news = order if any(index not in learned for index in order) else ()
+            extra = tuple(report._replace(leftovers=bool(self.fresh), order=news))
+        guarded = report is None or not self._repeatable
+        bucket = GradBucket(self.exchange, number, params, grads, mask, guarded, extra)
+        if self._summing:
+            self._share_out(bucket, lane.size)
+        self.exchange.start(lane, bucket, wake)
+        self.open[number] = bucket
+
+    def _share_out(self, bucket: GradBucket, size: int) -> None:
+        """A sum that all ranks hold must count once, if another rank adds to it."""
+        for at, grad in enumerate(bucket.gradients):
+            if not bucket.fresh >> at & 1 and hasattr(grad, _REDUCED):
+                if at in bucket.sparse:
+                    sparse = bucket.sparse[at]
+                    bucket.sparse[at] = sparse._replace(values=sparse.values / size)
+                else:
+                    bucket.shares[at] = 1 / size
+
+    def start_rest(self, lane: Lane, report: Report) -> None:
+        last = len(self.exchange.buckets) - 1
+        for number in range(last + 1):
+            if number not in self.open and number not in self.finished:
+                self.start(lane, number, report if number == last else None, wake=False)
+
+    def before_accumulating(self, index: int, number: int, size: int) -> None:
+        """Autograd is about to add a local part to the gradient, which is in bucket `number`."""
+        param = self.params[index]
+        grad = param.grad
+        if grad is None:
+            return
+        if number in self.open and any(sent is grad for sent in self.open[number].gradients):
+            self._aside.add(index)
+            param.grad = None
+        elif self._summing and hasattr(grad, _REDUCED):
+            with torch.no_grad():
+                grad.div_(size)
+            delattr(grad, _REDUCED)
+
+    def finish(self, lane: Lane, soft: Sequence[Any] = ()) -> bool:
+        """Await the open buckets and install their results. False if some were withdrawn."""
+        error = None
+        for bucket in self.open.values():
+            if not bucket.done:
+                # Ranks with different models may not even agree on the number of buckets.
+                lane.engine.blockage.wait(bucket, list(self.open.values()) if error else soft)
+            error = error or bucket.error
+        for number, bucket in list(self.open.items()):
+            del self.open[number]
+            if bucket.withdrawn or bucket.error is not None:
+                self._take_back(bucket)
+            else:
+                self._install(bucket, lane.size)
+                self.finished.add(number)
+                if bucket.extras[0] is not None:
+                    self.reports = [Report(*extra) for extra in bucket.extras]
+        if error is not None:
+            self.forget()
+            raise error
+        if len(self.finished) < len(self.exchange.buckets):
+            return False
+        self._conclude(lane)
+        return True
+
+    def _conclude(self, lane: Lane) -> None:
+        self.finished.clear()
+        self._arrivals.clear()
+        self.took_part = True
+        self.exchange.learn(report.order for report in self.reports)
+        if any(report.idle for report in self.reports):
+            ranks = zip(lane.ranks, self.reports, strict=False)
+            repeating = [rank for rank, report in ranks if report.repeating]
+            if repeating:
+                raise MismatchError(
+                    f"The ranks' counts of backward passes have parted in {self.exchange.name!r}: "
+                    f"{name_ranks(repeating)} ran one more while the others were in step(). Put a "
+                    "backward pass that only some ranks run under `with optimizer.no_sync():`."
+                )
+
+    def _take_back(self, bucket: GradBucket) -> None:
+        for at, index in enumerate(self.exchange.buckets[bucket.number]):
+            if bucket.fresh >> at & 1:
+                self.fresh.setdefault(index, False)
+            if index in self._aside:
+                self._add_late_part(index, bucket.gradients[at])
+
+    def _install(self, bucket: GradBucket, size: int) -> None:
+        window, settled, fresh = self._window, self._settled, self.fresh
+        indices = self.exchange.buckets[bucket.number]
+        in_place = not (bucket.staged or bucket.sparse_dims)
+        for at, result in enumerate(bucket.result):
+            index, param, sent = indices[at], bucket.params[at], bucket.gradients[at]
+            if result is None:
+                if index in self._aside:
+                    self._add_late_part(index, sent)
+                continue
+            reduced = sent if in_place else bucket.reduced(at)
+            if param.grad is sent and index not in fresh:
+                if reduced is not sent:
+                    param.grad = reduced
+                setattr(reduced, _REDUCED, window)
+                settled.add(index)
+            elif index in self._aside or sent is None:
+                self._add_late_part(index, reduced / size if self._summing else reduced)
+            else:
+                fresh[index] = True  # cleared while in flight, but the other ranks have it
+
+    def _add_late_part(self, index: int, earlier: Tensor) -> None:
+        self._aside.discard(index)
+        param = self.params[index]
+        late = param.grad
+        if late is not None:
+            earlier = late + earlier if earlier.is_sparse else earlier + late
+        param.grad = earlier
+        self.fresh[index] = False
+
+    def collect(self) -> None:
+        """Find gradients that no hook saw: set by hand, or replaced since they were reduced."""
+        window = self._window
+        for index, param in enumerate(self.params):
+            grad = param.grad
+            mark = getattr(grad, _REDUCED, None)
+            if mark == window or index in self.fresh:
+                continue
+            if grad is None:
+                if index in self._settled:
+                    self._settled.discard(index)
+                    self.took_part = False
+            elif self._repeatable or not (
+                index in self._settled
+                or (mark is not None and getattr(grad, _STEPPED, None) == grad._version)
+            ):
+                self.fresh[index] = False
+            else:
+                setattr(grad, _REDUCED, window)
+
+    def new_window(self, stepped: bool) -> None:
+        """The gradients have been stepped on, or are about to be cleared."""
+        if stepped:
+            self.sent.clear()
+            self.reports = []
+            if not self._repeatable:
+                for param in self.params:
+                    if param.grad is not None:
+                        setattr(param.grad, _STEPPED, param.grad._version)
+        for bucket in self.open.values():
+            # Left by a backward pass that raised; clearing them in place would race.
+            for param in bucket.params:
+                param.grad = None
+        self._aside.clear()
+        self._settled.clear()
+        self._window = next(_windows)
+        self.took_part = False

@@ -1,0 +1,294 @@
+"""Hooks on parameters that reduce gradients during `backward()`, and make up for it in `step()`."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hvdp.core import runtime
+from hvdp.core.buckets import Groups
+from hvdp.core.gradients import GradientExchange
+from hvdp.core.lane import Lane
+from hvdp.core.ops import Sum
+from hvdp.errors import PeerError
+from hvdp.torch import backward
+from hvdp.torch.buckets import slot_of
+from hvdp.torch.rounds import Report, Rounds
+
+_HELD = -1  # in a bucket's waiting set, keeps it from starting early
+
+
+@contextmanager
+def _trainable(param: Tensor) -> Iterator[None]:
+    """A frozen parameter takes no hooks, but keeps those it has for when it is unfrozen."""
+    was = param.requires_grad
+    param.requires_grad = True
+    try:
+        yield
+    finally:
+        param.requires_grad = was
+
+
+def _guard(owner: weakref.ref[GradientSync], index: int, _: Any) -> None:
+    sync = owner()
+    if sync is not None:
+        sync.before_accumulating(index)
+
+
+class GradientSync:
+    """Serves the parameters of one optimizer. Each parameter has one owner, the latest to ask."""
+
+    _owners: ClassVar[WeakIdKeyDictionary] = WeakIdKeyDictionary()
+    transfers: ClassVar[int] = 0
+    """Changes whenever a parameter gets another owner."""
+
+    def __init__(self, exchange: GradientExchange, groups: int | Sequence[Sequence[Tensor]] | None):
+        self.exchange = exchange
+        self.passes_per_step = 1
+        self.passes = 0
+        self.paused = 0
+        """The depth of `no_sync()`."""
+        self._rounds = Rounds(exchange)
+        self._fresh = self._rounds.fresh
+        self._groups = groups
+        self._names: dict[Tensor, str] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._guards: list[tuple[Any, RemovableHandle]] = []
+        self._addresses: list[int] = []
+        self._layout: list[list[int]] = []
+        self._bucket_of: list[int] = []
+        self._waiting: list[set[int]] = []
+        self._trainable: set[int] = set()
+        self._lane: Lane | None = None
+        self._task = -1
+        self._in_pass = False
+        self._this_pass: set[int] = set()
+        """What the present pass has sent early."""
+        self._due = False
+        self._lock = threading.Lock()  # autograd has a thread for each device
+
+    @classmethod
+    def owner(cls, param: Tensor) -> GradientSync | None:
+        reference = cls._owners.get(param)
+        return None if reference is None else reference()
+
+    @property
+    def names(self) -> Mapping[Tensor, str]:
+        return self._names
+
+    def serve(self, names: Mapping[Tensor, str]) -> None:
+        """Serve exactly these parameters from now on."""
+        for other in dict.fromkeys(map(self.owner, names)):
+            if other is not None and other is not self:
+                other.serve({p: name for p, name in other.names.items() if p not in names})
+        self.drop_round()
+        for param in self._names:
+            del self._owners[param]
+        for hook in self._hooks:
+            hook.remove()
+        rounds = self._rounds
+        self._fresh.clear()  # `collect` finds them again
+        self._names, rounds.params, self._hooks = dict(names), list(names), []
+        rounds.new_window(stepped=False)
+        rounds.sent.clear()
+        with torch._C.DisableTorchFunctionSubclass():  # lazy parameters refuse all calls
+            for index, param in enumerate(rounds.params):
+                self._owners[param] = weakref.ref(self)
+                with _trainable(param):
+                    hook = partial(self._accumulated, index)
+                    self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+        GradientSync.transfers += 1
+        self._addresses, self._in_pass = [-1], False
+        self.exchange.slots = ()
+        self.prepare()
+
+    def prepare(self) -> Lane | None:
+        """Catch up with the engine and with the parameters, which may have moved or changed."""
+        lane, rounds, exchange = self.exchange.bind(), self._rounds, self.exchange
+        if lane is not self._lane:
+            self._lane, self._in_pass = lane, False
+            rounds.forget()
+            rounds.new_window(stepped=True)
+        if lane is None or rounds.open or rounds.finished:
+            return lane
+        with torch._C.DisableTorchFunctionSubclass():
+            addresses = list(map(Tensor.data_ptr, rounds.params))
+            if addresses != self._addresses:
+                self._addresses = addresses
+                slots = [slot_of(param, name) for param, name in self._names.items()]
+                if slots != exchange.slots:
+                    order = [i for i, param in enumerate(rounds.params) if param.requires_grad]
+                    exchange.set_slots(slots, order[::-1], self._group_indices())
+                self._layout = []
+            if self._layout is not exchange.buckets:
+                self._follow_layout()
+        return lane
+
+    def _group_indices(self) -> Groups:
+        if self._groups is None or isinstance(self._groups, int):
+            return self._groups
+        index = {param: at for at, param in enumerate(self._rounds.params)}
+        return [[index[param] for param in group if param in index] for group in self._groups]
+
+    def _follow_layout(self) -> None:
+        params = self._rounds.params
+        self._layout = self.exchange.buckets
+        self._bucket_of = [0] * len(params)
+        old, self._guards = self._guards, []
+        for number, bucket in enumerate(self._layout):
+            for index in bucket:
+                self._bucket_of[index] = number
+                if self.exchange.op == Sum or number < len(self._layout) - 1:
+                    with _trainable(params[index]), torch.inference_mode(False):
+                        node = torch.autograd.graph.get_gradient_edge(params[index]).node
+                    guard = partial(_guard, weakref.ref(self), index)
+                    self._guards.append((node, node.register_prehook(guard)))
+        for _, handle in old:
+            handle.remove()
+
+    def before_accumulating(self, index: int) -> None:
+        if self._lane is not None and index < len(self._bucket_of):
+            self._rounds.before_accumulating(index, self._bucket_of[index], self._lane.size)
+
+    def _accumulated(self, index: int, param: Tensor) -> None:
+        if backward.current_task() != self._task:
+            self._enter_task()
+        self._fresh[index] = False
+        waiting = self._waiting[index]
+        waiting.discard(index)
+        if not waiting:
+            waiting.add(_HELD)
+            self._start_early(self._bucket_of[index], param)
+
+    def _enter_task(self) -> None:
+        with self._lock:
+            if not self._in_pass:
+                self._begin_pass()
+            if self._in_pass:
+                backward.notify_at_end(self)
+            self._task = backward.current_task()
+
+    def _begin_pass(self) -> None:
+        params = self._rounds.params
+        held = {_HELD}
+        lane = self.prepare() if runtime.current() else None
+        self._waiting = [held] * len(params)
+        if lane is None:
+            return
+        self._in_pass = True
+        if self.passes and any(params[index].grad is None for index in self._fresh):
+            self.passes = 0  # cleared through the model
+        self._trainable = {index for index, param in enumerate(params) if param.requires_grad}
+        if self.paused or self.passes + 1 < self.passes_per_step:
+            return
+        for bucket in self._layout[:-1]:
+            waiting = self._trainable.intersection(bucket)
+            for index in waiting:
+                self._waiting[index] = waiting
+
+    def _start_early(self, number: int, param: Tensor) -> None:
+        rounds = self._rounds
+        # Another hook on this parameter may yet read or change its gradient.
+        alone = len(param._post_accumulate_grad_hooks) == 1
+        if alone and number not in rounds.open and number not in rounds.finished and self._lane:
+            self._this_pass.update(self._layout[number])
+            with suppress(PeerError):  # step() reports it
+                rounds.start(self._lane, number)
+
+    def end_pass(self) -> Iterable[Any]:
+        if not self._in_pass or self._lane is None:
+            return ()
+        self._in_pass = False
+        self.passes += 1
+        rounds = self._rounds
+        if self.paused or self.passes < self.passes_per_step:
+            return ()
+        touched, self._this_pass = self._this_pass.union(self._fresh), set()
+        repeating = not rounds.sent.isdisjoint(touched)
+        rounds.sent |= touched
+        self._due = True
+        with suppress(PeerError):
+            rounds.start_rest(self._lane, Report(full=self._is_full(), repeating=repeating))
+        return rounds.open.values()
+
+    def _is_full(self) -> bool:
+        return self._trainable <= self._rounds.sent
+
+    def await_pass(self, soft: list[Any]) -> None:
+        lane, rounds = self._lane, self._rounds
+        due, self._due = self._due, False
+        if not due or lane is None:
+            return
+        blockage = lane.engine.blockage
+        trainer, blockage.trainer = blockage.trainer, threading.get_ident()
+        try:
+            # A pass on one rank may come after the others have left; step() reports that.
+            with suppress(PeerError):
+                while rounds.finish(lane, soft) and rounds.must_continue:
+                    rounds.start_rest(lane, Report(full=self._is_full()))
+                    soft = soft + list(rounds.open.values())
+        finally:
+            blockage.trainer = trainer
+
+    def _close(self, lane: Lane, **report: Any) -> None:
+        lane.engine.blockage.trainer = threading.get_ident()
+        self._rounds.start_rest(lane, Report(closing=True, **report))
+        self._rounds.finish(lane)
+
+    def synchronize(self) -> None:
+        """Reduce whatever is not reduced yet."""
+        lane, rounds = self.prepare(), self._rounds
+        self._in_pass, self.passes = False, 0
+        if lane is None:
+            return
+        rounds.collect()
+        while self._fresh or not rounds.took_part or rounds.must_continue:
+            self._close(lane)
+
+    def await_stragglers(self) -> None:
+        """Before a step, serve ranks whose next backward pass has the parameters they left out."""
+        lane, rounds = self._lane, self._rounds
+        while lane is not None and (rounds.must_continue or not rounds.is_complete):
+            self._close(lane, idle=not rounds.must_continue)
+
+    def share_loss(self, loss: float | None) -> list[float]:
+        """The losses of the ranks that have one."""
+        lane, rounds = self.prepare(), self._rounds
+        if lane is None:
+            return []
+        while True:
+            self._close(lane, loss=loss)
+            if all(report.closing and not report.leftovers for report in rounds.reports):
+                return [report.loss for report in rounds.reports if report.loss is not None]
+
+    def stepped(self) -> None:
+        self.passes = 0
+        self._fresh.clear()
+        self.exchange.commit()
+        self._rounds.new_window(stepped=True)
+
+    def clearing(self) -> None:
+        self.passes, self._in_pass = 0, False
+        if self._rounds.took_part:
+            self.exchange.reducer.discard()
+        self._rounds.new_window(stepped=False)
+
+    def drop_round(self) -> None:
+        """Take back what a backward pass that raised has left in flight."""
+        lane, rounds = self._lane, self._rounds
+        self.passes = 0
+        if lane is not None and rounds.open:
+            for bucket in rounds.open.values():
+                lane.withdraw(bucket)
+            with suppress(PeerError):
+                rounds.finish(lane)
+            rounds.forget()

@@ -1,0 +1,132 @@
+"""Shows torch tensors to the core as NumPy arrays, and back, without copies."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from hvdp.core.arrays import Array
+from hvdp.transport.reduction import lend_cast
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NUMPY_NAMES = [
+    "bool",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
+_EXTRA_NAMES = (
+    "bfloat16",
+    "complex32",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+)
+_EXTRA = {
+    np.dtype(getattr(ml_dtypes, name)): getattr(torch, name)
+    for name in _EXTRA_NAMES
+    if hasattr(ml_dtypes, name)
+}
+_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    **{getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES},
+    **{theirs: ours for ours, theirs in _EXTRA.items()},
+}
+
+
+class _Memory(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
+    """The bytes from an address on. `Tensor.numpy()` would forbid resizing the tensor for good."""
+
+    __slots__ = ("owner",)
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype not in _DTYPES:
+        raise ValueError(f"Collectives do not take {dtype}; convert the tensor first.")
+    return _DTYPES[dtype]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the core can work on the tensor's own memory."""
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(
+            f"A collective takes a torch.Tensor, not {type(tensor).__name__}. "
+            "Use torch.tensor(value), or broadcast_object or allgather_object."
+        )
+    if tensor.layout is not torch.strided:
+        raise ValueError(
+            f"This collective takes dense tensors, not {tensor.layout}. "
+            "Use to_dense(), or sparse_allreduce_async."
+        )
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def view(tensor: torch.Tensor) -> Array:
+    """An array on the memory of a plain tensor, which it keeps alive."""
+    dtype, address = numpy_dtype(tensor.dtype), tensor.data_ptr()
+    if not address:
+        if tensor.numel():
+            raise ValueError(f"A {type(tensor).__name__} has no memory of its own to send.")
+        return np.empty(tensor.shape, dtype)
+    memory = _Memory.from_address(address)
+    memory.owner = tensor
+    return np.ndarray(tensor.shape, dtype, memory)
+
+
+def flat_view(tensor: torch.Tensor, dtype: np.dtype[Any], count: int) -> Array:
+    """A faster `view` for a caller that knows the tensor well, and keeps it alive."""
+    return np.ndarray(count, dtype, _Memory.from_address(tensor.data_ptr() or 1))
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """A view of the tensor if it is plain, else of a copy."""
+    return view(tensor if is_plain(tensor) else plain_copy(tensor))
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    if not array.flags.writeable:
+        array = array.copy()
+    if array.dtype in _EXTRA:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_EXTRA[array.dtype])
+    return torch.from_numpy(array)
+
+
+def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep `torch.compile` out of `function`, without loading it for those who do not use it."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _cast(source: Array, out: Array) -> None:
+    to_tensor(out).copy_(to_tensor(source))
+
+
+lend_cast(_cast)

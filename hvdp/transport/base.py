@@ -1,0 +1,180 @@
+"""The interface of a transport, and the packing that all of them share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from hvdp.errors import PeerError
+from hvdp.transport.reduction import Array, Reduction, fold
+
+SLICE_SECONDS = 0.1
+"""The longest that a transport sleeps before it looks whether the wait was abandoned."""
+
+
+def even_counts(total: int, parts: int) -> list[int]:
+    """Split `total`; the earlier parts are one longer when it does not divide."""
+    share, extra = divmod(total, parts)
+    return [share + (part < extra) for part in range(parts)]
+
+
+def split(array: Array, counts: Sequence[int]) -> list[Array]:
+    """Consecutive views of `array` with the given lengths."""
+    return [array[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+
+
+def as_bytes(array: Array) -> Array:
+    return array.view(np.uint8)
+
+
+class Transport(ABC):
+    """Collectives over a fixed group of ranks, called by one thread at a time.
+
+    Arrays are one-dimensional and contiguous, and counts are in elements.
+    """
+
+    name: str
+    pack_below = 64 << 10
+    """Arrays of fewer bytes are packed together; the others are reduced where they lie."""
+    pack_bytes = 1 << 20
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.urgent = True
+        """False while a background thread calls, which should sleep and not hog the core."""
+        self.on_slow: Callable[[], None] = lambda: None
+        """Called now and then during a long wait."""
+        self.companions: dict[str, Transport] = {}
+        """Other transports over the same ranks, which are aborted and closed with this one."""
+        self._aborted: str | None = None
+        self._scratches: dict[str, Array] = {}
+
+    @abstractmethod
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every rank's `message`, in rank order. Peers may take any time to arrive."""
+
+    @abstractmethod
+    def broadcast(self, array: Array, root: int) -> None:
+        """Overwrite `array` with the root's."""
+
+    @abstractmethod
+    def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
+        """Join the ranks' `source`, of `counts` elements, in `out`, which may contain it."""
+
+    @abstractmethod
+    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
+        """Send `counts[i][j]` consecutive elements from rank i to rank j."""
+
+    @abstractmethod
+    def reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+    ) -> None:
+        """Reduce `source`, and leave the `counts[rank]` elements of this rank's part in `out`."""
+
+    @abstractmethod
+    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+        """Reduce one array that is not empty; `out` may be `source`."""
+
+    def allreduce(
+        self,
+        sources: Sequence[Array],
+        outs: Sequence[Array],
+        how: Reduction,
+        ordered: bool = False,
+    ) -> None:
+        """Reduce each source into its out, which may be the same array.
+
+        `ordered` asks for sums that do not depend on which arrays travel together.
+        """
+        for run in self.packs(sources):
+            if len(run) == 1:
+                self._allreduce(sources[run[0]], outs[run[0]], how, ordered)
+                continue
+            parts = [sources[index] for index in run]
+            pack = self.scratch("pack", sum(map(len, parts)), parts[0].dtype)
+            np.concatenate(parts, out=pack)
+            self._allreduce(pack, pack, how, ordered)
+            start = 0
+            for index in run:
+                out = outs[index]
+                end = start + len(out)
+                out[...] = pack[start:end]
+                start = end
+
+    def packs(self, arrays: Sequence[Array]) -> Iterator[list[int]]:
+        """Indices of the arrays that travel together: small ones of one dtype, or a large one."""
+        runs: dict[object, list[int]] = {}
+        filled: dict[object, int] = {}
+        for index, array in enumerate(arrays):
+            nbytes = array.nbytes
+            if nbytes >= self.pack_below:
+                yield [index]
+            elif nbytes:
+                dtype = array.dtype
+                total = filled.get(dtype, 0) + nbytes
+                if total > self.pack_bytes:
+                    yield runs.pop(dtype)
+                    total = nbytes
+                filled[dtype] = total
+                runs.setdefault(dtype, []).append(index)
+        yield from runs.values()
+
+    def scratch(self, purpose: str, count: int, dtype: np.dtype[np.generic]) -> Array:
+        """A buffer that is kept between calls, and overwritten by the next with this purpose."""
+        nbytes = count * dtype.itemsize
+        buffer = self._scratches.get(purpose)
+        if buffer is None or len(buffer) < nbytes:
+            buffer = self._scratches[purpose] = np.empty(nbytes, np.uint8)
+        return buffer[:nbytes].view(dtype)
+
+    def abort(self, reason: str) -> None:
+        """Make present and later waits raise `PeerError(reason)`. Any thread may call this."""
+        if self._aborted is None:
+            self._aborted = reason
+        for companion in list(self.companions.values()):
+            companion.abort(reason)
+
+    def close(self) -> None:
+        """Release everything, without waiting for peers. No call may be in progress."""
+        self._scratches.clear()
+        for companion in self.companions.values():
+            companion.close()
+
+    def _still_waiting(self) -> None:
+        if self._aborted is not None:
+            raise PeerError(self._aborted)
+        self.on_slow()
+
+
+class SoloTransport(Transport):
+    """A group of one."""
+
+    name = "none"
+    pack_below = 1
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return [message]
+
+    def broadcast(self, array: Array, root: int) -> None:
+        pass
+
+    def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
+        out[...] = source
+
+    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
+        out[...] = source[: len(out)]
+
+    def reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+    ) -> None:
+        fold([source], out, how)
+
+    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+        fold([source], out, how)

@@ -1,0 +1,119 @@
+"""Gloo through PyTorch's binding. Importing this module loads torch, so only `connect` does."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hvdp.errors import PeerError
+from hvdp.transport.base import SLICE_SECONDS
+from hvdp.transport.network import NetworkTransport
+from hvdp.transport.reduction import Array
+from hvdp.transport.store import Store
+
+# A late rank is no failure. Deaths are reported by the job, which aborts the wait.
+_NEVER = timedelta(days=20)
+_SLICE = timedelta(seconds=SLICE_SECONDS)
+_POLL_SECONDS = 0.02
+_AWAIT_CAUSE_SECONDS = 3.0
+
+
+class _TorchStore(dist.Store):
+    """Lets Gloo meet through the job's authenticated store."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        super().__init__()
+        self._store = store
+        self._prefix = prefix
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.put(f"{self._prefix}/{key}", bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._store.get(f"{self._prefix}/{key}")
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def _drop_when_done(held: list[Any]) -> None:
+    """Destroying a group waits for its work, which may never end if a peer is frozen."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that exit does not destroy it either
+    while not held[0].is_completed():
+        time.sleep(_POLL_SECONDS)
+    held.clear()
+
+
+class GlooTransport(NetworkTransport):
+    name = "Gloo"
+
+    def __init__(self, rank: int, size: int, store: Store, key: str, address: str) -> None:
+        super().__init__(rank, size)
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = _NEVER
+        options._threads = 1
+        self._store = _TorchStore(store, key)
+        self._work: Any = None
+        try:
+            self._group = gloo(self._store, rank, size, options)
+        except PeerError:
+            raise
+        except RuntimeError as error:
+            raise PeerError(
+                f"Gloo could not connect from {address}: {error}\n"
+                "Choose an interface that all hosts reach with --network-interface."
+            ) from error
+
+    def _run(self, start: Callable[..., Any], *arguments: Any) -> None:
+        work = self._work = start(*arguments)
+        while True:
+            finished = work.is_completed()
+            try:
+                work.wait(_SLICE)
+                break
+            except RuntimeError as error:
+                # A slice that runs out raises too, and leaves the work running.
+                if finished:
+                    raise PeerError(self._cause(error)) from None
+            self._still_waiting()
+        self._work = None
+
+    def _cause(self, error: RuntimeError) -> str:
+        """A closed socket is noticed first, but the job soon tells who left and why."""
+        deadline = time.monotonic() + _AWAIT_CAUSE_SECONDS
+        while self._aborted is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return self._aborted or f"A Gloo connection broke: {error}"
+
+    def _gather_equal(self, source: Array, out: Array) -> None:
+        self._run(self._group._allgather_base, _tensor(out), _tensor(source))
+
+    def _broadcast(self, data: Array, root: int) -> None:
+        self._run(self._group.broadcast, _tensor(data), root)
+
+    def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
+        self._run(self._group.alltoall_base, _tensor(out), _tensor(source), received, sent)
+
+    def _sum(self, array: Array) -> None:
+        self._run(self._group.allreduce, _tensor(array))
+
+    def close(self) -> None:
+        if self._work is not None and not self._work.is_completed():
+            held = [self._work, self._group, self._store]
+            threading.Thread(target=_drop_when_done, args=(held,), daemon=True).start()
+        self._work = self._group = None
+        super().close()

@@ -1,0 +1,85 @@
+"""MPI through mpi4py. Importing this module starts MPI, so only `connect` does, when needed."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from hvdp.errors import PeerError
+from hvdp.transport.base import SLICE_SECONDS
+from hvdp.transport.network import NetworkTransport
+from hvdp.transport.reduction import Array
+
+_SPIN_SECONDS = 1e-3
+_LONGEST_NAP_SECONDS = 5e-3
+_BUSY_NAP_SECONDS = 100e-6
+
+# A collective cannot be cancelled, so MPI may write to an abandoned one's buffers at any time.
+_abandoned: list[object] = []
+
+
+def threads_supported() -> bool:
+    return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
+
+
+class MpiTransport(NetworkTransport):
+    """Uses only nonblocking calls: blocking ones spin a core and cannot be abandoned."""
+
+    name = "MPI"
+
+    def __init__(self, world: Any, ranks: Sequence[int]) -> None:
+        """Called by the `ranks` of the communicator `world` alone."""
+        everyone = world.Get_group()
+        members = everyone.Incl(list(ranks))
+        self._comm = world.Create_group(members)
+        members.Free()
+        everyone.Free()
+        self._clean = True
+        super().__init__(self._comm.Get_rank(), self._comm.Get_size())
+
+    def _finish(self, request: Any, *buffers: Array, all_present: bool = True) -> None:
+        started = checked = time.perf_counter()
+        try:
+            while not request.Test():
+                now = time.perf_counter()
+                if now - checked > SLICE_SECONDS or self._aborted is not None:
+                    checked = now
+                    self._still_waiting()
+                waited = now - started
+                # Data moves only during Test, so a transfer under way is polled often.
+                if self.urgent and waited < (SLICE_SECONDS if all_present else _SPIN_SECONDS):
+                    os.sched_yield()
+                elif all_present and waited < 10 * SLICE_SECONDS:
+                    time.sleep(_BUSY_NAP_SECONDS)
+                else:
+                    time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
+        except BaseException as error:
+            self._clean = False
+            _abandoned.append((request, buffers))
+            if isinstance(error, MPI.Exception):
+                raise PeerError(f"MPI failed on rank {self.rank}: {error}") from error
+            raise
+
+    def _gather_equal(self, source: Array, out: Array) -> None:
+        request = self._comm.Iallgather([source, MPI.BYTE], [out, MPI.BYTE])
+        self._finish(request, source, out, all_present=len(source) > 4096)
+
+    def _broadcast(self, data: Array, root: int) -> None:
+        self._finish(self._comm.Ibcast([data, MPI.BYTE], root), data)
+
+    def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
+        request = self._comm.Ialltoallv([source, sent, MPI.BYTE], [out, received, MPI.BYTE])
+        self._finish(request, source, out)
+
+    def _sum(self, array: Array) -> None:
+        self._finish(self._comm.Iallreduce(MPI.IN_PLACE, array, MPI.SUM), array)
+
+    def close(self) -> None:
+        if self._clean and not MPI.Is_finalized():
+            self._clean = False
+            self._comm.Free()
+        super().close()

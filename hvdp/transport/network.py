@@ -1,0 +1,127 @@
+"""What MPI and Gloo share: they move bytes and add plain floats, and the rest is built on that."""
+
+from __future__ import annotations
+
+import struct
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from hvdp.transport.base import Transport, as_bytes, even_counts, split
+from hvdp.transport.reduction import Array, Reduction, fold, scale
+
+_LENGTH = struct.Struct("<q")
+_MESSAGE_BYTES = 128  # most negotiation messages fit, and then take a single collective
+_CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 bits
+_NATIVE = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+class NetworkTransport(Transport):
+    pack_below = 4 << 20
+    pack_bytes = 8 << 20
+
+    @abstractmethod
+    def _gather_equal(self, source: Array, out: Array) -> None:
+        """Allgather of equally many bytes from each rank. Peers may take any time to arrive."""
+
+    @abstractmethod
+    def _broadcast(self, data: Array, root: int) -> None:
+        """Broadcast of bytes."""
+
+    @abstractmethod
+    def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
+        """Alltoall of bytes."""
+
+    @abstractmethod
+    def _sum(self, array: Array) -> None:
+        """The library's own allreduce of float32 or float64, in place."""
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        room = _MESSAGE_BYTES - 8
+        head = bytearray((_LENGTH.pack(len(message)) + message[:room]).ljust(_MESSAGE_BYTES))
+        heads = np.empty(self.size * _MESSAGE_BYTES, np.uint8)
+        self._gather_equal(np.frombuffer(head, np.uint8), heads)
+        data = heads.tobytes()
+        starts = range(0, len(data), _MESSAGE_BYTES)
+        lengths = [_LENGTH.unpack_from(data, at)[0] for at in starts]
+        if max(lengths) <= room:
+            return [data[at + 8 : at + 8 + n] for at, n in zip(starts, lengths, strict=True)]
+        joined = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(message, np.uint8), joined, lengths)
+        return [part.tobytes() for part in split(joined, lengths)]
+
+    def broadcast(self, array: Array, root: int) -> None:
+        data = as_bytes(array)
+        for start in range(0, len(data), _CALL_BYTES):
+            self._broadcast(data[start : start + _CALL_BYTES], root)
+
+    def _step(self, array: Array) -> int:
+        """Elements per peer in one call."""
+        return max(1, _CALL_BYTES // self.size // array.itemsize)
+
+    def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
+        parts, step = split(out, counts), self._step(out)
+        for start in range(0, max(counts), step):
+            width = min(step, max(counts) - start)
+            padded = self.scratch("send", width, out.dtype)
+            piece = source[start : start + width]
+            padded[: len(piece)] = piece
+            as_bytes(padded[len(piece) :])[...] = 0
+            gathered = self.scratch("receive", width * self.size, out.dtype)
+            self._gather_equal(as_bytes(padded), as_bytes(gathered))
+            for peer, part in enumerate(parts):
+                target = part[start : start + width]
+                target[...] = gathered[peer * width : peer * width + len(target)]
+
+    def _scatter(self, pieces: list[Array], counts: list[int]) -> list[Array]:
+        """Send piece j to rank j, and return the `counts[j]` elements that rank j sent here."""
+        dtype = pieces[0].dtype
+        packed = self.scratch("send", sum(map(len, pieces)), dtype)
+        np.concatenate(pieces, out=packed)
+        received = self.scratch("receive", sum(counts), dtype)
+        self._alltoall(
+            as_bytes(packed),
+            [piece.nbytes for piece in pieces],
+            as_bytes(received),
+            [count * dtype.itemsize for count in counts],
+        )
+        return split(received, counts)
+
+    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
+        sent = split(source, counts[self.rank])
+        received = split(out, [row[self.rank] for row in counts])
+        step = self._step(source)
+        for start in range(0, max(map(max, counts)), step):
+            targets = [part[start : start + step] for part in received]
+            pieces = [part[start : start + step] for part in sent]
+            arrived = self._scatter(pieces, [len(target) for target in targets])
+            for target, piece in zip(targets, arrived, strict=True):
+                target[...] = piece
+
+    def reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+    ) -> None:
+        parts, step = split(source, counts), self._step(source)
+        for start in range(0, max(counts), step):
+            target = out[start : start + step]
+            pieces = [part[start : start + step] for part in parts]
+            fold(self._scatter(pieces, [len(target)] * self.size), target, how)
+
+    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+        # Two terms add up the same in either order.
+        native = how.combine == "sum" and source.dtype in _NATIVE
+        if not native or (ordered and self.size > 2):
+            counts = even_counts(len(source), self.size)
+            mine = split(out, counts)[self.rank]
+            self.reducescatter(source, mine, counts, how)
+            self.allgather(mine, out, counts)
+            return
+        step = _CALL_BYTES // source.itemsize
+        for start in range(0, len(source), step):
+            target = out[start : start + step]
+            if out is not source:
+                target[...] = source[start : start + step]
+            scale(target, how.prescale)
+            self._sum(target)
+            scale(target, how.postscale, how.divisor)

@@ -1,0 +1,133 @@
+"""The arithmetic of a reduction on host arrays, the same for every transport."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+_COMBINE: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "product": np.multiply,
+}
+_FLOAT32 = np.dtype(np.float32)
+_INT64 = np.dtype(np.int64)
+_FULL_FLOATS = frozenset(map(np.dtype, (np.float32, np.float64, np.complex64, np.complex128)))
+_LEND_ABOVE = 1024  # elements; below it the call into a framework costs more than it saves
+
+
+class Reduction(NamedTuple):
+    """`postscale / divisor * combine(prescale * x)` over the ranks' `x`."""
+
+    combine: str = "sum"
+    prescale: float = 1.0
+    postscale: float = 1.0
+    divisor: int = 1
+
+
+def _numpy_cast(source: Array, out: Array) -> None:
+    np.copyto(out, source, casting="unsafe")
+
+
+_float_cast: Callable[[Array, Array], None] = _numpy_cast
+
+
+def lend_cast(kernel: Callable[[Array, Array], None]) -> None:
+    """Use a framework's `kernel(source, out)` between float types; NumPy's is many times slower."""
+    global _float_cast
+    _float_cast = kernel
+
+
+def is_integral(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iub"
+
+
+def is_full_float(dtype: np.dtype[Any]) -> bool:
+    """Whether sums can be kept in `dtype` itself without avoidable rounding or overflow."""
+    return dtype in _FULL_FLOATS
+
+
+def cast(source: Array, out: Array) -> None:
+    """Copy one contiguous array into another of the same shape and any dtype."""
+    if source.dtype == out.dtype:
+        out[...] = source
+    elif source.size > _LEND_ABOVE and not (is_integral(source.dtype) or is_integral(out.dtype)):
+        _float_cast(source, out)
+    else:
+        _numpy_cast(source, out)
+
+
+def converted(source: Array, dtype: np.dtype[Any]) -> Array:
+    out = np.empty(source.shape, dtype)
+    cast(source, out)
+    return out
+
+
+def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which values of `dtype` are combined."""
+    if dtype in _FULL_FLOATS:
+        return dtype
+    if is_integral(dtype):
+        return dtype if dtype.itemsize == 8 else _INT64
+    return _FLOAT32
+
+
+def scale(array: Array, factor: float, divisor: int = 1) -> None:
+    """Multiply by `factor / divisor` in place. Integers are truncated toward zero."""
+    if factor == divisor:
+        return
+    if array.dtype in _FULL_FLOATS:
+        if factor == 1.0 and divisor & (divisor - 1):
+            np.divide(array, divisor, out=array)  # 1/3 is inexact, and equal values must survive
+        else:
+            np.multiply(array, factor / divisor, out=array)
+    elif not is_integral(array.dtype):
+        wide = converted(array, _FLOAT32)
+        scale(wide, factor, divisor)
+        cast(wide, array)
+    else:
+        wide = array.astype(accumulator(array.dtype))
+        if float(factor).is_integer() and (factor >= 0 or wide.dtype == _INT64):
+            wide *= int(factor)  # a double would lose bits above 2**53
+            wide = (wide - np.fmod(wide, divisor)) // divisor
+        else:
+            wide = np.trunc(wide * factor / divisor).astype(wide.dtype)
+        _numpy_cast(wide, array)
+
+
+def fold(parts: Sequence[Array], out: Array, how: Reduction) -> None:
+    """Reduce `parts` into `out`, which overlaps none of them, always in the order given."""
+    combine = _COMBINE[how.combine]
+    if out.dtype in _FULL_FLOATS and how.prescale == 1.0 and len(parts) > 1:
+        combine(parts[0], parts[1], out)
+        for part in parts[2:]:
+            combine(out, part, out)
+        scale(out, how.postscale, how.divisor)
+        return
+    wide = accumulator(out.dtype)
+    total = converted(parts[0], wide)
+    scale(total, how.prescale)
+    for part in parts[1:]:
+        term = converted(part, wide)
+        scale(term, how.prescale)
+        combine(total, term, total)
+    scale(total, how.postscale, how.divisor)
+    cast(total, out)
+
+
+def identity(combine: str, dtype: np.dtype[Any]) -> Any:
+    """The value that leaves a reduction unchanged."""
+    if combine not in ("min", "max"):
+        return int(combine == "product")
+    if dtype.kind == "b":
+        return combine == "min"
+    if is_integral(dtype):
+        return np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min
+    return math.inf if combine == "min" else -math.inf

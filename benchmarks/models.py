@@ -1,0 +1,68 @@
+"""The PyTorch models that the benchmarks train, and the peers' set-up."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import hvdp.torch as hvd
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    batch: torch.Tensor
+
+
+def wide() -> Workload:
+    layers = nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU()
+    return Workload(nn.Sequential(*layers, nn.Linear(4096, 1000)), torch.randn(32, 1024))
+
+
+def deep(blocks: int = 100, width: int = 64) -> Workload:
+    layers: list[nn.Module] = []
+    for _ in range(blocks):
+        layers += [nn.Linear(width, width), nn.LayerNorm(width), nn.Tanh()]
+    return Workload(nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(32, width))
+
+
+def transformer(sequences: int = 2) -> Workload:
+    layers = (nn.TransformerEncoderLayer(384, 6, 1536, 0.0, batch_first=True) for _ in range(6))
+    return Workload(nn.Sequential(*layers), torch.randn(sequences, 64, 384))
+
+
+MODELS: dict[str, Callable[[], Workload]] = {"wide": wide, "deep": deep, "transformer": transformer}
+
+
+def build(make: Callable[[], Workload]) -> Workload:
+    """The same weights on every rank, and a batch of its own."""
+    torch.manual_seed(0)
+    model, batch = make()
+    return Workload(model, batch.roll(hvd.rank(), -1))
+
+
+def stepper(model: nn.Module, optimizer: Any, batch: torch.Tensor) -> Callable[[], None]:
+    def step() -> None:
+        optimizer.zero_grad()
+        (model(batch) - 0.5).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def start_torch_distributed() -> None:
+    """Gloo for the peers, over the ranks of the running job."""
+    if hvd.cross_size() == 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    elif "HOROVOD_GLOO_IFACE" in os.environ:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["HOROVOD_GLOO_IFACE"]
+    with tempfile.TemporaryDirectory() as folder:
+        store = dist.FileStore(hvd.broadcast_object(f"{folder}/store"))
+        dist.init_process_group("gloo", store=store, rank=hvd.rank(), world_size=hvd.size())
+        dist.barrier()
+        hvd.barrier()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from hvdp.core.arrays import Array
 from hvdp.core.buckets import Slot
@@ -17,6 +18,13 @@ class Reducer:
     """Must be equal on all ranks."""
     lossless = True
     """Whether averaging values that all ranks share leaves them as they are."""
+
+    def note(self) -> Any:
+        """A few plain values that travel with this rank's request for a bucket."""
+        return None
+
+    def agree(self, notes: Sequence[Any], joined: bool) -> None:
+        """Called before `reduce` with the notes of the ranks that have not joined."""
 
     def reduce(
         self,
@@ -37,3 +45,10 @@ class Reducer:
 
     def discard(self) -> None:
         """Those results were thrown away."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's committed state as host arrays and plain values; empty if it keeps none."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take any rank's `state_dict()`, from a job of any size. Involves no other rank."""

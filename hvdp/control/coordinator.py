@@ -90,6 +90,13 @@ class _Group:
             for peer, request in waiters:
                 self.get(peer, request)
 
+    def fail(self, text: str) -> None:
+        if self.failure is None:
+            self.failure = text
+            self.review_waiters()
+            for member in self.members.values():
+                member.send({"event": "failure", "text": text})
+
     def _hopeless(self, source: int | None) -> str | None:
         """Why nobody will put the key, if that is so."""
         if self.failure:
@@ -145,6 +152,15 @@ class Coordinator:
             self._ended[rank] = text
             for group in list(self._forming.values()):
                 self._refuse_if_stranded(group)
+
+    def abort(self, text: str) -> None:
+        """Fails every present group, for a cause that only the owner has seen."""
+        with self._lock:
+            for group in list(self._forming.values()):
+                self._refuse_joiners(group, text)
+            for peer in self._peers:
+                if peer.rank >= 0:
+                    peer.group.fail(text)
 
     def wait_until_deserted(self, timeout: float) -> bool:
         """Whether every connection closed in time."""
@@ -266,11 +282,8 @@ class Coordinator:
         peer.rank = -1
         if self._forming.get(group.ranks) is group:
             self._refuse_joiners(group, text)
-        elif group.failure is None:
-            group.failure = text
-            group.review_waiters()
-            for member in group.members.values():
-                member.send({"event": "failure", "text": text})
+        else:
+            group.fail(text)
 
     def _goodbye(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
         group, rank = peer.group, peer.rank

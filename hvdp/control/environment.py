@@ -48,7 +48,7 @@ def place_ranks(hosts: Sequence[str]) -> list[Placement]:
 
 @dataclass(frozen=True)
 class Launcher:
-    kind: str  # "horovodrun", "torchrun", "mpirun" or "srun"
+    kind: str  # "horovodrun", "torchrun", "mpirun", "srun", or "" for none
     rank: int
     size: int
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
 import socket
@@ -116,63 +117,73 @@ def join_job(comm: Any = None) -> Job:
     """
     backend = environment.read_backend()
     launcher = environment.detect_launcher()
-    world = _mpi_world(launcher, comm, backend)
-    if world is not None and launcher is None:
+    by_mpi = _started_by_mpi(launcher, wanted=backend == "mpi" or mpi.is_communicator(comm))
+    if launcher is None and by_mpi:
+        world = mpi.start_world(None)
         launcher = Launcher("mpirun", world.rank, world.size)
-    rank, size = (launcher.rank, launcher.size) if launcher else (0, 1)
-    ranks = mpi.world_ranks(comm, world) if mpi.is_communicator(comm) else _ranks(comm, rank, size)
-    if launcher and size > 1:
+    launcher = launcher or Launcher("", 0, 1)
+    if launcher.size > 1:
         _install_exit_hooks()
-    if world is not None and not mpi.is_communicator(comm):
-        comm = world if ranks == list(range(size)) else mpi.communicator_of(ranks, world)
-    mpi_comm = None if world is None else comm
-    host = socket.gethostname()
-    if launcher is None or (len(ranks) == 1 and launcher.kind != "horovodrun"):
-        return Job(0, [host], backend=backend, mpi_comm=mpi_comm)
+    ranks = _ranks(comm, launcher)
 
-    if launcher.kind == "horovodrun":
-        host = os.environ.get("HOROVOD_HOSTNAME", host)
-    with rendezvous.find_coordinator(launcher, ranks, host, mpi_comm) as endpoint:
-        link = Link(endpoint)
-        try:
-            welcome, _ = link.submit(
-                "join", rank=rank, ranks=ranks, host=host, pid=os.getpid(), version=__version__
-            ).result()
-        except BaseException:
-            link.close()
-            raise
+    @functools.cache
+    def mpi_comm() -> Any:
+        if not by_mpi or mpi.is_communicator(comm):
+            return comm if by_mpi else None
+        return mpi.communicator_of(ranks, mpi.start_world(launcher))
+
+    if len(ranks) == 1 and launcher.kind != "horovodrun":
+        return Job(0, [socket.gethostname()], backend=backend, mpi_comm=mpi_comm())
+    link, welcome = _meet(launcher, ranks, mpi_comm)
     address = os.environ.get(environment.OWN_ADDRESS) or welcome["address"]
     return Job(
-        ranks.index(rank),
+        ranks.index(launcher.rank),
         welcome["hosts"],
         backend=backend,
-        mpi_comm=mpi_comm,
+        mpi_comm=mpi_comm(),
         address=address if len(set(welcome["hosts"])) > 1 else network.LOOPBACK,
         link=link,
     )
 
 
-def _mpi_world(launcher: Launcher | None, comm: Any, backend: str) -> Any:
-    """COMM_WORLD if MPI started the ranks, else None."""
-    wanted = backend == "mpi" or mpi.is_communicator(comm)
-    if launcher is None:
-        # Launchers that speak only PMIx do not say how many ranks there are.
-        return mpi.start_world(None) if wanted or "PMIX_RANK" in os.environ else None
+def _meet(
+    launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any]
+) -> tuple[Link, wire.Message]:
+    host = socket.gethostname()
+    if launcher.kind == "horovodrun":
+        host = os.environ.get("HOROVOD_HOSTNAME", host)
+    with rendezvous.find_coordinator(launcher, ranks, host, mpi_comm) as endpoint:
+        link = Link(endpoint)
+        try:
+            who = {"rank": launcher.rank, "host": host, "pid": os.getpid(), "version": __version__}
+            welcome = link.submit("join", b"", ranks=ranks, **who)
+            # MPI starts only now, so that the coordinator can name a rank that it waits for.
+            mpi_comm()
+            return link, welcome.result()[0]
+        except BaseException:
+            link.close()
+            raise
+
+
+def _started_by_mpi(launcher: Launcher | None, *, wanted: bool) -> bool:
+    if launcher is None or launcher.kind == "srun":
+        # A launcher that speaks only PMIx does not say how many ranks there are.
+        return wanted or "PMIX_RANK" in os.environ
     if launcher.kind == "mpirun" or environment.STARTED_BY_MPI in os.environ:
-        return mpi.start_world(launcher)
-    if launcher.kind == "srun" and (wanted or "PMIX_RANK" in os.environ):
-        return mpi.start_world(launcher)
-    if launcher.size == 1:
-        return mpi.start_world(launcher) if wanted else None
-    if wanted or (launcher.kind == "horovodrun" and mpi.loaded_module()):
+        return True
+    if launcher.size > 1 and (wanted or (launcher.kind == "horovodrun" and mpi.loaded_module())):
         raise ValueError(
             f"This script uses MPI, but {launcher.kind} started its {launcher.size} ranks without "
             "it, so each has a COMM_WORLD of its own. Start it with `horovodrun --mpi` or mpirun."
         )
-    return None
+    return wanted
 
 
-def _ranks(comm: Any, rank: int, size: int) -> list[int]:
+def _ranks(comm: Any, launcher: Launcher) -> list[int]:
+    """The members of the job, in order, as the launcher numbers them."""
+    if mpi.is_communicator(comm):
+        return mpi.world_ranks(comm, mpi.start_world(launcher))
+    rank, size = launcher.rank, launcher.size
     problem = f"init(comm=...) takes a list of ranks or an mpi4py communicator, not {comm!r}."
     if comm is None:
         return list(range(size))

@@ -33,7 +33,8 @@ def start_world(launcher: Launcher | None) -> Any:
     except (ImportError, RuntimeError) as error:
         raise HorovodInternalError(
             f"This job needs MPI, but mpi4py cannot load an MPI library. {INSTALL_ADVICE}, or "
-            f"name your cluster's with MPI4PY_LIBMPI=/path/to/libmpi.so. ({error})"
+            "name your cluster's with MPI4PY_LIBMPI=/path/to/libmpi.so. Under Slurm, "
+            f"`srun --mpi=none` needs no MPI. ({error})"
         ) from None
     if MPI.Is_finalized():
         raise HorovodInternalError("MPI was finalised before hvd.init(); it cannot start again.")
@@ -62,6 +63,8 @@ def world_ranks(comm: Any, world: Any) -> list[int]:
 
 def communicator_of(ranks: Sequence[int], world: Any) -> Any:
     """Only the listed ranks call this."""
+    if list(ranks) == list(range(world.size)):
+        return world
     everyone = world.Get_group()
     members = everyone.Incl(list(ranks))
     try:

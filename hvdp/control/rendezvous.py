@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,15 @@ _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must ou
 
 @contextlib.contextmanager
 def find_coordinator(
-    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Any
+    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any]
 ) -> Iterator[Endpoint]:
     """The first of `ranks` starts a watcher where needed. Leave the block once all have joined."""
     first = launcher.rank == ranks[0]
     if launcher.kind == "horovodrun":
         yield environment.read_endpoint()
-    elif mpi_comm is not None:
-        outside = len(set(mpi_comm.allgather(host))) > 1
-        yield mpi_comm.bcast(start_watcher(len(ranks), outside=outside) if first else None)
+    elif (comm := mpi_comm()) is not None:
+        outside = len(set(comm.allgather(host))) > 1
+        yield comm.bcast(start_watcher(len(ranks), outside=outside) if first else None)
     elif launcher.kind == "torchrun":
         yield _through_torch_store(launcher, ranks)
     else:

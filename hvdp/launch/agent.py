@@ -82,7 +82,7 @@ class Agent:
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if desk := message["desk"]:
             self._desk = IdentityDesk(desk, self._identity_arrived, self._identity_lost)
-        return {"cores": usable_cores()}
+        return {"cores": usable_cores(), "rdma": any(Path("/sys/class/infiniband").glob("*"))}
 
     def _do_listen(self, message: wire.Message) -> wire.Message:
         """Opens a port, so that another host can find out which address reaches this one."""
@@ -127,7 +127,7 @@ class Agent:
                 message["rank"],
                 self._command,
                 {**message["defaults"], **env, **message["env"]},
-                stdin=message.get("stdin", subprocess.DEVNULL),
+                stdin=message["stdin"] or subprocess.DEVNULL,
                 keep=identity.descriptors if identity else (),
                 cpus=identity.cpus if identity else (),
             )

@@ -82,15 +82,13 @@ def _rename_old_spellings(given: dict[str, Any]) -> None:
 def _call_everywhere(
     options: argparse.Namespace, work: object, executable: str | None
 ) -> list[Any]:
-    import cloudpickle
-
     from hvdp.control.environment import python_command
     from hvdp.launch import call
     from hvdp.launch.options import make_plan
     from hvdp.launch.supervisor import Interrupted, JobFailed, Supervisor
 
     options.command = python_command(call.__name__, executable)
-    plan, payload = make_plan(options), cloudpickle.dumps(work)
+    plan, payload = make_plan(options), call.pack_call(work)
     supervisor = Supervisor(plan)
     store = supervisor.coordinator
     # Another interpreter has its own packages; it gets only the caller's folder.

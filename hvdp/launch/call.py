@@ -1,11 +1,15 @@
 """The ranks' side of `run()`: fetch the function, call it, hand back what came of it."""
 
 import contextlib
+import io
 import json
 import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 
@@ -19,6 +23,25 @@ CALL_KEY = "run/call"
 def outcome_key(kind: str, rank: int) -> str:
     """kind: "result", "exception" or "traceback"."""
     return f"run/{kind}/{rank}"
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle drops a function's file name, without which a traceback shows no source."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return _named_code, (*self.dispatch_table[CodeType](obj), obj.co_filename)
+        return super().reducer_override(obj)
+
+
+def _named_code(make: Callable[..., CodeType], parts: tuple[Any, ...], filename: str) -> CodeType:
+    return make(*parts).replace(co_filename=filename)
+
+
+def pack_call(call: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(call)
+    return file.getvalue()
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from hvdp.launch.errors import LaunchError
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.routes import Route
 
+_PERMISSIONS = ("--allow-run-as-root", "--oversubscribe")
 _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
 
 
@@ -27,7 +28,6 @@ _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydr
 class Mpirun:
     path: str
     open_mpi: bool  # else Hydra: MPICH, Intel MPI, MVAPICH
-    major_version: int
 
 
 def choose(plan: LaunchPlan) -> Mpirun | None:
@@ -56,14 +56,14 @@ def find_mpirun() -> Mpirun:
             f"MPI is needed, but mpi4py finds no MPI library. {INSTALL_ADVICE}, or name your "
             "cluster's with MPI4PY_LIBMPI=/path/to/libmpi.so"
         )
-    vendor, version, library = json.loads(probe.stdout.splitlines()[-1])
+    vendor, library = json.loads(probe.stdout.splitlines()[-1])
     open_mpi = vendor == "Open MPI"
     for path in _candidates(library):
         answer = subprocess.run([path, "--version"], capture_output=True, text=True)
         text = (answer.stdout + answer.stderr).lower()
         is_open_mpi = any(word in text for word in ("open mpi", "open-mpi", "openrte"))
         if answer.returncode == 0 and is_open_mpi == open_mpi:
-            return Mpirun(path, open_mpi, version[0])
+            return Mpirun(path, open_mpi)
     raise LaunchError(
         f"mpi4py loads {vendor} ({library}), but no mpirun of {vendor} is beside it or on the PATH"
     )
@@ -80,14 +80,16 @@ def mpirun_command(
 ) -> list[str]:
     """`spread` comes from `spreading_arguments`, or is empty on one machine."""
     words = [mpirun.path, "-n", str(plan.size), *spread]
-    given = {word.lstrip("-").partition("=")[0] for word in plan.mpi_args}
+    extra = plan.mpi_args
     if mpirun.open_mpi:
-        # Horovod's users often repeat these in --mpi-args, and Open MPI 5 refuses a repeat.
-        for name, *value in (["allow-run-as-root"], ["bind-to", "none"], ["map-by", "slot"]):
-            words += [] if name in given else [f"--{name}", *value]
-        words += [] if "oversubscribe" in given else ["--oversubscribe"]
+        # Job files often repeat the defaults, with one dash; Open MPI 5 refuses either.
+        defaults = {"--bind-to": ["none"], "--map-by": ["slot"], **{f: [] for f in _PERMISSIONS}}
+        extra = [f"-{word}" if f"-{word}" in defaults else word for word in extra]
+        given = {word.partition("=")[0] for word in extra}
+        for flag, value in defaults.items():
+            words += [] if flag in given else [flag, *value]
     slots = json.dumps([host.slots for host in plan.hosts], separators=(",", ":"))
-    return [*words, *plan.mpi_args, *python_command(handover.__name__), desk_prefix, slots]
+    return [*words, *extra, *python_command(handover.__name__), desk_prefix, slots]
 
 
 def spreading_arguments(
@@ -143,4 +145,4 @@ def main() -> None:
     mapped = psutil.Process().memory_maps() if hasattr(psutil.Process, "memory_maps") else []
     names = ("libmpi.", "libmpich.")
     paths = [entry.path for entry in mapped if os.path.basename(entry.path).startswith(names)]
-    print(json.dumps([*MPI.get_vendor(), paths[0] if paths else None]))
+    print(json.dumps([MPI.get_vendor()[0], paths[0] if paths else None]))

@@ -80,7 +80,7 @@ def _choose_hosts(options: argparse.Namespace) -> list[hosts.HostInfo]:
 
 def _split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
     """Leading NAME=value words set variables, as in a shell."""
-    assignments = {}
+    assignments: dict[str, str] = {}
     for index, word in enumerate(words):
         if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
             return assignments, words[index:]

@@ -83,14 +83,7 @@ class Supervisor:
     def _start(self) -> None:
         plan = self._plan
         desk_prefix = f"/tmp/hvdp-{secrets.token_hex(8)}-"
-        with _spare_stdin() as stdin:
-            for index, host in enumerate(plan.hosts):
-                name, local = host.hostname, host.hostname in self._local
-                share = stdin if local and index == 0 else ()
-                self._agents[name] = AgentConnection(
-                    name, plan, self._deliver, local=local, share=share
-                )
-        self._collect(list(self._agents))
+        stdin = self._connect_agents()
         for index, agent in enumerate(self._agents.values()):
             agent.send(
                 "setup",
@@ -99,17 +92,18 @@ class Supervisor:
                 desk=f"{desk_prefix}{index}" if self._mpirun else None,
                 **variables.for_host(plan, local=agent.local, by_mpi=bool(self._mpirun)),
             )
-        cores = {name: reply["cores"] for name, reply in self._collect(list(self._agents)).items()}
+        machines = self._collect(list(self._agents))
         routes = find_routes(plan, self._agents, self.coordinator, self._collect)
-        sharing = sum(host.slots for host in plan.hosts if host.hostname in self._local)
+        ranks_here = sum(host in self._local for host in self._hosts)
         for place in place_ranks(self._hosts):
-            agent = self._agents[self._hosts[place.rank]]
-            threads = cores[agent.host] // (sharing if agent.local else place.local_size)
-            agent.send(
+            host = self._hosts[place.rank]
+            sharing = ranks_here if host in self._local else place.local_size
+            threads, rdma = max(machines[host]["cores"] // sharing, 1), machines[host]["rdma"]
+            self._agents[host].send(
                 "start",
                 rank=place.rank,
-                **variables.for_rank(plan, place, agent.host, routes[agent.host], max(threads, 1)),
-                **({"stdin": stdin[0]} if place.rank == 0 and agent.local and stdin else {}),
+                stdin=stdin if place.rank == 0 else None,
+                **variables.for_rank(plan, place, host, routes[host], threads=threads, rdma=rdma),
             )
         if self._mpirun:
             spread = []
@@ -117,6 +111,21 @@ class Supervisor:
                 folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdp-"))
                 spread = mpirun.spreading_arguments(self._mpirun, plan, routes, folder)
             self._start_mpirun(mpirun.mpirun_command(self._mpirun, plan, desk_prefix, spread))
+
+    def _connect_agents(self) -> int | None:
+        """Returns the descriptor at which rank 0's agent has the launcher's standard input."""
+        stdin = None
+        if self._hosts[0] in self._local:
+            with contextlib.suppress(OSError):
+                stdin = os.dup(0)
+                self._cleanup.callback(os.close, stdin)
+        for name in dict.fromkeys(self._hosts):
+            share = [stdin] if stdin is not None and name == self._hosts[0] else []
+            self._agents[name] = AgentConnection(
+                name, self._plan, self._deliver, local=name in self._local, share=share
+            )
+        self._collect(list(self._agents))
+        return stdin
 
     def _collect(self, hosts: Sequence[str]) -> dict[str, wire.Message]:
         """Waits for one reply from each of these hosts' agents."""
@@ -248,7 +257,7 @@ class Supervisor:
         if event.kind == "late":
             output.say(event.text)
         elif event.kind == "stranded":
-            self._verdict.add(verdict.INDIRECT, event.text)
+            self._verdict.add(verdict.OWN_FAULT, event.text)
         elif event.kind.startswith("raised"):
             self._verdict.rank_raised(event.rank, event.text, after_peer=event.kind != "raised")
 
@@ -262,7 +271,7 @@ class Supervisor:
             output.relay(event["text"])
 
     def _on_mpirun_exit(self, event: wire.Message) -> None:
-        if not self._ending and len(self._ended) < self._plan.size and event["code"]:
+        if not self._ending and (event["code"] or len(self._started) < self._plan.size):
             text = f"mpirun {verdict.describe_exit(event['code'])}; see its message above"
             self._verdict.add(verdict.INDIRECT, text)
 
@@ -292,17 +301,3 @@ class Supervisor:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-
-
-@contextlib.contextmanager
-def _spare_stdin() -> Iterator[Sequence[int]]:
-    """A second descriptor for standard input, if that is open, so that rank 0 can read it."""
-    try:
-        descriptors = [os.dup(0)]
-    except OSError:
-        descriptors = []
-    try:
-        yield descriptors
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)

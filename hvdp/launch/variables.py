@@ -53,7 +53,7 @@ def for_host(plan: LaunchPlan, *, local: bool, by_mpi: bool) -> dict[str, object
 
 
 def for_rank(
-    plan: LaunchPlan, place: Placement, host: str, route: Route, threads: int
+    plan: LaunchPlan, place: Placement, host: str, route: Route, *, threads: int, rdma: bool
 ) -> dict[str, object]:
     """`env` always applies; `defaults` only where the user set nothing."""
     env = {
@@ -66,20 +66,18 @@ def for_rank(
     if route.interface:
         env["HOROVOD_GLOO_IFACE"] = route.interface
         defaults["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces) or route.interface
-        defaults.update(_mpi_interface(route.interface))
+        defaults.update(_mpi_interface(route.interface, rdma))
     return {"env": env, "defaults": defaults}
 
 
-def _mpi_interface(name: str) -> dict[str, str]:
+def _mpi_interface(name: str, rdma: bool) -> dict[str, str]:
     """Only MPI's TCP is steered, so that it stays free to prefer a faster fabric."""
     excluding = "OMPI_MCA_btl_tcp_if_exclude"
     open_mpi = {} if excluding in os.environ else {"OMPI_MCA_btl_tcp_if_include": name}
-    return {**open_mpi, "FI_TCP_IFACE": name}
+    return {**open_mpi, "FI_TCP_IFACE": name, **({} if rdma else {"UCX_NET_DEVICES": name})}
 
 
 def for_mpirun(plan: LaunchPlan) -> dict[str, str]:
-    return {**_inherited(local=False), **plan.variables, **_ssh_agent()}
-
-
-def _ssh_agent() -> dict[str, str]:
-    return {name: os.environ[name] for name in ("SSH_AUTH_SOCK",) if name in os.environ}
+    """MPICH copies this to every host. mpirun's own ssh may need the user's key agent."""
+    keys = {name: value for name, value in os.environ.items() if name == "SSH_AUTH_SOCK"}
+    return {**_inherited(local=False), **plan.variables, **keys}

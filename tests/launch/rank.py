@@ -1,0 +1,123 @@
+"""A rank for the launcher's tests. It loads no framework; its first argument picks what it does."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from hvdp.control.job import join_job
+from hvdp.errors import PeerError
+
+
+def report(job, **more):
+    names = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size", "hosts")
+    facts = {name: getattr(job, name) for name in (*names, "backend", "address")}
+    sys.stdout.write(f"report {json.dumps({**facts, 'pid': os.getpid(), **more})} end\n")
+    sys.stdout.flush()
+
+
+def describe(*arguments):
+    """Joins twice with the same keys, which must not carry over."""
+    for turn in ("first", "second"):
+        job = join_job()
+        job.put(str(job.rank), turn.encode())
+        assert [job.get(str(rank), rank) for rank in range(job.size)] == [turn.encode()] * job.size
+        total = job.mpi_comm and job.mpi_comm.allreduce(job.rank + 1)
+        job.close()
+    cpus = len(os.sched_getaffinity(0))
+    report(
+        job, total=total, cpus=cpus, arguments=arguments, cwd=os.getcwd(), note=os.getenv("NOTE")
+    )
+
+
+def reduce():
+    import numpy as np
+    import torch
+
+    import hvdp.torch as hvd
+    from hvdp.core import runtime
+
+    hvd.init()
+    total = hvd.allreduce(torch.full((1 << 20,), hvd.rank() + 1.0), op=hvd.Sum)
+    report(runtime.engine().job, totals=np.unique(total.numpy()).tolist())
+
+
+def fail(how):
+    """The last rank fails while the others are busy with something that never ends."""
+    job = join_job()
+    if job.rank < job.size - 1:
+        job.put(f"ready{job.rank}", b"")
+        if job.mpi_comm:
+            job.mpi_comm.Barrier()
+        time.sleep(600)
+    for rank in range(job.size - 1):
+        job.get(f"ready{rank}")
+    if how == "raise":
+        raise KeyError("no such sample")
+    if how == "exit":
+        sys.exit("the disk is full")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def desert():
+    """Rank 1 ends without ever joining."""
+    if os.environ["HOROVOD_RANK"] != "1":
+        join_job()
+
+
+def idle(stubborn=""):
+    if stubborn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    job = join_job()
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    secret = os.getenv("HOROVOD_SECRET_KEY")
+    report(job, child=child.pid, secret=secret)
+    time.sleep(600)
+
+
+def subset():
+    rank = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        from mpi4py import MPI
+
+        halves = join_job(MPI.COMM_WORLD.Split(rank % 2, -rank))
+        assert (halves.rank, halves.size) == [(1, 2), (0, 1), (0, 2)][rank]
+        halves.close()
+    if rank != 1:
+        job = join_job([2, 0])
+        report(job, was=rank, total=job.mpi_comm and job.mpi_comm.allreduce(rank + 1))
+
+
+def fork():
+    """A child's exit is no goodbye, and a child that lives on does not hide its parent's death."""
+    job = join_job()
+    left, failed = [], threading.Event()
+    job.on_leave(left.append)
+    job.on_failure(lambda text: failed.set())
+    if job.rank == 0:
+        job.put("listening", b"")
+        try:
+            job.get("never")
+        except PeerError as error:
+            assert failed.wait(60)
+            report(job, left=left, error=str(error))
+        return
+    job.get("listening")
+    if os.fork() == 0:
+        job.close()
+        sys.exit(0)
+    os.wait()
+    job.put("still a member", b"")
+    if os.fork() == 0:
+        os.setsid()
+        os.closerange(0, 3)
+        while os.path.exists(sys.argv[0]) and not os.path.exists(os.environ["DONE"]):
+            time.sleep(0.05)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,177 @@
+"""The coordinator and the wire, with ranks that are links in this process."""
+
+import contextlib
+import os
+import queue
+import socket
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdp._version import __version__
+from hvdp.control import network, wire
+from hvdp.control.coordinator import Coordinator
+from hvdp.control.environment import get_env_rank_and_size, place_ranks
+from hvdp.control.job import Job, join_job
+from hvdp.control.link import Link
+from hvdp.errors import PeerError
+
+
+@pytest.fixture
+def events():
+    return queue.SimpleQueue()
+
+
+@pytest.fixture
+def coordinator(events):
+    with contextlib.closing(Coordinator(events.put, late_seconds=0.05)) as server:
+        yield server
+
+
+def ask_to_join(coordinator, rank, size, version=__version__):
+    link = Link(coordinator.endpoint())
+    who = {"rank": rank, "host": "here", "pid": 1, "version": version}
+    return link, link.submit("join", ranks=list(range(size)), **who)
+
+
+@contextlib.contextmanager
+def jobs_of(coordinator, size):
+    asked = [ask_to_join(coordinator, rank, size) for rank in range(size)]
+    jobs = [
+        Job(rank, welcome.result()[0]["hosts"], link=link)
+        for rank, (link, welcome) in enumerate(asked)
+    ]
+    yield jobs
+    for job in jobs:
+        job.close()
+
+
+def test_without_a_launcher_nothing_starts():
+    code = (
+        "import sys, threading, psutil; from hvdp.control.job import join_job; j = join_job();"
+        "print(j.rank, j.size, threading.active_count(), psutil.Process().net_connections(),"
+        "'mpi4py' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "0 1 1 [] False\n"
+
+
+@pytest.mark.parametrize("comm", ["01", 3, [0.5], [0, 0], [1], [-1]])
+def test_a_bad_comm_is_a_value_error(comm):
+    with pytest.raises(ValueError, match="comm="):
+        join_job(comm)
+
+
+def test_another_launchers_ranks_do_not_run_alone(monkeypatch):
+    monkeypatch.setenv("HOROVOD_SIZE", "2")
+    with pytest.raises(ValueError, match="hvdp's launcher did not start"):
+        join_job()
+    with pytest.raises(RuntimeError, match="HOROVOD_RANK"):
+        get_env_rank_and_size()
+    monkeypatch.setenv("HOROVOD_RANK", "1")
+    assert get_env_rank_and_size() == (1, 2)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=12))
+def test_local_and_cross_ranks_follow_their_definitions(hosts):
+    places = place_ranks(hosts)
+    for rank, place in enumerate(places):
+        neighbours = [r for r, host in enumerate(hosts) if host == hosts[rank]]
+        peers = [other.rank for other in places if other.local_rank == place.local_rank]
+        assert (place.local_rank, place.local_size) == (neighbours.index(rank), len(neighbours))
+        assert (place.cross_rank, place.cross_size) == (peers.index(rank), len(peers))
+
+
+def test_a_late_rank_is_only_a_warning(coordinator, events):
+    _, early = ask_to_join(coordinator, 0, 2)
+    for _ in range(2):
+        event = events.get()
+        assert event.kind == "late"
+        assert "rank 1 " in event.text
+    ask_to_join(coordinator, 1, 2)
+    assert early.result()[0]["hosts"] == ["here", "here"]
+
+
+def test_a_death_reaches_waiters_and_later_subscribers(coordinator):
+    with jobs_of(coordinator, 3) as jobs:
+        jobs[2]._link.close()
+        with pytest.raises(PeerError, match="rank 2 on here died"):
+            jobs[0].get("never")
+        heard = queue.SimpleQueue()
+        jobs[1].on_failure(heard.put)
+        assert heard.get() == "rank 2 on here died."
+
+
+def test_a_goodbye_is_no_failure_and_keys_outlive_it(coordinator):
+    with jobs_of(coordinator, 3) as jobs:
+        heard = queue.SimpleQueue()
+        jobs[0].on_failure(heard.put)
+        jobs[0].on_leave(heard.put)
+        large = os.urandom(3 << 20)
+        jobs[2].put("will", large)
+        jobs[2].close()
+        assert heard.get() == 2
+        assert jobs[0].get("will", 2) == large
+        with pytest.raises(PeerError, match="rank 2 has left"):
+            jobs[0].get("codicil", 2)
+        jobs[1].close()
+        with pytest.raises(PeerError, match="every other rank"):
+            jobs[0].get("codicil")
+
+
+def test_losing_the_coordinator_is_a_failure(coordinator):
+    with jobs_of(coordinator, 1) as (job,):
+        heard = queue.SimpleQueue()
+        job.on_failure(heard.put)
+        coordinator.close()
+        assert "launcher ended" in heard.get()
+        with pytest.raises(PeerError):
+            job.get("never")
+
+
+def test_a_taken_rank_and_another_version_are_refused(coordinator):
+    with jobs_of(coordinator, 2):
+        with pytest.raises(PeerError, match=r"rank 1 is already taken.*__main__"):
+            ask_to_join(coordinator, 1, 2)[1].result()
+        with pytest.raises(PeerError, match=r"rank 0 on here runs hvdp 0\.0\.0"):
+            ask_to_join(coordinator, 0, 3, version="0.0.0")[1].result()
+
+
+def test_stray_traffic_is_dropped_and_the_job_goes_on(coordinator):
+    address = (network.LOOPBACK, coordinator.endpoint().port)
+    with jobs_of(coordinator, 2) as jobs, contextlib.ExitStack() as strangers:
+        for junk in (b"GET / HTTP/1.1\r\n\r\n" * 8, b"\xff" * (32 << 20)):
+            with socket.create_connection(address) as sock, contextlib.suppress(ConnectionError):
+                sock.sendall(junk)
+                assert len(sock.makefile("rb").read()) == 40  # only the greeting
+        for _ in range(300):
+            strangers.enter_context(socket.create_connection(address))
+        with pytest.raises(wire.LinkError, match="secret"):
+            wire.connect(*address, wire.make_secret(), 30)
+        jobs[0].put("key", b"value")
+        assert jobs[1].get("key") == b"value"
+        with contextlib.closing(Link(coordinator.endpoint())) as newcomer:
+            newcomer.put("room", b"yes")
+        assert coordinator.peek("room") == b"yes"
+
+
+def test_an_altered_message_is_not_acted_on(coordinator):
+    channel = coordinator.endpoint().connect()
+    channel._write = lambda data: channel.socket.sendall(data.replace(b"good", b"evil"))
+    channel.send({"op": "put", "id": 1, "key": "k"}, b"good")
+    with contextlib.closing(channel), pytest.raises(OSError, match=r"closed|reset"):
+        channel.receive()
+    assert coordinator.peek("k") is None
+
+
+def test_a_dead_and_a_silent_address_are_skipped(coordinator):
+    port = coordinator.endpoint().port
+    with socket.create_server(("127.0.0.3", port)):
+        endpoint = coordinator.endpoint(["127.0.0.2", "127.0.0.3", network.LOOPBACK])
+        with contextlib.closing(endpoint.connect(timeout=600)) as channel:
+            assert channel.remote_address == network.LOOPBACK
+        with pytest.raises(OSError, match=r"127.0.0.2 \(Connection refused.*127.0.0.3 \(timed"):
+            coordinator.endpoint(["127.0.0.2", "127.0.0.3"]).connect(timeout=0.2)

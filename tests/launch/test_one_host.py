@@ -1,0 +1,171 @@
+"""`horovodrun` with real processes on this host."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdp.launch import output
+from tests.harness import horovodrun
+from tests.launch.support import (
+    RANK,
+    idle_job,
+    is_gone,
+    last_line,
+    launch,
+    listening_addresses,
+    reports,
+    wait_until,
+)
+
+PYTHON = sys.executable
+
+
+def test_ranks_know_their_places():
+    done = launch("-np", 3, "-H", "localhost:2,127.0.0.1:9", PYTHON, RANK, "describe")
+    assert done.returncode == 0, done.stderr
+    names = ("local_rank", "local_size", "cross_rank", "cross_size", "backend", "address")
+    assert [tuple(report[name] for name in names) for report in reports(done.stdout)] == [
+        (0, 2, 0, 2, "auto", "127.0.0.1"),
+        (1, 2, 0, 1, "auto", "127.0.0.1"),
+        (0, 1, 1, 2, "auto", "127.0.0.1"),
+    ]
+
+
+def test_variables_and_threads(monkeypatch):
+    show = "echo $HOROVOD_RANK $HOROVOD_SIZE $HOROVOD_HOSTNAME $OMP_NUM_THREADS $PMI_RANK."
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    crowd = len(os.sched_getaffinity(0)) + 1
+    lines = launch("-np", crowd, "sh", "-c", show, env={"PMI_RANK": "5"}).stdout.splitlines()
+    assert set(lines) == {f"[{r}]<stdout>:{r} {crowd} localhost 1 ." for r in range(crowd)}
+    chosen = launch("-np", 2, "sh", "-c", show, env={"OMP_NUM_THREADS": "7"}).stdout
+    assert "[1]<stdout>:1 2 localhost 7 .\n" in chosen
+
+
+def test_output_is_marked_and_also_saved(tmp_path):
+    script = r"printf 'a\rb\n\377'; echo oops >&2; cat"
+    command = horovodrun("-np", 11, "--output-filename", tmp_path, "sh", "-c", script)
+    done = subprocess.run(command, input=b"typed", capture_output=True)
+    saved = b"[3]<stdout>:a\r[3]<stdout>:b\n[3]<stdout>:\xff\n"
+    assert (tmp_path / "rank.03" / "stdout").read_bytes() == saved
+    assert (tmp_path / "rank.10" / "stderr").read_bytes() == b"[10]<stderr>:oops\n"
+    assert b"[0]<stdout>:\xfftyped\n" in done.stdout
+    assert sorted(done.stderr.split()) == sorted(b"[%d]<stderr>:oops" % r for r in range(11))
+
+
+def test_timestamps_precede_the_bracket():
+    text = launch("-np", 1, "-prefix-timestamp", "echo", "hi").stdout
+    assert re.fullmatch(r"\w{3} \w{3} [ \d]\d [\d:]{8} \d{4}\[0\]<stdout>:hi\n", text)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.text("ab\r\n", max_size=4).map(str.encode), max_size=6))
+def test_output_does_not_depend_on_how_it_is_cut(pieces):
+    def relayed(parts):
+        stream, written = output.RankOutput(0, "stdout", None, False), []
+        stream._deliver = written.append
+        for part in parts:
+            stream.feed(part)
+        stream.finish()
+        return b"".join(written)
+
+    whole = b"".join(pieces)
+    assert relayed(pieces) == relayed([whole])
+    assert relayed(pieces).replace(b"[0]<stdout>:", b"").rstrip(b"\n") == whole.rstrip(b"\n")
+
+
+def test_no_line_is_lost_or_torn():
+    lines = launch("-np", 3, "seq", 50000).stdout.splitlines()
+    assert sorted(lines) == sorted(f"[{r}]<stdout>:{n + 1}" for r in range(3) for n in range(50000))
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("raise", "raised KeyError: 'no such sample'"),
+        ("exit", "exited with code 1; its last words: the disk is full"),
+        ("kill", "was killed by SIGKILL (exit code 137)"),
+    ],
+)
+def test_the_last_line_names_the_failure(how, cause):
+    done = launch("-np", 3, PYTHON, RANK, "fail", how)
+    assert done.returncode == 1
+    assert last_line(done).startswith(f"horovodrun: the job failed: rank 2 on localhost {cause}")
+
+
+def test_a_rank_that_never_joins_is_named():
+    done = launch("-np", 2, PYTHON, RANK, "desert")
+    assert "rank 1 on localhost exited with code 0 while rank 0 waited" in last_line(done)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["no-such-program"], "command not found: no-such-program"),
+        (["python train.py"], "without quotes"),
+        ([RANK], f"try `python {RANK}`"),
+        ([PYTHON, "-u", "missing.py"], "the script missing.py does not exist"),
+    ],
+)
+def test_a_bad_command_gets_one_line(command, message):
+    done = launch("-np", 2, *command)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and message in line
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_nothing_outlives_the_launcher(number, code):
+    with idle_job(horovodrun("-np", 2, PYTHON, RANK, "idle"), 2) as (launcher, ranks):
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert {rank["child"] for rank in ranks} < {process.pid for process in family}
+        os.kill(ranks[1]["pid"], signal.SIGSTOP)
+        launcher.send_signal(number)
+        assert launcher.wait() == code
+        wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_a_rank_that_ignores_sigterm_is_killed():
+    with idle_job(horovodrun("-np", 2, PYTHON, RANK, "idle", "stubborn"), 2) as (launcher, ranks):
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        os.kill(ranks[0]["pid"], signal.SIGKILL)
+        assert launcher.wait() == 1
+        assert all(map(is_gone, family))
+
+
+def test_a_one_host_job_keeps_to_itself():
+    with idle_job(horovodrun("-np", 2, "--verbose", PYTHON, RANK, "idle"), 2) as (launcher, ranks):
+        family = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children(True)]
+        assert listening_addresses(family) == {"127.0.0.1"}
+        commands = " ".join(word for process in family for word in process.cmdline())
+        launcher.terminate()
+        assert ranks[0]["secret"] not in commands + launcher.stderr.read()
+
+
+def test_a_forked_child_neither_leaves_nor_hides_a_death(tmp_path):
+    try:
+        done = launch("-np", 2, PYTHON, RANK, "fork", env={"DONE": str(tmp_path / "done")})
+    finally:
+        (tmp_path / "done").touch()
+    (report,) = reports(done.stdout)
+    assert (report["left"], report["error"]) == ([], "rank 1 on localhost died.")
+
+
+def test_a_list_of_ranks_becomes_the_world():
+    found = reports(launch("-np", 3, PYTHON, RANK, "subset").stdout)
+    assert [(report["was"], report["size"]) for report in found] == [(2, 2), (0, 2)]
+
+
+def test_comm_world_is_never_silently_a_world_of_one(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('the user has one too')")
+    done = launch("-np", 2, PYTHON, "-c", "from mpi4py import MPI")
+    assert done.returncode == 1 and "horovodrun --mpi" in last_line(done)
+    done = launch("-np", 2, PYTHON, "-c", "pass", env={"PYTHONPATH": str(tmp_path)})
+    assert "[1]<stdout>:the user has one too" in done.stdout

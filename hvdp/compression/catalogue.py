@@ -5,15 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hvdp.compression.pairs import FP16Compressor, NoneCompressor
+from hvdp.compression.codec import Codec
+from hvdp.compression.feedback import CodecReducer
+from hvdp.compression.onebit import OneBit
+from hvdp.compression.pairs import BF16Compressor, FP16Compressor, NoneCompressor
+from hvdp.compression.powersgd import PowerSGD
+from hvdp.compression.topk import TopK
 from hvdp.compression.reducers import CastReducer, PairReducer
 from hvdp.core.arrays import Array
 from hvdp.core.reducer import Reducer
 
 
 class Compression:
+    """The values of `compression=`. Call the last three; they take the options of `Codec`."""
+
     none = NoneCompressor
     fp16 = FP16Compressor
+    bf16 = BF16Compressor
+    onebit = OneBit
+    topk = TopK
+    powersgd = PowerSGD
 
 
 def make_reducer(
@@ -25,9 +36,13 @@ def make_reducer(
         return Reducer()
     if kind is FP16Compressor:
         return CastReducer("float16")
+    if kind is BF16Compressor:
+        return CastReducer("bfloat16")
+    if issubclass(kind, Codec):
+        return CodecReducer(compression() if compression is kind else compression)
     if hasattr(compression, "compress") and hasattr(compression, "decompress"):
         return PairReducer(compression, to_tensor, to_array)
     raise ValueError(
-        f"compression={compression!r} is neither a member of hvd.Compression nor an object with "
-        "compress() and decompress()."
+        f"compression={compression!r} is not a member of hvd.Compression, a "
+        "hvdp.compression.Codec, or an object with compress() and decompress()."
     )

@@ -41,14 +41,26 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     return tensor.astype(dtype)
 
 
+def _narrowed(tensor: Any, dtype: str) -> tuple[Any, Any]:
+    floating = "float" in str(tensor.dtype)
+    return (_cast(tensor, dtype) if floating else tensor), tensor.dtype
+
+
 class FP16Compressor(Compressor):
     """Sends floating tensors as float16."""
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
-        floating = "float" in str(tensor.dtype)
-        return (_cast(tensor, "float16") if floating else tensor), tensor.dtype
+        return _narrowed(tensor, "float16")
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tensor if tensor.dtype == ctx else _cast(tensor, ctx)
+
+
+class BF16Compressor(FP16Compressor):
+    """Sends floating tensors as bfloat16, which has the range of float32 and 8 bits' precision."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        return _narrowed(tensor, "bfloat16")

@@ -16,6 +16,14 @@ from hvdp.transport.base import Transport, split
 from hvdp.transport.reduction import Reduction, cast
 
 _PACK_ELEMENTS = 2 << 20
+_WIDE = ("float32", "float64")
+
+
+def _cast(source: Any, out: Any) -> None:
+    if isinstance(out, np.ndarray):
+        cast(source, out)
+    else:
+        out[...] = source  # on a GPU
 
 
 def _packs(pairs: Sequence[tuple[Array, Array]]) -> Iterator[list[tuple[Array, Array]]]:
@@ -43,6 +51,14 @@ class CastReducer(Reducer):
         self.description = dtype
         self._dtype = np.dtype(dtype)
 
+    def runs_on(self, device: Any) -> bool:
+        return True
+
+    def bytes_sent(self, slot: Slot, ranks: int) -> float:
+        return super().bytes_sent(
+            slot._replace(dtype=self._dtype.name) if slot.dtype in _WIDE else slot, ranks
+        )
+
     def reduce(
         self,
         transport: Transport,
@@ -51,7 +67,7 @@ class CastReducer(Reducer):
         outs: Sequence[Array],
         how: Reduction,
     ) -> None:
-        wide = [at for at, slot in enumerate(slots) if slot.dtype in ("float32", "float64")]
+        wide = [at for at, slot in enumerate(slots) if slot.dtype in _WIDE]
         rest = sorted(set(range(len(slots))) - set(wide))
         transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], how)
         for pack in _packs([(sources[at], outs[at]) for at in wide]):
@@ -59,10 +75,10 @@ class CastReducer(Reducer):
             packed = transport.scratch("cast", sum(counts), self._dtype)
             parts = split(packed, counts)
             for (source, _), part in zip(pack, parts, strict=True):
-                cast(source, part)
+                _cast(source, part)
             transport.allreduce([packed], [packed], how)
             for (_, out), part in zip(pack, parts, strict=True):
-                cast(part, out)
+                _cast(part, out)
 
 
 class PairReducer(Reducer):

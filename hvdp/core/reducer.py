@@ -19,6 +19,18 @@ class Reducer:
     lossless = True
     """Whether averaging values that all ranks share leaves them as they are."""
 
+    def runs_on(self, device: Any) -> bool:
+        """Whether `reduce` takes this GPU's arrays. If not, it gets copies on the host."""
+        return type(self) is Reducer
+
+    def loss_scale(self) -> float:
+        """What the gradients are multiplied by at present. An adapter that knows replaces this."""
+        return 1.0
+
+    def bytes_sent(self, slot: Slot, ranks: int) -> float:
+        """What one of `ranks` ranks sends for `slot` in a step, without the network's headers."""
+        return 2 * (ranks - 1) / ranks * slot.nbytes
+
     def note(self) -> Any:
         """A few plain values that travel with this rank's request for a bucket."""
         return None

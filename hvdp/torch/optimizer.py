@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_reducer
+from hvdp.compression.checkpoints import consolidate
 from hvdp.core.arguments import choose_groups, require_positive
 from hvdp.core.gradients import GradientExchange
 from hvdp.core.ops import Average, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.torch.feedback import attach
 from hvdp.torch.sync import GradientSync
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
@@ -175,6 +177,10 @@ class _Distributed(Optimizer):
         super().add_param_group(param_group)
         self._hvdp.syncs(self)
 
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Make `state_dict()` on rank `to` (None: on all) resume exactly. All ranks call."""
+        consolidate(self._hvdp.sync.exchange, to)
+
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         for sync in self._hvdp.syncs(self):
             sync.drop_round()
@@ -280,10 +286,12 @@ def DistributedOptimizer(
         sparse_as_dense,
     )
     exchange.bind()
+    sync = GradientSync(exchange, groups)
+    attach(optimizer, exchange, lambda: sync.names or names)
     if not isinstance(optimizer, _Distributed):
         optimizer.__class__ = _distributed_class(type(optimizer))
         _follow_new_class(optimizer)
     assert isinstance(optimizer, _Distributed)
-    optimizer._hvdp = _Wiring(GradientSync(exchange, groups), names)
+    optimizer._hvdp = _Wiring(sync, names)
     optimizer.set_backward_passes_per_step(passes)
     return optimizer

@@ -1,0 +1,158 @@
+"""The array operations that codecs need beyond those which NumPy and torch spell alike.
+
+A "tensor" is what codecs compute on: a NumPy array on the host, a torch tensor on a GPU. An
+"array" is what the transport takes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdp.transport.base import Transport
+from hvdp.transport.reduction import cast
+
+Tensor = Any
+
+_SIGNS = 1 - 2 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
+_BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
+_SAMPLE_HITS = 64  # sampled entries expected above the threshold; sets the estimate's noise
+_MATRIX_VECTOR_RANK = 3  # up to here, BLAS is faster with one product for each vector
+
+
+class HostOps:
+    xp: Any = np
+
+    def tensor(self, array: Any) -> Tensor:
+        return array
+
+    def array(self, tensor: Tensor) -> Any:
+        return tensor
+
+    def adopt(self, value: Any) -> Any:
+        """A value from a checkpoint, as a tensor if it is an array."""
+        return value
+
+    def to_host(self, value: Any) -> Any:
+        return value
+
+    def empty(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
+        return np.empty(shape, dtype)
+
+    def cast(self, source: Tensor, out: Tensor) -> None:
+        cast(source, out)
+
+    def pack_signs(self, matrix: Tensor) -> Tensor:
+        """A set bit for each negative entry, with every row padded to whole bytes."""
+        return np.packbits(matrix < 0, axis=1)
+
+    def unpack_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
+        """Fill `out` with each row's scale, negated where its bit is set."""
+        if out.shape[1] % 8:
+            signs = _SIGNS.take(bits, axis=0).reshape(len(out), -1)[:, : out.shape[1]]
+        else:
+            signs = out
+            _SIGNS.take(bits, axis=0, out=out.reshape(*bits.shape, 8), mode="clip")
+        np.multiply(signs, scales[:, None], out=out)
+
+    def mean_magnitudes(self, matrix: Tensor, scratch: Tensor) -> Tensor:
+        width = matrix.shape[1]
+        return np.abs(matrix, out=scratch) @ np.full(width, 1 / width, np.float32)
+
+    def largest(self, vector: Tensor, count: int, scratch: Tensor) -> Tensor:
+        """The int32 indices of the `count` largest magnitudes, in any order."""
+        magnitudes = np.abs(vector, out=scratch)
+        # Partitioning everything is slow. A sample gives a threshold that a few too many pass.
+        stride = count // _SAMPLE_HITS | 1
+        while len(vector) % stride == 0 and stride > 1:
+            stride += 2  # or the sample might follow a few columns
+        sample = np.sort(magnitudes[::stride])
+        depth = count // stride * 3 // 2 + 1
+        while True:
+            threshold = sample[-depth] if depth < len(sample) else 0
+            found = np.flatnonzero(magnitudes > threshold)
+            if len(found) >= count or threshold == 0:
+                break
+            depth *= 2
+        if len(found) < count:
+            zeros = np.flatnonzero(magnitudes[:count] == 0)
+            found = np.concatenate([found, zeros[: count - len(found)]])
+        else:
+            found = found[np.argpartition(magnitudes[found], -count)[-count:]]
+        return found.astype(np.int32)
+
+    def times(self, vectors: Tensor, matrix: Tensor) -> Tensor:
+        """`vectors @ matrix`, for a few vectors."""
+        if len(vectors) > _MATRIX_VECTOR_RANK:
+            return vectors @ matrix
+        return np.array([vector @ matrix for vector in vectors])
+
+    def orthonormal(self, vectors: Tensor) -> Tensor:
+        """Orthonormal rows that span at least what the rows of `vectors` span."""
+        return np.ascontiguousarray(np.linalg.qr(vectors.T)[0].T)
+
+
+class DeviceOps(HostOps):
+    """The same through `device.xp`, which is torch. Nothing here waits for the device."""
+
+    def __init__(self, device: Any, place: Any) -> None:
+        """`place` is torch's name for `device`."""
+        self.xp, self._device, self._place = device.xp, device, place
+        self._signs, self._bit_values = self.adopt(_SIGNS), self.adopt(_BIT_VALUES)
+
+    def tensor(self, array: Any) -> Tensor:
+        return self._device.tensor(array)
+
+    def array(self, tensor: Tensor) -> Any:
+        return self._device.array(tensor)
+
+    def adopt(self, value: Any) -> Any:
+        return self.xp.tensor(value, device=self._place) if isinstance(value, np.ndarray) else value
+
+    def to_host(self, value: Any) -> Any:
+        if not isinstance(value, self.xp.Tensor):
+            return value
+        with self._device.side():
+            return value.cpu().numpy()
+
+    def empty(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
+        return self.xp.empty(tuple(shape), dtype=getattr(self.xp, dtype), device=self._place)
+
+    def cast(self, source: Tensor, out: Tensor) -> None:
+        out.copy_(source)
+
+    def pack_signs(self, matrix: Tensor) -> Tensor:
+        negative = (matrix < 0).view(self.xp.uint8)
+        padded = self.xp.nn.functional.pad(negative, (0, -matrix.shape[1] % 8))
+        return (padded.reshape(len(matrix), -1, 8) * self._bit_values).sum(2, dtype=self.xp.uint8)
+
+    def unpack_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
+        signs = self._signs[bits.int()].reshape(len(out), -1)[:, : out.shape[1]]
+        self.xp.mul(signs, scales[:, None], out=out)
+
+    def mean_magnitudes(self, matrix: Tensor, scratch: Tensor) -> Tensor:
+        return self.xp.abs(matrix, out=scratch).mean(1)
+
+    def largest(self, vector: Tensor, count: int, scratch: Tensor) -> Tensor:
+        return self.xp.abs(vector, out=scratch).topk(count, sorted=False).indices.int()
+
+    def times(self, vectors: Tensor, matrix: Tensor) -> Tensor:
+        return vectors @ matrix
+
+    def orthonormal(self, vectors: Tensor) -> Tensor:
+        return self.xp.linalg.qr(vectors.T)[0].T.contiguous()
+
+
+HOST = HostOps()
+
+
+def ops_for(transport: Transport, array: Any, last: HostOps = HOST) -> HostOps:
+    """The operations for a transport and one of its arrays; `last`, if that still fits."""
+    device = getattr(transport, "device", None)
+    if device is None:
+        return HOST
+    if isinstance(last, DeviceOps) and last._device is device:
+        return last
+    return DeviceOps(device, device.tensor(array).device)

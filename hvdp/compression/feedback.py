@@ -1,0 +1,177 @@
+"""Error feedback around any codec."""
+
+from __future__ import annotations
+
+import copy
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdp.compression.arrays import Tensor, ops_for
+from hvdp.compression.codec import Codec, Gradient
+from hvdp.compression.group import Group
+from hvdp.compression.memory import VERSION, Entry, Memory
+from hvdp.core.arrays import Array
+from hvdp.core.buckets import Slot
+from hvdp.core.reducer import Reducer
+from hvdp.log import notice
+from hvdp.transport.base import Transport
+from hvdp.transport.reduction import Reduction
+
+_REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+class CodecReducer(Reducer):
+    """Adds what the codec left unsent to the next step's gradient."""
+
+    lossless = False
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.description = repr(codec)
+        self.memory = Memory()
+        self._accepted: dict[Slot, bool] = {}
+        self._notes: Sequence[Any] = ()
+        self._joined = False
+
+    def runs_on(self, device: Any) -> bool:
+        return self.codec.on_device and device.xp is not None
+
+    def compresses(self, slot: Slot) -> bool:
+        if slot not in self._accepted:
+            fits = slot.dtype in _REAL_FLOATS and slot.nbytes > 0
+            self._accepted[slot] = fits and bool(self.codec.accepts(slot.name, slot.shape))
+        return self._accepted[slot]
+
+    def bytes_sent(self, slot: Slot, ranks: int) -> float:
+        if self.compresses(slot):
+            return self.codec.bytes_sent(slot.shape, ranks)
+        return super().bytes_sent(slot, ranks)
+
+    def note(self) -> Any:
+        return self.memory.steps, self.memory.size, self.loss_scale()
+
+    def agree(self, notes: Sequence[Any], joined: bool) -> None:
+        self._notes, self._joined = notes, joined
+
+    def reduce(
+        self,
+        transport: Transport,
+        slots: Sequence[Slot],
+        sources: Sequence[Array],
+        outs: Sequence[Array],
+        how: Reduction,
+    ) -> None:
+        memory = self.memory
+        memory.ops = ops_for(transport, outs[0], memory.ops)
+        # Whatever decides which collectives follow comes from the notes, which all ranks share.
+        notes, self._notes = self._notes, ()
+        notes = notes or list(map(pickle.loads, transport.exchange(pickle.dumps(self.note()))))
+        steps, sizes, scales = zip(*notes, strict=True)
+        if set(sizes) != {transport.size}:
+            memory.settle(transport, summing=how.divisor == 1)
+        memory.steps, scale = max(steps), scales[0]
+        memory.begin([slot.name for slot in slots])
+        if memory.steps < self.codec.warmup_steps:
+            transport.allreduce(sources, outs, how)
+        elif not self._compress(transport, slots, sources, outs, how, scale):
+            memory.spoil()
+        if self._joined:
+            memory.commit(scale)  # it takes no steps, but must not send a residual twice
+
+    def _compress(
+        self,
+        transport: Transport,
+        slots: Sequence[Slot],
+        sources: Sequence[Array],
+        outs: Sequence[Array],
+        how: Reduction,
+        scale: float,
+    ) -> bool:
+        """Returns whether all results are finite, which is the same on all ranks."""
+        ops = self.memory.ops
+        given, results = list(map(ops.tensor, sources)), list(map(ops.tensor, outs))
+        coded = [at for at, slot in enumerate(slots) if self.compresses(slot)]
+        dense = [at for at, slot in enumerate(slots) if not self.compresses(slot)]
+        riding = [at for at in dense if slots[at].dtype == "float32"]
+        apart = [at for at in dense if slots[at].dtype != "float32"]
+        transport.allreduce([sources[at] for at in apart], [outs[at] for at in apart], how)
+
+        gradients, squares = [], ops.empty([len(coded)])
+        for index, at in enumerate(coded):
+            gradients.append(self._prepare(slots[at], given[at], results[at], scale))
+            value = gradients[-1].value.reshape(-1)
+            squares[index] = value @ value
+        # Signs and selections would hide an overflow from the other ranks; the squares show it.
+        for index in np.flatnonzero(~np.isfinite(ops.to_host(squares))):
+            gradients[index].value[...] = 0
+        group = Group(transport, ops, [*(given[at] for at in riding), squares])
+        if gradients:
+            self.codec.exchange(gradients, group)
+        *means, squares = group._averaged_riders()
+
+        factor = how.prescale * how.postscale * transport.size / how.divisor
+        for at, mean in zip(riding, means, strict=True):
+            ops.xp.multiply(mean, factor, out=results[at])
+        finite = np.isfinite(ops.to_host(squares))
+        for at, gradient, is_finite in zip(coded, gradients, finite, strict=True):
+            self._finish(slots[at], gradient, results[at], factor if is_finite else math.nan)
+        unchecked = dense + [at for at in coded if slots[at].dtype == "float16"]
+        checks = [ops.xp.isfinite(results[at]).all() for at in unchecked]
+        return bool(finite.all()) and all(checks)
+
+    def _prepare(self, slot: Slot, source: Tensor, out: Tensor, scale: float) -> Gradient:
+        memory, ops = self.memory, self.memory.ops
+        # A tensor that is reduced again before a step holds its first result, and goes on from it.
+        entry = memory.staged.get(slot.name) or memory.committed.get(slot.name)
+        if entry is None or tuple(entry.shape) != slot.shape:
+            entry = Entry(slot.shape, None, {})
+        value = ops.empty([len(source)])
+        if slot.dtype != "float32":
+            out = ops.empty([len(source)])
+            ops.cast(source, out)
+            source = out
+        if entry.residual is None or not self.codec.error_feedback:
+            value[...] = source
+        else:
+            residual = ops.adopt(entry.residual).reshape(-1)
+            if entry.scale != scale:
+                residual = residual * (scale / entry.scale)
+            ops.xp.add(source, residual, out=value)
+        state = {key: copy.deepcopy(ops.adopt(item)) for key, item in entry.state.items()}
+        return Gradient(slot.name, value.reshape(slot.shape), out.reshape(slot.shape), state)
+
+    def _finish(self, slot: Slot, gradient: Gradient, out: Tensor, factor: float) -> None:
+        result = gradient.out.reshape(-1)
+        if factor != 1:
+            result *= factor
+        if slot.dtype != "float32":
+            self.memory.ops.cast(result, out)
+        residual = gradient.value if self.codec.error_feedback else None
+        self.memory.staged[slot.name] = Entry(slot.shape, residual, gradient.state)
+
+    def commit(self) -> None:
+        self.memory.commit(self.loss_scale())
+
+    def discard(self) -> None:
+        self.memory.discard()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"compression": self.description, **self.memory.save()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and state.get("version") != VERSION:
+            raise ValueError(
+                f"The saved compression state has format {state.get('version')!r}, but this hvdp "
+                f"reads format {VERSION}. Upgrade hvdp, or load the checkpoint without that state."
+            )
+        if state and state["compression"] != self.description:
+            notice(
+                f"The checkpoint was trained with {state['compression']}, not {self.description}, "
+                "so error feedback starts afresh."
+            )
+            state = {**state, "size": 0, "ranks": {}}
+        self.memory.load(state or None)

@@ -1,0 +1,102 @@
+"""The collectives that a codec may call. Each call is one message, whatever it holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hvdp.compression.arrays import HostOps, Tensor
+from hvdp.transport.base import Transport, split
+from hvdp.transport.reduction import Reduction
+
+Message = Sequence[Tensor]
+
+
+def _padded(tensor: Tensor) -> int:
+    """Bytes, rounded up so that the next tensor is aligned."""
+    return int(-(-tensor.nbytes // 8) * 8)
+
+
+def _length(message: Message) -> int:
+    return sum(map(_padded, message))
+
+
+class Group:
+    """The ranks that share a bucket. All of them must make the same calls in the same order.
+
+    Results have memory of their own, and can be kept or changed.
+    """
+
+    def __init__(self, transport: Transport, ops: HostOps, riders: Message = ()) -> None:
+        self.rank, self.size = transport.rank, transport.size
+        self._transport, self._ops = transport, ops
+        self._riders = riders
+        self._ridden: list[Tensor] = []
+
+    def average(self, tensors: Message) -> list[Tensor]:
+        """The float32 mean over the ranks of each tensor. Shapes are equal on all ranks."""
+        everything = [*tensors, *self._riders]
+        sizes = [math.prod(tensor.shape) for tensor in everything]
+        pack = self._ops.empty([sum(sizes)])
+        means = [
+            part.reshape(tensor.shape)
+            for part, tensor in zip(split(pack, sizes), everything, strict=True)
+        ]
+        for mean, tensor in zip(means, everything, strict=True):
+            mean[...] = tensor
+        array = self._ops.array(pack)
+        self._transport.allreduce([array], [array], Reduction(divisor=self.size))
+        self._ridden += means[len(tensors) :]
+        self._riders = ()
+        return means[: len(tensors)]
+
+    def allgather(
+        self, tensors: Message, like: Sequence[Message] | None = None
+    ) -> list[list[Tensor]]:
+        """Every rank's `tensors`, in rank order.
+
+        Shapes and dtypes are equal on all ranks, or else rank i sends tensors like `like[i]`.
+        """
+        like = like or [tensors] * self.size
+        counts = [_length(message) for message in like]
+        out = self._ops.empty([sum(counts)], "uint8")
+        sent = self._pack([tensors])
+        self._transport.allgather(self._ops.array(sent), self._ops.array(out), counts)
+        return self._unpack(out, like)
+
+    def alltoall(self, messages: Sequence[Message]) -> list[list[Tensor]]:
+        """Send `messages[j]` to rank j, and return what each rank sent here.
+
+        The shapes and dtypes in `messages[j]` are equal on all ranks.
+        """
+        counts = [_length(message) for message in messages]
+        out = self._ops.empty([counts[self.rank] * self.size], "uint8")
+        sent = self._pack(messages)
+        self._transport.alltoall(self._ops.array(sent), self._ops.array(out), [counts] * self.size)
+        return self._unpack(out, [messages[self.rank]] * self.size)
+
+    def _averaged_riders(self) -> list[Tensor]:
+        """Riders join the codec's first `average`, and need their own only if it made none."""
+        if self._riders:
+            self.average([])
+        return self._ridden
+
+    def _pack(self, messages: Sequence[Message]) -> Tensor:
+        pack = self._ops.empty([sum(map(_length, messages))], "uint8")
+        pack[...] = 0
+        for views, message in zip(self._unpack(pack, messages), messages, strict=True):
+            for view, tensor in zip(views, message, strict=True):
+                view[...] = tensor
+        return pack
+
+    @staticmethod
+    def _unpack(pack: Tensor, like: Sequence[Message]) -> list[list[Tensor]]:
+        start, messages = 0, []
+        for message in like:
+            views = []
+            for tensor in message:
+                data = pack[start : start + tensor.nbytes]
+                views.append(data.view(tensor.dtype).reshape(tensor.shape))
+                start += _padded(tensor)
+            messages.append(views)
+        return messages

@@ -1,0 +1,163 @@
+"""What a codec's reducer remembers: staged by a round, committed by a step, saved by name.
+
+Committed arrays are never written to again, so a saved state needs no copies.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdp.compression.arrays import HOST, HostOps, Tensor
+from hvdp.transport.base import Transport
+
+VERSION = 1
+
+Part = dict[str, dict[str, Any]]
+"""One rank's saved entries, by tensor name."""
+
+
+class Entry(NamedTuple):
+    shape: Sequence[int]
+    residual: Tensor | None
+    state: dict[str, Any]
+    scale: float = 1.0
+    """The loss scale that the residual is multiplied by."""
+
+
+class _Holding(NamedTuple):
+    """Whose residuals a rank holds. `steps` is -1 unless they come from a checkpoint."""
+
+    steps: int
+    size: int
+    ranks: tuple[int, ...]
+
+
+_NOTHING = _Holding(-1, 0, ())
+
+
+def _entries(part: Part) -> dict[str, Entry]:
+    return {name: Entry(**saved) for name, saved in part.items()}
+
+
+def _pooled(parts: Iterable[Part], factor: float) -> dict[str, Entry]:
+    """`factor` times the sum of the ranks' residuals. The codec's own state starts afresh."""
+    pooled: dict[str, Entry] = {}
+    for part in parts:
+        for name, (shape, residual, _, scale) in _entries(part).items():
+            if residual is not None:
+                _, total, _, unit = pooled.get(name, Entry(shape, 0.0, {}, scale))
+                pooled[name] = Entry(shape, total + residual * (factor * unit / scale), {}, unit)
+    return pooled
+
+
+def _broadcast(transport: Transport, value: Any, root: int, ops: HostOps) -> Any:
+    data = bytearray(pickle.dumps(value, 5) if transport.rank == root else 0)
+    length = int(transport.exchange(str(len(data)).encode())[root])
+    tensor = ops.adopt(np.frombuffer(data or bytearray(length), np.uint8))
+    transport.broadcast(ops.array(tensor), root)
+    return value if transport.rank == root else pickle.loads(ops.to_host(tensor).data)
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.ops = HOST
+        self.size = 0
+        """The number of ranks that the entries suit; 0 until `settle` has run."""
+        self.committed: dict[str, Entry] = {}
+        self.staged: dict[str, Entry] = {}
+        self._holding = _NOTHING
+        self._parts: dict[int, Part] = {}
+        """All ranks' entries, from `load` or `hold_all`, until the next step."""
+        self._seen: set[str] = set()
+        self._spoiled = False
+
+    def begin(self, names: Sequence[str]) -> None:
+        """These tensors are about to be reduced."""
+        if self._spoiled and not self._seen.isdisjoint(names):
+            self.discard()  # a loss scaler skipped the step, and nothing told us
+        self._seen.update(names)
+
+    def spoil(self) -> None:
+        """A result was not finite, so nothing of this round may be kept."""
+        self._spoiled = True
+
+    def commit(self, scale: float) -> None:
+        if self._seen and not self._spoiled:
+            self.steps += 1
+            self._parts = {}
+            for name, entry in self.staged.items():
+                self.committed[name] = entry._replace(scale=scale)
+        elif not self.size:
+            self.load(None)  # a rank that trains alone has left its checkpoint behind
+        self.discard()
+
+    def discard(self) -> None:
+        self.staged, self._seen, self._spoiled = {}, set(), False
+
+    def settle(self, transport: Transport, summing: bool) -> None:
+        """Make the ranks' entries one whole, after a start, a load or a change of ranks.
+
+        Only the sum of all ranks' residuals is an update that is owed. Some of them alone would
+        act as a false gradient, so an incomplete set is dropped.
+        """
+        messages = transport.exchange(pickle.dumps(tuple(self._holding)))
+        holdings = [_Holding(*pickle.loads(message)) for message in messages]
+        held = [holding for holding in holdings if holding.ranks]
+        whole = [rank for rank, h in enumerate(holdings) if 0 < h.size == len(h.ranks)]
+        before = held[0].size if held else 0
+        owners = sorted(rank for holding in held for rank in holding.ranks)
+        if whole and holdings[whole[0]].steps >= 0:
+            if len(whole) < transport.size or len(set(holdings)) > 1:
+                self._parts = _broadcast(transport, self._parts, whole[0], self.ops)
+            if len(self._parts) == transport.size:
+                self.committed = _entries(self._parts[transport.rank])
+            else:
+                factor = 1 / (transport.size if summing else len(self._parts))
+                self.committed = _pooled(self._parts.values(), factor)
+        elif len({h[:2] for h in held}) != 1 or owners != list(range(before)):
+            self.committed = {}
+        elif before != transport.size:
+            factor = 1.0 if summing else transport.size / before
+            self.committed = _pooled([self.own_part()], factor)
+        self.size, self._parts = transport.size, {}
+        self._holding = _Holding(-1, transport.size, (transport.rank,))
+
+    def own_part(self) -> Part:
+        """This rank's entries, on the host."""
+        part, to_host = {}, self.ops.to_host
+        for name, entry in self.committed.items():
+            state = {key: to_host(value) for key, value in entry.state.items()}
+            part[name] = entry._replace(residual=to_host(entry.residual), state=state)._asdict()
+        return part
+
+    def save(self, alone: bool = False) -> dict[str, Any]:
+        """`alone` leaves out what `hold_all` added."""
+        parts = self._parts
+        if self.size and (alone or not parts):
+            parts = {self._holding.ranks[0]: self.own_part()}
+        return {"version": VERSION, "steps": self.steps, "size": self._holding.size, "ranks": parts}
+
+    def is_scaled(self) -> bool:
+        """Whether what was loaded comes from training with a loss scale."""
+        return any(saved["scale"] != 1 for part in self._parts.values() for saved in part.values())
+
+    def hold_all(self, saved: Sequence[dict[str, Any]]) -> None:
+        """Until the next step, `save` gives what all ranks' `save` gave."""
+        self._parts = {rank: part for each in saved for rank, part in each["ranks"].items()}
+
+    def load(self, saved: dict[str, Any] | None) -> None:
+        """None starts afresh."""
+        self.discard()
+        self.size, self.committed = 0, {}
+        if saved is None:
+            self.steps, self._parts, self._holding = 0, {}, _NOTHING
+            return
+        self.steps, self._parts = saved["steps"], dict(saved["ranks"])
+        self._holding = _Holding(self.steps, saved["size"], tuple(sorted(self._parts)))
+        if len(self._parts) == 1:
+            self.committed = _entries(*self._parts.values())

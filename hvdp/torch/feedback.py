@@ -1,0 +1,125 @@
+"""Tells error feedback what only PyTorch knows, and puts its state into the optimizer's."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from hvdp.compression.feedback import CodecReducer
+from hvdp.core.gradients import GradientExchange
+from hvdp.torch import backward
+from hvdp.torch.tensors import never_compiled, to_array, to_tensor
+
+KEY = "hvdp_compression"
+"""Beside "state" and "param_groups", where a plain optimizer ignores it."""
+
+_attached: weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]] = weakref.WeakKeyDictionary()
+
+
+def _convert(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _convert(item, kind, function) for key, item in value.items()}
+    return function(value) if isinstance(value, kind) else value
+
+
+class _LossScale:
+    """The scale of the `GradScaler` that steps the optimizer, which the user never hands over."""
+
+    def __init__(self) -> None:
+        self._scaler: GradScaler | None = None
+        self._search = False
+        self._pass, self._scale = -1, 1.0
+
+    def stepping(self) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not GradScaler.step.__code__:
+            frame = frame.f_back
+        self._scaler, self._search = frame and frame.f_locals["self"], False
+
+    def resumed(self) -> None:
+        """Scaled residuals were loaded, and are needed before a step has shown the scaler."""
+        self._search = self._scaler is None
+
+    def __call__(self) -> float:
+        if self._search:
+            scalers = [each for each in gc.get_objects() if issubclass(type(each), GradScaler)]
+            used = [scaler for scaler in scalers if scaler._scale is not None]
+            if len({scaler.get_scale() for scaler in used}) == 1:
+                self._scaler = used[0]
+            self._search = False
+        task = backward.current_task()
+        if task < 0 or task != self._pass:  # reading the scale waits for a GPU
+            self._pass, self._scale = task, self._scaler.get_scale() if self._scaler else 1.0
+        return self._scale
+
+
+def _before_accumulating(reducer: CodecReducer, name: str, param: Any, _: Any) -> None:
+    """A reduced gradient that was cleared through the model takes its residual with it."""
+    if name in reducer.memory.staged and ((grad := param().grad) is None or not grad.any()):
+        reducer.memory.staged.pop(name, None)
+
+
+class _Attachment:
+    def __init__(self, reducer: CodecReducer, names: Callable[[], Mapping[Tensor, str]]) -> None:
+        self.handles: list[RemovableHandle] = []
+        self._reducer, self._names = reducer, names
+        self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._scale = _LossScale()
+        reducer.loss_scale = self._scale  # type: ignore[method-assign]
+
+    def watch_parameters(self) -> None:
+        for param, name in self._names().items():
+            ready = param.requires_grad and not torch.nn.parameter.is_lazy(param)
+            if ready and id(param) not in self._watched:
+                self._watched[id(param)] = param
+                hook = partial(_before_accumulating, self._reducer, name, weakref.ref(param))
+                self.handles.append(param.register_hook(unserializable_hook(hook)))
+
+    @never_compiled
+    def stepping(self, *_: Any) -> None:
+        self._scale.stepping()
+        self.watch_parameters()
+
+    def saving(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
+        # As tensors, since torch.load refuses NumPy's arrays by default.
+        state_dict[KEY] = _convert(self._reducer.state_dict(), np.ndarray, to_tensor)
+
+    def loading(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
+        self._reducer.load_state_dict(_convert(state_dict.get(KEY, {}), Tensor, to_array))
+        if self._reducer.memory.is_scaled():
+            self._scale.resumed()
+
+
+def attach(
+    optimizer: Optimizer, exchange: GradientExchange, names: Callable[[], Mapping[Tensor, str]]
+) -> None:
+    """Call once for each wrapping. `names` gives the parameters that are served at present."""
+    reducer = exchange.reducer
+    if isinstance(reducer, CodecReducer) and isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError(
+            f"LBFGS does not converge with {type(reducer.codec).__name__}, since it estimates "
+            "curvature from differences of exact gradients. Leave `compression` out."
+        )
+    for handle in _attached.pop(optimizer, ()):
+        handle.remove()
+    if isinstance(reducer, CodecReducer):
+        attachment = _Attachment(reducer, names)
+        attachment.watch_parameters()
+        attachment.handles += [
+            optimizer.register_step_pre_hook(attachment.stepping),
+            optimizer.register_state_dict_post_hook(attachment.saving),
+            optimizer.register_load_state_dict_pre_hook(attachment.loading),
+        ]
+        _attached[optimizer] = attachment.handles

@@ -1,0 +1,173 @@
+"""What a framework lends of a GPU (memory, a side stream, events, kernels), and arrays on it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from hvdp.transport.base import split
+from hvdp.transport.reduction import Array, converted, scale
+
+DType = np.dtype[Any]
+
+
+class Event(Protocol):
+    def query(self) -> bool:
+        """Whether the work before the event is done."""
+
+    def synchronize(self) -> None:
+        """Block the calling thread until it is."""
+
+
+class DeviceArray:
+    """Contiguous device memory, with the part of NumPy's interface that the collectives use."""
+
+    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "size")
+
+    def __init__(
+        self, device: Device, owner: Any, pointer: int, shape: tuple[int, ...], dtype: DType
+    ) -> None:
+        """`owner` is the framework's object that keeps the memory alive."""
+        self.device, self.owner, self.pointer = device, owner, pointer
+        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
+        return DeviceArray(self.device, self.owner, self.pointer, shape, self.dtype)
+
+    def ravel(self) -> DeviceArray:
+        return self if len(self.shape) == 1 else self.reshape((self.size,))
+
+    def view(self, dtype: Any) -> DeviceArray:
+        """The same bytes as a flat array of `dtype`."""
+        dtype = np.dtype(dtype)
+        shape = (self.nbytes // dtype.itemsize,)
+        return DeviceArray(self.device, self.owner, self.pointer, shape, dtype)
+
+    def __getitem__(self, span: slice) -> DeviceArray:
+        """Consecutive elements of a flat array."""
+        start, stop, _ = span.indices(self.size)
+        pointer = self.pointer + start * self.dtype.itemsize
+        return DeviceArray(self.device, self.owner, pointer, (max(stop - start, 0),), self.dtype)
+
+    def __setitem__(self, everything: Any, value: Any) -> None:
+        """`array[...] = value` copies and casts another array, or fills with a number."""
+        if not self.size:
+            return
+        if not isinstance(value, DeviceArray):
+            self.device.fill(self.ravel(), value)
+        elif (value.pointer, value.dtype) != (self.pointer, self.dtype):
+            self.device.copy(value.ravel(), self.ravel())
+
+
+class Device(ABC):
+    """One GPU. Kernels take flat arrays that are not empty, and run inside `side()`.
+
+    The kernels given here go through the host; a subclass replaces those that it has.
+    """
+
+    name: str
+    uuid: str
+    stream: int
+    """The side stream's `cudaStream_t`."""
+    speaks_nccl = True
+    xp: Any = None
+    """The framework's module, if `tensor` and `array` give access to its arithmetic."""
+
+    @abstractmethod
+    def side(self) -> AbstractContextManager[Any]:
+        """Make this GPU and its side stream current on the calling thread."""
+
+    @abstractmethod
+    def record(self) -> Event:
+        """An event after all that has been put on the thread's current stream."""
+
+    @abstractmethod
+    def wait(self, event: Event, arrays: Sequence[DeviceArray] = ()) -> None:
+        """Order the current stream after `event`, and let it use `arrays` from the side stream."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """Memory that may be dropped as soon as its last use is on the side stream."""
+
+    @abstractmethod
+    def download(self, array: DeviceArray, out: Array) -> None:
+        """Copy to the host, and return when that is done."""
+
+    @abstractmethod
+    def upload(self, source: Array, array: DeviceArray) -> None:
+        """Copy from the host. `source` is free again when this returns."""
+
+    def copy(self, source: DeviceArray, out: DeviceArray) -> None:
+        """Copy, casting if need be."""
+        self.upload(converted(to_host(source), out.dtype), out)
+
+    def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
+        """Copy `parts`, which have one dtype, behind each other."""
+        for part, piece in zip(parts, pieces(out, [len(part) for part in parts]), strict=True):
+            self.copy(part, piece)
+
+    def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
+        for part, piece in zip(parts, pieces(source, [len(part) for part in parts]), strict=True):
+            self.copy(piece, part)
+
+    def fill(self, array: DeviceArray, value: Any) -> None:
+        self.upload(np.full(array.size, value, array.dtype), array)
+
+    def scale(self, array: DeviceArray, factor: float, divisor: int = 1) -> None:
+        """As `reduction.scale`."""
+        with on_host([array], [array]) as (_, (copy,)):
+            scale(copy, factor, divisor)
+
+    def tensor(self, array: DeviceArray) -> Any:
+        """A writable tensor of `xp` on the array's memory."""
+        raise NotImplementedError
+
+    def array(self, tensor: Any) -> DeviceArray:
+        """An array on the memory of one of the framework's contiguous tensors."""
+        raise NotImplementedError
+
+
+def pieces(array: Any, counts: Sequence[int]) -> list[Any]:
+    """Consecutive views of a flat `DeviceArray`."""
+    return split(array, counts)
+
+
+def to_host(array: DeviceArray) -> Array:
+    out = np.empty(array.shape, array.dtype)
+    if array.size:
+        array.device.download(array.ravel(), out.ravel())
+    return out
+
+
+@contextmanager
+def on_host(
+    sources: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+) -> Iterator[tuple[list[Array], list[Array]]]:
+    """Host copies of `sources`, and host arrays that are copied to `outs` afterwards."""
+    copies = [to_host(source) for source in sources]
+    same = {id(source): copy for source, copy in zip(sources, copies, strict=True)}
+    results = [same[id(out)] if id(out) in same else np.empty(out.shape, out.dtype) for out in outs]
+    yield copies, results
+    for result, out in zip(results, outs, strict=True):
+        if out.size:
+            out.device.upload(result.ravel(), out.ravel())

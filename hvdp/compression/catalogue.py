@@ -10,8 +10,8 @@ from hvdp.compression.feedback import CodecReducer
 from hvdp.compression.onebit import OneBit
 from hvdp.compression.pairs import BF16Compressor, FP16Compressor, NoneCompressor
 from hvdp.compression.powersgd import PowerSGD
-from hvdp.compression.topk import TopK
 from hvdp.compression.reducers import CastReducer, PairReducer
+from hvdp.compression.topk import TopK
 from hvdp.core.arrays import Array
 from hvdp.core.reducer import Reducer
 

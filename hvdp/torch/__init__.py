@@ -4,6 +4,7 @@ from hvdp.frameworks import require
 
 require("torch", extra="torch")
 
+from hvdp.core.evaluation import average_metrics, shard
 from hvdp.torch.compression import Compression
 from hvdp.torch.functions import (
     allgather_object,
@@ -11,6 +12,7 @@ from hvdp.torch.functions import (
     broadcast_optimizer_state,
     broadcast_parameters,
 )
+from hvdp.torch.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.torch.mpi_ops import (
     Adasum,
     Average,
@@ -75,6 +77,8 @@ from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "Adasum",
     "Average",
     "Compression",
@@ -84,6 +88,7 @@ __all__ = [
     "Min",
     "ProcessSet",
     "Product",
+    "ScaledWarmup",
     "Sum",
     "SyncBatchNorm",
     "add_process_set",
@@ -96,6 +101,7 @@ __all__ = [
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "average_metrics",
     "barrier",
     "broadcast",
     "broadcast_",
@@ -136,6 +142,7 @@ __all__ = [
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "shard",
     "shutdown",
     "size",
     "sparse_allreduce_async",

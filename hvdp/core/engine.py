@@ -15,7 +15,7 @@ from hvdp.core.collectives import Gather, Join
 from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
 from hvdp.core.request import Request
-from hvdp.core.settings import Settings
+from hvdp.core.settings import Settings, has_spare_core
 from hvdp.errors import PeerError
 from hvdp.log import log
 from hvdp.transport.connect import connect
@@ -47,6 +47,7 @@ class Engine:
         """By process set, for the sets that this rank is in."""
         self.sets: dict[int, list[int]] = {}
         """The ranks of every process set."""
+        self.crowded = not has_spare_core(job.local_size)
         self.stood_in = False
         """Whether a joined rank has stood in for gradients since the last join ended."""
         self.uneven_joins = 0

@@ -69,7 +69,7 @@ class Bucket(Request):
             fresh = sum(1 << at for at in {*given, *self.sparse})
         shapes = tuple((at, *each.indices.shape) for at, each in self.sparse.items())
         everything = fresh == (1 << len(self.slots)) - 1
-        self.note = (exchange.steps, -1 if everything else fresh, shapes, extra)
+        self.note = (exchange.steps, -1 if everything else fresh, shapes, extra, exchange.reducer.note())
 
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         """The flat sources and outs for `positions`. An adapter may reduce in place instead."""
@@ -94,7 +94,7 @@ class Bucket(Request):
         present = self._check_steps(notes)
         self.extras = [note[3] for note in present]
         wanted = dense = 0
-        for _, fresh, shapes, _ in present:
+        for _, fresh, shapes, *_ in present:
             wanted |= fresh
             dense |= fresh & ~sum(1 << at for at, _, _ in shapes)
         self.sparse_dims = {
@@ -107,21 +107,25 @@ class Bucket(Request):
         positions: Sequence[int] = range(len(self.slots))
         if wanted != -1 or gathered:
             positions = [at for at in positions if wanted >> at & 1 and at not in gathered]
-        sources, outs = self.load(positions)
-        for at in self.sparse.keys() & positions if self.sparse else ():
-            self._densify(at, sources[positions.index(at)])
+        exchange.reducer.agree([note[4] for note in present], notes[transport.rank] is None)
         how = exchange.reduction(transport.size)
-        if positions:
-            slots = (
-                self.slots
-                if wanted == -1 and not gathered
-                else [self.slots[at] for at in positions]
-            )
-            exchange.reducer.reduce(transport, slots, sources, outs, how)
-        results = self.results(positions, outs)
+        uniform = all(note and note[1] == wanted and not note[2] for note in notes)
+        results = self.results(positions, self.reduce(transport, positions, how, uniform))
         for at in sorted(gathered):
             results[at] = self._gather(transport, at, notes, how)
         return results
+
+    def reduce(
+        self, transport: Transport, positions: Sequence[int], how: Reduction, uniform: bool
+    ) -> Sequence[Array]:
+        """`uniform` means that every rank has a fresh dense gradient at each of `positions`."""
+        sources, outs = self.load(positions)
+        for at in self.sparse.keys() & positions if self.sparse else ():
+            self._densify(at, sources[positions.index(at)])
+        if positions:
+            slots = [self.slots[at] for at in positions]
+            self._exchange.reducer.reduce(transport, slots, sources, outs, how)
+        return outs
 
     def _check_steps(self, notes: Sequence[Any]) -> list[Any]:
         present = [note for note in notes if note is not None]
@@ -283,6 +287,9 @@ class GradientExchange:
             engine.exchanges[self.name] = self
 
     def start(self, lane: Lane, bucket: Bucket, wake: bool = True) -> None:
+        # Shared memory is all processor work. With no core to spare, doing it beside the backward
+        # pass hides nothing, and the switching doubles its cost.
+        bucket.patient = lane.transport.processor_bound and lane.engine.crowded
         lane.submit(bucket, f"{self.name}.bucket{bucket.number}", wake=wake)
 
     def commit(self) -> None:

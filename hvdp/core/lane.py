@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
-from time import monotonic
+from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _LONGEST_NAP_SECONDS = 0.005
 _CLOSE_SECONDS = 5.0
+_LOOK_SECONDS = 0.05
+_LONGEST_HOLD_SECONDS = 2.0
 
 
 class Lane:
@@ -51,6 +53,7 @@ class Lane:
         self._sleepers = 0
         self._driver: int | None = None
         self._thread: threading.Thread | None = None
+        self._holding: tuple[float, float, float] | None = None
         self._quiet_since: float | None = None
         self._last_round: tuple[int, str] | None = None
         transport.on_slow = engine.blockage.tick
@@ -74,7 +77,7 @@ class Lane:
             self._unsent.append(request)
             if self._sleepers:
                 self._changed.notify_all()
-            if wake:
+            if wake and not (request.patient and self._holding):
                 self._wake_thread()
 
     def withdraw(self, request: Request) -> None:
@@ -103,7 +106,7 @@ class Lane:
                     self._lock.acquire()
             if request.done:
                 return
-            self._driver = me
+            self._driver, self._holding = me, None
         self._drive(request)
 
     def rouse(self) -> None:
@@ -137,12 +140,27 @@ class Lane:
     def _serve(self) -> None:
         while True:
             with self._lock:
-                while self._driver is not None or not self._has_work():
+                while self._driver is not None or not self._has_work() or self._hold_back():
                     if self.failure is not None:
                         return
-                    self._wake.wait()
+                    self._wake.wait(_LOOK_SECONDS if self._holding else None)
+                    if not self.pending or self._driver is not None:
+                        self._holding = None
+                self._holding = None
                 self._driver = threading.get_ident()
             self._drive(None)
+
+    def _hold_back(self) -> bool:
+        """Whether all that is pending can wait for an idle core, and the process is computing."""
+        if not all(request.patient for request in self.pending.values()) or not self.pending:
+            return False
+        now, used = monotonic(), process_time()
+        first, looked, used_before = self._holding or (now, now, used)
+        if now - looked < _LOOK_SECONDS / 2:
+            self._holding = (first, looked, used_before)
+            return True
+        self._holding = (first, now, used)
+        return used - used_before > (now - looked) / 4 and now - first < _LONGEST_HOLD_SECONDS
 
     def _drive(self, until: Request | None) -> None:
         self.transport.urgent = until is not None

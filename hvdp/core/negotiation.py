@@ -40,6 +40,7 @@ class Negotiator:
         self._rank = rank
         self._capacity = cache_capacity
         self._numbers: dict[tuple[str, Signature], int] = {}
+        self._latest: dict[str, tuple[Signature, Any]] = {}
         self._described: list[tuple[str, Signature]] = []
         self.table: dict[Key, dict[int, tuple[Signature, Any]]] = {}
         """Who has announced each request that is not ready yet."""
@@ -49,8 +50,13 @@ class Negotiator:
         entries = []
         for request in new:
             name, sequence = request.key
-            description = (name, request.signature)
-            entries.append((self._numbers.get(description, description), sequence, request.note))
+            signature, what = self._latest.get(name, ((), None))
+            if signature is not request.signature:  # hashing a bucket's signature is slow
+                description = (name, request.signature)
+                what = self._numbers.get(description, description)
+                if what is not description:
+                    self._latest[name] = (request.signature, what)
+            entries.append((what, sequence, request.note))
         return marshal.dumps((entries, withdrawn, blocked), _MARSHAL_VERSION)
 
     def apply(self, messages: Sequence[bytes]) -> Outcome:
@@ -73,6 +79,7 @@ class Negotiator:
         if len(described) > self._capacity:
             described.clear()
             self._numbers.clear()
+            self._latest.clear()
         return Outcome(self._verdicts(changed), withdrawn, news or bool(changed), blocked)
 
     def _learn(self, description: tuple[str, Signature]) -> tuple[str, Signature]:

@@ -27,6 +27,13 @@ def switch(variable: str) -> bool:
     return text in ("true", "yes", "on") or (text.isdigit() and int(text) > 0)
 
 
+def has_spare_core(local_size: int) -> bool:
+    """Whether the ranks' compute threads leave each of them a core for communication."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return threads.isdigit() and (int(threads) + 1) * local_size <= (cores or 1)
+
+
 @dataclass(frozen=True)
 class Settings:
     bucket_bytes: int = 4 << 20

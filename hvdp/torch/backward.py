@@ -58,6 +58,15 @@ def notify_at_end(listener: Listener) -> None:
     running.listeners[listener] = None
 
 
+def will_accumulate(param: torch.Tensor) -> bool:
+    """In a hook on `param`: whether this is `backward()`, rather than `autograd.grad()`."""
+    node = torch.autograd.graph.get_gradient_edge(param).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # how it answers for a leaf under autograd.grad()
+        return False
+
+
 def shares_memory(tensor: torch.Tensor) -> bool:
     """Whether another tensor lies on the same storage."""
     storage = tensor.untyped_storage()

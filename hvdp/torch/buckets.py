@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,20 @@ from hvdp.core.arrays import Array, dtype_name
 from hvdp.core.buckets import Slot
 from hvdp.core.gradients import Bucket, GradientExchange, Sparse
 from hvdp.torch.backward import shares_memory
-from hvdp.torch.tensors import flat_view, numpy_dtype, plain_copy, to_array, to_tensor
+from hvdp.core.reducer import Reducer
+from hvdp.torch.packing import Packer
+from hvdp.torch.tensors import flat_view, numpy_dtype, to_array, to_tensor
+from hvdp.transport.base import Transport
+from hvdp.transport.reduction import Reduction
 
 _dtype = cache(np.dtype)
+
+
+def all_dense(grads: Sequence[Tensor | None]) -> bool:
+    try:
+        return not any(map(attrgetter("is_sparse"), grads))
+    except AttributeError:  # one is None
+        return False
 
 
 def slot_of(param: Tensor, name: str) -> Slot:
@@ -25,7 +37,7 @@ def slot_of(param: Tensor, name: str) -> Slot:
     axes = None
     if not param.is_contiguous():
         axes = tuple(sorted(range(param.ndim), key=lambda axis: -param.stride(axis)))
-    shape = tuple(param.shape if axes is None else (param.shape[axis] for axis in axes))
+    shape = tuple(param.size() if axes is None else map(param.size, axes))
     dtype = (getattr(param, "grad_dtype", None) if param.requires_grad else None) or param.dtype
     return Slot(dtype_name(numpy_dtype(dtype)), shape, name, axes)
 
@@ -40,6 +52,7 @@ class GradBucket(Bucket):
         params: Sequence[Tensor],
         grads: Sequence[Tensor | None],
         fresh: int,
+        packer: Packer,
         guarded: bool,
         extra: Any = None,
     ) -> None:
@@ -49,38 +62,73 @@ class GradBucket(Bucket):
         """Reduced in a copy, by position."""
         self.shares: dict[int, float] = {}
         """Factors to apply first, by position."""
-        self._guarded = guarded
+        self.is_whole = False
+        """Whether every slot was reduced."""
+        self._packer, self._guarded = packer, guarded
+        self._all_dense = all_dense(grads)
         sparse = {
             at: Sparse(to_array(grad._indices().T), to_array(grad._values()))
-            for at, grad in enumerate(grads)
+            for at, grad in enumerate(() if self._all_dense else grads)
             if grad is not None and grad.is_sparse
         }
         super().__init__(exchange, number, grads, fresh, sparse, extra)
+
+    def _usable(self, at: int) -> Tensor:
+        """The gradient, or a tensor that takes its place if it is missing or must not change."""
+        grad = self.gradients[at]
+        if grad is None or at in self.sparse:
+            return self._stage(at).zero_()
+        # Autograd may have kept a view of a tensor that it is still using.
+        if self._guarded and shares_memory(grad):
+            return self._stage(at).copy_(grad.detach())
+        return grad  # type: ignore[no-any-return]
+
+    def _stage(self, at: int) -> Tensor:
+        slot = self.slots[at]
+        laid = torch.empty(slot.shape, dtype=getattr(torch, slot.dtype), device="cpu")
+        self.staged[at] = (
+            laid if slot.axes is None else laid.permute(np.argsort(slot.axes).tolist())
+        )
+        return self.staged[at]
 
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         arrays = []
         for at in positions:
             dtype, shape, _, axes = self.slots[at]
-            grad = laid = self.gradients[at]
-            if grad is None or at in self.sparse:
-                laid = self.staged[at] = torch.zeros(
-                    shape, dtype=getattr(torch, dtype), device="cpu"
-                )
-            else:
-                # Autograd may have kept a view of a tensor that it is still using.
-                shared = self._guarded and shares_memory(grad)
-                if axes is not None:
-                    laid = grad.permute(axes)
-                if shared or not (laid.is_cpu and laid.is_contiguous()) or laid.is_conj():
-                    laid = self.staged[at] = plain_copy(laid)
-            arrays.append(flat_view(laid, _dtype(dtype), math.prod(shape)))
+            grad = self._usable(at)
+            laid = grad if axes is None else grad.permute(axes)
+            count = math.prod(shape)
+            fits = laid.is_cpu and laid.nbytes == count * _dtype(dtype).itemsize
+            if not (fits and laid.is_contiguous()) or laid.is_conj():
+                grad = self._stage(at).copy_(grad.detach())
+            arrays.append(flat_view(grad, _dtype(dtype), count))
             if at in self.shares:
                 arrays[-1] *= self.shares[at]
         return arrays, arrays
 
+    def reduce(
+        self, transport: Transport, positions: Sequence[int], how: Reduction, uniform: bool
+    ) -> Sequence[Array]:
+        if not uniform or type(self._exchange.reducer) is not Reducer:
+            return super().reduce(transport, positions, how, uniform)
+        packing = self._packer.packing(self.number, self.slots, positions)
+        as_they_are = self._all_dense and not self._guarded
+        small = list(
+            map(self.gradients.__getitem__ if as_they_are else self._usable, packing.small)
+        )
+        if not packing.fits(small):
+            pairs = zip(packing.small, small, strict=True)
+            small = [self._stage(at).copy_(grad.detach()) for at, grad in pairs]
+        homes = packing.pack(small)
+        arrays = packing.arrays + self.load(packing.large)[0]
+        transport.allreduce(arrays, arrays, how)
+        packing.unpack(homes)
+        return ()
+
     def results(self, positions: Sequence[int], outs: Sequence[Array]) -> list[Any]:
-        results: list[Any] = [None] * len(self.slots)
-        for at in positions:
+        self.is_whole = len(positions) == len(self.slots)
+        results: list[Any] = [self.is_whole or None] * len(self.slots)
+        for at in () if self.is_whole else positions:
             results[at] = True
         return results
 
@@ -90,13 +138,9 @@ class GradBucket(Bucket):
         if isinstance(result, Sparse):
             indices, values = (to_tensor(array).to(param.device) for array in result)
             return torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
-        if at not in self.staged:
-            return sent  # type: ignore[no-any-return]
-        staged, axes = self.staged[at], self.slots[at].axes
-        if axes is not None:
-            staged = staged.permute(np.argsort(axes).tolist())
         if sent is not None and not sent.is_sparse:
-            sent.data.copy_(staged)
+            if at in self.staged:
+                sent.data.copy_(self.staged[at])
             return sent  # type: ignore[no-any-return]
-        staged = staged.to(param.device)
+        staged = self.staged[at].to(param.device)
         return staged.to_sparse(self.sparse_dims[at]) if at in self.sparse_dims else staged

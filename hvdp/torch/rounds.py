@@ -6,8 +6,8 @@ ranks draw the same conclusion about whether another round must follow.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +18,15 @@ from hvdp.core.lane import Lane
 from hvdp.core.ops import Sum
 from hvdp.core.request import name_ranks
 from hvdp.errors import MismatchError
-from hvdp.torch.buckets import GradBucket
+from hvdp.torch.backward import will_accumulate
+from hvdp.torch.buckets import GradBucket, all_dense
+from hvdp.torch.packing import Packer
 
 # Marks live on the gradient tensor, so that they end with it however it is dropped or replaced.
-_REDUCED = "_hvdp_reduced"  # the window in which it was reduced
+_REDUCED = "_hvdp_reduced"
 _STEPPED = "_hvdp_stepped"  # its version after the step that used it
 
-_windows = itertools.count()
+_grad = attrgetter("grad")
 
 
 class Report(NamedTuple):
@@ -58,8 +60,9 @@ class Rounds:
         """What this rank has sent since the last step."""
         self._arrivals: list[int] = []
         self._aside: set[int] = set()
-        self._settled: set[int] = set()
-        self._window = next(_windows)
+        self._settled: dict[int, Tensor] = {}
+        """The gradients that were reduced since they were last stepped on or cleared."""
+        self._packer = Packer()
         self._summing = exchange.op == Sum
         # If so, a gradient that may or may not be reduced can simply be reduced again.
         self._repeatable = exchange.reducer.lossless and not self._summing
@@ -85,15 +88,19 @@ class Rounds:
         self, lane: Lane, number: int, report: Report | None = None, wake: bool = True
     ) -> None:
         indices = self.exchange.buckets[number]
-        params = [self.params[index] for index in indices]
-        grads = [param.grad for param in params]
+        params = list(map(self.params.__getitem__, indices))
+        grads = list(map(_grad, params))
         if len(self.exchange.learned) < len(self.params):
             self._arrivals += self.fresh
-        take, mask = self.fresh.pop, 0
-        for at, index in enumerate(indices):
-            forced = take(index, None)
-            if forced is not None and (forced or grads[at] is not None):
-                mask |= 1 << at
+        marks = list(map(self.fresh.pop, indices, [None] * len(indices)))
+        if None not in marks and all_dense(grads):
+            mask = (1 << len(indices)) - 1
+        else:
+            fresh = (
+                forced or (forced is False and grads[at] is not None)
+                for at, forced in enumerate(marks)
+            )
+            mask = sum(1 << at for at, is_fresh in enumerate(fresh) if is_fresh)
         extra = None
         if report is not None:
             learned = self.exchange.learned
@@ -101,7 +108,9 @@ class Rounds:
             news = order if any(index not in learned for index in order) else ()
             extra = tuple(report._replace(leftovers=bool(self.fresh), order=news))
         guarded = report is None or not self._repeatable
-        bucket = GradBucket(self.exchange, number, params, grads, mask, guarded, extra)
+        bucket = GradBucket(
+            self.exchange, number, params, grads, mask, self._packer, guarded, extra
+        )
         if self._summing:
             self._share_out(bucket, lane.size)
         self.exchange.start(lane, bucket, wake)
@@ -124,17 +133,19 @@ class Rounds:
                 self.start(lane, number, report if number == last else None, wake=False)
 
     def before_accumulating(self, index: int, number: int, size: int) -> None:
-        """Autograd is about to add a local part to the gradient, which is in bucket `number`."""
+        """Autograd may be about to add a local part to the gradient, which is in bucket `number`."""
         param = self.params[index]
         grad = param.grad
-        if grad is None:
+        in_flight = number in self.open and any(s is grad for s in self.open[number].gradients)
+        summed = self._summing and hasattr(grad, _REDUCED)
+        if grad is None or not (in_flight or summed) or not will_accumulate(param):
             return
-        if number in self.open and any(sent is grad for sent in self.open[number].gradients):
+        if in_flight:
             self._aside.add(index)
             param.grad = None
-        elif self._summing and hasattr(grad, _REDUCED):
+        else:
             with torch.no_grad():
-                grad.div_(size)
+                grad.div_(size)  # all ranks hold this sum, and it must count once in the next
             delattr(grad, _REDUCED)
 
     def finish(self, lane: Lane, soft: Sequence[Any] = ()) -> bool:
@@ -185,9 +196,13 @@ class Rounds:
                 self._add_late_part(index, bucket.gradients[at])
 
     def _install(self, bucket: GradBucket, size: int) -> None:
-        window, settled, fresh = self._window, self._settled, self.fresh
+        settled, fresh = self._settled, self.fresh
         indices = self.exchange.buckets[bucket.number]
         in_place = not (bucket.staged or bucket.sparse_dims)
+        usual = in_place and bucket.is_whole and self._repeatable and not fresh
+        if usual and all(map(is_, map(_grad, bucket.params), bucket.gradients)):
+            settled.update(zip(indices, bucket.gradients, strict=True))
+            return
         for at, result in enumerate(bucket.result):
             index, param, sent = indices[at], bucket.params[at], bucket.gradients[at]
             if result is None:
@@ -198,12 +213,16 @@ class Rounds:
             if param.grad is sent and index not in fresh:
                 if reduced is not sent:
                     param.grad = reduced
-                setattr(reduced, _REDUCED, window)
-                settled.add(index)
+                self._settle(index, reduced)
             elif index in self._aside or sent is None:
                 self._add_late_part(index, reduced / size if self._summing else reduced)
             else:
                 fresh[index] = True  # cleared while in flight, but the other ranks have it
+
+    def _settle(self, index: int, grad: Tensor) -> None:
+        self._settled[index] = grad
+        if not self._repeatable:
+            setattr(grad, _REDUCED, True)
 
     def _add_late_part(self, index: int, earlier: Tensor) -> None:
         self._aside.discard(index)
@@ -216,23 +235,22 @@ class Rounds:
 
     def collect(self) -> None:
         """Find gradients that no hook saw: set by hand, or replaced since they were reduced."""
-        window = self._window
-        for index, param in enumerate(self.params):
-            grad = param.grad
-            mark = getattr(grad, _REDUCED, None)
-            if mark == window or index in self.fresh:
+        settled = self._settled
+        grads = list(map(_grad, self.params))
+        if all(map(is_, grads, map(settled.get, range(len(grads))))):
+            return
+        for index, grad in enumerate(grads):
+            if grad is settled.get(index) or index in self.fresh:
                 continue
             if grad is None:
-                if index in self._settled:
-                    self._settled.discard(index)
-                    self.took_part = False
-            elif self._repeatable or not (
-                index in self._settled
-                or (mark is not None and getattr(grad, _STEPPED, None) == grad._version)
+                del settled[index]
+                self.took_part = False
+            elif not self._repeatable and (
+                index in settled or getattr(grad, _STEPPED, None) == grad._version
             ):
-                self.fresh[index] = False
+                self._settle(index, grad)
             else:
-                setattr(grad, _REDUCED, window)
+                self.fresh[index] = False
 
     def new_window(self, stepped: bool) -> None:
         """The gradients have been stepped on, or are about to be cleared."""
@@ -249,5 +267,4 @@ class Rounds:
                 param.grad = None
         self._aside.clear()
         self._settled.clear()
-        self._window = next(_windows)
         self.took_part = False

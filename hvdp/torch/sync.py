@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdp.core import runtime
@@ -38,12 +38,6 @@ def _trainable(param: Tensor) -> Iterator[None]:
         param.requires_grad = was
 
 
-def _guard(owner: weakref.ref[GradientSync], index: int, _: Any) -> None:
-    sync = owner()
-    if sync is not None:
-        sync.before_accumulating(index)
-
-
 class GradientSync:
     """Serves the parameters of one optimizer. Each parameter has one owner, the latest to ask."""
 
@@ -62,12 +56,11 @@ class GradientSync:
         self._groups = groups
         self._names: dict[Tensor, str] = {}
         self._hooks: list[RemovableHandle] = []
-        self._guards: list[tuple[Any, RemovableHandle]] = []
+        self._guards: list[RemovableHandle] = []
         self._addresses: list[int] = []
         self._layout: list[list[int]] = []
         self._bucket_of: list[int] = []
         self._waiting: list[set[int]] = []
-        self._trainable: set[int] = set()
         self._lane: Lane | None = None
         self._task = -1
         self._in_pass = False
@@ -93,8 +86,8 @@ class GradientSync:
         self.drop_round()
         for param in self._names:
             del self._owners[param]
-        for hook in self._hooks:
-            hook.remove()
+        for handle in self._hooks + self._guards:
+            handle.remove()
         rounds = self._rounds
         self._fresh.clear()  # `collect` finds them again
         self._names, rounds.params, self._hooks = dict(names), list(names), []
@@ -111,13 +104,17 @@ class GradientSync:
         self.exchange.slots = ()
         self.prepare()
 
-    def prepare(self) -> Lane | None:
-        """Catch up with the engine and with the parameters, which may have moved or changed."""
-        lane, rounds, exchange = self.exchange.bind(), self._rounds, self.exchange
+    def _bind(self) -> Lane | None:
+        lane, rounds = self.exchange.bind(), self._rounds
         if lane is not self._lane:
             self._lane, self._in_pass = lane, False
             rounds.forget()
             rounds.new_window(stepped=True)
+        return lane
+
+    def prepare(self) -> Lane | None:
+        """Catch up with the engine and with the parameters, which may have moved or changed."""
+        lane, rounds, exchange = self._bind(), self._rounds, self.exchange
         if lane is None or rounds.open or rounds.finished:
             return lane
         with torch._C.DisableTorchFunctionSubclass():
@@ -143,21 +140,20 @@ class GradientSync:
         params = self._rounds.params
         self._layout = self.exchange.buckets
         self._bucket_of = [0] * len(params)
-        old, self._guards = self._guards, []
+        for guard in self._guards:
+            guard.remove()
+        self._guards = []
         for number, bucket in enumerate(self._layout):
             for index in bucket:
                 self._bucket_of[index] = number
                 if self.exchange.op == Sum or number < len(self._layout) - 1:
-                    with _trainable(params[index]), torch.inference_mode(False):
-                        node = torch.autograd.graph.get_gradient_edge(params[index]).node
-                    guard = partial(_guard, weakref.ref(self), index)
-                    self._guards.append((node, node.register_prehook(guard)))
-        for _, handle in old:
-            handle.remove()
+                    hook = partial(self._before_accumulating, params[index], index, number)
+                    with _trainable(params[index]):
+                        self._guards.append(params[index].register_hook(unserializable_hook(hook)))
 
-    def before_accumulating(self, index: int) -> None:
-        if self._lane is not None and index < len(self._bucket_of):
-            self._rounds.before_accumulating(index, self._bucket_of[index], self._lane.size)
+    def _before_accumulating(self, param: Tensor, index: int, number: int, _: Tensor) -> None:
+        if param.grad is not None and self._lane is not None:
+            self._rounds.before_accumulating(index, number, self._lane.size)
 
     def _accumulated(self, index: int, param: Tensor) -> None:
         if backward.current_task() != self._task:
@@ -187,11 +183,10 @@ class GradientSync:
         self._in_pass = True
         if self.passes and any(params[index].grad is None for index in self._fresh):
             self.passes = 0  # cleared through the model
-        self._trainable = {index for index, param in enumerate(params) if param.requires_grad}
         if self.paused or self.passes + 1 < self.passes_per_step:
             return
         for bucket in self._layout[:-1]:
-            waiting = self._trainable.intersection(bucket)
+            waiting = {index for index in bucket if params[index].requires_grad}
             for index in waiting:
                 self._waiting[index] = waiting
 
@@ -221,7 +216,10 @@ class GradientSync:
         return rounds.open.values()
 
     def _is_full(self) -> bool:
-        return self._trainable <= self._rounds.sent
+        params, sent = self._rounds.params, self._rounds.sent
+        return len(sent) == len(params) or all(
+            index in sent or not param.requires_grad for index, param in enumerate(params)
+        )
 
     def await_pass(self, soft: list[Any]) -> None:
         lane, rounds = self._lane, self._rounds
@@ -241,12 +239,13 @@ class GradientSync:
 
     def _close(self, lane: Lane, **report: Any) -> None:
         lane.engine.blockage.trainer = threading.get_ident()
+        self.prepare()
         self._rounds.start_rest(lane, Report(closing=True, **report))
         self._rounds.finish(lane)
 
     def synchronize(self) -> None:
         """Reduce whatever is not reduced yet."""
-        lane, rounds = self.prepare(), self._rounds
+        lane, rounds = self._bind(), self._rounds
         self._in_pass, self.passes = False, 0
         if lane is None:
             return
@@ -262,7 +261,7 @@ class GradientSync:
 
     def share_loss(self, loss: float | None) -> list[float]:
         """The losses of the ranks that have one."""
-        lane, rounds = self.prepare(), self._rounds
+        lane, rounds = self._bind(), self._rounds
         if lane is None:
             return []
         while True:

@@ -52,10 +52,15 @@ _DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 }
 
 
-class _Memory(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
+class _Memory(ctypes.c_char * (1 << 60)):  # type: ignore[misc]
     """The bytes from an address on. `Tensor.numpy()` would forbid resizing the tensor for good."""
 
     __slots__ = ("owner",)
+
+
+FIRST_ADDRESS = 4096  # a buffer may not begin at the null pointer
+MEMORY = memoryview(_Memory.from_address(FIRST_ADDRESS)).cast("B")
+"""The address space from `FIRST_ADDRESS` on. Slicing it is the quickest way to a tensor's bytes."""
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:

@@ -37,6 +37,8 @@ class Transport(ABC):
     """
 
     name: str
+    processor_bound = False
+    """Whether its time goes into copying, rather than into waiting for a wire or a device."""
     pack_below = 64 << 10
     """Arrays of fewer bytes are packed together; the others are reduced where they lie."""
     pack_bytes = 1 << 20

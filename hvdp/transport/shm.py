@@ -25,7 +25,7 @@ _BACKGROUND_SPIN_SECONDS = 50e-6
 
 def _piece_bytes(size: int) -> int:
     """What one rank sends to one peer in a move."""
-    return max(16 << 10, (512 << 10) // size // 4096 * 4096)
+    return max(16 << 10, (1 << 20) // size // 4096 * 4096)
 
 
 def _header_bytes(size: int) -> int:
@@ -43,6 +43,7 @@ class SharedMemoryTransport(Transport):
     """Sums are taken in rank order by one owner, so they are the same everywhere, every time."""
 
     name = "shared memory"
+    processor_bound = True
 
     def __init__(self, rank: int, size: int, segment: Segment) -> None:
         super().__init__(rank, size)

@@ -10,7 +10,10 @@ import numpy as np
 
 from hvdp.transport.reduction import Array
 
-__all__ = ["Array", "aligned_empty", "contiguous", "dtype_name", "flat"]
+__all__ = ["GPU", "Array", "aligned_empty", "contiguous", "dtype_name", "flat"]
+
+GPU = "gpu"
+"""What signatures and slots give as the device of `DeviceArray`s."""
 
 _ALIGNMENT = 64  # TensorFlow and JAX adopt an array without a copy only at this alignment
 

@@ -8,6 +8,7 @@ import sys
 from functools import cache
 
 from hvdp.control.mpi import loaded_module
+from hvdp.transport.nccl_communicator import version_or_problem
 
 __all__ = [
     "ccl_built",
@@ -40,7 +41,10 @@ def gloo_built(verbose: bool = False) -> bool:
 
 def nccl_built(verbose: bool = False) -> int:
     """NCCL's version code, or 0."""
-    return 0
+    found = version_or_problem()
+    if isinstance(found, str) and verbose:
+        print(f"NCCL is not available: {found}.")
+    return found if isinstance(found, int) else 0
 
 
 def cuda_built(verbose: bool = False) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hvdp.core import adasum, ops
-from hvdp.core.arrays import Array, aligned_empty, dtype_name, flat
+from hvdp.core.arrays import GPU, Array, aligned_empty, dtype_name, flat
 from hvdp.core.request import Key, Request, Signature, label
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.transport.base import Transport, as_bytes, even_counts, split
@@ -46,9 +46,15 @@ def _row_size(array: Array) -> int:
     return math.prod(array.shape[1:])
 
 
+def _empty_like(array: Any, rows: int) -> Array:
+    """An array with `rows` such rows, on the same device."""
+    empty = aligned_empty if isinstance(array, np.ndarray) else array.device.empty
+    return empty((rows, *array.shape[1:]), array.dtype)
+
+
 def gather_rows(transport: Transport, array: Array, rows: Sequence[int]) -> Array:
     """Join the ranks' arrays, which have `rows` rows each."""
-    out = aligned_empty((sum(rows), *array.shape[1:]), array.dtype)
+    out = _empty_like(array, sum(rows))
     transport.allgather(flat(array), flat(out), [count * _row_size(array) for count in rows])
     return out
 
@@ -84,16 +90,20 @@ class Allreduce(Request):
                 raise ValueError("Complex numbers have no order; reduce their abs() instead.")
             if prescale != 1.0:
                 # Scaled here, so that the neutral value from a joined rank is not.
-                arrays = [array.copy() for array in arrays]
-                for array in arrays:
-                    scale(flat(array), prescale)
+                arrays = self._prescaled(arrays, prescale)
                 how = how._replace(prescale=1.0)
         self._arrays, self._outs, self._how = arrays, outs, how
         nbytes = sum([array.nbytes for array in arrays])
-        if nbytes * lane.size <= _INLINE_BYTES and op != ops.Adasum:
+        if nbytes * lane.size <= _INLINE_BYTES and op != ops.Adasum and device != GPU:
             self.note = tuple([array.tobytes() for array in arrays])
         elif nbytes < lane.engine.settings.bucket_bytes:
             self.fusion = how
+
+    def _prescaled(self, arrays: Sequence[Array], factor: float) -> Sequence[Array]:
+        copies = [array.copy() for array in arrays]
+        for copy in copies:
+            scale(flat(copy), factor)
+        return copies
 
     def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
         if self.note is None:
@@ -123,6 +133,10 @@ class Allreduce(Request):
     @classmethod
     def stand_in(cls, lane: Lane, key: Key, signature: Signature) -> Request:
         _, layout, op_name, prescale, postscale, device = signature
+        if device == GPU:
+            from hvdp.core.device_requests import DeviceAllreduce  # which imports this module
+
+            return DeviceAllreduce.stand_in(lane, key, signature)
         op = getattr(ops, op_name)
         arrays = [np.zeros(shape, dtype) for dtype, shape in layout]
         request = cls(lane, arrays, arrays, op, prescale, postscale, device)
@@ -238,7 +252,7 @@ class Alltoall(Request):
         array = self._array
         _require_rows(self, [array])
         received = [note[transport.rank] for note in notes]
-        out = aligned_empty((sum(received), *array.shape[1:]), array.dtype)
+        out = _empty_like(array, sum(received))
         counts = [[rows * _row_size(array) for rows in note] for note in notes]
         transport.alltoall(flat(array), flat(out), counts)
         return [out, np.array(received, np.int32)]
@@ -273,7 +287,7 @@ class Reducescatter(Request):
         outs = []
         for array in self._arrays:
             rows = even_counts(len(array), transport.size)
-            out = aligned_empty((rows[transport.rank], *array.shape[1:]), array.dtype)
+            out = _empty_like(array, rows[transport.rank])
             counts = [count * _row_size(array) for count in rows]
             transport.reducescatter(flat(array), flat(out), counts, self._how)
             outs.append(out)

@@ -21,6 +21,7 @@ from hvdp.core.ops import Average, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.errors import MismatchError
 from hvdp.torch import operations
+from hvdp.torch.device import claim_index
 from hvdp.torch.operations import Operation
 from hvdp.torch.tensors import never_compiled
 
@@ -58,8 +59,10 @@ def synchronize(handle: int) -> Any:
 def join(device: int = -1) -> int:
     """Serve the others' reductions until all ranks have called this. Returns the last to call.
 
-    `device` is accepted for Horovod's sake; the zeros are made wherever the reduction runs.
+    `device` is the GPU for this rank's zeros. It matters only if the rank has sent no GPU tensor.
     """
+    if isinstance(device, int) and device >= 0:
+        claim_index(runtime.engine(), device)
     return calls.join()
 
 

@@ -13,6 +13,8 @@ from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Red
 from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import Request
+from hvdp.torch import device_operations
+from hvdp.torch.device import gpu_for
 from hvdp.torch.tensors import is_plain, plain_copy, to_array, to_tensor, view
 
 Tensors = Sequence[torch.Tensor]
@@ -30,7 +32,7 @@ class Operation(NamedTuple):
 
 def _device(tensors: Tensors) -> str:
     for tensor in tensors:
-        if not tensor.is_cpu:
+        if not getattr(tensor, "is_cpu", True):  # `is_plain` explains what is no tensor
             return tensor.device.type
     return "cpu"
 
@@ -62,8 +64,7 @@ def _same_shape(
     return sources, outs, finish
 
 
-def _on_devices_of(tensors: Tensors) -> Callable[[Any], Tensors]:
-    devices = [tensor.device for tensor in tensors]
+def _on_devices(devices: Sequence[torch.device]) -> Callable[[Any], Tensors]:
     return lambda outs: [to_tensor(out).to(to) for out, to in zip(outs, devices, strict=True)]
 
 
@@ -75,9 +76,12 @@ def allreduce(
     process_set: ProcessSet,
     in_place: bool = False,
 ) -> Operation:
-    lane = runtime.lane(process_set)
+    lane, device = runtime.lane(process_set), _device(tensors)
+    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        how = (op, prescale, postscale)
+        return Operation(lane, *device_operations.allreduce(lane, gpu, tensors, in_place, *how))
     sources, outs, finish = _same_shape(tensors, in_place)
-    request = Allreduce(lane, sources, outs, op, prescale, postscale, _device(tensors))
+    request = Allreduce(lane, sources, outs, op, prescale, postscale, device)
     return Operation(lane, request, finish)
 
 
@@ -88,34 +92,45 @@ def broadcast(
     in_place: bool = False,
     names: Sequence[str] | None = None,
 ) -> Operation:
-    lane = runtime.lane(process_set)
+    lane, device = runtime.lane(process_set), _device(tensors)
+    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        how = (root_rank, names)
+        return Operation(lane, *device_operations.broadcast(lane, gpu, tensors, in_place, *how))
     sources, outs, finish = _same_shape(tensors, in_place)
-    request = Broadcast(lane, sources, outs, root_rank, _device(tensors), names)
+    request = Broadcast(lane, sources, outs, root_rank, device, names)
     return Operation(lane, request, finish)
 
 
 def allgather(tensors: Tensors, process_set: ProcessSet) -> Operation:
-    lane = runtime.lane(process_set)
-    request = Allgather([to_array(tensor) for tensor in tensors], _device(tensors))
-    return Operation(lane, request, _on_devices_of(tensors))
+    lane, device = runtime.lane(process_set), _device(tensors)
+    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        return Operation(lane, *device_operations.allgather(gpu, tensors))
+    request = Allgather([to_array(tensor) for tensor in tensors], device)
+    return Operation(lane, request, _on_devices([tensor.device for tensor in tensors]))
 
 
 def alltoall(tensor: torch.Tensor, splits: Any, process_set: ProcessSet) -> Operation:
     """Finishes with the output and the received splits."""
-    lane = runtime.lane(process_set)
+    lane, device = runtime.lane(process_set), _device([tensor])
+    splits_device = torch.device("cpu")
     if isinstance(splits, torch.Tensor):
         if splits.dtype != torch.int32:
             raise ValueError(f"`splits` must be a list or an int32 tensor, not {splits.dtype}.")
-        request = Alltoall(lane, to_array(tensor), to_array(splits), _device([tensor]))
-        return Operation(lane, request, _on_devices_of([tensor, splits]))
-    request = Alltoall(lane, to_array(tensor), splits, _device([tensor]))
-    return Operation(lane, request, _on_devices_of([tensor, torch.empty(0, device="cpu")]))
+        splits, splits_device = to_array(splits), splits.device
+    if device != "cpu" and (gpu := gpu_for(lane.engine, [tensor])):
+        parts = device_operations.alltoall(lane, gpu, tensor, splits, splits_device)
+        return Operation(lane, *parts)
+    request = Alltoall(lane, to_array(tensor), splits, device)
+    return Operation(lane, request, _on_devices([tensor.device, splits_device]))
 
 
 def reducescatter(
     tensors: Tensors, op: int, prescale: float, postscale: float, process_set: ProcessSet
 ) -> Operation:
-    lane = runtime.lane(process_set)
+    lane, device = runtime.lane(process_set), _device(tensors)
+    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        how = (op, prescale, postscale)
+        return Operation(lane, *device_operations.reducescatter(lane, gpu, tensors, *how))
     arrays = [to_array(tensor) for tensor in tensors]
-    request = Reducescatter(lane, arrays, op, prescale, postscale, _device(tensors))
-    return Operation(lane, request, _on_devices_of(tensors))
+    request = Reducescatter(lane, arrays, op, prescale, postscale, device)
+    return Operation(lane, request, _on_devices([tensor.device for tensor in tensors]))

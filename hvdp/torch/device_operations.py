@@ -1,0 +1,94 @@
+"""The operations on GPU tensors. Each gives a request, and what turns its result into tensors.
+
+Both halves run on the caller's stream. A tensor that is strided, or on another device than the
+rank's GPU, travels in a copy on that GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hvdp.core.device_requests import (
+    DeviceAllgather,
+    DeviceAllreduce,
+    DeviceAlltoall,
+    DeviceBroadcast,
+    DeviceReducescatter,
+    OnDevice,
+)
+from hvdp.core.lane import Lane
+from hvdp.torch.device import TorchDevice, copy_to, lies_on
+from hvdp.torch.tensors import to_tensor
+from hvdp.transport.device import DeviceArray
+
+Tensors = Sequence[torch.Tensor]
+Parts = tuple[OnDevice, Callable[[Any], Tensors]]
+
+
+def _arrays(gpu: TorchDevice, tensors: Tensors) -> list[DeviceArray]:
+    return [gpu.array(each if lies_on(each, gpu) else copy_to(each, gpu)) for each in tensors]
+
+
+def _same_shape(
+    gpu: TorchDevice, tensors: Tensors, in_place: bool, make: Callable[[Any, Any], OnDevice]
+) -> Parts:
+    sources, outs, results, staged = [], [], [], []
+    for tensor in tensors:
+        usable = lies_on(tensor, gpu)
+        result = tensor if in_place else torch.empty_like(tensor)
+        if usable:
+            source = gpu.array(tensor)
+            out = source if in_place else gpu.array(result)
+        else:
+            source = out = gpu.array(copy_to(tensor, gpu))
+            staged.append((result, out))
+        sources.append(source)
+        outs.append(out)
+        results.append(result)
+    request = make(sources, outs)
+
+    def finish(_: Any) -> Tensors:
+        request.hand_over([copy for _, copy in staged])
+        for result, copy in staged:
+            result.data.copy_(gpu.tensor(copy))
+        return results
+
+    return request, finish
+
+
+def _made_by(request: OnDevice, gpu: TorchDevice, tensors: Tensors) -> Parts:
+    places = [tensor.device for tensor in tensors]
+
+    def finish(outs: Sequence[DeviceArray]) -> Tensors:
+        request.hand_over(outs)
+        # `data`, because autograd forbids changing a view that a custom function returns.
+        return [gpu.tensor(out).data.to(place) for out, place in zip(outs, places, strict=True)]
+
+    return request, finish
+
+
+def allreduce(lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, *how: Any) -> Parts:
+    return _same_shape(gpu, tensors, in_place, lambda *both: DeviceAllreduce(lane, *both, *how))
+
+
+def broadcast(lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, *how: Any) -> Parts:
+    return _same_shape(gpu, tensors, in_place, lambda *both: DeviceBroadcast(lane, *both, *how))
+
+
+def allgather(gpu: TorchDevice, tensors: Tensors) -> Parts:
+    return _made_by(DeviceAllgather(_arrays(gpu, tensors)), gpu, tensors)
+
+
+def alltoall(
+    lane: Lane, gpu: TorchDevice, tensor: torch.Tensor, splits: Any, splits_device: torch.device
+) -> Parts:
+    (array,) = _arrays(gpu, [tensor])
+    request, finish = _made_by(DeviceAlltoall(lane, array, splits), gpu, [tensor])
+    return request, lambda outs: [*finish(outs[:1]), to_tensor(outs[1]).to(splits_device)]
+
+
+def reducescatter(lane: Lane, gpu: TorchDevice, tensors: Tensors, *how: Any) -> Parts:
+    return _made_by(DeviceReducescatter(lane, _arrays(gpu, tensors), *how), gpu, tensors)

@@ -1,0 +1,106 @@
+"""Runs functions, and the transports' table, on ranks that have GPUs, pretended or real."""
+
+import contextlib
+import os
+import types
+from unittest import mock
+
+import numpy as np
+
+from hvdp.core import calls, device_requests, devices, runtime
+from hvdp.core.arrays import GPU
+from hvdp.transport.device import DeviceArray, to_host
+from tests.core import table
+from tests.gpu import stand_in, streams
+from tests.harness import on_ranks
+
+
+def on_pretend_gpus(folder, size, function, *args, torch=True):
+    def pretend():
+        stand_in.load()
+        if torch:
+            from tests.gpu import pretend_torch
+
+            pretend_torch.install()
+        streams.uuid = os.getpid().to_bytes(16, "big")
+        streams.counts.clear()
+        runtime.init(process_sets="dynamic")
+        result = function(*args)
+        runtime.shutdown()
+        assert not streams.faults, "\n".join(streams.faults)
+        assert not stand_in.communicators, "a communicator was left open"
+        return result
+
+    return on_ranks(size, pretend, env={"HVDP_TEST_STAND_IN": str(folder)}, init=False)
+
+
+def transport_name(lane=None):
+    return (lane or runtime.lane()).transport.companions[GPU].name
+
+
+def put(device, array):
+    with device.side():
+        copy = device.empty(array.shape, array.dtype)
+        if array.size:
+            device.upload(array.ravel(), copy.ravel())
+    return copy
+
+
+def get(value):
+    if not isinstance(value, DeviceArray):
+        return value
+    with value.device.side():
+        return to_host(value)
+
+
+class _Mirror:
+    """The table's requests and calls, on device copies of its host arrays."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def _same_shape(self, kind, lane, arrays, outs, *args, **options):
+        copies = [put(self.device, array) for array in arrays]
+        fresh = [put(self.device, np.ones_like(array)) for array in arrays] if not outs else None
+        request = kind(lane, copies, fresh or copies, *args, **options)
+        request.mirrored = list(zip(arrays, copies, strict=True))
+        return request
+
+    def Allreduce(self, lane, arrays, outs=None, *args, **options):
+        kind = device_requests.DeviceAllreduce
+        return self._same_shape(kind, lane, arrays, outs, *args, **options)
+
+    def Broadcast(self, lane, arrays, outs, root):
+        return self._same_shape(device_requests.DeviceBroadcast, lane, arrays, outs, root)
+
+    def Allgather(self, arrays):
+        return device_requests.DeviceAllgather([put(self.device, array) for array in arrays])
+
+    def Alltoall(self, lane, array, splits):
+        return device_requests.DeviceAlltoall(lane, put(self.device, array), splits)
+
+    def Reducescatter(self, lane, arrays, op):
+        return device_requests.DeviceReducescatter(lane, [put(self.device, a) for a in arrays], op)
+
+    def wait(self, request):
+        results = calls.wait(request)
+        request.hand_over()
+        for array, copy in getattr(request, "mirrored", ()):
+            array[...] = get(copy)
+        return list(map(get, results))
+
+    def run(self, *arguments):
+        return self.wait(calls.start(*arguments))
+
+
+@contextlib.contextmanager
+def table_on(device):
+    mirror = _Mirror(devices.claim(runtime.engine(), device))
+    kinds = ("Allreduce", "Broadcast", "Allgather", "Alltoall", "Reducescatter")
+    replaced = {kind: getattr(mirror, kind) for kind in kinds}
+    replaced["calls"] = types.SimpleNamespace(start=calls.start, wait=mirror.wait, run=mirror.run)
+    with mock.patch.multiple(table, **replaced):
+        yield
+
+
+DEVICE_CHECKS = [check for check in table.CHECKS if check is not table.long_messages]

@@ -27,17 +27,31 @@ def find_coordinator(
     launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any]
 ) -> Iterator[Endpoint]:
     """The first of `ranks` starts a watcher where needed. Leave the block once all have joined."""
-    first = launcher.rank == ranks[0]
     if launcher.kind == "horovodrun":
         yield environment.read_endpoint()
     elif (comm := mpi_comm()) is not None:
-        outside = len(set(comm.allgather(host))) > 1
-        yield comm.bcast(start_watcher(len(ranks), outside=outside) if first else None)
+        yield _through_mpi(comm, host)
     elif launcher.kind == "torchrun":
         yield _through_torch_store(launcher, ranks)
     else:
         with _through_file(launcher, ranks) as endpoint:
             yield endpoint
+
+
+def _through_mpi(comm: Any, host: str) -> Endpoint:
+    """With buffers, since mpi4py's object calls would unpickle before any secret is proved."""
+    mine = hashlib.sha256(host.encode(errors="replace")).digest()
+    everyone = bytearray(len(mine) * comm.size)
+    comm.Allgather(mine, everyone)
+    text = bytearray()
+    if comm.rank == 0:
+        endpoint = start_watcher(comm.size, outside=everyone != mine * comm.size)
+        text += json.dumps(endpoint.to_message()).encode()
+    length = bytearray(len(text).to_bytes(4, "big"))
+    comm.Bcast(length)
+    text = text.ljust(int.from_bytes(length, "big"))
+    comm.Bcast(text)
+    return Endpoint.from_message(json.loads(text))
 
 
 def _meeting_name(ranks: list[int], *variables: str) -> str:

@@ -21,13 +21,13 @@ def wait_until_empty(cluster):
 
 @pytest.mark.parametrize("slots", [[2, 2, 0], [2, 1, 0]], ids=["2+2", "2+1"])
 @pytest.mark.parametrize("flag", ["--gloo", "--mpi"])
-def test_a_sum_crosses_the_network(cluster, flag, slots):
+def test_a_sum_crosses_the_network_once(cluster, flag, slots):
     before = cluster.hosts[1].bytes_sent()
     done = cluster.horovodrun(slots, flag, PYTHON, RANK, "reduce")
     assert done.returncode == 0, done.stderr
     size = sum(slots)
     assert [r["totals"] for r in reports(done.stdout)] == [[size * (size + 1) / 2]] * size
-    assert cluster.hosts[1].bytes_sent() - before > TENSOR_BYTES
+    assert TENSOR_BYTES < cluster.hosts[1].bytes_sent() - before < 1.5 * TENSOR_BYTES
     wait_until_empty(cluster)
 
 

@@ -35,14 +35,16 @@ def describe(*arguments):
 
 def reduce():
     import numpy as np
-    import torch
 
-    import hvdp.torch as hvd
-    from hvdp.core import runtime
+    from hvdp.core import calls, ops, runtime
+    from hvdp.core.collectives import Allreduce
 
-    hvd.init()
-    total = hvd.allreduce(torch.full((1 << 20,), hvd.rank() + 1.0), op=hvd.Sum)
-    report(runtime.engine().job, totals=np.unique(total.numpy()).tolist())
+    runtime.init()
+    engine = runtime.engine()
+    lane = engine.lanes[0]
+    values = np.full(1 << 20, engine.job.rank + 1, np.float32)
+    (total,) = calls.run(lane, Allreduce(lane, [values], op=ops.Sum), "allreduce", "values")
+    report(engine.job, totals=np.unique(total).tolist())
 
 
 def fail(how):

@@ -97,8 +97,11 @@ class GradientSync:
             for index, param in enumerate(rounds.params):
                 self._owners[param] = weakref.ref(self)
                 with _trainable(param):
-                    hook = partial(self._accumulated, index)
+                    # The garbage collector cannot see through this kind of hook, so it is weak.
+                    hook = partial(GradientSync._accumulated, weakref.ref(self), index)
                     self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+                    if index == 0:
+                        self._hooks.append(param.register_hook(self._keep_alive))
         GradientSync.transfers += 1
         self._addresses, self._in_pass = [-1], False
         self.exchange.slots = ()
@@ -155,7 +158,15 @@ class GradientSync:
         if param.grad is not None and self._lane is not None:
             self._rounds.before_accumulating(index, number, self._lane.size)
 
-    def _accumulated(self, index: int, param: Tensor) -> None:
+    @unserializable_hook
+    def _keep_alive(self, _: Tensor) -> None:
+        """Ties this to the model, so that it does not end at a different time on each rank."""
+
+    @staticmethod
+    def _accumulated(reference: weakref.ref[GradientSync], index: int, param: Tensor) -> None:
+        self = reference()
+        if self is None:
+            return
         if backward.current_task() != self._task:
             self._enter_task()
         self._fresh[index] = False

@@ -1,0 +1,1 @@
+"""Horovod's import paths for what its adapters share."""

@@ -1,0 +1,58 @@
+"""A real client, unchanged: PyTorch Lightning 1.9.5 with its Horovod strategy."""
+
+import pytest
+import torch
+
+from tests.torch.loops import World, mlp, replicas, sgd
+
+
+def fit(world, folder, accumulate):
+    import pytorch_lightning as pl
+
+    class Task(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(seed=world.ranks[0])
+
+        def training_step(self, step, _):
+            loss = world.loss(self.net, int(step))
+            self.log("loss", loss, sync_dist=True, batch_size=1)
+            return loss
+
+        def validation_step(self, step, _):
+            self.log("val", world.loss(self.net, int(step)), sync_dist=True, batch_size=1)
+
+        def configure_optimizers(self):
+            optimizer = sgd(self.net)
+            # The strategy multiplies the rate by the number of ranks.
+            optimizer.param_groups[0]["lr"] *= len(world.ranks)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    task, steps = Task(), torch.utils.data.DataLoader(range(4))
+    trainer = pl.Trainer(
+        strategy="horovod" if world.distributed else None,
+        max_epochs=3,
+        accumulate_grad_batches=accumulate,
+        gradient_clip_val=0.1,
+        replace_sampler_ddp=False,
+        default_root_dir=folder,
+        logger=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(task, steps, steps)
+    return [*task.net.state_dict().values(), trainer.callback_metrics["val"].float()]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_lightning_trains_like_one_process(tmp_path, accumulate):
+    def both(world):
+        distributed = fit(world, tmp_path / "ranks", accumulate)
+        torch.testing.assert_close(
+            distributed, fit(World(2), tmp_path / str(world.ranks), accumulate)
+        )
+        return distributed
+
+    # Lightning leaves variables behind, so these ranks are not shared with other tests.
+    replicas(both, env={"HVDP_TEST_POOL": "lightning"})
+    assert list((tmp_path / "ranks").rglob("*.ckpt"))

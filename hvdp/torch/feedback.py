@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -37,28 +37,38 @@ def _convert(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
 class _LossScale:
     """The scale of the `GradScaler` that steps the optimizer, which the user never hands over."""
 
+    _seen: ClassVar[weakref.WeakSet[GradScaler]] = weakref.WeakSet()
+
     def __init__(self) -> None:
         self._scaler: GradScaler | None = None
-        self._search = False
+        self._older: set[GradScaler] | None = None
+        """While the scaler is to be searched for: those that belong to earlier training."""
         self._pass, self._scale = -1, 1.0
 
     def stepping(self) -> None:
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not GradScaler.step.__code__:
             frame = frame.f_back
-        self._scaler, self._search = frame and frame.f_locals["self"], False
+        self._scaler, self._older = None, None
+        if frame is not None:
+            self._scaler = frame.f_locals["self"]
+            self._seen.add(self._scaler)
 
     def resumed(self) -> None:
         """Scaled residuals were loaded, and are needed before a step has shown the scaler."""
-        self._search = self._scaler is None
+        self._older = set(self._seen) if self._scaler is None else None
 
     def __call__(self) -> float:
-        if self._search:
+        if self._older is not None:
             scalers = [each for each in gc.get_objects() if issubclass(type(each), GradScaler)]
-            used = [scaler for scaler in scalers if scaler._scale is not None]
+            used = [
+                scaler
+                for scaler in scalers
+                if scaler._scale is not None and scaler not in self._older
+            ]
             if len({scaler.get_scale() for scaler in used}) == 1:
                 self._scaler = used[0]
-            self._search = False
+            self._older = None
         task = backward.current_task()
         if task < 0 or task != self._pass:  # reading the scale waits for a GPU
             self._pass, self._scale = task, self._scaler.get_scale() if self._scaler else 1.0

@@ -1,0 +1,125 @@
+"""Drives reducers on ranks that are threads, with NumPy arrays or with torch tensors."""
+
+import contextlib
+import math
+import threading
+from collections import Counter
+
+import numpy as np
+
+from hvdp.compression import Compression
+from hvdp.compression.catalogue import make_reducer
+from hvdp.core.buckets import Slot
+from hvdp.transport.reduction import Reduction
+from tests.harness import on_threads
+
+CODECS = {
+    "onebit": Compression.onebit(),
+    "topk": Compression.topk(0.05),
+    "powersgd": Compression.powersgd(rank=2),
+}
+SHAPES = {"matrix": (70, 100), "bias": (70,), "kernel": (3, 3, 24, 40), "vector": (5003,)}
+
+
+def gradients(step, rank, shapes=SHAPES, dtype="float32"):
+    generator = np.random.default_rng([step, rank])
+    return {name: generator.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
+
+
+class Rank:
+    def __init__(self, transport, compression):
+        self.transport, self.rank, self.size = transport, transport.rank, transport.size
+        self.reducer = make_reducer(compression, np.asarray, np.asarray)
+
+    def reduce(self, values, how=None):
+        slots = [Slot(value.dtype.name, value.shape, name) for name, value in values.items()]
+        sources = [value.ravel().copy() for value in values.values()]
+        outs = [np.empty_like(source) for source in sources]
+        wrap = getattr(self.transport, "wrap", lambda array: array)
+        with np.errstate(all="ignore"):
+            self.reducer.reduce(
+                self.transport,
+                slots,
+                list(map(wrap, sources)),
+                list(map(wrap, outs)),
+                how or Reduction(divisor=self.size),
+            )
+        for source, value in zip(sources, values.values(), strict=True):
+            assert source.tobytes() == value.tobytes(), "a source was written to"
+        return {slot.name: out.reshape(slot.shape) for slot, out in zip(slots, outs, strict=True)}
+
+    def step(self, number, shapes=SHAPES):
+        outs = self.reduce(gradients(number, self.rank, shapes))
+        self.reducer.commit()
+        return outs
+
+    def residuals(self):
+        return {name: saved["residual"] for name, saved in self.reducer.memory.own_part().items()}
+
+
+def on_reducers(size, compression, function, through=lambda transport: transport):
+    """`function(rank)` on each of `size` threads."""
+    finished = threading.Barrier(size)
+
+    def run(engine):
+        result = function(Rank(through(engine.lanes[0].transport), compression))
+        finished.wait(60)  # the engine does not know of these collectives, and would cut them off
+        return result
+
+    return on_threads(size, run)
+
+
+class Counting:
+    """Counts calls, and the bytes that a ring would carry for them."""
+
+    def __init__(self, transport):
+        self._transport, self.rank, self.size = transport, transport.rank, transport.size
+        self.exchange = transport.exchange
+        self.scratch = transport.scratch
+        self.sent, self.calls = 0, Counter()
+
+    def allreduce(self, sources, outs, how):
+        self.calls["allreduce"] += any(map(len, sources))
+        self.sent += 2 * (self.size - 1) / self.size * sum(source.nbytes for source in sources)
+        self._transport.allreduce(sources, outs, how)
+
+    def allgather(self, source, out, counts):
+        self.calls["allgather"] += 1
+        self.sent += (self.size - 1) * source.nbytes
+        self._transport.allgather(source, out, counts)
+
+    def alltoall(self, source, out, counts):
+        self.calls["alltoall"] += 1
+        self.sent += (len(source) - counts[self.rank][self.rank]) * source.itemsize
+        self._transport.alltoall(source, out, counts)
+
+
+class OnTorch:
+    """A transport and its device in one, whose arrays are torch tensors, as on a GPU."""
+
+    def __init__(self, transport):
+        import torch
+
+        self._transport, self.rank, self.size = transport, transport.rank, transport.size
+        self.exchange = transport.exchange
+        self.xp, self.device, self.wrap = torch, self, torch.from_numpy
+        self.side = contextlib.nullcontext
+
+    def tensor(self, array):
+        return array
+
+    def array(self, tensor):
+        assert tensor.is_contiguous() and math.prod(tensor.shape) == len(tensor)
+        return tensor
+
+    def allreduce(self, sources, outs, how):
+        self._transport.allreduce([s.numpy() for s in sources], [o.numpy() for o in outs], how)
+
+    def broadcast(self, array, root):
+        self._transport.broadcast(array.numpy(), root)
+
+    def allgather(self, source, out, counts):
+        self._transport.allgather(source.numpy(), out.numpy(), counts)
+
+    def alltoall(self, source, out, counts):
+        self._transport.alltoall(source.numpy(), out.numpy(), counts)

@@ -1,0 +1,68 @@
+"""Sharding and weighted metrics, without a framework."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdp.core import runtime
+from hvdp.core.evaluation import _shard, average_metrics
+from tests.harness import on_ranks
+
+
+class Indexed:
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        assert 0 <= index < self.count
+        return index
+
+
+KINDS = [int, np.int64, range, np.arange, Indexed, lambda n: [*range(n)], lambda n: iter(range(n))]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from(KINDS), st.integers(0, 40), st.integers(1, 9))
+def test_shards_are_disjoint_complete_and_even(kind, count, size):
+    shards = [list(_shard(kind(count), rank, size)) for rank in range(size)]
+    assert sorted(sample for shard in shards for sample in shard) == list(range(count))
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
+
+
+def test_columns_stay_aligned():
+    x = np.arange(10).reshape(5, 2)
+    np.testing.assert_equal(_shard((x, list("abcde")), 1, 2), ([[2, 3], [6, 7]], ["b", "d"]))
+    np.testing.assert_equal(_shard({"x": x}, 2, 3), {"x": [[4, 5]]})
+
+
+@pytest.mark.parametrize("data", [-1, 2.5, None, "a.txt", {1, 2}, ("a", "b"), ([1], [1, 2])])
+def test_what_cannot_be_sharded(data):
+    with pytest.raises(ValueError, match="shard takes"):
+        _shard(data, 0, 2)
+
+
+def test_metrics_are_averaged_by_weight():
+    def run():
+        rank = runtime.rank()
+        metrics = [
+            {"loss": 1.0, "recall": np.array([0, 1]), "extra": 7},
+            {"recall": [1, 1], "loss": np.float32(5)},
+            {"loss": math.nan, "unseen": 1},
+        ]
+        means = average_metrics(metrics[rank], [3, 1, 0][rank])
+        with pytest.raises(ValueError, match="on rank 1, the metric 'loss' must be a number"):
+            average_metrics({"loss": [0, None, 0][rank]})
+        with pytest.raises(ValueError, match="on rank 2, the weight"):
+            average_metrics(1.0, 1 - rank)
+        with pytest.raises(ValueError, match=r"'recall'.*shape \(2,\)"):
+            average_metrics({"recall": [0] * (rank + 1)})
+        return means, average_metrics(rank)
+
+    expected = {"loss": 2.0, "recall": [0.25, 1], "extra": 7.0, "unseen": math.nan}
+    np.testing.assert_equal(on_ranks(3, run), [(expected, 1.0)] * 3)

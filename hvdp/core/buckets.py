@@ -22,6 +22,7 @@ class Slot(NamedTuple):
     name: str
     axes: tuple[int, ...] | None = None
     """The order of the parameter's axes in `shape`, if it is not the usual one."""
+    device: str = "cpu"
 
     @property
     def nbytes(self) -> int:

@@ -190,7 +190,7 @@ class DeviceReducescatter(OnDevice, Reducescatter):
 
 
 class DeviceBucket(OnDevice, Bucket):
-    """Its dense gradients are `DeviceArray`s. Sparse ones, given and gathered, are on the host."""
+    """Yields dense gradients on the GPU. Sparse ones, given and gathered, are on the host."""
 
     def __init__(
         self, device: Device | None, exchange: GradientExchange, *arguments: Any, **options: Any
@@ -206,9 +206,10 @@ class DeviceBucket(OnDevice, Bucket):
         for at in positions:
             slot, gradient = self.slots[at], self.gradients[at]
             out = self._empty((math.prod(slot.shape),), np.dtype(slot.dtype))
-            if gradient is None:
-                out[...] = 0
-            sources.append(out if gradient is None else gradient.ravel())
+            if not isinstance(gradient, DeviceArray):
+                out[...] = 0 if gradient is None else gradient.ravel()
+                gradient = out
+            sources.append(gradient.ravel())
             outs.append(out)
         return sources, outs
 
@@ -222,7 +223,7 @@ class DeviceBucket(OnDevice, Bucket):
     ) -> Arrays:
         if self._link is None or self._exchange.reducer.runs_on(self.device):
             return Bucket.reduce(self, self._link or transport, positions, how, uniform)
-        sources, outs = self.load_dense(positions)
+        sources, outs = self._load_dense(positions)
         if positions:
             slots = [self.slots[at] for at in positions]
             with on_host(sources, outs) as copies:

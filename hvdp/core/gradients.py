@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdp.core import ops, runtime
-from hvdp.core.arrays import Array, aligned_empty, flat
+from hvdp.core.arrays import GPU, Array, aligned_empty, flat
 from hvdp.core.buckets import Groups, Slot, plan_buckets
 from hvdp.core.collectives import gather_rows
+from hvdp.core.devices import claimed
 from hvdp.core.engine import Engine
 from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
@@ -41,6 +42,8 @@ class Bucket(Request):
     kind = "gradients"
     fields = ("tensors", "op", "gradient_predivide_factor", "compression", "sparse_as_dense")
     joinable = True
+    device: Any = None
+    """The GPU that reduces it, if any. Then `hand_over` comes before any use of the results."""
 
     def __init__(
         self,
@@ -69,7 +72,13 @@ class Bucket(Request):
             fresh = sum(1 << at for at in {*given, *self.sparse})
         shapes = tuple((at, *each.indices.shape) for at, each in self.sparse.items())
         everything = fresh == (1 << len(self.slots)) - 1
-        self.note = (exchange.steps, -1 if everything else fresh, shapes, extra, exchange.reducer.note())
+        self.note = (
+            exchange.steps,
+            -1 if everything else fresh,
+            shapes,
+            extra,
+            exchange.reducer.note(),
+        )
 
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         """The flat sources and outs for `positions`. An adapter may reduce in place instead."""
@@ -119,13 +128,20 @@ class Bucket(Request):
         self, transport: Transport, positions: Sequence[int], how: Reduction, uniform: bool
     ) -> Sequence[Array]:
         """`uniform` means that every rank has a fresh dense gradient at each of `positions`."""
-        sources, outs = self.load(positions)
-        for at in self.sparse.keys() & positions if self.sparse else ():
-            self._densify(at, sources[positions.index(at)])
+        sources, outs = self._load_dense(positions)
         if positions:
             slots = [self.slots[at] for at in positions]
             self._exchange.reducer.reduce(transport, slots, sources, outs, how)
         return outs
+
+    def _load_dense(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        sources, outs = self.load(positions)
+        for at in self.sparse.keys() & positions if self.sparse else ():
+            self._densify(at, sources[positions.index(at)])
+        return sources, outs
+
+    def hand_over(self, made: Sequence[Any] = ()) -> None:
+        """Order the caller's stream after the reduction."""
 
     def _check_steps(self, notes: Sequence[Any]) -> list[Any]:
         present = [note for note in notes if note is not None]
@@ -180,6 +196,10 @@ class Bucket(Request):
             "", global_process_set, getattr(ops, op), predivide, reducer, sparse_as_dense
         )
         exchange.set_slots(slots, order=())
+        if exchange.on_gpu[0]:
+            from hvdp.core.device_requests import DeviceBucket  # which imports this module
+
+            return DeviceBucket(claimed(lane.engine), exchange, 0, [None] * len(slots))
         return cls(exchange, 0, [None] * len(slots))
 
 
@@ -218,6 +238,8 @@ class GradientExchange:
         self.buckets: list[list[int]] = []
         """Indices into `slots`. The list is replaced whenever the layout changes."""
         self.bucket_slots: list[list[Slot]] = []
+        self.on_gpu: list[bool] = []
+        """For each bucket, whether any of its gradients is."""
         self.signatures: list[Signature] = []
         self.learned: dict[int, None] = {}
         """The slots whose gradients have been seen, in the order in which they appear."""
@@ -252,6 +274,7 @@ class GradientExchange:
         order = self.learned or self._order
         self.buckets = plan_buckets(self.slots, order, self._bucket_bytes, self._groups)
         self.bucket_slots = [[self.slots[index] for index in bucket] for bucket in self.buckets]
+        self.on_gpu = [any(slot.device == GPU for slot in slots) for slots in self.bucket_slots]
         how = (ops.OP_NAMES[self.op], self.predivide, self.reducer.description)
         self.signatures = [
             (Bucket.kind, tuple(map(tuple, slots)), *how, self.sparse_as_dense)
@@ -289,7 +312,9 @@ class GradientExchange:
     def start(self, lane: Lane, bucket: Bucket, wake: bool = True) -> None:
         # Shared memory is all processor work. With no core to spare, doing it beside the backward
         # pass hides nothing, and the switching doubles its cost.
-        bucket.patient = lane.transport.processor_bound and lane.engine.crowded
+        bucket.patient = (
+            lane.transport.processor_bound and lane.engine.crowded and bucket.device is None
+        )
         lane.submit(bucket, f"{self.name}.bucket{bucket.number}", wake=wake)
 
     def commit(self) -> None:

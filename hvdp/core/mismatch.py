@@ -7,6 +7,8 @@ from typing import Any
 
 from hvdp.core.request import KINDS, Key, Signature, label, name_ranks
 
+_PROPERTIES = ((2, "name"), (0, "dtype"), (3, "axis order"), (1, "shape"), (4, "device"))
+
 
 def who_sent(values: Mapping[int, Any]) -> str:
     """'rank 0 sent 3; ranks 1-2 sent 4'."""
@@ -21,13 +23,13 @@ def _differ(values: Mapping[int, Any]) -> bool:
 
 
 def _tensor_difference(layouts: Mapping[int, Any]) -> tuple[str, Mapping[int, Any]]:
-    """A layout holds `(dtype, shape)`, and perhaps a name and an axis order, for each tensor."""
+    """A layout holds `(dtype, shape)`, and perhaps more of `_PROPERTIES`, for each tensor."""
     counts = {rank: len(layout) for rank, layout in layouts.items()}
     for index in range(min(counts.values())):
         tensors = {rank: layout[index] for rank, layout in layouts.items()}
         first = next(iter(tensors.values()))
         which = f" of tensor {index + 1}" if max(counts.values()) > 1 else ""
-        for position, what in ((2, "name"), (0, "dtype"), (3, "axis order"), (1, "shape")):
+        for position, what in _PROPERTIES:
             if position < len(first):
                 values = {rank: tensor[position] for rank, tensor in tensors.items()}
                 if _differ(values):

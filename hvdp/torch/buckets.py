@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdp.core.arrays import Array, dtype_name
+from hvdp.core.arrays import GPU, Array, dtype_name
 from hvdp.core.buckets import Slot
 from hvdp.core.gradients import Bucket, GradientExchange, Sparse
-from hvdp.torch.backward import shares_memory
 from hvdp.core.reducer import Reducer
+from hvdp.torch import device
+from hvdp.torch.backward import shares_memory
 from hvdp.torch.packing import Packer
 from hvdp.torch.tensors import flat_view, numpy_dtype, to_array, to_tensor
 from hvdp.transport.base import Transport
@@ -39,7 +40,8 @@ def slot_of(param: Tensor, name: str) -> Slot:
         axes = tuple(sorted(range(param.ndim), key=lambda axis: -param.stride(axis)))
     shape = tuple(param.size() if axes is None else map(param.size, axes))
     dtype = (getattr(param, "grad_dtype", None) if param.requires_grad else None) or param.dtype
-    return Slot(dtype_name(numpy_dtype(dtype)), shape, name, axes)
+    place = GPU if param.device.type == device.GPU_TYPE else "cpu"
+    return Slot(dtype_name(numpy_dtype(dtype)), shape, name, axes, place)
 
 
 class GradBucket(Bucket):
@@ -94,7 +96,7 @@ class GradBucket(Bucket):
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         arrays = []
         for at in positions:
-            dtype, shape, _, axes = self.slots[at]
+            dtype, shape, _, axes, _ = self.slots[at]
             grad = self._usable(at)
             laid = grad if axes is None else grad.permute(axes)
             count = math.prod(shape)

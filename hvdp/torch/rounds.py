@@ -20,6 +20,7 @@ from hvdp.core.request import name_ranks
 from hvdp.errors import MismatchError
 from hvdp.torch.backward import will_accumulate
 from hvdp.torch.buckets import GradBucket, all_dense
+from hvdp.torch.device_buckets import DeviceGradBucket
 from hvdp.torch.packing import Packer
 
 # Marks live on the gradient tensor, so that they end with it however it is dropped or replaced.
@@ -108,9 +109,9 @@ class Rounds:
             news = order if any(index not in learned for index in order) else ()
             extra = tuple(report._replace(leftovers=bool(self.fresh), order=news))
         guarded = report is None or not self._repeatable
-        bucket = GradBucket(
-            self.exchange, number, params, grads, mask, self._packer, guarded, extra
-        )
+        parts = (self.exchange, number, params, grads, mask, self._packer, guarded, extra)
+        on_gpu = self.exchange.on_gpu[number]
+        bucket = DeviceGradBucket(lane.engine, *parts) if on_gpu else GradBucket(*parts)
         if self._summing:
             self._share_out(bucket, lane.size)
         self.exchange.start(lane, bucket, wake)
@@ -196,6 +197,8 @@ class Rounds:
                 self._add_late_part(index, bucket.gradients[at])
 
     def _install(self, bucket: GradBucket, size: int) -> None:
+        if bucket.device is not None:
+            bucket.hand_over()
         settled, fresh = self._settled, self.fresh
         indices = self.exchange.buckets[bucket.number]
         in_place = not (bucket.staged or bucket.sparse_dims)

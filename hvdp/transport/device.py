@@ -51,6 +51,11 @@ class DeviceArray:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """A copy on the host, as the side stream will leave it."""
+        with self.device.side():
+            return np.asarray(to_host(self), dtype)
+
     def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
         return DeviceArray(self.device, self.owner, self.pointer, shape, self.dtype)
 
@@ -70,10 +75,12 @@ class DeviceArray:
         return DeviceArray(self.device, self.owner, pointer, (max(stop - start, 0),), self.dtype)
 
     def __setitem__(self, everything: Any, value: Any) -> None:
-        """`array[...] = value` copies and casts another array, or fills with a number."""
+        """`array[...] = value` copies and casts an array, on the host or not, or fills with a number."""
         if not self.size:
             return
-        if not isinstance(value, DeviceArray):
+        if isinstance(value, np.ndarray):
+            self.device.upload(np.ascontiguousarray(value, self.dtype).ravel(), self.ravel())
+        elif not isinstance(value, DeviceArray):
             self.device.fill(self.ravel(), value)
         elif (value.pointer, value.dtype) != (self.pointer, self.dtype):
             self.device.copy(value.ravel(), self.ravel())
@@ -90,6 +97,8 @@ class Device(ABC):
     stream: int
     """The side stream's `cudaStream_t`."""
     speaks_nccl = True
+    computes = True
+    """Whether it scales and casts without going through the host."""
     xp: Any = None
     """The framework's module, if `tensor` and `array` give access to its arithmetic."""
 

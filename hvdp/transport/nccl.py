@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from hvdp.transport.staged import Flat, StagedTransport
 
 _NATIVE = ("Int8", "Uint8", "Int32", "Uint32", "Int64", "Uint64")
 _NATIVE_FLOATS = ("Float16", "Bfloat16", "Float32", "Float64")
-_OPS = {"sum": "Sum", "product": "Prod", "min": "Min", "max": "Max"}
+_OPS = {"sum": "Sum", "product": "Prod", "min": "Min", "max": "Max", "average": "Avg"}
 _PAIRS = {np.dtype(np.complex64): np.dtype(np.float32), np.dtype(np.complex128): np.dtype(float)}
 
 
@@ -94,6 +95,13 @@ class NcclTransport(StagedTransport):
             return dtype
         return accumulator(dtype)
 
+    def _plan(self, wire: DType, how: Reduction) -> Reduction:
+        """Leaves an average of floats to NCCL where the device could only divide on the host."""
+        plain = how.combine == "sum" and math.isclose(how.prescale * how.postscale, 1)
+        if self.device.computes or is_integral(wire) or not plain:
+            return how
+        return {1: Reduction(), self.size: Reduction("average")}.get(how.divisor, how)
+
     def _reduction(
         self, name: str, source: DeviceArray, out: DeviceArray, count: int, how: Reduction
     ) -> Call:
@@ -118,19 +126,19 @@ class NcclTransport(StagedTransport):
             if wire is None:
                 super().allreduce(parts, targets, how)
                 continue
-            source, total = parts[0], targets[0]
+            source, total, plan = parts[0], targets[0], self._plan(wire, how)
             if len(run) > 1 or wire != source.dtype:
                 source = total = self.device.empty((sum(map(len, parts)),), wire)
                 self.device.pack(parts, total)
-            elif how.prescale != 1.0 or _divides_first(wire, how):
+            elif plan.prescale != 1.0 or _divides_first(wire, plan):
                 total[...] = source
                 source = total
-            self._scale_before(source, how)
-            calls.append(self._reduction("all_reduce", source, total, len(total), how))
-            totals.append((total, targets))
+            self._scale_before(source, plan)
+            calls.append(self._reduction("all_reduce", source, total, len(total), plan))
+            totals.append((total, targets, plan))
         self._comm.launch(calls)
-        for total, targets in totals:
-            self._scale_after(total, how)
+        for total, targets, plan in totals:
+            self._scale_after(total, plan)
             if total is not targets[0]:
                 self.device.unpack(total, targets)
 
@@ -139,6 +147,7 @@ class NcclTransport(StagedTransport):
         if wire is None:
             super().reducescatter(source, out, counts, how)
             return
+        how = self._plan(wire, how)
         total = out if wire == out.dtype else self.device.empty(out.shape, wire)
         if wire != source.dtype or how.prescale != 1.0 or _divides_first(wire, how):
             original, source = source, self.device.empty(source.shape, wire)

@@ -1,0 +1,283 @@
+"""Gradient reduction for frameworks in which gradients are values, handed over and taken back.
+
+A `Distribution` holds what the user asked for. It makes one `Pipeline` for each list of
+variables, and a pipeline runs one `Round` per call. Nothing here holds on to an engine, so a
+function that was traced once keeps working when the job is re-initialised at another size.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hvdp.core import calls, ops, runtime
+from hvdp.core.agreement import fingerprint, match
+from hvdp.core.arguments import require_positive
+from hvdp.core.arrays import Array, aligned_empty, flat
+from hvdp.core.buckets import Groups, Slot
+from hvdp.core.collectives import Gather
+from hvdp.core.gradients import Bucket, GradientExchange, Sparse
+from hvdp.core.lane import Lane
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.core.reducer import Reducer
+from hvdp.transport.reduction import scale
+
+Gradient = Array | Sparse | None
+
+
+class Tag:
+    """Stands for a variable, on which it is kept: frameworks' variables are not hashable."""
+
+    def __init__(self) -> None:
+        self.reduced_on: Callable[[], Lane | None] = lambda: None
+        """Where a tape has reduced a gradient that no optimizer has used yet."""
+        self.pipelines: dict[Hashable, Pipeline] = {}
+        """Those of the tapes whose first source this is; tapes are made anew for every step."""
+
+    @staticmethod
+    def of(variable: Any) -> Tag:
+        known = vars(variable)
+        return known.get("_hvdp_tag") or known.setdefault("_hvdp_tag", Tag())
+
+    def __reduce__(self) -> Any:
+        return Tag, ()  # a copy of a variable is another variable
+
+
+def slot_name(position: int, name: str) -> str:
+    """Leaves out the counters in a variable's name, which depend on what else a rank built."""
+    return f"{position}." + re.sub(r"(_\d+)?(:\d+)?$", "", name.rpartition("/")[2])
+
+
+def weights_of(local_layers: Any) -> list[Any]:
+    """The trainable weights of None, of a Keras layer or of a list of them."""
+    layers = local_layers if isinstance(local_layers, list | tuple) else [local_layers]
+    layers = [] if local_layers is None else layers
+    if not all(hasattr(layer, "trainable_weights") for layer in layers):
+        raise ValueError(f"local_layers must be a layer or a list of layers, not {local_layers!r}.")
+    return [weight for layer in layers for weight in layer.trainable_weights]
+
+
+@dataclass(eq=False)
+class Distribution:
+    """The settings of one optimizer or tape."""
+
+    label: str
+    make_reducer: Callable[[], Reducer]
+    op: int = ops.Average
+    predivide: float = 1.0
+    sparse_as_dense: bool = False
+    groups: int | Sequence[Sequence[Tag]] | None = None
+    process_set: ProcessSet = global_process_set
+    scale_local: bool = True
+    passes: int = 1
+    average_passes: bool = False
+    local: set[Tag] = field(default_factory=set)
+    pipelines: dict[Hashable, Pipeline] = field(default_factory=dict)
+    applying: bool = False
+    """Set while an optimizer works on reduced gradients, since its methods call each other."""
+
+    def __post_init__(self) -> None:
+        self.passes = require_positive("backward_passes_per_step", self.passes)
+        self._description = self.exchange().reducer.description  # which checks the rest
+
+    def exchange(self) -> GradientExchange:
+        reducer = self.make_reducer()
+        return GradientExchange(self.label, self.process_set, self.op, self.predivide, reducer)
+
+    def pipeline(self, slots: Sequence[Slot], tags: Sequence[Tag], use: int = 0) -> Pipeline:
+        """Uses that may run at the same time need different numbers as `use`."""
+        local = frozenset(at for at, tag in enumerate(tags) if tag in self.local)
+        groups = self.groups
+        groups_key = groups if isinstance(groups, int | None) else tuple(map(tuple, groups))
+        how = (self.op, self.predivide, self._description, self.process_set, self.scale_local)
+        key = (tuple(tags), tuple(slots), local, groups_key, how, use)
+        if key not in self.pipelines:
+            self.pipelines[key] = Pipeline(self, slots, tags, local)
+        return self.pipelines[key]
+
+
+class Pipeline:
+    """Reduces the gradients of one list of variables. All members build theirs in one order."""
+
+    def __init__(
+        self, how: Distribution, slots: Sequence[Slot], tags: Sequence[Tag], local: frozenset[int]
+    ) -> None:
+        self.how, self.slots, self.tags = how, slots, tags
+        self.exchange = exchange = how.exchange()
+        shared = [at for at in range(len(slots)) if at not in local]
+        exchange.set_slots([slots[at] for at in shared], groups=self._groups(shared))
+        exchange.bind()
+        # Traced functions rely on these buckets, whatever a later engine would choose.
+        exchange.set_slots(exchange.slots, groups=exchange.buckets)
+        self.parts = [[shared[index] for index in bucket] for bucket in exchange.buckets]
+        """The positions in each bucket, and then any that stay local."""
+        if local:
+            self.parts.append(sorted(local))
+        self.totals: dict[int, Array] = {}
+        self.passes = 0
+        self._era: tuple[Any, int] | None = None
+        self._round: Round | None = None
+
+    def _groups(self, shared: Sequence[int]) -> Groups:
+        if isinstance(self.how.groups, int | None):
+            return self.how.groups
+        index = {self.tags[at]: number for number, at in enumerate(shared)}
+        return [[index[tag] for tag in group if tag in index] for group in self.how.groups]
+
+    @property
+    def round(self) -> Round:
+        assert self._round is not None
+        return self._round
+
+    def begin(
+        self, final: bool = True, due: bool | None = None, loss_scale: float | None = None
+    ) -> Round:
+        """Start a round. Unless it is `final`, an optimizer may be handed its results next.
+
+        With `due`, gradients add up until it is true, whatever `passes` is.
+        """
+        if self._round is not None:
+            self._round.abandon()
+        engine = runtime.engine()
+        lane = self.exchange.bind(engine)
+        era = (weakref.ref(engine), engine.uneven_joins)
+        if era != self._era:
+            # Ranks that are new, or that sat out some steps, are in no window.
+            self._era, self.passes, self.totals = era, 0, {}
+        adding = due is not None or self.how.passes > 1
+        if due is None:
+            self.passes = (self.passes + 1) % self.how.passes
+            due = self.passes == 0
+        if loss_scale is not None:
+            vars(self.exchange.reducer)["loss_scale"] = lambda: loss_scale
+        self._round = Round(self, lane, final, adding, due)
+        return self._round
+
+    def finish(self) -> tuple[list[Gradient], bool]:
+        """The present round's gradients, and whether an update is due. If not, ignore them."""
+        current, self._round = self.round, None
+        return current.finish(), current.due
+
+    def run(
+        self, gradients: Sequence[Gradient], *settings: Any, **named: Any
+    ) -> tuple[list[Gradient], bool]:
+        """A whole round, for gradients that are all at hand. Takes the arguments of `begin`."""
+        current = self.begin(*settings, **named)
+        for number, part in enumerate(self.parts):
+            current.start(number, [gradients[at] for at in part], wake=False)
+        return self.finish()
+
+
+class Round:
+    """Every part is started once, in any order and from any thread. Inputs are only read."""
+
+    def __init__(
+        self, pipeline: Pipeline, lane: Lane | None, final: bool, adding: bool, due: bool
+    ) -> None:
+        self.due = due
+        self._pipeline, self._final, self._adding = pipeline, final, adding
+        self._lane = lane if due else None
+        self._results: list[Gradient] = [None] * len(pipeline.slots)
+        self._buckets: list[Bucket] = []
+        self._suspects: set[int] = set()
+        """Positions whose gradients may have been reduced by a tape."""
+        if self._lane is not None:
+            for at, tag in enumerate(pipeline.tags):
+                if final and tag.reduced_on() is lane:
+                    self._suspects.add(at)
+                tag.reduced_on = (lambda: None) if final else weakref.ref(self._lane)
+
+    def start(self, number: int, gradients: Sequence[Gradient], wake: bool = True) -> None:
+        pipeline = self._pipeline
+        for at, gradient in zip(pipeline.parts[number], gradients, strict=True):
+            self._results[at] = self._add_up(at, gradient) if self._adding else gradient
+        if self._lane is None:
+            return
+        if number == len(pipeline.exchange.buckets):
+            if pipeline.how.scale_local:
+                for at in pipeline.parts[number]:
+                    self._results[at] = _divided(self._results[at], self._lane.size)
+        elif not self._suspects:
+            self._send(self._lane, number, (), wake)
+
+    def _add_up(self, at: int, gradient: Gradient) -> Gradient:
+        assert not isinstance(gradient, Sparse)
+        totals, how = self._pipeline.totals, self._pipeline.how
+        if gradient is not None and at in totals:
+            with np.errstate(all="ignore"):
+                totals[at] += gradient
+        elif gradient is not None:
+            totals[at] = _copy(gradient)
+        if not self.due or at not in totals:
+            return gradient
+        if how.average_passes:
+            scale(flat(totals[at]), 1.0, how.passes)
+        return totals.pop(at)
+
+    def _send(self, lane: Lane, number: int, settled: Iterable[int], wake: bool) -> None:
+        exchange = self._pipeline.exchange
+        given = [
+            None if at in settled else self._results[at] for at in self._pipeline.parts[number]
+        ]
+        sparse = {at: each for at, each in enumerate(given) if isinstance(each, Sparse)}
+        dense = [None if at in sparse else each for at, each in enumerate(given)]
+        bucket = Bucket(exchange, number, dense, sparse=sparse)
+        exchange.start(lane, bucket, wake)
+        self._buckets.append(bucket)
+
+    def _send_unsettled(self, lane: Lane) -> None:
+        """A tape's result, however it was transformed since, is equal on all ranks."""
+        exchange = self._pipeline.exchange
+        mine = tuple(
+            fingerprint(gradient) if gradient is None or at in self._suspects else False
+            for at, gradient in enumerate(self._results)
+        )
+        everyone = calls.run(lane, Gather(mine), exchange.name, "agreement")
+        columns = zip(*(each for each in everyone if each is not None), strict=True)
+        settled = {at for at, column in enumerate(columns) if match(column)}
+        for number in range(len(exchange.buckets)):
+            if not settled.issuperset(self._pipeline.parts[number]):
+                self._send(lane, number, settled, wake=False)
+
+    def finish(self) -> list[Gradient]:
+        if self._lane is not None and self._suspects:
+            self._send_unsettled(self._lane)
+        try:
+            for bucket in sorted(self._buckets, key=lambda bucket: bucket.number):
+                part = self._pipeline.parts[bucket.number]
+                for at, result in zip(part, calls.wait(bucket), strict=True):
+                    if result is not None:
+                        self._results[at] = result
+        except Exception:
+            self.abandon()  # ranks with different models may not even have equally many buckets
+            raise
+        if self._buckets:
+            self._pipeline.exchange.commit()
+        return self._results
+
+    def abandon(self) -> None:
+        """Take back what is in flight, after a step that failed halfway."""
+        for bucket in self._buckets:
+            bucket.lane.withdraw(bucket)
+        for bucket in self._buckets:
+            bucket.lane.wait(bucket)
+        self._pipeline.exchange.reducer.discard()
+
+
+def _copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _divided(gradient: Gradient, divisor: int) -> Gradient:
+    if gradient is None:
+        return None
+    values = _copy(gradient.values if isinstance(gradient, Sparse) else gradient)
+    scale(flat(values), 1.0, divisor)
+    return gradient._replace(values=values) if isinstance(gradient, Sparse) else values

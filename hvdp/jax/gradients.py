@@ -1,0 +1,41 @@
+"""Takes gradients through a pipeline of the core."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvdp.core.arrays import Array
+from hvdp.core.pipeline import Pipeline
+from hvdp.errors import MismatchError
+from hvdp.jax.bridge import Shape, host_call, shape_of
+
+
+def reduce_gradients(
+    pipeline: Pipeline, gradients: Sequence[jax.Array | None], **settings: Any
+) -> tuple[list[Any], jax.Array]:
+    """The reduced gradients, and whether an update is due. `settings` go to `Pipeline.begin`."""
+    given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
+    names, positions, count = list(settings), list(given), len(gradients)
+
+    def host(*arrays: Array) -> list[Any]:
+        values = {name: array.item() for name, array in zip(names, arrays, strict=False)}
+        local = dict(zip(positions, arrays[len(names) :], strict=True))
+        results, due = pipeline.run(list(map(local.get, range(count))), **values)
+        for at, result in enumerate(results):
+            if result is not None and at not in local:
+                raise MismatchError(
+                    f"The gradient {pipeline.slots[at].name!r} is None here but not on every "
+                    "rank. Pass zeros instead."
+                )
+        return [np.bool_(due), *(results[at] for at in positions)]
+
+    inputs = [*map(jnp.asarray, settings.values()), *given.values()]
+    due, *outs = host_call(
+        host, inputs, lambda: [Shape((), np.bool_), *map(shape_of, given.values())]
+    )
+    return list(map(dict(zip(positions, outs, strict=True)).get, range(count))), due

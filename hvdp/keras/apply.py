@@ -1,0 +1,137 @@
+"""The hooks on the optimizers of Keras 3, on any backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from hvdp.core.ops import Max
+from hvdp.core.pipeline import Distribution
+from hvdp.keras import hooks
+from hvdp.keras.flavour import backend
+
+
+def _counter(optimizer: Any) -> Any:
+    """The variable that counts every call of `apply`."""
+    inner = hooks.innermost(optimizer)
+    return vars(inner)["_iterations" if "_iterations" in vars(inner) else "iterations"]
+
+
+def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]:
+    return [None if gradient is None else function(gradient) for gradient in gradients]
+
+
+def _reduce_ordinary(
+    how: Distribution, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[list[Any], Any]:
+    ops, reduce = keras.ops, backend(keras).reduce_gradients
+    scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    scale = ops.convert_to_tensor(optimizer.dynamic_scale) if scaled else None
+    steps = hooks.innermost(optimizer).gradient_accumulation_steps
+    if not steps:
+        settings = {"loss_scale": scale} if scaled else {}
+        return reduce(how, gradients, variables, **settings)  # type: ignore[no-any-return]
+    # Keras adds up zeros until the update, and then the reduced sum. Were it shown local
+    # gradients, one rank alone might find an overflow.
+    due = ops.equal(ops.mod(ops.add(_counter(optimizer), 1), steps), 0)
+    gradients = _each(lambda g: ops.convert_to_tensor(g, sparse=False), gradients)
+    if scaled:  # the scale may change before the sum is complete
+        gradients = _each(lambda g: g / ops.cast(scale, g.dtype), gradients)
+    totals, _ = reduce(how, gradients, variables, due=due)
+    if scaled:
+        totals = _each(lambda g: g * ops.cast(scale, g.dtype), totals)
+    return _each(lambda g: ops.where(due, g, ops.zeros_like(g)), totals), True
+
+
+def _reduce(
+    how: Distribution, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[list[Any], Any]:
+    results = list(gradients)
+    if len(results) != len(variables):
+        raise ValueError(f"Got {len(results)} gradients for {len(variables)} variables.")
+    ordinary = []
+    for at, variable in enumerate(variables):
+        if not getattr(variable, "overwrite_with_gradient", False):
+            ordinary.append(at)
+        elif results[at] is not None and how.process_set.included():
+            # In float8 training these are a layer's new largest magnitudes and scales.
+            results[at] = backend(keras).collective(
+                "allreduce", results[at], op=Max, name=f"float8.{at}", process_set=how.process_set
+            )
+    reduced, due = _reduce_ordinary(
+        how, optimizer, [results[at] for at in ordinary], [variables[at] for at in ordinary]
+    )
+    for at, gradient in zip(ordinary, reduced, strict=True):
+        results[at] = gradient
+    return results, due
+
+
+def _when(how: Distribution, due: Any, update: Callable[[], Any], wait: Callable[[], Any]) -> Any:
+    with hooks.applying(how):
+        if how.passes == 1 or isinstance(due, bool):
+            return update() if how.passes == 1 or due else wait()
+        return keras.ops.cond(due, update, wait)
+
+
+def _apply(
+    how: Distribution, optimizer: Any, original: Any, grads: Any, trainable_variables: Any = None
+) -> None:
+    if not len(grads) or (trainable_variables is None and not optimizer.built):
+        original(grads, trainable_variables)  # which does nothing, or says what is missing
+        return
+    known = optimizer._trainable_variables
+    variables = list(known if trainable_variables is None else trainable_variables)
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+        optimizer.built = True
+    reduced, due = _reduce(how, optimizer, grads, variables)
+
+    def update() -> None:
+        original(reduced, variables)
+
+    def wait() -> None:
+        _counter(optimizer).assign_add(1)
+
+    _when(how, due, update, wait)
+
+
+def _stateless_apply(
+    how: Distribution,
+    optimizer: Any,
+    original: Any,
+    optimizer_variables: Any,
+    grads: Any,
+    trainable_variables: Any,
+) -> Any:
+    own = optimizer.variables
+    if not optimizer.built or len(own) != len(optimizer_variables):
+        return original(optimizer_variables, grads, trainable_variables)  # which says what is wrong
+    with keras.StatelessScope(list(zip(own, optimizer_variables, strict=True))):
+        reduced, due = _reduce(how, optimizer, grads, optimizer._trainable_variables)
+
+    def update() -> Any:
+        return tuple(map(list, original(optimizer_variables, reduced, trainable_variables)))
+
+    def wait() -> Any:
+        counter, pairs = _counter(optimizer), zip(own, optimizer_variables, strict=True)
+        advanced = [value + 1 if variable is counter else value for variable, value in pairs]
+        return list(trainable_variables), advanced
+
+    return _when(how, due, update, wait)
+
+
+def install(optimizer: Any, how: Distribution) -> None:
+    if how.passes > 1 and optimizer.gradient_accumulation_steps:
+        raise ValueError(
+            "Both backward_passes_per_step and the optimizer's gradient_accumulation_steps "
+            "are set. Use one of them."
+        )
+    methods: dict[str, hooks.Hook] = {"apply": _apply, "stateless_apply": _stateless_apply}
+    scaler, uncompiled = keras.optimizers.LossScaleOptimizer, backend(keras).uncompiled
+    hooks.hook_instance(optimizer, methods, uncompiled)
+    hooks.hook_class(scaler, methods, uncompiled)
+    hooks.make_variables_callable(keras.optimizers.Optimizer)
+    hooks.make_variables_callable(scaler)

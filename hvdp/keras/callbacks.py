@@ -1,0 +1,272 @@
+"""Callbacks for `model.fit`. Every rank must use the first two, if any does."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hvdp.core import calls, runtime
+from hvdp.core.pipeline import Tag
+from hvdp.keras import variables
+from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
+from hvdp.keras.hooks import innermost
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+Logs = dict[str, Any] | None
+
+
+class _Callback(keras.callbacks.Callback):
+    """Also serves a tf-keras model in a program whose default is Keras 3."""
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return not isinstance(self, MetricAverageCallback)
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False
+
+
+def _own_variables(optimizer: Any) -> list[Any]:
+    found = getattr(optimizer, "variables", [])
+    return list(found() if callable(found) else found)
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
+    """Gives every rank the root's weights and optimizer state, once.
+
+    What exists on all ranks is sent before the first batch, and everything again after it.
+    """
+
+    def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
+        super().__init__()
+        self.root_rank, self.device = root_rank, device
+        self.broadcast_done = False
+        self._local: set[Tag] = set()
+        if not isinstance(local_variables, list | tuple):
+            local_variables = [] if local_variables is None else [local_variables]
+        for variable in local_variables:
+            self.register_local_var(variable)
+
+    def register_local_var(self, var: Any) -> None:
+        """Leave this variable of the model as it is on each rank."""
+        self._local.add(backend().tag_of(var))
+
+    def _broadcast(self, with_optimizer: bool) -> None:
+        model, tag_of = self.model, backend().tag_of
+        shared = [weight for weight in model.weights if tag_of(weight) not in self._local]
+        if with_optimizer:
+            shared += _own_variables(model.optimizer)
+        variables.broadcast_variables(shared, self.root_rank, package_of(model))
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.broadcast_done:
+            return
+        model = self.model
+        if not _same_everywhere(len(model.weights) if model.built else None) or not model.built:
+            return
+        optimizer = model.optimizer
+        if not _same_everywhere(len(_own_variables(optimizer))):
+            # Only the root has loaded a checkpoint, say.
+            if hasattr(optimizer, "build") and not getattr(optimizer, "built", False):
+                optimizer.build(model.trainable_weights)
+            elif hasattr(innermost(optimizer), "_create_all_weights"):
+                innermost(optimizer)._create_all_weights(model.trainable_weights)
+        self._broadcast(_same_everywhere(len(_own_variables(optimizer))))
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:
+            self._broadcast(with_optimizer=True)
+            self.broadcast_done = True
+
+
+def _same_everywhere(value: int | None) -> bool:
+    return len(set(runtime.engine().gather("keras.variable_count", value))) == 1
+
+
+def _numeric(value: Any) -> Any:
+    if not isinstance(value, numbers.Number | list) and not hasattr(value, "shape"):
+        return None
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    return None if array.dtype.kind in "OSU" else array.astype(np.float64)
+
+
+class MetricAverageCallback(_Callback):
+    """Replaces each of an epoch's metrics by its mean over the ranks that have it.
+
+    List it before the callbacks that read metrics, so that all ranks decide alike.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+        self.device = device
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        mine = {key: array for key in logs if (array := _numeric(logs[key])) is not None}
+        everyone = calls.allgather_object(mine, "keras.metrics")
+        for key in dict.fromkeys(key for metrics in everyone for key in metrics):
+            mean = np.mean([metrics[key] for metrics in everyone if key in metrics], axis=0)
+            logs[key] = mean if mean.ndim else float(mean)
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    """The state that `momentum` multiplies, where the learning rate is folded into it."""
+    if not {"SGD", "RMSprop"} & {kind.__name__ for kind in type(optimizer).__mro__}:
+        return []
+    if hasattr(optimizer, "_hyper"):
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
+    found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+    return [variable for variable in found if variable is not None] if optimizer.momentum else []
+
+
+class LearningRateScheduleCallback(_Callback):
+    """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` up to `end_epoch`.
+
+    A number m stands for `m ** (epoch - start_epoch)`. Without `staircase` the rate changes with
+    every batch, and the epoch is fractional.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: float = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError("initial_lr is required; pass the optimizer's learning rate.")
+        self.initial_lr, self.staircase = initial_lr, staircase
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
+        self.multiplier: Callable[[float], float] = (
+            multiplier if callable(multiplier) else lambda e: multiplier ** (e - start_epoch)
+        )
+        self.current_epoch = 0
+
+    def _steps(self) -> int:
+        params = self.params or {}
+        steps = self.steps_per_epoch or params.get("steps")
+        if not steps and params.get("samples") and params.get("batch_size"):
+            steps = math.ceil(params["samples"] / params["batch_size"])
+        if not steps:
+            raise ValueError(
+                f"{type(self).__name__} cannot tell how long an epoch is. Pass steps_per_epoch."
+            )
+        return int(steps)
+
+    def _rate(self) -> float:
+        optimizer = innermost(self.model.optimizer)
+        rate = optimizer.learning_rate
+        if callable(rate):
+            rate = rate(optimizer.iterations)
+        if not isinstance(rate, numbers.Real):
+            (rate,) = variables.read([rate], package_of(optimizer))
+        return float(rate)
+
+    def _set_rate(self, rate: float) -> None:
+        optimizer, old = innermost(self.model.optimizer), self._rate()
+        package = package_of(optimizer)
+        if is_keras_3(package) or not hasattr(optimizer, "_hyper"):
+            optimizer.learning_rate = rate
+        else:
+            variables.write([optimizer.learning_rate], [rate], package)
+        if self.momentum_correction and old and self._rate() != old:
+            # The same as scaling `momentum` for one batch, which a compiled step would not see.
+            velocities = _velocities(optimizer)
+            if is_keras_3(package):
+                scaled = [velocity * (rate / old) for velocity in velocities]
+            else:
+                scaled = [value * (rate / old) for value in variables.read(velocities, package)]
+            variables.write(velocities, scaled, package)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if not self.staircase:
+            self._steps()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.current_epoch = epoch
+
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        epoch = self.current_epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            self._set_rate(self.initial_lr * self.multiplier(epoch + batch / self._steps()))
+        elif batch == 0:
+            self._set_rate(self.initial_lr * self.multiplier(epoch))
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate from `initial_lr / size()` to `initial_lr`, a little with every batch."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            progress = min((epoch + 1 / self._steps()) / warmup_epochs, 1.0)
+            return (1 + progress * (runtime.size() - 1)) / runtime.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == math.ceil(self.end_epoch or 0) and runtime.rank() == 0:
+            print(f"\nEpoch {epoch + 1}: warm-up has ended at a learning rate of {self._rate():g}.")
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """Saves the best model so far to `filepath`, which must be assigned before `fit`."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        super().__init__(
+            "unset.weights.h5" if save_weights_only else "unset.keras",  # Keras checks the ending
+            monitor=monitor,
+            verbose=verbose,
+            save_best_only=True,
+            save_weights_only=save_weights_only,
+            mode=mode,
+            save_freq=save_freq,
+        )
+        self.filepath: Any = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise ValueError("Assign BestModelCheckpoint's `filepath` before calling fit().")
+        self.filepath = str(self.filepath)
+        super().on_train_begin(logs)

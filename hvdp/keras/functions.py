@@ -1,0 +1,59 @@
+"""Collectives on numbers, lists, NumPy arrays and the backend's tensors. All ranks call each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvdp.compression import Compression
+from hvdp.core.ops import Average, choose_op
+from hvdp.keras.flavour import backend, is_keras_3, keras
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Any = Compression.none,
+) -> Any:
+    """The ranks' values combined by `op`; by default, averaged."""
+    return backend().collective(
+        "allreduce",
+        value,
+        name=name,
+        op=choose_op(average, op),
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        compression=compression,
+    )
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """The ranks' values joined along the first dimension."""
+    return backend().collective("allgather", value, name=name)
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """The root's value."""
+    return backend().collective("broadcast", value, root_rank=root_rank, name=name)
+
+
+def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+    """This rank's rows of the reduced value."""
+    return backend().collective("reducescatter", value, name=name, op=op)
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Broadcast the global variables of the v1 graph, in the session of tf-keras."""
+    if is_keras_3(keras):
+        raise RuntimeError(
+            "Keras 3 has no global variables. Use callbacks.BroadcastGlobalVariablesCallback."
+        )
+    from tf_keras.src.backend import get_session
+
+    from hvdp.tensorflow import functions
+
+    operation = functions.broadcast_global_variables(root_rank)
+    get_session().run(operation)

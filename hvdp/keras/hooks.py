@@ -1,0 +1,84 @@
+"""Makes a Keras optimizer reduce, by giving the instance methods of its own.
+
+Its class stays as it is, so a saved model opens in plain Keras. The reduction comes first in the
+outermost optimizer: before clipping, and before a `LossScaleOptimizer` looks for overflow, which
+every rank must see alike. `compile()` may add one of those at any time, so that class is extended
+to look for a distributed optimizer inside.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hvdp.core.pipeline import Distribution
+
+Hook = Callable[..., Any]
+"""Takes the settings, the optimizer, its original method, and that method's arguments."""
+
+
+def innermost(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def distribution_of(optimizer: Any) -> Distribution | None:
+    how = vars(innermost(optimizer)).get("distribution")
+    return how if isinstance(how, Distribution) else None
+
+
+@contextmanager
+def applying(how: Distribution) -> Iterator[None]:
+    how.applying = True
+    try:
+        yield
+    finally:
+        how.applying = False
+
+
+def _hooked(original: Any, hook: Hook, uncompiled: Any) -> Any:
+    @functools.wraps(original)
+    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        how = distribution_of(optimizer)
+        if how is None or how.applying:
+            return original(optimizer, *args, **kwargs)
+        bound = functools.partial(original, optimizer)
+        return guarded(how, optimizer, bound, *args, **kwargs)
+
+    guarded = uncompiled(hook)
+    return method
+
+
+def hook_instance(optimizer: Any, hooks: dict[str, Hook], uncompiled: Any) -> None:
+    for name, hook in hooks.items():
+        if hasattr(type(optimizer), name):
+            method = _hooked(getattr(type(optimizer), name), hook, uncompiled)
+            vars(optimizer)[name] = method.__get__(optimizer)
+
+
+def hook_class(kind: type, hooks: dict[str, Hook], uncompiled: Any) -> None:
+    if "_hvdp_hooked" not in vars(kind):
+        for name, hook in hooks.items():
+            setattr(kind, name, _hooked(getattr(kind, name), hook, uncompiled))
+        kind._hvdp_hooked = True  # type: ignore[attr-defined]
+
+
+class _Variables(list[Any]):
+    """Scripts for older versions of Keras call `optimizer.variables()`."""
+
+    def __call__(self) -> _Variables:
+        return self
+
+
+@functools.cache
+def make_variables_callable(kind: Any) -> None:
+    original = kind.variables
+
+    def variables(optimizer: Any) -> Any:
+        found = original.__get__(optimizer)
+        if distribution_of(optimizer) is None:
+            return found
+        return _Variables(found() if callable(found) else found)
+
+    kind.variables = property(variables, doc=original.__doc__)

@@ -1,0 +1,134 @@
+"""`DistributedOptimizer` and `load_model`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from hvdp.compression import Compression
+from hvdp.core.arguments import choose_groups
+from hvdp.core.ops import Average
+from hvdp.core.pipeline import Distribution, weights_of
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.keras import hooks
+from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
+
+
+def _package(optimizer: Any) -> Any:
+    package = package_of(optimizer)
+    if package is None or not hasattr(optimizer, "apply_gradients"):
+        raise ValueError(
+            f"Expected an optimizer such as keras.optimizers.Adam(), but got {optimizer!r}."
+        )
+    return package
+
+
+def distribute(optimizer: Any, how: Distribution) -> Any:
+    """Make `optimizer` reduce as `how` says, in place of any earlier settings."""
+    package, inner = _package(optimizer), hooks.innermost(optimizer)
+    module = "hvdp.keras.apply" if is_keras_3(package) else "hvdp.keras.apply_legacy"
+    importlib.import_module(module).install(inner, how)
+
+    def register_local_var(var: Any) -> None:
+        """Leave this variable's gradient unreduced."""
+        how.local.add(backend(package).tag_of(var))
+
+    for each in (inner, optimizer):
+        vars(each).update(distribution=how, register_local_var=register_local_var)
+    return optimizer
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    num_groups: int = 0,
+    groups: Any = None,
+    *,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Make `optimizer` reduce the gradients that it is given, and return it.
+
+    It keeps its class and its state. All members of the process set must apply equally often.
+    """
+    framework = backend(_package(optimizer))
+    chosen: Any = choose_groups(num_groups, groups, framework.is_variable)
+    if isinstance(chosen, list):
+        chosen = [list(map(framework.tag_of, group)) for group in chosen]
+    how = Distribution(
+        "optimizer",
+        partial(framework.reducer_for, compression),
+        op=op,
+        predivide=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+        groups=chosen,
+        process_set=process_set,
+        scale_local=scale_local_gradients,
+        passes=backward_passes_per_step,
+        average_passes=average_aggregated_gradients,
+    )
+    return distribute(optimizer, how)
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """`DistributedOptimizer`, except that the gradients of `local_layers` stay local."""
+    local = weights_of(local_layers)
+    DistributedOptimizer(
+        optimizer,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
+        groups=groups,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    for variable in local:
+        optimizer.register_local_var(variable)
+    return optimizer
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: dict[str, Any] | None = None,
+    compression: Any = Compression.none,
+    legacy_opts: bool = False,
+) -> Any:
+    """Load a model whose optimizer has its saved state and reduces again."""
+    classes = list(custom_optimizers or ())
+    if legacy_opts and not is_keras_3(keras):
+        base, known = keras.optimizers.legacy.Optimizer, vars(keras.optimizers.legacy).values()
+        classes[:0] = [each for each in known if isinstance(each, type) and issubclass(each, base)]
+    objects = {each.__name__: each for each in classes} | (custom_objects or {})
+    model = keras.models.load_model(filepath, custom_objects=objects)
+    if getattr(model, "optimizer", None) is not None:
+        DistributedOptimizer(model.optimizer, compression=compression)
+    return model

@@ -1,0 +1,299 @@
+"""The collectives. They work eagerly, in `tf.function` and in `tf.compat.v1` graphs.
+
+Every member of the process set makes each call, and later runs its backward pass, which is a
+collective too. The `device` arguments are accepted and have no effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdp.compression import Compression
+from hvdp.core import calls, runtime
+from hvdp.core.ops import Average, Sum, choose_op
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.tensorflow import operations
+from hvdp.tensorflow.bridge import Notes, blocking_call, quick_call, unconverted
+from hvdp.tensorflow.operations import Call, Tensors, dense
+from hvdp.tensorflow.variables import native
+
+
+def _compressed(tensors: Tensors, compression: Any, run: Callable[[Tensors], Tensors]) -> list[Any]:
+    pairs = [compression.compress(dense(tensor)) for tensor in tensors]
+    results = run([tensor for tensor, _ in pairs])
+    return [compression.decompress(out, ctx) for out, (_, ctx) in zip(results, pairs, strict=True)]
+
+
+def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> list[Any]:
+    parts = [dense(part) for each in slices for part in (each.values, each.indices)]
+    *parts, ranks = operations.allgather(call, [*parts, tf.ones([1], tf.int8)])
+    results = []
+    for each, values, indices in zip(slices, parts[::2], parts[1::2], strict=True):
+        if op == Average:
+            size = tf.cast(tf.size(ranks), values.dtype)
+            values = tf.truncatediv(values, size) if size.dtype.is_integer else values / size
+        results.append(tf.IndexedSlices(values, indices, each.dense_shape))
+    return results
+
+
+def reduce_any(
+    call: Call, tensors: Sequence[Any], compression: Any, op: int, pre: float, post: float
+) -> list[Any]:
+    """Dense tensors and `IndexedSlices`, in any mixture."""
+    is_sparse = [isinstance(tensor, tf.IndexedSlices) for tensor in tensors]
+    slices = [tensor for tensor, sparse in zip(tensors, is_sparse, strict=True) if sparse]
+    others = [tensor for tensor, sparse in zip(tensors, is_sparse, strict=True) if not sparse]
+    if slices:
+        if op not in (Average, Sum) or (pre, post) != (1.0, 1.0):
+            raise NotImplementedError(
+                "IndexedSlices take only op=Average or op=Sum, without scale factors. "
+                "Make them dense first, with tf.convert_to_tensor or sparse_as_dense=True."
+            )
+        slices = _gather_slices(call._replace(kind=call.kind + ".sparse"), slices, op)
+    if others:
+        others = _compressed(
+            others, compression, lambda each: operations.allreduce(call, each, op, pre, post)
+        )
+    return [(slices if sparse else others).pop(0) for sparse in is_sparse]
+
+
+@unconverted
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """The members' tensors combined by `op`; by default, averaged. Slices are gathered."""
+    call = Call.named("allreduce", name, tensor, ignore_name_scope, process_set)
+    op = choose_op(average, op)
+    return reduce_any(call, [tensor], compression, op, prescale_factor, postscale_factor)[0]
+
+
+@unconverted
+def _allreduce(
+    tensor: Any,
+    name: str | None = None,
+    op: int = Sum,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> tf.Tensor:
+    """The dense `allreduce` that libraries import from `mpi_ops`. It sums by default."""
+    call = Call.named("allreduce", name, tensor, ignore_name_scope, process_set)
+    return operations.allreduce(call, [dense(tensor)], op, prescale_factor, postscale_factor)[0]
+
+
+@unconverted
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> Any:
+    """`allreduce` of several tensors in one message."""
+    op = choose_op(average, op)
+    if not tensors:
+        return tensors
+    call = Call.named("grouped_allreduce", name, tensors[0], ignore_name_scope, process_set)
+    return reduce_any(call, tensors, compression, op, prescale_factor, postscale_factor)
+
+
+@unconverted
+def allgather(
+    tensor: Any,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> tf.Tensor:
+    """The members' tensors joined along the first dimension, in which they may differ."""
+    call = Call.named("allgather", name, tensor, ignore_name_scope, process_set)
+    return operations.allgather(call, [dense(tensor)])[0]
+
+
+@unconverted
+def grouped_allgather(
+    tensors: Sequence[Any],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[tf.Tensor]:
+    """`allgather` of several tensors in one message."""
+    if not tensors:
+        return []
+    call = Call.named("grouped_allgather", name, tensors[0], ignore_name_scope, process_set)
+    return list(operations.allgather(call, list(map(dense, tensors))))
+
+
+@unconverted
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> tf.Tensor:
+    """The root's tensor. `root_rank` is a global rank."""
+    call = Call.named("broadcast", name, tensor, ignore_name_scope, process_set)
+    return operations.broadcast(call, [dense(tensor)], root_rank)[0]
+
+
+@unconverted
+def broadcast_(
+    variables: Sequence[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[tf.Tensor]:
+    """Overwrite each variable with the root's, and return the new values."""
+    variables = list(map(native, variables))
+    if len({hasattr(variable, "handle") for variable in variables}) > 1:
+        raise ValueError(
+            "broadcast_ got both resource and reference variables. Use broadcast_variables."
+        )
+    return assign_from_root(variables, root_rank, name, process_set)
+
+
+def assign_from_root(
+    variables: Sequence[tf.Variable], root_rank: int, name: str | None, process_set: ProcessSet
+) -> list[tf.Tensor]:
+    if not variables:
+        return []
+    call = Call.named("broadcast_", name, None, False, process_set)
+    values = [tf.stop_gradient(dense(variable)) for variable in variables]
+    values = list(operations.broadcast(call, values, root_rank))
+    done = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
+    with tf.control_dependencies(done):
+        return [tf.identity(value) for value in values]
+
+
+@unconverted
+def alltoall(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Send `splits[r]` rows to member r. With `splits`, also returns the splits received."""
+    call = Call.named("alltoall", name, tensor, ignore_name_scope, process_set)
+    if splits is None:
+        return operations.alltoall(call, dense(tensor), None)[0]
+    if tf.is_tensor(splits) and splits.dtype.base_dtype != tf.int32:
+        raise TypeError(f"`splits` must be int32, not {splits.dtype.name}. Use tf.cast.")
+    return tuple(operations.alltoall(call, dense(tensor), tf.convert_to_tensor(splits, tf.int32)))
+
+
+def _scatter(call: Call, tensors: Sequence[Any], compression: Any, *how: Any) -> list[tf.Tensor]:
+    return _compressed(tensors, compression, lambda t: operations.reducescatter(call, t, *how))
+
+
+@unconverted
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> tf.Tensor:
+    """This member's rows of the reduced tensor. Earlier members get any rows left over."""
+    call = Call.named("reducescatter", name, tensor, ignore_name_scope, process_set)
+    return _scatter(call, [tensor], compression, op, prescale_factor, postscale_factor)[0]
+
+
+@unconverted
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[tf.Tensor]:
+    """`reducescatter` of several tensors in one message."""
+    if not tensors:
+        return []
+    call = Call.named("grouped_reducescatter", None, tensors[0], False, process_set)
+    return _scatter(call, tensors, compression, op, prescale_factor, postscale_factor)
+
+
+@unconverted
+def join() -> tf.Tensor:
+    """Serve the others' reductions until all ranks have called this. Returns the last to call."""
+    earlier = [] if tf.executing_eagerly() else Notes.of(tf.compat.v1.get_default_graph()).unordered
+    with tf.control_dependencies(earlier):
+        (last,) = blocking_call(lambda: [np.int32(calls.join())], [], [tf.int32], ordered=True)
+    last.set_shape([])
+    return last
+
+
+def _set_size(set_id: int) -> int:
+    sets = runtime.engine().sets
+    if set_id not in sets:
+        raise ValueError(f"No process set has the id {set_id}; the ids are {sorted(sets)}.")
+    return len(sets[set_id])
+
+
+def _included(set_id: int) -> int:
+    if not runtime.is_initialized():
+        return -1
+    sets = runtime.engine().sets
+    return int(runtime.rank() in sets[set_id]) if set_id in sets else -3
+
+
+def _at_run_time(function: Callable[[], int], name: str | None) -> tf.Tensor:
+    return tf.identity(quick_call(function, []), name=name)
+
+
+@unconverted
+def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    """The size of a process set when the op runs, rather than when it is traced."""
+    return _at_run_time(lambda: _set_size(process_set_id), name)
+
+
+@unconverted
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    """1 on a member and 0 elsewhere; -1 before `init()`, and -3 for an unknown set."""
+    return _at_run_time(lambda: _included(process_set_id), name)
+
+
+@unconverted
+def rank_op(name: str | None = None) -> tf.Tensor:
+    """`rank()` when the op runs."""
+    return _at_run_time(runtime.rank, name)
+
+
+@unconverted
+def local_size_op(name: str | None = None) -> tf.Tensor:
+    """`local_size()` when the op runs."""
+    return _at_run_time(runtime.local_size, name)
+
+
+@unconverted
+def local_rank_op(name: str | None = None) -> tf.Tensor:
+    """`local_rank()` when the op runs."""
+    return _at_run_time(runtime.local_rank, name)

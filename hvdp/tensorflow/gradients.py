@@ -1,0 +1,209 @@
+"""Takes gradients through a pipeline of the core.
+
+In a graph a round is three kinds of op. One opens it; one for each bucket starts it as soon as
+its gradients exist, which overlaps the backward pass; one waits for them all.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdp.core.arguments import choose_groups
+from hvdp.core.arrays import Array
+from hvdp.core.buckets import Slot
+from hvdp.core.gradients import Sparse
+from hvdp.core.pipeline import Distribution, Gradient, Pipeline, slot_name
+from hvdp.errors import MismatchError
+from hvdp.tensorflow import bridge
+from hvdp.tensorflow.variables import is_variable, native, tag_of
+
+_uses = itertools.count(1)
+
+
+def distribution(
+    label: str, compression: Any, num_groups: int, groups: Any, **settings: Any
+) -> Distribution:
+    chosen: Any = choose_groups(num_groups, groups, is_variable)
+    if isinstance(chosen, list):
+        chosen = [list(map(tag_of, group)) for group in chosen]
+    return Distribution(label, partial(bridge.reducer_for, compression), groups=chosen, **settings)
+
+
+def _slot(position: int, gradient: Any, variable: Any, generic: bool) -> Slot:
+    variable = native(variable)
+    if not variable.shape.is_fully_defined():
+        raise ValueError(
+            f"The shape of {variable.name} is not fixed, so its gradient cannot be fused. "
+            "Reduce it with hvd.allreduce."
+        )
+    dtype = (variable if gradient is None else gradient).dtype.base_dtype.name
+    name = f"grad_{position}" if generic else slot_name(position, variable.name)
+    return Slot(dtype, tuple(variable.shape.as_list()), name)
+
+
+def _prepared(how: Distribution, gradient: Any, make_dense: bool) -> Any:
+    if gradient is None:
+        return None
+    if not isinstance(gradient, tf.IndexedSlices) or how.sparse_as_dense or make_dense:
+        return tf.convert_to_tensor(gradient)
+    if how.passes > 1:
+        raise ValueError(
+            "IndexedSlices cannot add up over backward_passes_per_step. Pass sparse_as_dense=True."
+        )
+    return gradient
+
+
+def _tensors(gradients: Sequence[Any]) -> list[tf.Tensor]:
+    tensors = []
+    for gradient in gradients:
+        if isinstance(gradient, tf.IndexedSlices):
+            tensors += [tf.cast(gradient.indices, tf.int64), gradient.values]
+        elif gradient is not None:
+            tensors.append(gradient)
+    return tensors
+
+
+def _widths(gradients: Sequence[Any]) -> list[int]:
+    """How many tensors each gradient is made of. Callbacks keep these, and so no graph."""
+    return [0 if g is None else 2 if isinstance(g, tf.IndexedSlices) else 1 for g in gradients]
+
+
+def _from_arrays(widths: Sequence[int], arrays: Sequence[Array]) -> Iterator[Gradient]:
+    rest = iter(arrays)
+    for width in widths:
+        if width == 2:
+            yield Sparse(next(rest).reshape(-1, 1), next(rest))
+        else:
+            yield next(rest) if width else None
+
+
+def _slices(indices: tf.Tensor, values: tf.Tensor, slot: Slot, sent: Any) -> tf.IndexedSlices:
+    indices.set_shape([None])
+    values.set_shape([None, *slot.shape[1:]])
+    if sent is None:
+        return tf.IndexedSlices(values, indices, tf.constant(slot.shape, tf.int64))
+    return tf.IndexedSlices(values, tf.cast(indices, sent.indices.dtype), sent.dense_shape)
+
+
+def _opener(pipeline: Pipeline, final: bool, names: Sequence[str]) -> Any:
+    def begin(*values: Array) -> int:
+        pipeline.begin(final, **{n: v.item() for n, v in zip(names, values, strict=True)})
+        return 0
+
+    return begin
+
+
+def _starter(pipeline: Pipeline, number: int, widths: Sequence[int]) -> Any:
+    def start(_: Array, *arrays: Array) -> int:
+        pipeline.round.start(number, list(_from_arrays(widths, arrays)))
+        return 0
+
+    return start
+
+
+def _finisher(pipeline: Pipeline, widths: Sequence[int]) -> Any:
+    def finish(_: Array) -> list[Any]:
+        results, due = pipeline.finish()
+        arrays: list[Any] = [np.bool_(due)]
+        for slot, width, result in zip(pipeline.slots, widths, results, strict=True):
+            if isinstance(result, Sparse) and width:
+                arrays += [result.indices.ravel(), result.values]
+            elif width == 2:
+                arrays += [np.arange(slot.shape[0], dtype=np.int64), result]  # dense elsewhere
+            elif width:
+                arrays.append(result)
+            elif result is not None:
+                raise MismatchError(
+                    f"The gradient of variable {slot.name!r} is None in this rank's graph but not "
+                    "on every rank. Pass unconnected_gradients='zero' to tape.gradient."
+                )
+        return arrays
+
+    return finish
+
+
+def _in_graph(
+    pipeline: Pipeline, gradients: Sequence[Any], final: bool, settings: dict[str, Any]
+) -> tuple[list[Any], Any]:
+    widths = _widths(gradients)
+    # Only tf.function would otherwise open this round after a tape's round has ended.
+    notes = bridge.Notes.of(tf.compat.v1.get_default_graph())
+    after_tape = final and notes.has_tape and not tf.inside_function()
+    notes.has_tape |= not final
+    with tf.control_dependencies(_tensors(gradients) if after_tape else []):
+        opened = bridge.quick_call(_opener(pipeline, final, list(settings)), [*settings.values()])
+    started = []
+    for number, part in enumerate(pipeline.parts):
+        start = _starter(pipeline, number, [widths[at] for at in part])
+        inputs = [opened, *_tensors([gradients[at] for at in part])]
+        started.append(bridge.quick_call(start, inputs, stateful=False))
+    dtypes = [tf.bool, *(tensor.dtype.base_dtype for tensor in _tensors(gradients))]
+    finish = _finisher(pipeline, widths)
+    outs = iter(bridge.blocking_call(finish, [tf.stack(started)], dtypes, ordered=True))
+    due, results = next(outs), []
+    due.set_shape([])
+    for slot, width, sent in zip(pipeline.slots, widths, gradients, strict=True):
+        if width == 2:
+            results.append(_slices(next(outs), next(outs), slot, sent))
+        else:
+            results.append(next(outs) if width else None)
+            if width:
+                results[-1].set_shape(slot.shape)
+    return results, due
+
+
+def _eagerly(
+    pipeline: Pipeline, gradients: Sequence[Any], final: bool, settings: dict[str, Any]
+) -> tuple[list[Any], bool]:
+    arrays = list(map(bridge.to_array, _tensors(gradients)))
+    given = list(_from_arrays(_widths(gradients), arrays))
+    values = {name: bridge.to_array(value).item() for name, value in settings.items()}
+    reduced, due = bridge.translated(partial(pipeline.run, given, final, **values))
+    results = []
+    for slot, sent, before, after in zip(pipeline.slots, gradients, given, reduced, strict=True):
+        if after is None or after is before:
+            results.append(sent)
+        elif isinstance(after, Sparse):
+            indices, rows = bridge.to_tensor(after.indices.ravel()), bridge.to_tensor(after.values)
+            results.append(_slices(indices, rows, slot, sent))
+        else:
+            results.append(bridge.to_tensor(after))
+    return results, due
+
+
+def mark_reduced(how: Distribution, gradients: Sequence[Any]) -> None:
+    """Spare an optimizer the check, if it is handed these very tensors."""
+    for gradient in gradients:
+        if gradient is not None:
+            gradient._hvdp_reduced = how.process_set
+
+
+def reduce_gradients(
+    how: Distribution,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    final: bool = True,
+    generic_names: bool = False,
+    **settings: Any,
+) -> tuple[list[Any], Any]:
+    """The reduced gradients, and whether an update is due. `settings` go to `Pipeline.begin`."""
+    adding = how.passes > 1 or "due" in settings
+    given = [gradient for gradient in gradients if gradient is not None]
+    sets = {getattr(gradient, "_hvdp_reduced", None) for gradient in given}
+    if final and not adding and sets == {how.process_set}:
+        return list(gradients), True
+    gradients = [_prepared(how, gradient, "due" in settings) for gradient in gradients]
+    pairs = enumerate(zip(gradients, variables, strict=True))
+    slots = [_slot(position, *pair, generic_names) for position, pair in pairs]
+    # A v1 graph may run two reductions of the same variables side by side.
+    use = 0 if tf.executing_eagerly() or tf.inside_function() else next(_uses)
+    pipeline = how.pipeline(slots, list(map(tag_of, variables)), use)
+    settings = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
+    run = _eagerly if tf.executing_eagerly() else _in_graph
+    return run(pipeline, gradients, final, settings)

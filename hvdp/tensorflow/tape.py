@@ -1,0 +1,172 @@
+"""Gradient tapes whose gradients are reduced over the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdp.compression import Compression
+from hvdp.core.ops import Adasum, Average, Sum
+from hvdp.core.pipeline import Distribution, weights_of
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.tensorflow import gradients, operations
+from hvdp.tensorflow.bridge import unconverted
+from hvdp.tensorflow.collectives import reduce_any, size_op
+from hvdp.tensorflow.operations import Call
+from hvdp.tensorflow.variables import is_variable, tag_of, unwrapped
+
+__all__ = ["DistributedGradientTape", "PartialDistributedGradientTape"]
+
+
+class _DistributedTape(tf.GradientTape):
+    """Shares its state with the tape that it wraps, so either may be entered or watch."""
+
+    __slots__ = ("_compression", "_op", "_wrapped", "distribution")
+
+    def __init__(self, tape: tf.GradientTape, how: Distribution, op: int, compression: Any):
+        self.__dict__ = vars(tape)
+        self._wrapped, self.distribution = tape, how
+        self._op, self._compression = op, compression
+
+    def register_local_source(self, var: Any) -> None:
+        """Leave this variable's gradient unreduced."""
+        self.distribution.local.add(tag_of(var))
+
+    def _is_local(self, source: Any) -> bool:
+        return is_variable(source) and tag_of(source) in self.distribution.local
+
+    def _fusable(self, source: Any) -> bool:
+        fixed = is_variable(source) and unwrapped(source).shape.is_fully_defined()
+        return fixed and self._op in (Average, Sum)
+
+    @unconverted
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        *,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """The reduced gradients, in the structure of `sources`. All members call."""
+        leaves = tf.nest.flatten(sources)
+        results = self._wrapped.gradient(target, leaves, output_gradients, unconnected_gradients)
+        fused = [at for at, source in enumerate(leaves) if self._fusable(source)]
+        if fused:
+            variables, local = [leaves[at] for at in fused], [results[at] for at in fused]
+            reduced = self._fuse(local, variables, use_generic_names)
+            for at, gradient in zip(fused, reduced, strict=True):
+                results[at] = gradient
+        for at in sorted(set(range(len(leaves))) - set(fused)):
+            if results[at] is not None:
+                results[at] = self._reduce_alone(results[at], leaves[at], at)
+        gradients.mark_reduced(self.distribution, results)
+        return tf.nest.pack_sequence_as(sources, results)
+
+    def _fuse(self, local: Sequence[Any], variables: Sequence[Any], generic: bool) -> list[Any]:
+        how = self.distribution
+        how.pipelines = tag_of(variables[0]).pipelines
+        results, _ = gradients.reduce_gradients(how, local, variables, False, generic)
+        shared = [
+            at
+            for at, (before, after) in enumerate(zip(local, results, strict=True))
+            if isinstance(before, tf.Tensor)
+            and after is not before
+            and not self._is_local(variables[at])
+        ]
+
+        def rule(grads: operations.Tensors, _: list[int]) -> operations.Tensors:
+            if not how.process_set.included():
+                return grads
+            call = Call.named("tape.grad", None, None, False, how.process_set)
+            return operations.allreduce(call, grads, how.op)
+
+        tied = operations.tie([local[at] for at in shared], [results[at] for at in shared], rule)
+        for at, gradient in zip(shared, tied, strict=True):
+            results[at] = gradient
+        return results
+
+    def _reduce_alone(self, gradient: Any, source: Any, position: int) -> Any:
+        how = self.distribution
+        if not how.process_set.included():
+            return gradient
+        if how.sparse_as_dense or self._is_local(source):
+            gradient = tf.convert_to_tensor(gradient)
+        if self._is_local(source):
+            size = size_op(how.process_set.process_set_id or 0) if how.scale_local else 1
+            return gradient / tf.cast(size, gradient.dtype)
+        call = Call.named("tape", f"grad_{position}", None, False, how.process_set)
+        factors = (1 / how.predivide, how.predivide)
+        return reduce_any(call, [gradient], self._compression, self._op, *factors)[0]
+
+    @unconverted
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Sequence[Any],
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """`gradient`, as the (variable, gradient) pairs that stayed local and the others."""
+        leaves = tf.nest.flatten(sources)
+        results = self.gradient(target, leaves, output_gradients, use_generic_names)
+        pairs = list(zip(leaves, results, strict=True))
+        local = [pair for pair in pairs if self._is_local(pair[0])]
+        return local, [pair for pair in pairs if not self._is_local(pair[0])]
+
+
+@unconverted
+def DistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """A view of `gradtape` whose `gradient` reduces. It is cheap to make one for every step."""
+    if not isinstance(gradtape, tf.GradientTape):
+        raise ValueError(f"Expected a tf.GradientTape, but got a {type(gradtape).__name__}.")
+    how = gradients.distribution(
+        "tape",
+        compression,
+        num_groups,
+        groups,
+        op=Sum if op == Adasum else op,  # Adasum goes tensor by tensor, outside the buckets
+        predivide=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+        process_set=process_set,
+        scale_local=scale_local_gradients,
+    )
+    return _DistributedTape(gradtape, how, op, compression)
+
+
+@unconverted
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """`DistributedGradientTape`, except that the gradients of `local_layers` stay local."""
+    how = (compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups)
+    tape = DistributedGradientTape(gradtape, "", "", *how, process_set, scale_local_gradients)
+    for variable in weights_of(local_layers):
+        tape.register_local_source(variable)
+    return tape

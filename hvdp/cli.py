@@ -8,6 +8,10 @@ from hvdp._version import __version__
 # Each module has `main(argv) -> int`, and is imported only when its command is given.
 _COMMANDS = {
     "run": ("hvdp.launch.cli", "start a script on several ranks; the same as horovodrun"),
+    "check": (
+        "hvdp.diagnostics.check",
+        "verify and time the collectives; run it under any launcher",
+    ),
 }
 
 

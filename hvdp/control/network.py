@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import queue
+import resource
 import socket
 import threading
 import time
@@ -22,6 +23,16 @@ def start_thread(target: Callable[..., object], *args: object) -> threading.Thre
     thread = threading.Thread(target=target, args=args, name="hvdp-control", daemon=True)
     thread.start()
     return thread
+
+
+def allow_connections(count: int) -> None:
+    """Raises this process's limit on open files, often 1024, as far as it is allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 2 * _MAX_STRANGERS
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
 
 
 def is_loopback(address: str) -> bool:

@@ -37,6 +37,7 @@ def start_watcher(size: int, *, outside: bool) -> network.Endpoint:
 def main() -> None:
     size, addresses = int(sys.argv[1]), sys.argv[2:]
     parent = os.getppid()
+    network.allow_connections(size)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     coordinator = Coordinator(events.put, outside=bool(addresses))

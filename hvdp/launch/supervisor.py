@@ -45,6 +45,7 @@ class Supervisor:
     """Everything that happens arrives as a message on one queue, for an `_on_<op>` method."""
 
     def __init__(self, plan: LaunchPlan) -> None:
+        network.allow_connections(2 * plan.size + 3 * len(plan.hosts))
         self._plan = plan
         self._hosts = plan.host_of_rank
         self._local = {host.hostname for host in plan.hosts if is_local(host.hostname)}

@@ -110,6 +110,7 @@ def test_a_flag_without_meaning_gets_one_line(capsys):
         ("-np 1 --cache-capacity -1 ls", "-1 is not from 0"),
         ("-np 1 --fusion-threshold-mb nan ls", "nan is not from 0"),
         ("-np 1 --log-level loud ls", "not one of TRACE"),
+        ("-np 2 --min-np 1 ls", "elastic training"),
         ("-np 1 -p 70000 ls", "1 to 65535"),
         ("-np 1 -i missing ls", "does not exist"),
         ('-np 1 --mpi-args="\'" ls', "no closing quotation"),

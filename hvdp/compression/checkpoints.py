@@ -1,4 +1,4 @@
-"""Brings all ranks' residuals into one checkpoint."""
+"""Brings all ranks' residuals into one checkpoint, and back."""
 
 from __future__ import annotations
 
@@ -7,11 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.compression.feedback import CodecReducer
-from hvdp.core import calls
+from hvdp.compression.codec import Codec
+from hvdp.compression.feedback import CodecReducer, Users, check_version
+from hvdp.compression.memory import VERSION
+from hvdp.core import calls, runtime
 from hvdp.core.collectives import Alltoall, root_index
 from hvdp.core.gradients import GradientExchange
+from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.transport.base import split
+
+__all__ = ["compression_state", "load_compression_state"]
+
+
+def _gather(value: Any, to: int | None, process_set: ProcessSet) -> list[Any]:
+    """Every member's value on rank `to`, or on all; elsewhere nothing."""
+    if to is None:
+        return calls.allgather_object(value, "compression_state", process_set)
+    lane = runtime.lane(process_set)
+    root = root_index(lane, to)
+    data = np.frombuffer(pickle.dumps(value, 5), np.uint8)
+    splits = [len(data) * (rank == root) for rank in range(lane.size)]
+    joined, lengths = calls.run(lane, Alltoall(lane, data, splits), "compression_state", None)
+    return [pickle.loads(part.data) for part in split(joined, lengths.tolist()) if len(part)]
 
 
 def consolidate(exchange: GradientExchange, to: int | None = 0) -> None:
@@ -20,20 +37,51 @@ def consolidate(exchange: GradientExchange, to: int | None = 0) -> None:
     With `to=None` every rank's has.
     """
     reducer = exchange.reducer
-    if not isinstance(reducer, CodecReducer) or (lane := exchange.bind()) is None:
-        return
-    mine = reducer.memory.save(alone=True)
-    saved: list[Any]
-    if to is None:
-        saved = calls.allgather_object(mine, exchange.name, exchange.process_set)
-    else:
-        root = root_index(lane, to)
-        data = np.frombuffer(pickle.dumps(mine, 5), np.uint8)
-        splits = [len(data) * (rank == root) for rank in range(lane.size)]
-        joined, lengths = calls.run(
-            lane, Alltoall(lane, data, splits), "consolidate", exchange.name
+    if isinstance(reducer, CodecReducer) and exchange.bind() is not None:
+        saved = _gather(reducer.memory.save(alone=True), to, exchange.process_set)
+        reducer.memory.hold_all(saved)
+
+
+def _users(compression: Any) -> Users:
+    if isinstance(compression, Codec):
+        return Users.of(compression)
+    is_class = isinstance(compression, type) and issubclass(compression, Codec)
+    if is_class or not (compression is None or hasattr(compression, "decompress")):
+        raise ValueError(
+            "Pass the very object that was given as `compression=`, such as the result of "
+            f"Compression.topk(), not {compression!r}."
         )
-        if lane.rank != root:
-            return
-        saved = [pickle.loads(part.data) for part in split(joined, lengths.tolist())]
-    reducer.memory.hold_all(saved)
+    return Users()  # it keeps no state
+
+
+def compression_state(
+    compression: Any, to: int | None = 0, process_set: ProcessSet = global_process_set
+) -> dict[str, Any] | None:
+    """All ranks' state in the optimizers and tapes that use `compression`. All members call.
+
+    Rank `to` (None: every rank) gets NumPy arrays and plain values, and the others None.
+    """
+    users = _users(compression)
+    ranks = _gather([reducer.state_dict() for reducer in users.live()], to, process_set)
+    if not ranks:
+        return None
+    states = [
+        {**each[0], "ranks": {rank: part for one in each for rank, part in one["ranks"].items()}}
+        for each in zip(*ranks, strict=False)
+    ]
+    return {"version": VERSION, "users": states + users.pending}
+
+
+def load_compression_state(compression: Any, state: dict[str, Any]) -> None:
+    """Restore `compression_state`, on one rank or on all, before or after wrapping.
+
+    The number of ranks may have changed. Optimizers and tapes are told apart by the order in which
+    they first reduce.
+    """
+    users = _users(compression)
+    if not (isinstance(state, dict) and "users" in state):
+        raise ValueError(f"Expected a result of compression_state, not a {type(state).__name__}.")
+    check_version(state)
+    users.pending = list(state["users"])
+    for reducer in users.live():
+        reducer.load_state_dict(users.pending.pop(0) if users.pending else {})

@@ -40,7 +40,7 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 class Codec:
-    """Subclass this and write `exchange`. An instance holds settings only, and can be shared.
+    """Subclass this and write `exchange`. Keep only settings on it, since optimizers share it.
 
     Error feedback, overflow steps, loss scales and checkpoints are handled around it.
     """

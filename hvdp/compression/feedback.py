@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import pickle
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,40 @@ from hvdp.transport.reduction import Reduction
 _REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
+def check_version(state: dict[str, Any]) -> None:
+    if state.get("version") != VERSION:
+        raise ValueError(
+            f"The saved compression state has format {state.get('version')!r}, but this hvdp "
+            f"reads format {VERSION}. Upgrade hvdp, or load the checkpoint without that state."
+        )
+
+
+class Users:
+    """The reducers that have used a codec, in order, and saved states for those still to come.
+
+    Tapes and optax transformations have no state of their own through which to reach them.
+    """
+
+    def __init__(self) -> None:
+        self.pending: list[dict[str, Any]] = []
+        self._reducers: list[weakref.ref[CodecReducer]] = []
+
+    @staticmethod
+    def of(codec: Codec) -> Users:
+        return vars(codec).setdefault("_users", Users())  # type: ignore[no-any-return]
+
+    def add(self, reducer: CodecReducer) -> None:
+        self._reducers = [*map(weakref.ref, self.live()), weakref.ref(reducer)]
+        if self.pending:
+            reducer.load_state_dict(self.pending.pop(0))
+
+    def live(self) -> list[CodecReducer]:
+        return [reducer for reference in self._reducers if (reducer := reference()) is not None]
+
+    def __reduce__(self) -> Any:
+        return Users, ()  # a copy of a codec has its settings only
+
+
 class CodecReducer(Reducer):
     """Adds what the codec left unsent to the next step's gradient."""
 
@@ -35,7 +70,7 @@ class CodecReducer(Reducer):
         self.memory = Memory()
         self._accepted: dict[Slot, bool] = {}
         self._notes: Sequence[Any] = ()
-        self._joined = False
+        self._joined = self._used = False
 
     def runs_on(self, device: Any) -> bool:
         return self.codec.on_device and device.xp is not None
@@ -52,6 +87,9 @@ class CodecReducer(Reducer):
         return super().bytes_sent(slot, ranks)
 
     def note(self) -> Any:
+        if not self._used:
+            self._used = True
+            Users.of(self.codec).add(self)
         return self.memory.steps, self.memory.size, self.loss_scale()
 
     def agree(self, notes: Sequence[Any], joined: bool) -> None:
@@ -163,11 +201,8 @@ class CodecReducer(Reducer):
         return {"compression": self.description, **self.memory.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state and state.get("version") != VERSION:
-            raise ValueError(
-                f"The saved compression state has format {state.get('version')!r}, but this hvdp "
-                f"reads format {VERSION}. Upgrade hvdp, or load the checkpoint without that state."
-            )
+        if state:
+            check_version(state)
         if state and state["compression"] != self.description:
             notice(
                 f"The checkpoint was trained with {state['compression']}, not {self.description}, "

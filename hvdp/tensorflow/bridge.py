@@ -91,7 +91,9 @@ class Notes:
 
     @staticmethod
     def of(graph: tf.Graph) -> Notes:
-        return vars(graph).setdefault("_hvdp_notes", Notes())  # type: ignore[no-any-return]
+        if not hasattr(graph, "_hvdp_notes"):
+            graph._hvdp_notes = Notes()
+        return graph._hvdp_notes  # type: ignore[no-any-return]
 
 
 def graphs() -> list[tf.Graph]:

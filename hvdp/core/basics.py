@@ -27,6 +27,8 @@ from hvdp.core.runtime import (
     remove_process_set,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from hvdp.errors import HorovodInternalError
 
@@ -62,4 +64,6 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]

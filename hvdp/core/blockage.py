@@ -46,11 +46,13 @@ class Blockage:
     def wait(self, request: Request, soft: Sequence[Request] = ()) -> None:
         thread = threading.get_ident()
         self._count += 1
-        self.waits[thread] = Wait(request, soft, self._count, monotonic())
+        wait = self.waits[thread] = Wait(request, soft, self._count, monotonic())
         try:
             request.lane.wait(request)
         finally:
             self.waits.pop(thread, None)
+        if self._engine.tracer and thread == self.trainer:
+            self._engine.tracer.waited(request, monotonic() - wait.since)
 
     def status(self) -> Status:
         wait = self.waits.get(self.trainer)

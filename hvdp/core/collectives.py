@@ -160,6 +160,9 @@ class Allgather(Request):
     def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
         _require_rows(self, self._arrays)
         self.rows = list(zip(*notes, strict=True))
+        if self.lane.engine.tracer:
+            pairs = zip(self._arrays, self.rows, strict=True)
+            self.nbytes = sum(sum(rows) * _row_size(a) * a.dtype.itemsize for a, rows in pairs)
         return [
             gather_rows(transport, array, rows)
             for array, rows in zip(self._arrays, self.rows, strict=True)

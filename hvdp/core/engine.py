@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import threading
 import traceback
@@ -16,7 +17,8 @@ from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
 from hvdp.core.request import Request
 from hvdp.core.settings import Settings, has_spare_core
-from hvdp.errors import PeerError
+from hvdp.core.tracer import Tracer
+from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import log
 from hvdp.transport.connect import connect
 from hvdp.transport.store import Membership
@@ -43,6 +45,7 @@ class Engine:
         self.job = job
         self.settings = settings or Settings()
         self.blockage = Blockage(self)
+        self.tracer: Tracer | None = None
         self.lanes: dict[int, Lane] = {}
         """By process set, for the sets that this rank is in."""
         self.sets: dict[int, list[int]] = {}
@@ -66,6 +69,9 @@ class Engine:
             self._open_set(0, list(range(job.size)))
             for variable, value in self.settings.shared().items():
                 self.require_equal(variable, value)
+            if self.settings.timeline:
+                self.tracer = Tracer(self)
+                self.tracer.open()
         except BaseException:
             self.close()
             raise
@@ -93,9 +99,16 @@ class Engine:
 
     def join(self) -> int:
         """Serve the others' reductions until all ranks have called this. Returns the last."""
+        if self._join_refusal():
+            gc.collect()  # an optimizer that was dropped has no say
+            if refusal := self._join_refusal():
+                raise HorovodInternalError(refusal)
         request = Join(self._all_joined)
         self.lanes[0].submit(request, "join", wake=False)
         return int(self.wait(request))
+
+    def _join_refusal(self) -> str:
+        return max((exchange.refuses_join for exchange in self.exchanges.values()), default="")
 
     def _all_joined(self) -> None:
         # The ranks have made different numbers of calls, so everything that counts starts anew.
@@ -183,6 +196,8 @@ class Engine:
         """Leave the job without waiting for the other ranks."""
         for lane in list(self.lanes.values()):
             lane.close("hvdp was shut down on this rank.")
+        if self.tracer:
+            self.tracer.flush()
         self._say_goodbye(
             f"Rank {self.job.rank} has exited or called shutdown(). If it ran out of data "
             "before the others, call hvd.join() on every rank after the last batch."

@@ -117,6 +117,8 @@ class Bucket(Request):
         if wanted != -1 or gathered:
             positions = [at for at in positions if wanted >> at & 1 and at not in gathered]
         exchange.reducer.agree([note[4] for note in present], notes[transport.rank] is None)
+        if wanted != -1 and self.lane.engine.tracer:
+            self.nbytes = sum(self.slots[at].nbytes for at in positions)
         how = exchange.reduction(transport.size)
         uniform = all(note and note[1] == wanted and not note[2] for note in notes)
         results = self.results(positions, self.reduce(transport, positions, how, uniform))
@@ -234,6 +236,8 @@ class GradientExchange:
         self.reducer = reducer or Reducer()
         self.sparse_as_dense = bool(sparse_as_dense)
         self.steps = 0
+        self.refuses_join = ""
+        """Why `join()` must not be called while this exists, if so."""
         self.slots: Sequence[Slot] = ()
         self.buckets: list[list[int]] = []
         """Indices into `slots`. The list is replaced whenever the layout changes."""
@@ -247,7 +251,7 @@ class GradientExchange:
         self.name = ""
         self._order: Sequence[int] = ()
         self._groups: Groups = None
-        self._bucket_bytes = 0
+        self.bucket_bytes = 0
         self._engine: weakref.ref[Engine] | None = None
         self._joins = 0
 
@@ -270,9 +274,15 @@ class GradientExchange:
             self.learned = merged | self.learned
             self._plan()
 
+    def resize_buckets(self, bucket_bytes: int) -> None:
+        """All ranks pass the same, between the same two rounds."""
+        if bucket_bytes != self.bucket_bytes:
+            self.bucket_bytes = bucket_bytes
+            self._plan()
+
     def _plan(self) -> None:
         order = self.learned or self._order
-        self.buckets = plan_buckets(self.slots, order, self._bucket_bytes, self._groups)
+        self.buckets = plan_buckets(self.slots, order, self.bucket_bytes, self._groups)
         self.bucket_slots = [[self.slots[index] for index in bucket] for bucket in self.buckets]
         self.on_gpu = [any(slot.device == GPU for slot in slots) for slots in self.bucket_slots]
         how = (ops.OP_NAMES[self.op], self.predivide, self.reducer.description)
@@ -286,11 +296,11 @@ class GradientExchange:
         engine = engine or runtime.engine()
         if self._engine is None or self._engine() is not engine:
             self._engine, self._joins = weakref.ref(engine), -1
-            self._bucket_bytes = engine.settings.bucket_bytes
             self._claim_name(engine)
         if self._joins != engine.uneven_joins:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
             self._joins, self.steps, self.learned = engine.uneven_joins, 0, {}
+            self.bucket_bytes = engine.settings.bucket_bytes
             self.reducer.discard()
             self._plan()
         set_id = self.process_set.process_set_id
@@ -320,3 +330,6 @@ class GradientExchange:
     def commit(self) -> None:
         self.steps += 1
         self.reducer.commit()
+        engine = self._engine and self._engine()
+        if engine and engine.tracer:
+            engine.tracer.stepped(self.name)

@@ -16,6 +16,7 @@ import numpy as np
 
 from hvdp.core.negotiation import JOIN, Negotiator, Verdict
 from hvdp.core.request import KINDS, Key, Request, label
+from hvdp.core.tracer import clock
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, Transport
 
@@ -51,6 +52,7 @@ class Lane:
         self._changed = threading.Condition(self._lock)
         self._wake = threading.Condition(self._lock)
         self._sleepers = 0
+        self._began = 0.0
         self._driver: int | None = None
         self._thread: threading.Thread | None = None
         self._holding: tuple[float, float, float] | None = None
@@ -75,6 +77,8 @@ class Lane:
                 )
             self.pending[key] = request
             self._unsent.append(request)
+            if self.engine.tracer:
+                self.engine.tracer.submitted(request)
             if self._sleepers:
                 self._changed.notify_all()
             if wake and not (request.patient and self._holding):
@@ -196,8 +200,13 @@ class Lane:
                 raise PeerError(self.failure)
             new, self._unsent = self._unsent, []
             withdrawals, self._withdrawals = self._withdrawals, []
-        message = self.negotiator.compose(new, withdrawals, blockage.status())
-        verdicts, withdrawn, news, blocked = self.negotiator.apply(self.transport.exchange(message))
+        tracer = self.engine.tracer
+        trace, sent = (tracer.outgoing(self), clock()) if tracer else (None, 0.0)
+        message = self.negotiator.compose(new, withdrawals, blockage.status(), trace)
+        messages = self.transport.exchange(message)
+        verdicts, withdrawn, news, blocked, traces = self.negotiator.apply(messages)
+        if tracer:
+            tracer.incoming(self, sent, traces)
         for key in withdrawn:
             self.pending[key].withdrawn = True
             self._complete(self.pending[key])
@@ -234,6 +243,7 @@ class Lane:
                 fused.setdefault(request.fusion, []).append(request)
                 continue
             try:
+                self._began = clock() if self.engine.tracer else 0.0
                 self._complete(request, request.run(self.transport, notes))
             except MismatchError as problem:
                 self._complete(request, error=problem)
@@ -242,6 +252,7 @@ class Lane:
 
     def _run_fused(self, fused: dict[Hashable, list[Request]]) -> None:
         for requests in fused.values():
+            self._began = clock() if self.engine.tracer else 0.0
             results = requests[0].run_fused(self.transport, requests)
             for request, result in zip(requests, results, strict=True):
                 self._complete(request, result)
@@ -250,6 +261,8 @@ class Lane:
     def _complete(
         self, request: Request, result: Any = None, error: BaseException | None = None
     ) -> None:
+        if self.engine.tracer and error is None and not request.withdrawn:
+            self.engine.tracer.ran(request, self._began)
         with self._lock:
             if self.pending.get(request.key) is request:
                 del self.pending[request.key]

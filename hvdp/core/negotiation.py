@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
     news: bool
     """Whether any rank announced or withdrew anything."""
     blocked: list[Any]
+    traces: list[Any]
 
 
 class Negotiator:
@@ -45,7 +46,9 @@ class Negotiator:
         self.table: dict[Key, dict[int, tuple[Signature, Any]]] = {}
         """Who has announced each request that is not ready yet."""
 
-    def compose(self, new: Iterable[Request], withdrawn: Sequence[Key], blocked: Any) -> bytes:
+    def compose(
+        self, new: Iterable[Request], withdrawn: Sequence[Key], blocked: Any, trace: Any
+    ) -> bytes:
         """A request is described in full the first time, and afterwards by a number."""
         entries = []
         for request in new:
@@ -57,15 +60,16 @@ class Negotiator:
                 if what is not description:
                     self._latest[name] = (request.signature, what)
             entries.append((what, sequence, request.note))
-        return marshal.dumps((entries, withdrawn, blocked), _MARSHAL_VERSION)
+        return marshal.dumps((entries, withdrawn, blocked, trace), _MARSHAL_VERSION)
 
     def apply(self, messages: Sequence[bytes]) -> Outcome:
         table, described = self.table, self._described
         changed: dict[Key, None] = {}
-        withdrawn, blocked, news = [], [], False
+        withdrawn, blocked, traces, news = [], [], [], False
         for rank, message in enumerate(messages):
-            entries, withdrawals, status = marshal.loads(message)
+            entries, withdrawals, status, trace = marshal.loads(message)
             blocked.append(status)
+            traces.append(trace)
             for what, sequence, note in entries:
                 name, signature = described[what] if type(what) is int else self._learn(what)
                 key = (name, sequence)
@@ -80,7 +84,7 @@ class Negotiator:
             described.clear()
             self._numbers.clear()
             self._latest.clear()
-        return Outcome(self._verdicts(changed), withdrawn, news or bool(changed), blocked)
+        return Outcome(self._verdicts(changed), withdrawn, news or bool(changed), blocked, traces)
 
     def _learn(self, description: tuple[str, Signature]) -> tuple[str, Signature]:
         number = self._numbers.setdefault(description, len(self._described))

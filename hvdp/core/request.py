@@ -36,6 +36,8 @@ class Request:
     note: Any = None
     fusion: Hashable = None
     """Requests that are ready together, and have the same value here, share one `run_fused`."""
+    nbytes: int | None = None
+    """What it moved, if the signature does not tell; for the timeline."""
     patient = False
     """Whether it should stay out of the background while the rank is busy computing."""
     done = False

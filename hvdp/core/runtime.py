@@ -15,6 +15,7 @@ from hvdp.core.engine import Engine
 from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.settings import Settings
+from hvdp.core.tracer import Tracer
 from hvdp.errors import HorovodInternalError, NotInitializedError
 
 _engine: Engine | None = None
@@ -175,6 +176,26 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     running.remove_set(set_id)
     process_set._register(None, process_set.ranks, None)
     return True
+
+
+def _tracer() -> Tracer:
+    tracer = engine().tracer
+    if tracer is None:
+        raise ValueError(
+            "A timeline must be allowed before init(): set HOROVOD_TIMELINE=DYNAMIC, or start the "
+            "job with `--timeline-filename DYNAMIC`."
+        )
+    return tracer
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Have rank 0 write a timeline of all ranks to `file_path`. Other ranks need not call."""
+    _tracer().start(os.fspath(file_path), mark_cycles)
+
+
+def stop_timeline() -> None:
+    if tracer := engine().tracer:
+        tracer.stop()
 
 
 def is_initialized() -> bool:

@@ -35,11 +35,32 @@ def has_spare_core(local_size: int) -> bool:
 
 
 @dataclass(frozen=True)
+class Autotune:
+    warmup_samples: int = 3
+    steps_per_sample: int = 10
+    log_file: str = ""
+
+    @classmethod
+    def from_environment(cls) -> Autotune | None:
+        """None if it is off, or if the size that it would tune was given."""
+        if not switch("HOROVOD_AUTOTUNE") or os.environ.get("HOROVOD_FUSION_THRESHOLD"):
+            return None
+        return cls(
+            int(number("HOROVOD_AUTOTUNE_WARMUP_SAMPLES", cls.warmup_samples)),
+            max(1, int(number("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", cls.steps_per_sample))),
+            os.environ.get("HOROVOD_AUTOTUNE_LOG", ""),
+        )
+
+
+@dataclass(frozen=True)
 class Settings:
     bucket_bytes: int = 4 << 20
     """How much is fused into one reduction; 0 turns fusion off."""
     cache_capacity: int = 1024
     dynamic_process_sets: bool = False
+    timeline: str = ""
+    mark_cycles: bool = False
+    autotune: Autotune | None = None
 
     @classmethod
     def from_environment(cls) -> Settings:
@@ -47,6 +68,9 @@ class Settings:
             bucket_bytes=int(number("HOROVOD_FUSION_THRESHOLD", cls.bucket_bytes)),
             cache_capacity=int(number("HOROVOD_CACHE_CAPACITY", cls.cache_capacity)),
             dynamic_process_sets=switch("HOROVOD_DYNAMIC_PROCESS_SETS"),
+            timeline=os.environ.get("HOROVOD_TIMELINE", ""),
+            mark_cycles=switch("HOROVOD_TIMELINE_MARK_CYCLES"),
+            autotune=Autotune.from_environment(),
         )
 
     def shared(self) -> dict[str, int]:
@@ -54,4 +78,5 @@ class Settings:
         return {
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
             "HOROVOD_CACHE_CAPACITY": self.cache_capacity,
+            "Whether HOROVOD_TIMELINE is set": bool(self.timeline),
         }

@@ -118,7 +118,7 @@ def broadcast_optimizer_state(
     shared = {k: v for k, v in optimizer.state.items() if not isinstance(k, torch.Tensor)}
     mine.append((shared, params[0]))
 
-    entries = _from_root(mine, root_rank, process_set)
+    entries = broadcast_states(mine, root_rank, process_set)
     if runtime.rank() != root_rank:
         optimizer.state.clear()
         optimizer.state.update(entries.pop())
@@ -129,7 +129,7 @@ def broadcast_optimizer_state(
             group.update(options)
 
 
-def _from_root(
+def broadcast_states(
     mine: list[tuple[dict[Any, Any], torch.Tensor]], root_rank: int, process_set: ProcessSet
 ) -> list[Any]:
     """The root's entries. Tensors travel beside the pickle, into those here where they fit."""

@@ -32,6 +32,8 @@ from hvdp.core.basics import (
     rocm_built,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from hvdp.core.calls import barrier
 from hvdp.torch.collectives import (
@@ -123,5 +125,7 @@ __all__ = [
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]

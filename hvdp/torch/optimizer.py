@@ -6,7 +6,6 @@ import copyreg
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
@@ -18,65 +17,24 @@ from hvdp.compression.catalogue import make_reducer
 from hvdp.compression.checkpoints import consolidate
 from hvdp.core.arguments import choose_groups, require_positive
 from hvdp.core.gradients import GradientExchange
-from hvdp.core.ops import Average, Sum
+from hvdp.core.ops import Adasum, Average, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.torch.feedback import attach
+from hvdp.torch.sharding import ShardedUpdate
 from hvdp.torch.sync import GradientSync
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
+from hvdp.torch.updates import AdasumUpdate, Update
+from hvdp.torch.wiring import Wiring, given_names, parameter_names
 
 __all__ = ["DistributedOptimizer"]
-
-
-class _Wiring:
-    """Connects an optimizer's parameters, as they are now, with the syncs that own them."""
-
-    def __init__(self, sync: GradientSync, names: dict[Tensor, str]) -> None:
-        self.sync = sync
-        self.skipping = 0
-        """The depth of `skip_synchronize()`."""
-        self._given_names = names
-        self._params: list[Tensor] = []
-        self._ids: list[int] = []
-        self._syncs: list[GradientSync] = []
-        self._transfers = -1
-
-    def syncs(self, optimizer: Optimizer) -> list[GradientSync]:
-        params = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
-        ids = list(map(id, params))
-        if ids != self._ids:
-            known = set(self._params)
-            self._params, self._ids = params, ids
-            self._given_names = _names(optimizer, self._given_names)
-            self.sync.serve(
-                {
-                    param: name
-                    for param, name in self._given_names.items()
-                    if param not in known or GradientSync.owner(param) in (None, self.sync)
-                }
-            )
-        if self._transfers != GradientSync.transfers:
-            self._transfers = GradientSync.transfers
-            owners = dict.fromkeys(map(GradientSync.owner, params))
-            self._syncs = [owner for owner in owners if owner is not None]
-        return self._syncs
-
-
-def _names(optimizer: Optimizer, given: dict[Tensor, str]) -> dict[Tensor, str]:
-    """A name for each parameter that can have a gradient."""
-    return {
-        param: given.get(param, f"allreduce.noname.{number}.{index}")
-        for number, group in enumerate(optimizer.param_groups)
-        for index, param in enumerate(group["params"])
-        if param.dtype.is_floating_point or param.dtype.is_complex
-    }
 
 
 class _Distributed(Optimizer):
     """What `DistributedOptimizer` adds to an optimizer's class."""
 
-    _hvdp: _Wiring
+    _hvdp: Wiring
 
-    op = property(lambda self: self._hvdp.sync.exchange.op)
+    op = property(lambda self: self._hvdp.op)
     process_set = property(lambda self: self._hvdp.sync.exchange.process_set)
     sparse_as_dense = property(lambda self: self._hvdp.sync.exchange.sparse_as_dense)
     gradient_predivide_factor = property(lambda self: self._hvdp.sync.exchange.predivide)
@@ -160,13 +118,35 @@ class _Distributed(Optimizer):
             closure = self._with_reduction(closure, syncs)
         else:
             self._reduce(syncs)
-        if closure is not None or args:
-            args = (closure, *args)
-        result = super().step(*args, **kwargs)
+        if self._hvdp.update is not None:
+            result = self._step_with_update(closure)
+        elif closure is not None or args:
+            result = super().step(closure, *args, **kwargs)
+        else:
+            result = super().step(**kwargs)
         self._stepped(syncs)
         return result
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run the step hooks twice
+
+    @never_compiled
+    @Optimizer.profile_hook_step
+    def _step_with_update(self, closure: Any) -> Any:
+        """The step hooks run around this, rather than around the local step, to see the result."""
+        update = self._hvdp.update
+        assert update is not None
+        local_step = type(self).__bases__[1].step  # type: ignore[attr-defined]
+        while getattr(local_step, "hooked", False):
+            local_step = local_step.__wrapped__
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        update.apply(self, update.exchange.bind(), lambda: local_step(self))
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._hvdp.update is not None:
+            self._hvdp.update.require_whole(self)
+        return super().state_dict()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         for sync in self._hvdp.syncs(self):
@@ -178,15 +158,25 @@ class _Distributed(Optimizer):
         self._hvdp.syncs(self)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
-        """Make `state_dict()` on rank `to` (None: on all) resume exactly. All ranks call."""
+        """Make `state_dict()` on rank `to` (None: on all) resume exactly. All ranks call.
+
+        That gathers what error feedback still owes, and a sharded state. The latter arrives on
+        every rank, and stays until the next step.
+        """
+        if self._hvdp.update is not None:
+            self._hvdp.update.consolidate(self)
         consolidate(self._hvdp.sync.exchange, to)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         for sync in self._hvdp.syncs(self):
             sync.drop_round()
         super().load_state_dict(*args, **kwargs)
+        if self._hvdp.update is not None:
+            self._hvdp.update.forget()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._hvdp.update is not None:
+            self._hvdp.update.require_whole(self)
         # A copy is the plain optimizer: it starts no reductions, and loads without hvdp.
         state = {key: value for key, value in self.__getstate__().items() if key != "_hvdp"}
         return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
@@ -208,34 +198,6 @@ def _distributed_class(base: type[Optimizer]) -> type[_Distributed]:
     # Lightning and others know a wrapped optimizer by "horovod" in its type's name.
     namespace = {"__module__": "horovod.torch.optimizer", "__doc__": base.__doc__}
     return type(base.__name__, (_Distributed, base), namespace)
-
-
-def _given_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> dict[Tensor, str]:
-    if named_parameters is None:
-        return {}
-    names: dict[Tensor, str] = {}
-    seen = set()
-    for pair in named_parameters:
-        if not (isinstance(pair, tuple) and len(pair) == 2):
-            raise ValueError(
-                "named_parameters must yield (name, parameter) pairs, as model.named_parameters() "
-                f"does, but gave a {type(pair).__name__}."
-            )
-        name, param = pair
-        if name in seen:
-            raise ValueError(
-                f"named_parameters has {name!r} twice. Give each model's names a prefix."
-            )
-        seen.add(name)
-        names.setdefault(param, str(name))
-    for number, group in enumerate(optimizer.param_groups):
-        for index, param in enumerate(group["params"]):
-            if param not in names:
-                raise ValueError(
-                    f"Parameter {index} of group {number} is not in named_parameters. "
-                    "Add it, or leave named_parameters out."
-                )
-    return names
 
 
 def _follow_new_class(optimizer: Optimizer) -> None:
@@ -263,12 +225,15 @@ def DistributedOptimizer(
     groups: int | Sequence[Sequence[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    shard_optimizer: bool = False,
 ) -> Any:
     """Make `optimizer` distributed and return it, with its state and its schedulers intact.
 
     Gradients are reduced during `backward()`, and `.grad` holds the result when it returns (on
     the last of `backward_passes_per_step` passes, which are summed). Every member of
     `process_set` wraps the same optimizers in the same order. Weights are not broadcast.
+
+    With `shard_optimizer`, each rank keeps the state for, and updates, its share of the weights.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(
@@ -276,22 +241,32 @@ def DistributedOptimizer(
         )
     passes = require_positive("backward_passes_per_step", backward_passes_per_step)
     groups = choose_groups(num_groups, groups, lambda member: isinstance(member, Tensor))
-    names = _names(optimizer, _given_names(optimizer, named_parameters))
+    names = parameter_names(optimizer, given_names(optimizer, named_parameters))
+    if op == Adasum and (shard_optimizer or gradient_predivide_factor != 1.0):
+        raise ValueError(
+            "With op=Adasum every rank steps on its own gradients, so it goes with neither "
+            "shard_optimizer nor gradient_predivide_factor."
+        )
     exchange = GradientExchange(
         next(iter(names.values()), "none"),
         process_set,
-        op,
+        Average if op == Adasum else op,
         gradient_predivide_factor,
         make_reducer(compression, to_tensor, to_array),
         sparse_as_dense,
     )
+    update: Update | None = AdasumUpdate(exchange, optimizer, compression) if op == Adasum else None
+    update = ShardedUpdate(exchange, optimizer) if shard_optimizer else update
     exchange.bind()
     sync = GradientSync(exchange, groups)
+    sync.paused += op == Adasum  # for good; it only keeps other optimizers off the gradients
+    if isinstance(optimizer, _Distributed) and optimizer._hvdp.update is not None:
+        optimizer._hvdp.update.consolidate(optimizer)
     attach(optimizer, exchange, lambda: sync.names or names)
     if not isinstance(optimizer, _Distributed):
         optimizer.__class__ = _distributed_class(type(optimizer))
         _follow_new_class(optimizer)
     assert isinstance(optimizer, _Distributed)
-    optimizer._hvdp = _Wiring(sync, names)
+    optimizer._hvdp = Wiring(sync, names, update)
     optimizer.set_backward_passes_per_step(passes)
     return optimizer

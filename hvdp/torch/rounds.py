@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hvdp.core.autotune import Autotuner
 from hvdp.core.gradients import GradientExchange
 from hvdp.core.lane import Lane
 from hvdp.core.ops import Sum
@@ -43,6 +44,8 @@ class Report(NamedTuple):
     """Is here only because some rank might have more."""
     order: Sequence[int] = ()
     loss: float | None = None
+    bucket_bytes: int | None = None
+    """The size that the autotuner asks for from the next round on."""
 
 
 class Rounds:
@@ -59,6 +62,7 @@ class Rounds:
         self.reports: list[Report] = []
         self.sent: set[int] = set()
         """What this rank has sent since the last step."""
+        self.autotuner: Autotuner | None = None
         self._arrivals: list[int] = []
         self._aside: set[int] = set()
         self._settled: dict[int, Tensor] = {}
@@ -107,7 +111,10 @@ class Rounds:
             learned = self.exchange.learned
             order = tuple(dict.fromkeys(self._arrivals))
             news = order if any(index not in learned for index in order) else ()
-            extra = tuple(report._replace(leftovers=bool(self.fresh), order=news))
+            wish = self.autotuner.choice if self.autotuner else None
+            extra = tuple(
+                report._replace(leftovers=bool(self.fresh), order=news, bucket_bytes=wish)
+            )
         guarded = report is None or not self._repeatable
         parts = (self.exchange, number, params, grads, mask, self._packer, guarded, extra)
         on_gpu = self.exchange.on_gpu[number]
@@ -134,7 +141,7 @@ class Rounds:
                 self.start(lane, number, report if number == last else None, wake=False)
 
     def before_accumulating(self, index: int, number: int, size: int) -> None:
-        """Autograd may be about to add a local part to the gradient, which is in bucket `number`."""
+        """Autograd may be about to add a local part to this gradient, of bucket `number`."""
         param = self.params[index]
         grad = param.grad
         in_flight = number in self.open and any(s is grad for s in self.open[number].gradients)
@@ -179,6 +186,8 @@ class Rounds:
         self._arrivals.clear()
         self.took_part = True
         self.exchange.learn(report.order for report in self.reports)
+        if self.reports[0].bucket_bytes is not None:
+            self.exchange.resize_buckets(self.reports[0].bucket_bytes)
         if any(report.idle for report in self.reports):
             ranks = zip(lane.ranks, self.reports, strict=False)
             repeating = [rank for rank, report in ranks if report.repeating]

@@ -15,10 +15,12 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdp.core import runtime
+from hvdp.core.autotune import Autotuner
 from hvdp.core.buckets import Groups
 from hvdp.core.gradients import GradientExchange
 from hvdp.core.lane import Lane
 from hvdp.core.ops import Sum
+from hvdp.core.settings import Autotune
 from hvdp.errors import PeerError
 from hvdp.torch import backward
 from hvdp.torch.buckets import slot_of
@@ -111,6 +113,7 @@ class GradientSync:
         lane, rounds = self.exchange.bind(), self._rounds
         if lane is not self._lane:
             self._lane, self._in_pass = lane, False
+            rounds.autotuner = None
             rounds.forget()
             rounds.new_window(stepped=True)
         return lane
@@ -285,6 +288,16 @@ class GradientSync:
         self._fresh.clear()
         self.exchange.commit()
         self._rounds.new_window(stepped=True)
+        lane = self._lane
+        if lane is not None and lane.rank == 0 and lane.engine.settings.autotune:
+            self._tune(lane.engine.settings.autotune)
+
+    def _tune(self, settings: Autotune) -> None:
+        rounds, exchange = self._rounds, self.exchange
+        if rounds.autotuner is None:
+            total = sum(exchange.slots[index].nbytes for index in exchange.learned)
+            rounds.autotuner = Autotuner(settings, exchange.bucket_bytes, total)
+        rounds.autotuner.stepped(exchange.bucket_bytes)
 
     def clearing(self) -> None:
         self.passes, self._in_pass = 0, False

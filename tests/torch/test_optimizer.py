@@ -7,6 +7,7 @@ import pickle
 import threading
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -388,3 +389,26 @@ def test_sync_batch_norm_equals_batch_norm_on_the_joined_batches(options):
         return model, [model.eval()(parts[2])] if model[1].track_running_stats else []
 
     check(loop, 3, tolerance=1e-8)
+
+
+def test_autotune_changes_the_buckets_on_all_ranks_and_no_value(tmp_path):
+    settings = {"": "1", "_LOG": str(tmp_path / "log.csv"), "_STEPS_PER_SAMPLE": "2"}
+
+    def loop(world):
+        torch.manual_seed(0)
+        model = nn.Sequential(mlp(out=200), nn.Linear(200, 200), nn.Linear(200, 2)).double()
+        if world.distributed:
+            hvd.shutdown()
+            with mock.patch.dict(
+                "os.environ", {f"HOROVOD_AUTOTUNE{k}": v for k, v in settings.items()}
+            ):
+                hvd.init()
+        optimizer, layouts = world.wrap(torch.optim.SGD(model.parameters(), 0.01), model), set()
+        for step in range(30):
+            train(world, model, optimizer, [step])
+            layouts.add(len(optimizer._hvdp.sync.exchange.buckets) if world.distributed else step)
+        assert len(layouts) > 1
+        return model
+
+    check(loop)
+    assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + 4 + 1

@@ -38,8 +38,10 @@ SIGNATURES = {
     "DistributedOptimizer": (
         "optimizer, named_parameters=None, compression=none, backward_passes_per_step=1, op=0, "
         "gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, "
-        "process_set=G"
+        "process_set=G, shard_optimizer=False"
     ),
+    "start_timeline": "file_path, mark_cycles=False",
+    "stop_timeline": "",
     "broadcast_parameters": "params, root_rank, process_set=G",
     "broadcast_optimizer_state": "optimizer, root_rank, model=None, process_set=G",
     "broadcast_object": "obj, root_rank=0, name=None, process_set=G",

@@ -1,0 +1,197 @@
+"""Records what a rank does for the timeline. An engine has a tracer only if one was asked for.
+
+Records ride to rank 0 inside the negotiation messages, so tracing adds no collective.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hvdp.core.request import Request, label
+from hvdp.core.timeline import Timeline
+from hvdp.log import notice
+
+if TYPE_CHECKING:
+    from hvdp.core.engine import Engine
+    from hvdp.core.lane import Lane
+
+DYNAMIC = "DYNAMIC"
+_KEPT_RECORDS = 100_000  # by a rank that shares no collective with rank 0 for a long time
+_EPOCH = time.time() - time.perf_counter()
+_READY, _RAN, _WAIT, _STEP = range(4)
+
+# A job that initialises again goes on in its file instead of erasing it.
+_continued: dict[str, Timeline] = {}
+
+
+def clock() -> float:
+    return _EPOCH + time.perf_counter()
+
+
+def _describe(request: Request) -> tuple[str, dict[str, Any]]:
+    fields = dict(zip(request.fields, request.signature[1:], strict=False))
+    tensors = fields.get("tensors", ())
+    kind = {"gradients": "allreduce", "gather": "barrier"}.get(request.kind, request.kind)
+    sizes = (
+        math.prod(n for n in shape if n != "any") * np.dtype(dtype).itemsize
+        for dtype, shape, *_ in tensors
+    )
+    args = {
+        "dtype": ", ".join(dict.fromkeys(tensor[0] for tensor in tensors)),
+        "shape": str(list(tensors[0][1])) if len(tensors) == 1 else f"{len(tensors)} tensors",
+        "bytes": sum(sizes) if request.nbytes is None else request.nbytes,
+        "ranks": request.lane.size,
+    }
+    if "compression" in fields:
+        args["compression"] = fields["compression"]
+    return ("adasum" if fields.get("op") == "Adasum" else kind).upper(), args
+
+
+class Tracer:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._rank = engine, engine.job.rank
+        self._lock = threading.RLock()
+        self._records: deque[tuple[Any, ...]] = deque(maxlen=_KEPT_RECORDS)
+        self._rounds: dict[int, tuple[int, float, float]] = {}
+        """For each set, the number, the start and the end of the latest exchange."""
+        self._offsets: dict[int, float] = defaultdict(float)
+        self._ready: dict[tuple[int, str], dict[int, deque[float]]] = {}
+        self._timeline: Timeline | None = None
+        self._recording = engine.settings.timeline != DYNAMIC
+
+    def open(self) -> None:
+        """Begin the file that the settings name."""
+        settings = self._engine.settings
+        if self._rank == 0 and self._recording:
+            if settings.timeline not in _continued:
+                _continued[settings.timeline] = self._create(
+                    settings.timeline, settings.mark_cycles
+                )
+            self._timeline = _continued[settings.timeline]
+
+    def _create(self, path: str, mark_cycles: bool) -> Timeline:
+        job = {"hosts": self._engine.job.hosts, "transport": self._engine.lanes[0].transport.name}
+        return Timeline(path, clock(), job, mark_cycles)
+
+    def start(self, path: str, mark_cycles: bool) -> None:
+        if self._rank == 0:
+            with self._lock:
+                self.stop()
+                self._timeline = self._create(path, mark_cycles)
+        self._recording = True
+
+    def stop(self) -> None:
+        with self._lock:
+            self.flush()
+            if self._timeline is not None:
+                _continued.pop(self._timeline.path, None)
+                self._timeline.close()
+            self._timeline, self._recording = None, False
+            self._ready.clear()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._rank == 0:
+                self._write({0: self._take()})
+
+    def submitted(self, request: Request) -> None:
+        if self._recording:
+            self._records.append((_READY, clock(), request.lane.set_id, label(request.key)))
+
+    def ran(self, request: Request, began: float) -> None:
+        lane = request.lane
+        if self._recording and lane.rank == 0:
+            via = "NCCL" if getattr(request, "device", None) else lane.transport.name
+            what = (lane.set_id, label(request.key), via, *_describe(request))
+            self._records.append((_RAN, began, clock(), *what))
+
+    def waited(self, request: Request, seconds: float) -> None:
+        if self._recording:
+            now = clock()
+            self._records.append((_WAIT, now - seconds, now, label(request.key)))
+
+    def stepped(self, name: str) -> None:
+        if self._recording:
+            self._records.append((_STEP, clock(), name))
+
+    def _take(self) -> list[tuple[Any, ...]]:
+        with self._lock:
+            return [self._records.popleft() for _ in range(len(self._records))]
+
+    def outgoing(self, lane: Lane) -> Any:
+        """What to add to this rank's next message."""
+        if lane.ranks[0] != 0:
+            return None
+        if self._rank == 0:
+            return self._recording
+        return self._rounds.get(lane.set_id), self._take()
+
+    def incoming(self, lane: Lane, sent: float, traces: Sequence[Any]) -> None:
+        if lane.ranks[0] != 0:
+            return
+        before = self._rounds.get(lane.set_id)
+        self._rounds[lane.set_id] = (lane.rounds, sent, clock())
+        if self._rank != 0:
+            self._recording = traces[0]
+            return
+        with self._lock:
+            records = {0: self._take()}
+            for rank, (theirs, sent_here) in zip(lane.ranks[1:], traces[1:], strict=True):
+                records[rank] = sent_here
+                if before and theirs and before[0] == theirs[0]:
+                    # Nobody ends an exchange before all have begun it. That bounds the offset
+                    # of their clock to within the latency, and follows its drift.
+                    low, high = before[1] - theirs[2], before[2] - theirs[1]
+                    self._offsets[rank] = min(max(self._offsets[rank], low), high)
+            if self._timeline is not None:
+                self._timeline.cycle(sent)
+            self._write(records)
+
+    def _write(self, records: dict[int, list[tuple[Any, ...]]]) -> None:
+        timeline = self._timeline
+        if timeline is None:
+            return
+        ran = []
+        for rank, of_rank in records.items():
+            offset = self._offsets[rank]
+            for kind, when, *rest in of_rank:
+                if kind == _READY:
+                    times = self._ready.setdefault((rest[0], rest[1]), {})
+                    times.setdefault(rank, deque()).append(when + offset)
+                elif kind == _RAN:
+                    ran.append((when + offset, rest[0] + offset, *rest[1:]))
+                elif kind == _WAIT:
+                    timeline.wait(rank, rest[1], when + offset, rest[0] + offset)
+                else:
+                    timeline.step(rank, rest[0], when + offset)
+        for began, ended, set_id, name, via, kind, args in ran:
+            ready = self._claim_ready((set_id, name), began)
+            row = f"{name} (set {set_id})" if set_id else name
+            via = via.upper().replace(" + ", "_").replace(" ", "_")
+            timeline.collective(row, kind, via, ready, began, ended, args)
+        try:
+            timeline.flush()
+        except OSError as error:  # a full disk must not end the training
+            notice(f"The timeline {timeline.path!r} ends here: {error.strerror}.")
+            self._timeline, self._recording = None, False
+            with suppress(OSError):
+                timeline.close()
+
+    def _claim_ready(self, key: tuple[int, str], began: float) -> dict[int, float]:
+        """A name may have been submitted again since; those later times stay."""
+        ready, waiting = {}, self._ready.pop(key, {})
+        for rank, times in waiting.items():
+            ready[rank] = min(times.popleft(), began)
+            while times and times[0] < began:  # the earlier one was withdrawn or refused
+                ready[rank] = times.popleft()
+        if later := {rank: times for rank, times in waiting.items() if times}:
+            self._ready[key] = later
+        return ready

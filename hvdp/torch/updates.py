@@ -1,0 +1,67 @@
+"""Steps in which the ranks' weights, and not only their gradients, are exchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hvdp.core.gradients import GradientExchange
+from hvdp.core.lane import Lane
+from hvdp.core.ops import Adasum
+from hvdp.torch.collectives import grouped_allreduce
+
+
+class Update:
+    """Takes the place of an optimizer's own step, which it is handed."""
+
+    def __init__(self, exchange: GradientExchange) -> None:
+        self.exchange = exchange
+
+    def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
+        raise NotImplementedError
+
+    def consolidate(self, optimizer: Optimizer) -> None:
+        """Make `optimizer.state` whole. All ranks call."""
+
+    def require_whole(self, optimizer: Optimizer) -> None:
+        """Raise unless `optimizer.state` is whole."""
+
+    def forget(self) -> None:
+        """`optimizer.state` has been replaced."""
+
+
+class AdasumUpdate(Update):
+    """Each rank steps on its own gradients, and the changes to the weights are combined."""
+
+    def __init__(self, exchange: GradientExchange, optimizer: Optimizer, compression: Any) -> None:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("LBFGS needs the same gradients on all ranks; use op=Average.")
+        if not hasattr(compression, "compress"):
+            raise ValueError(
+                "op=Adasum combines whole changes to the weights, so it takes Compression.none, "
+                ".fp16, .bf16 or a compress/decompress pair. For others use op=Average."
+            )
+        super().__init__(exchange)
+        self._compression = compression
+
+    def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
+        groups = optimizer.param_groups if lane is not None else []
+        params: list[Tensor] = [p for group in groups for p in group["params"] if p.requires_grad]
+        before = [param.detach().clone() for param in params]
+        local_step()
+        if not params:
+            return
+        with torch.no_grad():
+            changes = grouped_allreduce(
+                torch._foreach_sub(params, before),
+                name=f"{self.exchange.name}.adasum",
+                compression=self._compression,
+                op=Adasum,
+                process_set=self.exchange.process_set,
+            )
+            torch._foreach_add_(before, changes)
+            torch._foreach_copy_(params, before)

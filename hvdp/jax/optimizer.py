@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from hvdp.compression import Compression
+from hvdp.compression.feedback import CodecReducer
 from hvdp.core.arguments import require_positive
 from hvdp.core.buckets import Slot
 from hvdp.core.ops import Average
@@ -63,8 +64,13 @@ class _Distributed:
         return step() if due else wait()
 
     def _step(self, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> Any:
-        reduced, extra = self._reduce(updates), dict(extra)
         how = self.distribution
+        if "value_fn" in extra and isinstance(how.make_reducer(), CodecReducer):
+            raise ValueError(
+                "A line search needs exact gradients, so it cannot converge with this "
+                "compression. Use Compression.none, or do not pass value_fn."
+            )
+        reduced, extra = self._reduce(updates), dict(extra)
         if extra and how.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
             combine = partial(allreduce, op=how.op, process_set=how.process_set)

@@ -75,7 +75,7 @@ class DeviceArray:
         return DeviceArray(self.device, self.owner, pointer, (max(stop - start, 0),), self.dtype)
 
     def __setitem__(self, everything: Any, value: Any) -> None:
-        """`array[...] = value` copies and casts an array, on the host or not, or fills with a number."""
+        """`array[...] = value` copies and casts any array, or fills with a number."""
         if not self.size:
             return
         if isinstance(value, np.ndarray):

@@ -89,6 +89,8 @@ def _on_cpu(value):
         return torch.device("cpu")
     if not _is_ours(value):
         return value.clone() if isinstance(value, torch.Tensor) else value
+    if not value.numel():
+        return torch.empty(value.shape, dtype=value.dtype)  # which a kernel may resize
     alias = torch.empty(0, dtype=value.dtype)
     alias.set_(value.untyped_storage().block, value.storage_offset(), value.shape, value.stride())
     return alias.conj() if value.is_conj() else alias
@@ -150,5 +152,7 @@ def install():
         kernels.impl(op, functools.partial(op.redispatch, _CPU), "PrivateUse1")
     fallback.fallback(_kernel, "PrivateUse1")
     torch.Tensor.record_stream = lambda self, stream: self.untyped_storage().users.add(stream)
+    deepcopy = torch.Tensor.__deepcopy__  # needs an allocator in C++
+    torch.Tensor.__deepcopy__ = lambda t, memo: t.clone() if _is_ours(t) else deepcopy(t, memo)
     device.GPU_TYPE = NAME
     return kernels, fallback

@@ -9,7 +9,8 @@ import numpy as np
 
 from hvdp.core import calls, device_requests, devices, runtime
 from hvdp.core.arrays import GPU
-from hvdp.transport.device import DeviceArray, to_host
+from hvdp.transport.cuda import driver_device, gpu_count
+from hvdp.transport.device import DeviceArray
 from tests.core import table
 from tests.gpu import stand_in, streams
 from tests.harness import on_ranks
@@ -34,6 +35,27 @@ def on_pretend_gpus(folder, size, function, *args, torch=True):
     return on_ranks(size, pretend, env={"HVDP_TEST_STAND_IN": str(folder)}, init=False)
 
 
+def on_real_gpus(size, function, *args, torch=True):
+    def run():
+        runtime.init(process_sets="dynamic")
+        return function(*args)
+
+    shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return on_ranks(size, run, env=shared, init=False)
+
+
+def torch_gpu():
+    from hvdp.torch.device import claim_local
+
+    gpu = claim_local(runtime.engine())
+    assert gpu is not None, "these tests need PyTorch's CUDA build"
+    return gpu
+
+
+def driver_gpu():
+    return devices.claim(runtime.engine(), driver_device(runtime.local_rank() % gpu_count()))
+
+
 def transport_name(lane=None):
     return (lane or runtime.lane()).transport.companions[GPU].name
 
@@ -41,16 +63,12 @@ def transport_name(lane=None):
 def put(device, array):
     with device.side():
         copy = device.empty(array.shape, array.dtype)
-        if array.size:
-            device.upload(array.ravel(), copy.ravel())
+        copy[...] = array
     return copy
 
 
 def get(value):
-    if not isinstance(value, DeviceArray):
-        return value
-    with value.device.side():
-        return to_host(value)
+    return np.asarray(value) if isinstance(value, DeviceArray) else value
 
 
 class _Mirror:

@@ -49,7 +49,7 @@ int ncclRecv(void *out, size_t count, int type, int peer, Comm comm, Stream s)
 typedef unsigned long long Address;
 
 int cuGetErrorString(int error, const char **text) {
-    *text = "invalid device ordinal";
+    *text = error == 2 ? "out of memory" : "invalid device ordinal";
     return 0;
 }
 int cuInit(unsigned flags) FORWARD(flags)
@@ -62,6 +62,8 @@ int cuPointerGetAttribute(void *value, int attribute, Address address)
 int cuDevicePrimaryCtxRetain(void **context, int device) FORWARD(U(context), device)
 int cuCtxPushCurrent_v2(void *context) FORWARD(U(context))
 int cuCtxPopCurrent_v2(void **context) FORWARD(U(context))
+int cuCtxSynchronize(void) FORWARD()
+int cuMemAlloc_v2(Address *address, size_t bytes) FORWARD(U(address), bytes)
 int cuStreamCreate(void **stream, unsigned flags) FORWARD(U(stream), flags)
 int cuStreamSynchronize(void *stream) FORWARD(U(stream))
 int cuMemcpyAsync(Address to, Address from, size_t bytes, void *stream)

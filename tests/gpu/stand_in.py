@@ -23,10 +23,12 @@ import numpy as np
 from tests.gpu import streams
 
 SUCCESS, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 0, 5, 6, 7
+OUT_OF_MEMORY = 2
 _TYPES = [
     *map(np.dtype, ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16])
 ]
-_OPS = [np.add, np.multiply, np.maximum, np.minimum]
+OPS = [np.add, np.multiply, np.maximum, np.minimum, np.add]
+_AVERAGE = 4
 _LIBRARIES = {"libnccl.so.2": "-DNCCL", "libcuda.so.1": "-DCUDA"}
 _CONTEXT = 0x7E00_0000_0000
 
@@ -34,6 +36,7 @@ version = 22707
 communicators = {}
 """The open ones, by handle."""
 _handles = itertools.count(0x7D00_0000_0000)
+_allocations = []
 _group = threading.local()
 
 
@@ -156,8 +159,10 @@ class Communicator:
     def _reducing(self, stream, what, sent, out, op):
         def deliver(parts):
             if out is not None:
+                if op == _AVERAGE:  # as NCCL does it, in the arrays' own precision
+                    parts = [part * out.dtype.type(1 / self.size) for part in parts]
                 with np.errstate(all="ignore"):
-                    out[...] = functools.reduce(_OPS[op], parts)
+                    out[...] = functools.reduce(OPS[op], parts)
 
         self._add(stream, self._collective(what, sent, deliver))
 
@@ -291,6 +296,19 @@ def cuCtxPopCurrent_v2(address):
 def _stream(handle):
     assert streams.thread.selected, "no context is current"
     return streams.streams[handle]
+
+
+def cuCtxSynchronize():
+    for handle in list(streams.streams):
+        _stream(handle).synchronize()
+
+
+def cuMemAlloc_v2(address, nbytes):
+    assert streams.thread.selected and nbytes
+    if nbytes > 1 << 30:
+        return OUT_OF_MEMORY
+    _allocations.append(np.full(nbytes, 0x7F, np.uint8))
+    memory(address, 1, "u8")[0] = _allocations[-1].ctypes.data
 
 
 def cuStreamCreate(address, flags):

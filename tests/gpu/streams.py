@@ -5,6 +5,7 @@ streams runs before any of its own work, so a missing wait in either direction r
 """
 
 import collections
+import contextlib
 import threading
 import time
 
@@ -44,6 +45,7 @@ class Event:
     def synchronize(self):
         if self.done:
             return
+        assert not counts["paused"] or threading.current_thread().name == "old", "the host waited"
         with _running:
             for step in list(self.stream.pending):
                 for earlier in () if self.done else step.after:
@@ -86,6 +88,17 @@ def current_stream(device=None):
     return thread.stream or default
 
 
+@contextlib.contextmanager
+def paused():
+    """No work runs, and it is an error to wait for any."""
+    with _running:
+        counts["paused"] += 1
+        try:
+            yield
+        finally:
+            counts["paused"] -= 1
+
+
 def _run_old_work():
     while True:
         time.sleep(PATIENCE_SECONDS / 2)
@@ -98,4 +111,4 @@ def _run_old_work():
 
 
 def start():
-    threading.Thread(target=_run_old_work, daemon=True).start()
+    threading.Thread(target=_run_old_work, name="old", daemon=True).start()

@@ -1,22 +1,293 @@
 """The transports' table and NCCL's failures, through the real bindings and the stand-in."""
 
+import os
+import threading
+import time
+from unittest import mock
+
+import numpy as np
 import pytest
 
-from hvdp.core import runtime
-from tests.gpu import ranks
+from hvdp.core import calls, capabilities, devices, ops, runtime
+from hvdp.core.buckets import Slot
+from hvdp.core.collectives import Allreduce
+from hvdp.core.device_requests import DeviceAllreduce, DeviceBucket
+from hvdp.core.gradients import GradientExchange, Sparse
+from hvdp.errors import HorovodInternalError, MismatchError, PeerError
+from hvdp.transport import nccl_communicator
+from hvdp.transport.base import SoloTransport
+from hvdp.transport.nccl import NcclTransport
+from hvdp.transport.reduction import Reduction
+from tests.core import table
+from tests.gpu import ranks, stand_in, streams
+from tests.gpu.ranks import get, put, torch_gpu
+
+THROUGH_THE_HOST = "shared memory, through the host"
 
 
-def torch_gpu():
-    from hvdp.torch.device import claim_local
+def start_sum(values, name=None, lane=None):
+    lane, array = lane or runtime.lane(), put(torch_gpu(), np.asarray(values))
+    return calls.start(lane, DeviceAllreduce(lane, [array], [array], ops.Sum), "sum", name)
 
-    return claim_local(runtime.engine())
+
+def summed(*arguments):
+    return get(calls.wait(start_sum(*arguments))[0]).tolist()
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("check", ranks.DEVICE_CHECKS, ids=lambda check: check.__name__)
-def test_table(pretending, check):
+def test_table(gpus, check):
     def run():
         with ranks.table_on(torch_gpu()):
             check(runtime.lane())
         return ranks.transport_name()
 
-    assert pretending(3, run) == ["NCCL"] * 3
+    assert gpus(3, run) == ["NCCL" if gpus.count >= 3 else THROUGH_THE_HOST] * 3
+
+
+def test_table_on_the_drivers_memory_and_stream(gpus):
+    slow = (table.allreduce_of_every_dtype_and_op, table.broadcast_from_each_root)
+    checks = [check for check in ranks.DEVICE_CHECKS if check not in slow]
+
+    def run():
+        with ranks.table_on(ranks.driver_gpu()):
+            for check in checks:
+                check(runtime.lane())
+        return ranks.transport_name()
+
+    assert gpus(3, run) == ["NCCL" if gpus.count >= 3 else THROUGH_THE_HOST] * 3
+
+
+def test_the_drivers_memory_is_reused_and_its_lack_explained(pretending):
+    def run():
+        gpu, dtype = ranks.driver_gpu(), np.dtype("float32")
+        first, second = gpu.empty((1000,), dtype), gpu.empty((1000,), dtype)
+        address, piece = first.pointer, first[10:20]
+        del first
+        assert gpu.empty((1000,), dtype).pointer not in (address, second.pointer)
+        del piece
+        assert gpu.empty((1001,), dtype).pointer == address
+        with pytest.raises(HorovodInternalError, match=r"out of memory.*ALLOW_GROWTH"):
+            gpu.empty((1 << 30,), dtype)
+
+    pretending(3, run)
+
+
+def test_nccl_itself_serves_a_communicator_of_one(gpus):
+    """All of NCCL that a machine with a single GPU can try."""
+
+    def run():
+        gpu, errors, values = torch_gpu(), [], np.arange(6, dtype="float32")
+        source, outs = put(gpu, values), [put(gpu, -values) for _ in range(3)]
+        transport = NcclTransport(SoloTransport(), gpu, errors.append)
+        with gpu.side():
+            transport.open()
+            transport.allreduce([source], outs[:1], Reduction(postscale=2.0))
+            transport.reducescatter(source, outs[1], [6], Reduction(prescale=3.0))
+            transport.allgather(source, outs[2], [6])
+            transport.broadcast(source, 0)
+            transport.finish(None)
+        for out, factor in zip(outs, (2, 3, 1), strict=True):
+            table.same(get(out), values * factor)
+        transport.close()
+        transport.check()
+        return errors
+
+    assert gpus(3, run) == [[]] * 3
+
+
+def test_reductions_equal_the_hosts_for_random_dtypes_ops_and_scales(gpus):
+    dtypes = [*table.DTYPES, "uint32", "uint64", "float8_e5m2"]
+
+    def run():
+        lane, rng = runtime.lane(), np.random.default_rng(5)
+        for seed in range(40):
+            kinds = [np.dtype(dtypes[at]) for at in rng.integers(len(dtypes), size=3)]
+            op = int(rng.choice([ops.Sum, ops.Average, ops.Product, ops.Min, ops.Max]))
+            if op in (ops.Min, ops.Max):
+                kinds = [kind for kind in kinds if kind.kind != "c"] or [np.dtype("int8")]
+            how = (op, *rng.choice([1.0, 1.0, 0.5, 2.0], 2))
+            arrays = [table.data(lane.rank, rng.integers(9), kind, seed) for kind in kinds]
+            expected = table.run(lane, Allreduce(lane, arrays, None, *how))
+            with ranks.table_on(torch_gpu()):
+                actual = table.run(lane, table.Allreduce(lane, arrays, None, *how))
+            for ours, hosts in zip(actual, expected, strict=True):
+                tolerance = 1e-2 if hosts.itemsize == 2 and hosts.dtype.kind not in "iu" else 1e-6
+                assert ours.dtype == hosts.dtype
+                np.testing.assert_allclose(ours.astype(complex), hosts.astype(complex), tolerance)
+
+    gpus(3, run)
+
+
+def test_adasum_and_sparse_gradients_give_the_hosts_results(gpus):
+    def run():
+        lane, gpu = runtime.lane(), torch_gpu()
+        mine = np.random.default_rng(lane.rank).standard_normal(50)
+        expected = table.run(lane, Allreduce(lane, [mine], op=ops.Adasum))[0]
+        with ranks.table_on(gpu):
+            table.same(table.run(lane, table.Allreduce(lane, [mine], op=ops.Adasum))[0], expected)
+        exchange = GradientExchange("tables", op=ops.Sum)
+        exchange.set_slots([Slot("float64", (3, 2), name, None, "gpu") for name in "ab"], [0, 1])
+        exchange.bind()
+        row = Sparse(np.array([[lane.rank]]), np.full((1, 2), lane.rank + 1.0))
+        dense = put(gpu, np.full((3, 2), 10.0)) if lane.rank == 0 else None
+        sparse = {0: row, 1: row} if dense is None else {0: row}
+        bucket = DeviceBucket(gpu, exchange, 0, [None, dense], sparse=sparse)
+        exchange.start(lane, bucket)
+        gathered, mixed = calls.wait(bucket)
+        return gathered.indices.tolist(), gathered.values[:, 0].tolist(), get(mixed)[:, 0].tolist()
+
+    assert gpus(3, run) == [([[0], [1], [2]], [1, 2, 3], [10, 12, 13])] * 3
+
+
+def test_overlapping_sets_reach_all_gpus_in_one_order(gpus):
+    def run():
+        engine = runtime.engine()
+        sets = [0, *(engine.add_set(members) for members in ([0, 1], [1, 2], [0, 2], [1]))]
+        lanes = [engine.lanes[set_id] for set_id in sets if set_id in engine.lanes]
+        work = [(lane, number) for lane in lanes for number in range(8)]
+        order = np.random.default_rng(engine.job.rank).permutation(len(work))
+        started = [(n, start_sum([n], str(n), lane)) for lane, n in map(work.__getitem__, order)]
+        results = [calls.wait(request)[0] for _, request in started]
+        for (number, request), result in zip(started, results, strict=True):
+            assert get(result) == [number * request.lane.size]
+
+    gpus(3, run)
+
+
+def _share_a_gpu():
+    streams.uuid = bytes(16) if runtime.rank() else streams.uuid
+    return mock.patch.dict(os.environ)
+
+
+OBSTACLES = {
+    "ranks 1-2 share one GPU": _share_a_gpu,
+    "on rank 1 HVDP_NO_NCCL is set": lambda: mock.patch.dict(
+        os.environ, HVDP_NO_NCCL=str(int(runtime.rank() == 1))
+    ),
+    "on ranks 0-2 nccl4py is not installed": lambda: mock.patch.dict(
+        "sys.modules", {"nccl.bindings.nccl": None}
+    ),
+    "on ranks 0-2 NCCL 2.12.1 is too old": lambda: mock.patch.object(stand_in, "version", 21201),
+    "versions differ (2.27.7 on ranks 0-1; 2.28.0 on rank 2)": lambda: mock.patch.object(
+        stand_in, "version", 22800 if runtime.rank() == 2 else 22707
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_without_nccl_all_ranks_go_through_the_host_and_one_says_why(pretending, cause, capsys):
+    checks = [table.subsets_run_beside_the_world]
+    if "share" in cause:
+        checks = [check for check in ranks.DEVICE_CHECKS if "every_dtype" not in check.__name__]
+
+    def run():
+        with OBSTACLES[cause]():
+            gpu = torch_gpu()
+            with mock.patch.object(gpu, "uuid", streams.uuid.hex()), ranks.table_on(gpu):
+                for check in checks:
+                    check(runtime.lane())
+        return ranks.transport_name()
+
+    assert pretending(3, run) == [THROUGH_THE_HOST] * 3
+    output = capsys.readouterr().out
+    assert output.count(cause) == 1, output
+
+
+def test_a_rank_that_joins_before_it_has_a_gpu_is_served_through_the_host(pretending, capsys):
+    def run():
+        results = [summed([1.0, 2.0]), summed([3.0])] if runtime.rank() else []
+        calls.join()
+        return results, summed([1]), ranks.transport_name()
+
+    later = ([3], "NCCL")
+    assert pretending(3, run) == [([], *later), *[([[2, 4], [6]], *later)] * 2]
+    assert capsys.readouterr().out.count("rank 0 joined before using a GPU") == 1
+
+
+def test_a_host_tensor_does_not_match_a_gpu_tensor(pretending):
+    def run():
+        lane = runtime.lane()
+        with pytest.raises(MismatchError, match=r"device .*rank 0 sent cpu; ranks 1-2 sent gpu"):
+            if lane.rank:
+                summed([1.0], "x")
+            else:
+                calls.run(lane, Allreduce(lane, [np.ones(1)], op=ops.Sum), "sum", "x")
+        return summed([1.0], "x")
+
+    assert pretending(3, run) == [[3]] * 3
+
+
+def test_an_asynchronous_error_aborts_every_communicator_and_is_raised(pretending):
+    def run():
+        summed([1.0])
+        (communicator,) = stand_in.communicators.values()
+        released = threading.Event()
+        streams.streams[torch_gpu().stream].put(released.wait)
+        with mock.patch.object(nccl_communicator, "GRACE_SECONDS", 0.2):
+            lane, array = runtime.lane(), torch_gpu().empty((2,), np.dtype("float32"))
+            calls.run(lane, DeviceAllreduce(lane, [array], [array]), "sum", None)
+            calls.barrier()
+            if lane.rank == 1:
+                communicator.error = stand_in.REMOTE_ERROR
+            released.set()
+            with pytest.raises(PeerError, match=r"NCCL failed on pretend:0.*network error"):
+                devices.settle(lane.engine)
+        until(lambda: lane.failure)
+        with pytest.raises(PeerError, match="Rank 1 was interrupted"):
+            calls.barrier()
+        return communicator.aborted
+
+    assert pretending(3, run) == [True] * 3
+
+
+def test_a_failure_to_connect_names_the_remedies(pretending):
+    def run():
+        torch_gpu()
+        streams.uuid = bytes(16)  # which only NCCL gets to see
+        with pytest.raises(HorovodInternalError, match=r"InvalidUsage.*NCCL_DEBUG.*HVDP_NO_NCCL"):
+            lane, array = runtime.lane(), put(torch_gpu(), np.ones(1))
+            calls.run(lane, DeviceAllreduce(lane, [array], [array]), "sum", None)
+
+    pretending(3, run)
+
+
+def test_a_rank_that_leaves_first_finishes_its_queued_work(pretending):
+    def run():
+        lane = runtime.lane()
+        (result,) = calls.wait(start_sum([lane.rank]))
+        if lane.rank == 1:
+            runtime.shutdown()
+        else:
+            until(lambda: lane.failure)
+            devices.settle(lane.engine)
+            runtime.shutdown()
+        return get(result).tolist(), streams.counts["ncclCommAbort"]
+
+    assert pretending(3, run) == [([3], 0)] * 3
+
+
+def test_work_that_stays_on_the_gpu_is_reported(pretending):
+    def run():
+        summed([1.0])
+        gpu, lane, reported = torch_gpu(), runtime.lane(), threading.Event()
+        notice = mock.Mock(side_effect=lambda _: reported.set())
+        with mock.patch.multiple(nccl_communicator, _STALL_SECONDS=0.05, notice=notice):
+            array = put(gpu, np.ones(1))
+            streams.streams[gpu.stream].put(reported.wait)
+            calls.run(lane, DeviceAllreduce(lane, [array], [array], ops.Sum), "sum", None)
+            assert get(array) == [3]
+        return [call.args[0] for call in notice.call_args_list]
+
+    for (text,) in pretending(3, run):
+        assert "has been on pretend:0" in text
+
+
+def test_nccl_built_gives_the_version_or_zero(pretending):
+    assert pretending(3, capabilities.nccl_built) == [22707] * 3
+    with mock.patch.dict("sys.modules", {"nccl.bindings.nccl": None}):
+        assert capabilities.nccl_built() == 0

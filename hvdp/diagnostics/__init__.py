@@ -1,0 +1,1 @@
+"""Tools that say how a job is doing, and why."""

@@ -1,0 +1,132 @@
+"""What `hvdp check` tries on a device: every collective, against NumPy, and then the clock."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from hvdp.core import calls, devices, ops, placed
+from hvdp.core.arrays import GPU, Array
+from hvdp.core.lane import Lane
+from hvdp.core.request import Request
+from hvdp.transport.device import Device
+
+_DTYPES = ("float32", "float16", "bfloat16", "int64")
+_ROWS = (5, 40_001)  # inside a negotiation message, and by the transport's own collectives
+_CONTRIBUTORS = 8  # to each element, so that even bfloat16 holds sums and products exactly
+_ENOUGH_SECONDS = 0.25
+_FIRST_BYTES = 1 << 20
+
+
+class HostTrials:
+    """All ranks make the same calls."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+
+    def transport(self) -> str:
+        return self.lane.transport.name
+
+    def _put(self, array: Array) -> Any:
+        return array.copy()
+
+    def _result(self, request: Request) -> Array:
+        return calls.run(self.lane, request, "check", None)[0]  # type: ignore[no-any-return]
+
+    def _complete(self, request: Request) -> None:
+        calls.run(self.lane, request, "check", "timing")
+
+    def _cases(self, rows: int, dtype: str) -> Iterator[tuple[str, Request, Array]]:
+        """Each collective's name, its request, and what NumPy makes of all ranks' values."""
+        lane = self.lane
+        me, size = lane.rank, lane.size
+
+        def values(rank: int, count: int = rows) -> Array:
+            index = np.arange(count)
+            drawn = (index * 7 + index // 5 + rank) % 3 + 1
+            return np.where((index + rank) % size < _CONTRIBUTORS, drawn, 0)
+
+        def put(array: Array) -> list[Any]:
+            return [self._put(array.astype(dtype))]
+
+        everyone = [values(rank) for rank in range(size)]
+        mine, total = everyone[me], np.sum(everyone, axis=0)
+        yield "allreduce (Sum)", placed.allreduce(lane, put(mine), ops.Sum), total
+        ones_and_twos = [each % 2 + 1 for each in everyone]
+        for op, judge in ((ops.Min, np.min), (ops.Max, np.max), (ops.Product, np.prod)):
+            request = placed.allreduce(lane, put(ones_and_twos[me]), op)
+            yield f"allreduce ({ops.OP_NAMES[op]})", request, judge(ones_and_twos, axis=0)
+        if dtype in ("float32", "int64"):
+            yield "allreduce (Average)", placed.allreduce(lane, put(mine * size)), total
+        yield "broadcast", placed.broadcast(lane, put(mine), size - 1), everyone[-1]
+        parts = [values(rank, rows // size + rank) for rank in range(size)]
+        yield "allgather", placed.allgather(put(parts[me])), np.concatenate(parts)
+        shares = np.array_split(total, size)
+        received = np.concatenate([np.array_split(each, size)[me] for each in everyone])
+        yield "alltoall", placed.alltoall(lane, put(mine)[0], list(map(len, shares))), received
+        yield "reducescatter", placed.reducescatter(lane, put(mine), ops.Sum), shares[me]
+
+    def verify(self) -> list[str]:
+        """The collectives that gave this rank a wrong result."""
+        wrong = []
+        for dtype in _DTYPES:
+            for rows in _ROWS:
+                for name, request, expected in self._cases(rows, dtype):
+                    result = self._result(request)
+                    if result.shape != expected.shape or not np.allclose(
+                        result.astype(float), expected
+                    ):
+                        wrong.append(f"{name} of {rows} {dtype} values")
+        return wrong
+
+    def _seconds(self, nbytes: int, repeats: int) -> float:
+        """The slowest rank's median time for an allreduce."""
+        array = self._put(np.zeros(nbytes // 4, np.float32))
+        times = []
+        for _ in range(repeats + 1):
+            start = perf_counter()
+            self._complete(placed.allreduce(self.lane, [array], ops.Sum, in_place=True))
+            times.append(perf_counter() - start)
+        return float(max(self.lane.engine.gather("check.time", statistics.median(times[1:]))))
+
+    def measure(self, most_bytes: int) -> dict[str, Any]:
+        size = self.lane.size
+        if size == 1:
+            return dict.fromkeys(("latency_seconds", "bandwidth_bytes_per_second", "tensor_bytes"))
+        latency = self._seconds(4, 50)
+        nbytes = min(_FIRST_BYTES, most_bytes)
+        while (seconds := self._seconds(nbytes, 5)) < _ENOUGH_SECONDS and nbytes < most_bytes:
+            nbytes = min(nbytes * 4, most_bytes)
+        return {
+            "latency_seconds": latency,
+            "bandwidth_bytes_per_second": 2 * (size - 1) / size * nbytes / seconds,
+            "tensor_bytes": nbytes,
+        }
+
+
+class DeviceTrials(HostTrials):
+    def __init__(self, lane: Lane, device: Device) -> None:
+        super().__init__(lane)
+        self._device = device
+
+    def transport(self) -> str:
+        return self.lane.transport.companions[GPU].name
+
+    def _put(self, array: Array) -> Any:
+        with self._device.side():
+            copy = self._device.empty(array.shape, array.dtype)
+            copy[...] = array
+        return copy
+
+    def _result(self, request: Request) -> Array:
+        copy = np.asarray(super()._result(request))
+        devices.settle(self.lane.engine)
+        return copy
+
+    def _complete(self, request: Request) -> None:
+        super()._complete(request)
+        devices.settle(self.lane.engine)

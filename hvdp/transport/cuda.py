@@ -1,0 +1,203 @@
+"""A GPU for frameworks that show their memory but not their streams: TensorFlow and JAX.
+
+Everything comes from the CUDA driver, which has copies but no arithmetic, and the framework and
+the side stream wait for each other on the host.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from hvdp.errors import HorovodInternalError
+from hvdp.transport.device import Device, DeviceArray, DType, Event
+from hvdp.transport.reduction import Array
+
+DLPACK_GPU = 2  # kDLCUDA
+
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorString": (c_int, c_void_p),
+    "cuDeviceGetCount": (c_void_p,),
+    "cuDeviceGet": (c_void_p, c_int),
+    "cuDeviceGetName": (c_void_p, c_int, c_int),
+    "cuDeviceGetUuid_v2": (c_void_p, c_int),
+    "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
+    "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (c_void_p,),
+    "cuCtxSynchronize": (),
+    "cuMemAlloc_v2": (c_void_p, c_size_t),
+    "cuStreamCreate": (c_void_p, c_uint),
+    "cuStreamSynchronize": (c_void_p,),
+    "cuMemcpyAsync": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
+}
+_STREAM_NON_BLOCKING = 1
+_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_uint64),
+        ("device_type", c_int),
+        ("device_id", c_int),
+        ("ndim", c_int),
+        ("dtype", c_uint),
+        ("shape", c_void_p),
+        ("strides", c_void_p),
+        ("byte_offset", c_uint64),
+    )
+
+
+def gpu_address(capsule: Any) -> int | None:
+    """Where the tensor in a DLPack capsule begins, or None if it is not on an NVIDIA GPU."""
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    return tensor.data + tensor.byte_offset if tensor.device_type == DLPACK_GPU else None
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    library = ctypes.CDLL("libcuda.so.1")
+    for name, arguments in _PROTOTYPES.items():
+        getattr(library, name).argtypes = arguments
+    return library
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        text = c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise HorovodInternalError(f"CUDA's {name} failed: {(text.value or b'?').decode()}.")
+
+
+def _get(kind: Any, name: str, *arguments: Any) -> Any:
+    """Call a function whose first argument receives the answer."""
+    answer = kind()
+    _call(name, byref(answer), *arguments)
+    return answer.value
+
+
+def gpu_count() -> int:
+    """How many NVIDIA GPUs this process may use."""
+    try:
+        _call("cuInit", 0)
+        return int(_get(c_int, "cuDeviceGetCount"))
+    except (OSError, AttributeError, HorovodInternalError):
+        return 0
+
+
+def ordinal_of(address: int) -> int:
+    """The driver's number for the GPU that has this memory. A framework may have its own."""
+    return int(_get(c_int, "cuPointerGetAttribute", _POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+
+
+class _Past:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _Block:
+    """Owns an allocation."""
+
+
+class DriverDevice(Device):
+    computes = False
+
+    def __init__(self, ordinal: int) -> None:
+        _call("cuInit", 0)
+        self.ordinal = ordinal
+        handle = _get(c_int, "cuDeviceGet", ordinal)
+        name = _get(ctypes.c_char * 256, "cuDeviceGetName", 256, handle)
+        self.name = f"cuda:{ordinal} ({name.decode()})"
+        identifier = ctypes.create_string_buffer(16)
+        _call("cuDeviceGetUuid_v2", identifier, handle)
+        self.uuid = str(uuid.UUID(bytes=identifier.raw))
+        self._context = _get(c_void_p, "cuDevicePrimaryCtxRetain", handle)
+        self._spare: dict[int, list[int]] = {}
+        with self.side():
+            self.stream = _get(c_void_p, "cuStreamCreate", _STREAM_NON_BLOCKING)
+
+    @contextmanager
+    def side(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            _get(c_void_p, "cuCtxPopCurrent_v2")
+
+    def await_framework(self) -> None:
+        """Return when all of the GPU's streams have done what they have been given."""
+        with self.side():
+            _call("cuCtxSynchronize")
+
+    def record(self) -> Event:
+        with self.side():
+            _call("cuStreamSynchronize", self.stream)
+        return _Past()
+
+    def wait(self, event: Event, arrays: Sequence[DeviceArray] = ()) -> None:
+        pass
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """Memory is reused and never freed, since freeing waits for the whole GPU."""
+        nbytes = max(math.prod(shape) * dtype.itemsize, 256)
+        step = 1 << nbytes.bit_length() - 3
+        nbytes = -(-nbytes // step) * step
+        spare = self._spare.setdefault(nbytes, [])
+        try:
+            address = spare.pop()
+        except IndexError:
+            address = self._allocate(nbytes)
+        block = _Block()
+        weakref.finalize(block, spare.append, address)
+        return DeviceArray(self, block, address, shape, dtype)
+
+    def _allocate(self, nbytes: int) -> int:
+        try:
+            with self.side():
+                return int(_get(c_uint64, "cuMemAlloc_v2", nbytes))
+        except HorovodInternalError as error:
+            raise HorovodInternalError(
+                f"{error} hvdp needs room on {self.name} for one copy of the gradients, beside "
+                "the framework's pool. Set TF_FORCE_GPU_ALLOW_GROWTH=true for TensorFlow, or a "
+                "lower XLA_PYTHON_CLIENT_MEM_FRACTION for JAX."
+            ) from None
+
+    def download(self, array: DeviceArray, out: Array) -> None:
+        _call("cuMemcpyAsync", out.ctypes.data, array.pointer, array.nbytes, self.stream)
+        self.record()
+
+    def upload(self, source: Array, array: DeviceArray) -> None:
+        _call("cuMemcpyAsync", array.pointer, source.ctypes.data, array.nbytes, self.stream)
+        self.record()
+
+    def copy(self, source: DeviceArray, out: DeviceArray) -> None:
+        if source.dtype == out.dtype:
+            _call("cuMemcpyAsync", out.pointer, source.pointer, source.nbytes, self.stream)
+        else:
+            super().copy(source, out)
+
+    def fill(self, array: DeviceArray, value: Any) -> None:
+        if value == 0:
+            _call("cuMemsetD8Async", array.pointer, 0, array.nbytes, self.stream)
+        else:
+            super().fill(array, value)
+
+
+@cache
+def driver_device(ordinal: int) -> DriverDevice:
+    return DriverDevice(ordinal)

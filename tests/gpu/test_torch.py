@@ -1,0 +1,266 @@
+"""The PyTorch adapter on GPU tensors. The same code on CPU tensors is the judge."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import hvdp.torch as hvd
+from hvdp.core import runtime
+from hvdp.torch import device
+from tests.gpu import ranks, streams
+from tests.torch import loops
+
+HOST_TRAFFIC = "bytes to or from the host"
+
+
+def place():
+    """This rank's GPU, without telling hvdp."""
+    api = getattr(torch, device.GPU_TYPE)
+    return torch.device(device.GPU_TYPE, hvd.local_rank() % api.device_count())
+
+
+def late(tensor):
+    """An equal tensor on the GPU, whose value is still in the making on the current stream."""
+    tensor = (-tensor).to(place())
+    if tensor.is_cuda:
+        with torch.cuda.device(tensor.device):
+            torch.cuda._sleep(20_000_000)
+    return tensor.neg_()
+
+
+def same(actual, expected, tolerance=0.0):
+    actual = [tensor.detach().cpu() for tensor in actual]
+    torch.testing.assert_close(actual, list(expected), rtol=tolerance, atol=tolerance)
+
+
+def every_collective(move):
+    rank = hvd.rank()
+
+    def x(*shape):
+        return move(torch.arange(1.0 * torch.Size(shape).numel()).view(shape) * 3 + 3 * rank)
+
+    splits = torch.tensor([rank, 2, 1], dtype=torch.int32)
+    yield hvd.allreduce(x(4, 3))
+    yield hvd.allreduce(x(4, 3).T, op=hvd.Max, prescale_factor=-1)
+    yield hvd.allreduce_(x(4, 3)[:, 1], op=hvd.Sum)
+    yield hvd.allreduce(x())
+    yield hvd.allreduce(x(0, 2))
+    yield hvd.allreduce(x(5), compression=hvd.Compression.fp16, op=hvd.Sum)
+    yield from hvd.grouped_allreduce([x(2), torch.tensor([3 * rank]), x(3).long(), x(300_000)])
+    yield hvd.allgather(x(rank, 2))
+    yield hvd.allgather(x(2, 2).T)
+    yield hvd.broadcast(x(3, 2), 1)
+    yield hvd.broadcast_(x(3, 2).T, 2)
+    yield from hvd.alltoall(x(6, 2), splits)
+    yield hvd.reducescatter(x(6, 2))
+    yield hvd.reducescatter(x(2, 2), op=hvd.Sum, prescale_factor=0.5)
+    for collective in (hvd.allreduce, hvd.allgather, hvd.reducescatter):
+        leaf = x(3, 2).requires_grad_()
+        collective(leaf).mul_(rank + 1).sum().backward()
+        yield leaf.grad
+    with torch.inference_mode():
+        yield hvd.allreduce_(x(3))
+        handle = hvd.allreduce_async(x(3))
+    yield hvd.synchronize(handle)
+
+
+@pytest.mark.parametrize("no_nccl", "01", ids=["nccl", "through-the-host"])
+def test_collectives_give_what_they_give_on_the_cpu(gpus, no_nccl):
+    def run():
+        api = getattr(torch, device.GPU_TYPE)
+        expected = list(every_collective(lambda tensor: tensor))
+        with mock.patch.dict(os.environ, HVDP_NO_NCCL=no_nccl), api.device(place()):
+            same(every_collective(late), expected)
+            with api.stream(api.Stream(place())):
+                same([hvd.allreduce(late(torch.ones(3)), op=hvd.Sum)], [torch.full((3,), 3.0)])
+        return ranks.transport_name() == "NCCL"
+
+    assert gpus(3, run) == [no_nccl == "0" and gpus.count >= 3] * 3
+
+
+def test_memory_is_not_reused_while_a_stream_needs_it(pretending):
+    def run():
+        other, ones = streams.Stream(), torch.ones(4)
+        handle = hvd.allgather_async(late(ones))
+        with torch.pretend.stream(other):
+            gathered = hvd.synchronize(handle)  # the input is dropped here
+            doubled = gathered * 2
+            del gathered
+        streams.default.synchronize()
+        same([hvd.allreduce(late(ones))], [ones])  # runs the side stream, and its reuse of memory
+        with torch.pretend.stream(other):
+            same([doubled], [torch.full((12,), 2.0)])
+
+    pretending(3, run)
+
+
+class Branching(nn.Module):
+    """With a strided weight, a branch that one rank takes, and one that none does."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk = loops.mlp()
+        self.trunk[2].weight.data = self.trunk[2].weight.data.T.contiguous().T
+        self.rare, self.never = (nn.Linear(2, 2).double() for _ in range(2))
+
+    def forward(self, x, rank):
+        out = self.trunk(x)
+        return self.rare(out.to(self.rare.weight.device)) if rank == 1 else out
+
+
+def train(world, where, passes=1, offload=False, **options):
+    model = Branching().to(where)
+    model.rare.to("cpu" if offload else where)
+    optimizer = world.wrap(loops.sgd(model), model, backward_passes_per_step=passes, **options)
+    total = world.size if options.get("op") == hvd.Sum and not world.distributed else 1
+
+    def loss(step, rank):
+        x, y = world.shard(step, rank)
+        out = model(x.to(where), rank)
+        return (out - y.to(out.device)).square().mean().to(where) * total
+
+    for step in range(3):
+        optimizer.zero_grad()
+        for number in range(2 if options.get("op") == hvd.Sum else passes):
+            world.mean(lambda rank, at=10 * step + number: loss(at, rank)).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=False)
+        optimizer.step()
+    assert model.never.weight.grad is None
+    return [param.detach() for param in model.parameters()]
+
+
+def with_small_buckets(function):
+    def run():
+        hvd.shutdown()
+        return loops.with_buckets(200, function)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"op": hvd.Sum},
+        {"passes": 2, "gradient_predivide_factor": 4.0},
+        {"offload": True},
+        {"compression": hvd.Compression.fp16},
+    ],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_training_equals_one_process(gpus, options):
+    expected = train(loops.World(3), "cpu", **options)
+    tolerance = 1e-3 if "compression" in options else 1e-10
+
+    def run():
+        same(train(loops.World(3, hvd.rank()), place(), **options), expected, tolerance)
+
+    gpus(3, with_small_buckets(run))
+
+
+class Halves:
+    @staticmethod
+    def compress(tensor):
+        return tensor / 2, None
+
+    @staticmethod
+    def decompress(tensor, _):
+        return tensor * 2
+
+
+@pytest.mark.parametrize("kind", ["pair", "onebit", "topk", "powersgd"])
+def test_compressors_give_what_they_give_on_the_cpu(gpus, kind):
+    def run():
+        def trained(where):
+            torch.manual_seed(0)
+            model = nn.Linear(200, 200).to(where)
+            made = Halves if kind == "pair" else getattr(hvd.Compression, kind)(warmup_steps=1)
+            optimizer = hvd.DistributedOptimizer(loops.sgd(model), compression=made)
+            for step in range(3):
+                optimizer.zero_grad()
+                x = loops.World(3).shard(step, hvd.rank(), 200)[0].float()
+                model(x.to(where)).square().mean().backward()
+                optimizer.step()
+            return [param.detach() for param in model.parameters()]
+
+        same(trained(place()), trained("cpu"), 1e-4)
+
+    gpus(3, run)
+
+
+def test_a_step_copies_nothing_to_the_host_and_waits_for_nothing(pretending):
+    def run():
+        model = loops.mlp().to(place())
+        optimizer = hvd.DistributedOptimizer(loops.sgd(model), compression=hvd.Compression.bf16)
+        x = loops.World(3).shard(0, hvd.rank())[0].to(place())
+        streams.counts.clear()
+        with streams.paused():
+            for _ in range(2):
+                optimizer.zero_grad()
+                model(x).sum().backward()
+                optimizer.step()
+        traffic, launches = streams.counts[HOST_TRAFFIC], streams.counts["ncclAllReduce"]
+        return traffic, launches > 2, model[0].weight.detach().cpu().tolist()
+
+    results = pretending(3, with_small_buckets(run))
+    assert results[0][:2] == (0, True)
+    assert results == results[:1] * 3
+
+
+@pytest.mark.parametrize("device_given", [True, False])
+def test_ranks_that_joined_add_zeros(gpus, device_given):
+    def loop(world, where):
+        model = loops.mlp().to(where)
+        optimizer = world.wrap(loops.sgd(model), model)
+
+        def loss(step, rank):
+            x, y = (part.to(where) for part in world.shard(step, rank))
+            return (model(x) - y).square().mean() if step < rank else None
+
+        for step in range(world.ranks[-1]):
+            optimizer.zero_grad()
+            world.mean(lambda rank, step=step: loss(step, rank)).backward()
+            optimizer.step()
+        return model
+
+    expected = [param.detach() for param in loop(loops.World(3), "cpu").parameters()]
+
+    def run():
+        model = loop(loops.World(3, hvd.rank()), place())
+        hvd.join(place().index if device_given else -1)
+        connected = "gpu" in runtime.lane().transport.companions
+        hvd.broadcast_parameters(model.state_dict(), 2)
+        same(model.parameters(), expected, 1e-10)
+        return connected
+
+    assert gpus(3, with_small_buckets(run)) == [device_given] * 3
+
+
+def test_optimizer_state_is_broadcast_to_where_it_belongs(gpus):
+    def run():
+        model = loops.mlp(hvd.rank()).to(place())
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        if hvd.rank() == 0:
+            model(torch.ones(1, 6, dtype=torch.float64, device=place())).sum().backward()
+            optimizer.step()
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        state = optimizer.state[model[0].weight]
+        return {name: (value.is_cpu, value.cpu().tolist()) for name, value in state.items()}
+
+    results = gpus(3, run)
+    assert results[0]["step"] == (True, 1) and not results[0]["exp_avg"][0]
+    assert results == results[:1] * 3
+
+
+def test_a_model_on_the_cpu_does_not_match_one_on_a_gpu(pretending):
+    def run():
+        where = place() if hvd.rank() else "cpu"
+        model = nn.Linear(2, 1, bias=False).to(where)
+        optimizer = hvd.DistributedOptimizer(loops.sgd(model), model.named_parameters())
+        with pytest.raises(RuntimeError, match=r"device of 'weight'.*rank 0 sent cpu"):
+            optimizer.step()
+
+    pretending(3, run)

@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import hvdp.torch as hvd
+from hvdp.core import runtime
 
 
 class Workload(NamedTuple):
@@ -36,7 +38,28 @@ def transformer(sequences: int = 2) -> Workload:
     return Workload(nn.Sequential(*layers), torch.randn(sequences, 64, 384))
 
 
-MODELS: dict[str, Callable[[], Workload]] = {"wide": wide, "deep": deep, "transformer": transformer}
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.model(tokens).logits
+
+
+def distilgpt2() -> Workload:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    return Workload(_Logits(model), torch.randint(50_000, (2, 64)))
+
+
+MODELS: dict[str, Callable[[], Workload]] = {
+    "wide": wide,
+    "deep": deep,
+    "transformer": transformer,
+    "distilgpt2": distilgpt2,
+}
 
 
 def build(make: Callable[[], Workload]) -> Workload:
@@ -57,10 +80,10 @@ def stepper(model: nn.Module, optimizer: Any, batch: torch.Tensor) -> Callable[[
 
 def start_torch_distributed() -> None:
     """Gloo for the peers, over the ranks of the running job."""
-    if hvd.cross_size() == 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    elif "HOROVOD_GLOO_IFACE" in os.environ:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["HOROVOD_GLOO_IFACE"]
+    address = runtime.engine().job.address
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
     with tempfile.TemporaryDirectory() as folder:
         store = dist.FileStore(hvd.broadcast_object(f"{folder}/store"))
         dist.init_process_group("gloo", store=store, rank=hvd.rank(), world_size=hvd.size())

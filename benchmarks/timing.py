@@ -73,6 +73,16 @@ def become_ranks(module: str, ranks: int = 2) -> None:
         sys.exit(subprocess.call([*ranks_command(module, ranks), *sys.argv[1:]]))
 
 
+def become_hosts(module: str, rate: str) -> None:
+    """Outside a launcher, run `module` on two network namespaces joined at `rate`, and exit."""
+    if not is_rank():
+        from tests.hosts.cluster import Cluster
+
+        with Cluster(2, rate=rate) as cluster:
+            rank = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", module, *sys.argv[1:]]
+            sys.exit(subprocess.call(cluster.horovodrun_command([1, 1], *rank, cwd=os.getcwd())))
+
+
 def report(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:
     """Print `rows` on rank 0, and write them to `path`."""
     if runtime.is_initialized() and runtime.rank():

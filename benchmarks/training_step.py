@@ -1,4 +1,4 @@
-"""An AdamW step on 2 ranks, over the same step with no communication, beside DDP."""
+"""An AdamW step on 2 ranks, over the same step with no communication, beside DDP and ZeRO."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import hvdp.torch as hvd
 from benchmarks import models, timing
 
+VARIANTS = ["hvdp", "DDP", "hvdp sharded", "DDP ZeRO"]
+
 
 def variant(kind: str, make: Callable[[], models.Workload]) -> Callable[[], None]:
     model, batch = models.build(make)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    if kind == "hvdp":
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    elif kind == "DDP":
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    if kind.startswith("hvdp"):
+        optimizer = hvd.DistributedOptimizer(optimizer, shard_optimizer=kind == "hvdp sharded")
+    elif kind.startswith("DDP"):
         model = DistributedDataParallel(model)
+        if kind == "DDP ZeRO":
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-5)
     return models.stepper(model, optimizer, batch)
 
 
@@ -32,7 +37,7 @@ def measure(name: str, kinds: list[str], turns: int) -> dict[str, object]:
 def main() -> None:
     parser = timing.parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
-    parser.add_argument("--variants", nargs="+", default=["hvdp", "DDP"])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--turns", type=int, default=40)
     args = parser.parse_args()
     timing.become_ranks("benchmarks.training_step")

@@ -12,6 +12,8 @@ _COMMANDS = {
         "hvdp.diagnostics.check",
         "verify and time the collectives; run it under any launcher",
     ),
+    "report": ("hvdp.diagnostics.report", "say where the time in a timeline went"),
+    "plan": ("hvdp.diagnostics.plan", "predict step time and scaling for each compressor"),
 }
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from time import perf_counter
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from hvdp.transport.reduction import Array, Reduction, fold
 
 SLICE_SECONDS = 0.1
 """The longest that a transport sleeps before it looks whether the wait was abandoned."""
+_SLOW_YIELD_SECONDS = 1e-3
 
 
 def even_counts(total: int, parts: int) -> list[int]:
@@ -53,6 +56,7 @@ class Transport(ABC):
         self.companions: dict[str, Transport] = {}
         """Other transports over the same ranks, which are aborted and closed with this one."""
         self._aborted: str | None = None
+        self._spin_again = 0.0
         self._scratches: dict[str, Array] = {}
 
     @abstractmethod
@@ -145,6 +149,21 @@ class Transport(ABC):
         self._scratches.clear()
         for companion in self.companions.values():
             companion.close()
+
+    def _spin(self) -> bool:
+        """Give way for a moment without sleeping, or return False if sleeping is better.
+
+        Yielding to a busy process costs its whole time slice, while a sleeper is woken at once.
+        So after a slow yield, this refuses for a while.
+        """
+        before = perf_counter()
+        if before < self._spin_again:
+            return False
+        os.sched_yield()
+        after = perf_counter()
+        if after - before > _SLOW_YIELD_SECONDS:
+            self._spin_again = after + min(50 * (after - before), 1.0)
+        return True
 
     def _still_waiting(self) -> None:
         if self._aborted is not None:

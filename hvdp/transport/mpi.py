@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -51,9 +50,10 @@ class MpiTransport(NetworkTransport):
                     self._still_waiting()
                 waited = now - started
                 # Data moves only during Test, so a transfer under way is polled often.
-                if self.urgent and waited < (SLICE_SECONDS if all_present else _SPIN_SECONDS):
-                    os.sched_yield()
-                elif all_present and waited < 10 * SLICE_SECONDS:
+                spin_for = SLICE_SECONDS if all_present else _SPIN_SECONDS
+                if self.urgent and waited < spin_for and self._spin():
+                    continue
+                if all_present and waited < 10 * SLICE_SECONDS:
                     time.sleep(_BUSY_NAP_SECONDS)
                 else:
                     time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))

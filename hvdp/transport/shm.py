@@ -7,7 +7,6 @@ enough to stay in cache, and tensors of any size pass through them in pieces.
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Sequence
 from time import perf_counter
@@ -83,9 +82,7 @@ class SharedMemoryTransport(Transport):
         give_up = perf_counter() + (
             _URGENT_SPIN_SECONDS if self.urgent else _BACKGROUND_SPIN_SECONDS
         )
-        while perf_counter() < give_up:
-            # The awaited rank may need this very core, or, as a thread, the GIL.
-            os.sched_yield()
+        while perf_counter() < give_up and self._spin():
             if not try_wait():
                 return
         while not self._semaphore.wait(SLICE_SECONDS):

@@ -1,0 +1,51 @@
+"""Predicts the time of a step from the size of a model and the speed of a link."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from hvdp.compression import Compression
+from hvdp.core.settings import Settings
+
+_CODECS = {
+    "onebit": Compression.onebit(),
+    "topk": Compression.topk(0.01),
+    "powersgd": Compression.powersgd(rank=2),
+}
+COMPRESSORS = ("none", "fp16", *_CODECS)
+_TRIPS_PER_BUCKET = 3  # the negotiation, and the two legs of the reduction
+
+
+@dataclass(frozen=True)
+class CostModel:
+    parameters: float
+    step_seconds: float
+    """Of one rank alone."""
+    bandwidth: float
+    """Bytes per second that each rank can send."""
+    latency: float = 100e-6
+    itemsize: int = 4
+    backward_share: float = 2 / 3
+    """The part of a step that communication can hide behind."""
+
+    def bytes_sent(self, compressor: str, ranks: int) -> float:
+        """By each rank in a step."""
+        if compressor in _CODECS:
+            # As square matrices, about as wide as those of a transformer of this size.
+            width = max(2, round(2 * self.parameters ** (1 / 3)))
+            each = _CODECS[compressor].bytes_sent((width, width), ranks)
+            return each * self.parameters / width**2
+        itemsize = min(self.itemsize, 2) if compressor == "fp16" else self.itemsize
+        return 2 * (ranks - 1) / ranks * self.parameters * itemsize
+
+    def wire_seconds(self, compressor: str, ranks: int) -> float:
+        return self.bytes_sent(compressor, ranks) / self.bandwidth
+
+    def step(self, compressor: str, ranks: int) -> float:
+        """Buckets become ready evenly during the backward pass, and leave one after another."""
+        buckets = math.ceil(self.parameters * self.itemsize / Settings.bucket_bytes)
+        delay = buckets * _TRIPS_PER_BUCKET * self.latency * math.ceil(math.log2(ranks))
+        total = self.wire_seconds(compressor, ranks) + delay
+        backward = self.backward_share * self.step_seconds
+        return self.step_seconds + max(total / buckets, total - backward * (1 - 1 / buckets))

@@ -1,0 +1,94 @@
+"""`hvdp plan`: predicts step time and scaling efficiency for each compressor."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from hvdp.diagnostics import check, units
+from hvdp.diagnostics.analysis import analyse
+from hvdp.diagnostics.cost_model import COMPRESSORS, CostModel
+from hvdp.diagnostics.trace import parse_trace, read_json
+
+_ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
+_FLAGS = {"parameters": "--parameters", "step_seconds": "--step-time", "bandwidth": "--bandwidth"}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hvdp plan",
+        description=__doc__,
+        epilog="example: hvdp plan --parameters 350M --step-time 2s --bandwidth 25Gbit/s",
+    )
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, help="a timeline, or `hvdp check --json`'s file, or both")
+    add("--parameters", type=units.read_count, help="how many are trained, such as 350M or 7B")
+    add("--dtype", choices=_ITEMSIZES, help="of the gradients (default: fp32)")
+    add("--step-time", dest="step_seconds", type=units.read_seconds, help="of one rank alone")
+    add("--bandwidth", type=units.read_rate, help="that each rank can send, such as 25Gbit/s")
+    add("--latency", type=units.read_seconds, help="of a tiny all-reduce (default: 100us)")
+    add("--backward-share", type=float, help="the backward pass's part of a step (default: 0.67)")
+    add(
+        "--ranks", type=int, nargs="+", default=[2**n for n in range(1, 11)], help="default: 2-1024"
+    )
+    return parser
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if isinstance(content, dict) and content.get("format") == "hvdp check":
+        if content["version"] > check.FORMAT_VERSION:
+            raise ValueError(f"{path} was written by a newer hvdp. Upgrade to read it.")
+        bandwidth, latency = content["bandwidth_bytes_per_second"], content["latency_seconds"]
+        return {"bandwidth": bandwidth, "latency": latency}
+    analysis = analyse(parse_trace(content, path))
+    gradients = [each for each in analysis.collectives if each.name.startswith("gradients.")]
+    if not analysis.steps or not gradients:
+        return {"bandwidth": analysis.bandwidth}
+    itemsize = 2 if all(each.dtype in ("float16", "bfloat16") for each in gradients) else 4
+    return {
+        "parameters": sum(each.nbytes for each in gradients) / analysis.steps / itemsize,
+        "itemsize": itemsize,
+        "step_seconds": max(rank.compute for rank in analysis.ranks),
+        "bandwidth": analysis.bandwidth,
+    }
+
+
+def _model(options: argparse.Namespace) -> CostModel:
+    """Later files outrank earlier ones, and flags outrank files."""
+    typed = {name: getattr(options, name) for name in (*_FLAGS, "latency", "backward_share")}
+    sources = [*map(_from_file, options.files), typed, {"itemsize": _ITEMSIZES.get(options.dtype)}]
+    known = {name: value for each in sources for name, value in each.items() if value is not None}
+    if missing := [flag for name, flag in _FLAGS.items() if name not in known]:
+        raise ValueError(f"Give {' and '.join(missing)}, or a file that has them.")
+    model = CostModel(**known)
+    if min(options.ranks) < 2 or not 0 <= model.backward_share <= 1:
+        raise ValueError("--ranks must be 2 or more, and --backward-share between 0 and 1.")
+    return model
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        model = _model(options)
+    except ValueError as error:
+        print(f"hvdp plan: {error}", file=sys.stderr)
+        return 1
+    rows = [["ranks", "all-reduce", *COMPRESSORS]]
+    for ranks in options.ranks:
+        steps = [model.step(compressor, ranks) for compressor in COMPRESSORS]
+        cells = (f"{units.seconds(step)} {model.step_seconds / step:4.0%}" for step in steps)
+        rows.append([str(ranks), units.seconds(model.wire_seconds("none", ranks)), *cells])
+    print(
+        f"Gradients of {units.size(model.parameters * model.itemsize)}, a step of "
+        f"{units.seconds(model.step_seconds)} alone, and for each rank a link of "
+        f"{units.rate(model.bandwidth)} and {units.seconds(model.latency)}.",
+        "Predicted, not measured: the uncompressed all-reduce's time on the wire, then step time "
+        "and scaling\nefficiency for each compressor (topk at 1%, powersgd at rank 2), without "
+        "the compressor's own arithmetic.\n",
+        units.table(rows),
+        sep="\n",
+    )
+    return 0

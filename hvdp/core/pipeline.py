@@ -11,6 +11,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,13 @@ from hvdp.core.arguments import require_positive
 from hvdp.core.arrays import Array, aligned_empty, flat
 from hvdp.core.buckets import Groups, Slot
 from hvdp.core.collectives import Gather
+from hvdp.core.device_requests import DeviceBucket
+from hvdp.core.devices import claimed
 from hvdp.core.gradients import Bucket, GradientExchange, Sparse
 from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.reducer import Reducer
+from hvdp.transport.device import DeviceArray
 from hvdp.transport.reduction import scale
 
 Gradient = Array | Sparse | None
@@ -48,6 +52,7 @@ class Tag:
         return Tag, ()  # a copy of a variable is another variable
 
 
+@cache
 def slot_name(position: int, name: str) -> str:
     """Leaves out the counters in a variable's name, which depend on what else a rank built."""
     return f"{position}." + re.sub(r"(_\d+)?(:\d+)?$", "", name.rpartition("/")[2])
@@ -83,7 +88,7 @@ class Distribution:
 
     def __post_init__(self) -> None:
         self.passes = require_positive("backward_passes_per_step", self.passes)
-        self._description = self.exchange().reducer.description  # which checks the rest
+        self.description = self.exchange().reducer.description  # which checks the rest
 
     def exchange(self) -> GradientExchange:
         reducer = self.make_reducer()
@@ -94,7 +99,7 @@ class Distribution:
         local = frozenset(at for at, tag in enumerate(tags) if tag in self.local)
         groups = self.groups
         groups_key = groups if isinstance(groups, int | None) else tuple(map(tuple, groups))
-        how = (self.op, self.predivide, self._description, self.process_set, self.scale_local)
+        how = (self.op, self.predivide, self.description, self.process_set, self.scale_local)
         key = (tuple(tags), tuple(slots), local, groups_key, how, use)
         if key not in self.pipelines:
             self.pipelines[key] = Pipeline(self, slots, tags, local)
@@ -226,7 +231,12 @@ class Round:
         ]
         sparse = {at: each for at, each in enumerate(given) if isinstance(each, Sparse)}
         dense = [None if at in sparse else each for at, each in enumerate(given)]
-        bucket = Bucket(exchange, number, dense, sparse=sparse)
+        if exchange.on_gpu[number]:
+            bucket: Bucket = DeviceBucket(
+                claimed(lane.engine), exchange, number, dense, None, sparse
+            )
+        else:
+            bucket = Bucket(exchange, number, dense, sparse=sparse)
         exchange.start(lane, bucket, wake)
         self._buckets.append(bucket)
 
@@ -234,7 +244,7 @@ class Round:
         """A tape's result, however it was transformed since, is equal on all ranks."""
         exchange = self._pipeline.exchange
         mine = tuple(
-            fingerprint(gradient) if gradient is None or at in self._suspects else False
+            fingerprint(_on_host(gradient)) if gradient is None or at in self._suspects else False
             for at, gradient in enumerate(self._results)
         )
         everyone = calls.run(lane, Gather(mine), exchange.name, "agreement")
@@ -253,6 +263,8 @@ class Round:
                 for at, result in zip(part, calls.wait(bucket), strict=True):
                     if result is not None:
                         self._results[at] = result
+                if bucket.device is not None:
+                    bucket.hand_over([r for r in bucket.result if isinstance(r, DeviceArray)])
         except Exception:
             self.abandon()  # ranks with different models may not even have equally many buckets
             raise
@@ -267,6 +279,10 @@ class Round:
         for bucket in self._buckets:
             bucket.lane.wait(bucket)
         self._pipeline.exchange.reducer.discard()
+
+
+def _on_host(gradient: Any) -> Gradient:
+    return np.asarray(gradient) if isinstance(gradient, DeviceArray) else gradient
 
 
 def _copy(array: Array) -> Array:

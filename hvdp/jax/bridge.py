@@ -11,8 +11,10 @@ import numpy as np
 from jax.experimental import io_callback
 
 from hvdp.compression.catalogue import make_reducer
+from hvdp.core import lending
 from hvdp.core.arrays import Array, contiguous
 from hvdp.core.reducer import Reducer
+from hvdp.jax import device
 
 Shape = jax.ShapeDtypeStruct
 
@@ -35,16 +37,24 @@ def host_call(
     function: Callable[..., Sequence[Any]],
     inputs: Sequence[jax.Array],
     shapes: Callable[[], Sequence[Shape]],
+    on_gpu: bool | None = None,
 ) -> list[jax.Array]:
-    """`function` on the inputs' arrays, in program order. `shapes` is asked only when tracing."""
+    """`function` on the inputs' arrays, in program order. `shapes` is asked only when tracing.
+
+    The arrays are `DeviceArray`s if `on_gpu`, which by default follows from their dtypes.
+    """
+    if on_gpu is None:
+        on_gpu = device.available() and lending.lendable(each.dtype.name for each in inputs)
 
     def callback(*arrays: Any) -> list[Array]:
         return list(map(contiguous, function(*map(contiguous, arrays))))
 
     if is_traced(inputs):
+        if on_gpu:
+            return device.call_traced(function, inputs, shapes())
         return list(io_callback(callback, list(shapes()), *inputs, ordered=True))
     settle()
-    return list(jax.device_put(callback(*inputs)))
+    return device.call_now(function, inputs) if on_gpu else list(jax.device_put(callback(*inputs)))
 
 
 def reducer_for(compression: Any) -> Reducer:

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvdp.compression import Compression
-from hvdp.core import calls, runtime
+from hvdp.core import calls, placed, runtime
 from hvdp.core.arrays import Array
-from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.core.lane import Lane
 from hvdp.core.ops import Average, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
@@ -77,7 +76,7 @@ def _reduce(
     call: _Call, arrays: Arrays, op: int = Average, pre: float = 1.0, post: float = 1.0
 ) -> Arrays:
     def host(*inputs: Array) -> Any:
-        return call.run(lambda lane: Allreduce(lane, inputs, None, op, pre, post)).result
+        return call.run(lambda lane: placed.allreduce(lane, inputs, op, pre, post)).result
 
     def forward(*inputs: jax.Array) -> Arrays:
         return host_call(host, inputs, lambda: list(map(shape_of, inputs)))
@@ -94,7 +93,7 @@ def _gather(call: _Call, arrays: Arrays, totals: Sequence[int] | None = None) ->
         traced = is_traced(inputs)
 
         def host(*values: Array) -> Any:
-            request = call.run(lambda _: Allgather(values))
+            request = call.run(lambda _: placed.allgather(values))
             if traced and totals is None and any(len(set(rows)) > 1 for rows in request.rows):
                 raise MismatchError(
                     "Under jit, allgather needs equally many rows on all ranks, but they have "
@@ -123,7 +122,7 @@ def _gather(call: _Call, arrays: Arrays, totals: Sequence[int] | None = None) ->
 
 def _broadcast(call: _Call, arrays: Arrays, root_rank: int) -> Arrays:
     def host(*inputs: Array) -> Any:
-        return call.run(lambda lane: Broadcast(lane, inputs, None, root_rank)).result
+        return call.run(lambda lane: placed.broadcast(lane, inputs, root_rank)).result
 
     def forward(*inputs: jax.Array) -> Arrays:
         return host_call(host, inputs, lambda: list(map(shape_of, inputs)))
@@ -141,7 +140,7 @@ def _scatter(call: _Call, arrays: Arrays, op: int, pre: float, post: float) -> A
     lengths = [array.shape[0] if array.ndim else 0 for array in arrays]
 
     def host(*inputs: Array) -> Any:
-        return call.run(lambda lane: Reducescatter(lane, inputs, op, pre, post)).result
+        return call.run(lambda lane: placed.reducescatter(lane, inputs, op, pre, post)).result
 
     def share(rows: int, lane: Lane) -> int:
         return even_counts(rows, lane.size)[lane.rank]
@@ -162,7 +161,7 @@ def _exchange(call: _Call, array: jax.Array, splits: Any) -> tuple[jax.Array, li
     length = array.shape[0] if array.ndim else 0
 
     def host(values: Array) -> Any:
-        out, rows = call.run(lambda lane: Alltoall(lane, values, splits)).result
+        out, rows = call.run(lambda lane: placed.alltoall(lane, values, splits)).result
         received[:] = rows.tolist()
         return [out]
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.core.arrays import Array
+from hvdp.core.arrays import GPU, Array
 from hvdp.core.pipeline import Pipeline
 from hvdp.errors import MismatchError
 from hvdp.jax.bridge import Shape, host_call, shape_of
@@ -21,10 +21,18 @@ def reduce_gradients(
     """The reduced gradients, and whether an update is due. `settings` go to `Pipeline.begin`."""
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
     names, positions, count = list(settings), list(given), len(gradients)
+    on_gpu, slots = any(pipeline.exchange.on_gpu), pipeline.slots
+    dtypes = [each.dtype for each in given.values()]
+    if on_gpu:
+        given = {at: each.astype(slots[at].dtype) for at, each in given.items()}
 
     def host(*arrays: Array) -> list[Any]:
-        values = {name: array.item() for name, array in zip(names, arrays, strict=False)}
+        values = {
+            name: np.asarray(array).item() for name, array in zip(names, arrays, strict=False)
+        }
         local = dict(zip(positions, arrays[len(names) :], strict=True))
+        if on_gpu:
+            local = {at: a if slots[at].device == GPU else np.asarray(a) for at, a in local.items()}
         results, due = pipeline.run(list(map(local.get, range(count))), **values)
         for at, result in enumerate(results):
             if result is not None and at not in local:
@@ -36,6 +44,8 @@ def reduce_gradients(
 
     inputs = [*map(jnp.asarray, settings.values()), *given.values()]
     due, *outs = host_call(
-        host, inputs, lambda: [Shape((), np.bool_), *map(shape_of, given.values())]
+        host, inputs, lambda: [Shape((), np.bool_), *map(shape_of, given.values())], on_gpu
     )
+    if on_gpu:
+        outs = [out.astype(dtype) for out, dtype in zip(outs, dtypes, strict=True)]
     return list(map(dict(zip(positions, outs, strict=True)).get, range(count))), due

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 
 from hvdp.compression import Compression
 from hvdp.compression.feedback import CodecReducer
+from hvdp.core import lending
 from hvdp.core.arguments import require_positive
 from hvdp.core.buckets import Slot
 from hvdp.core.ops import Average
 from hvdp.core.pipeline import Distribution
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.frameworks import require
-from hvdp.jax import bridge
+from hvdp.jax import bridge, device
 from hvdp.jax.collectives import allreduce
 from hvdp.jax.gradients import reduce_gradients
 
@@ -90,6 +91,8 @@ class _Distributed:
             if getattr(leaf, "dtype", None) != jax.dtypes.float0
         }
         slots = [Slot(leaf.dtype.name, leaf.shape, name) for name, leaf in given.items()]
+        if device.available():
+            slots = lending.gpu_slots(self.distribution, slots)
         results, _ = reduce_gradients(self.distribution.pipeline(slots, ()), list(given.values()))
         reduced = dict(zip(given, results, strict=True))
         return structure.unflatten(

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from hvdp.core.pipeline import Distribution
-from hvdp.jax import collectives, gradients
+from hvdp.jax import collectives, device, gradients
 from hvdp.jax.bridge import is_traced, reducer_for
 from hvdp.keras.variables import is_variable, pipeline_for, tag_of
 
@@ -27,6 +27,6 @@ def reduce_gradients(
     how: Distribution, local: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], Any]:
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
-    pipeline = pipeline_for(how, given, variables)
+    pipeline = pipeline_for(how, given, variables, device.available(), "due" not in settings)
     reduced, due = gradients.reduce_gradients(pipeline, given, **settings)
     return reduced, due if is_traced([due]) else bool(due)

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from hvdp.compression.catalogue import make_reducer
+from hvdp.core import runtime
+from hvdp.core.arrays import GPU
 from hvdp.core.pipeline import Distribution
 from hvdp.core.reducer import Reducer
 from hvdp.keras.variables import is_variable, pipeline_for, tag_of
 from hvdp.torch import collectives
+from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
 from hvdp.torch.tensors import never_compiled as uncompiled
 from hvdp.torch.tensors import to_array, to_tensor
+from hvdp.transport.device import DeviceArray
 
 __all__ = ["collective", "is_variable", "reduce_gradients", "reducer_for", "tag_of", "uncompiled"]
 
@@ -29,14 +34,31 @@ def collective(kind: str, value: Any, **arguments: Any) -> Any:
 def reduce_gradients(
     how: Distribution, gradients: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], bool]:
-    given = [
-        None if each is None else to_array(keras.ops.convert_to_tensor(each).to_dense())
-        for each in gradients
-    ]
+    tensors = [None if g is None else keras.ops.convert_to_tensor(g).to_dense() for g in gradients]
+    gpu = gpu_for(runtime.engine(), [variable.value for variable in variables])
+    given: list[Any] = [None if each is None else _array(each, gpu) for each in tensors]
+    if gpu is not None:
+        computed = gpu.record()
+        with gpu.side():  # where gradients are read, if they add up on the host
+            gpu.wait(computed)
     values = {name: keras.ops.convert_to_numpy(value).item() for name, value in settings.items()}
-    reduced, due = pipeline_for(how, given, variables).run(given, **values)
+    pipeline = pipeline_for(how, given, variables, gpu is not None)
+    if gpu is not None:
+        pairs = zip(pipeline.slots, given, strict=True)
+        given = [each if each is None or s.device == GPU else np.asarray(each) for s, each in pairs]
+    reduced, due = pipeline.run(given, **values)
     results = [
-        sent if after is before else to_tensor(after).to(variable.value.device)  # type: ignore[arg-type]
+        sent if after is before else _tensor(after).to(variable.value.device)
         for sent, before, after, variable in zip(gradients, given, reduced, variables, strict=True)
     ]
     return results, due
+
+
+def _array(tensor: Any, gpu: TorchDevice | None) -> Any:
+    if gpu is None:
+        return to_array(tensor)
+    return gpu.array(tensor if lies_on(tensor, gpu) else copy_to(tensor, gpu))
+
+
+def _tensor(array: Any) -> Any:
+    return array.device.tensor(array) if isinstance(array, DeviceArray) else to_tensor(array)

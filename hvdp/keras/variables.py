@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hvdp.core import calls, runtime
+from hvdp.core import calls, lending, runtime
 from hvdp.core.arrays import Array, contiguous
 from hvdp.core.buckets import Slot
 from hvdp.core.collectives import Broadcast
@@ -25,12 +25,19 @@ def tag_of(variable: Any) -> Tag:
     return Tag.of(variable)
 
 
-def pipeline_for(how: Distribution, gradients: Sequence[Any], variables: Sequence[Any]) -> Pipeline:
+def pipeline_for(
+    how: Distribution,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    on_gpu: bool = False,
+    narrow: bool = False,
+) -> Pipeline:
     slots = [
         Slot(v.dtype if g is None else g.dtype.name, tuple(v.shape), slot_name(at, v.name))
         for at, (g, v) in enumerate(zip(gradients, variables, strict=True))
     ]
-    return how.pipeline(slots, list(map(tag_of, variables)))
+    tags = list(map(tag_of, variables))
+    return how.pipeline(lending.gpu_slots(how, slots, tags, narrow) if on_gpu else slots, tags)
 
 
 def read(variables: Sequence[Any], package: Any = keras) -> list[Array]:

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdp.core import lending
 from hvdp.core.arguments import choose_groups
-from hvdp.core.arrays import Array
+from hvdp.core.arrays import GPU, Array
 from hvdp.core.buckets import Slot
 from hvdp.core.gradients import Sparse
 from hvdp.core.pipeline import Distribution, Gradient, Pipeline, slot_name
 from hvdp.errors import MismatchError
-from hvdp.tensorflow import bridge
+from hvdp.tensorflow import bridge, device
 from hvdp.tensorflow.variables import is_variable, native, tag_of
 
 _uses = itertools.count(1)
@@ -69,6 +70,30 @@ def _tensors(gradients: Sequence[Any]) -> list[tf.Tensor]:
     return tensors
 
 
+def _lent(pipeline: Pipeline, gradients: Sequence[Any]) -> tuple[dict[int, Any], list[Any]]:
+    """The dense gradients that stay on the GPU, by position, and the rest with None for those."""
+    if not any(pipeline.exchange.on_gpu):
+        return {}, list(gradients)
+    lent = {
+        at: gradient
+        for at, (slot, gradient) in enumerate(zip(pipeline.slots, gradients, strict=True))
+        if slot.device == GPU and tf.is_tensor(gradient) and not _is_sparse(gradient)
+    }
+    return lent, [None if at in lent else gradient for at, gradient in enumerate(gradients)]
+
+
+def _is_sparse(gradient: Any) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
+
+
+def _cast(gradient: Any, dtype: Any) -> Any:
+    if gradient is None or gradient.dtype == dtype:
+        return gradient
+    if not _is_sparse(gradient):
+        return tf.cast(gradient, dtype)
+    return tf.IndexedSlices(tf.cast(gradient.values, dtype), gradient.indices, gradient.dense_shape)
+
+
 def _widths(gradients: Sequence[Any]) -> list[int]:
     """How many tensors each gradient is made of. Callbacks keep these, and so no graph."""
     return [0 if g is None else 2 if isinstance(g, tf.IndexedSlices) else 1 for g in gradients]
@@ -99,23 +124,31 @@ def _opener(pipeline: Pipeline, final: bool, names: Sequence[str]) -> Any:
     return begin
 
 
-def _starter(pipeline: Pipeline, number: int, widths: Sequence[int]) -> Any:
+def _starter(pipeline: Pipeline, number: int, widths: Sequence[int], lent: Sequence[int]) -> Any:
     def start(_: Array, *arrays: Array) -> int:
-        pipeline.round.start(number, list(_from_arrays(widths, arrays)))
+        given = dict(zip(pipeline.parts[number], _from_arrays(widths, arrays), strict=True))
+        if lent:
+            given.update(zip(lent, device.take(arrays[-1]), strict=True))
+        pipeline.round.start(number, list(given.values()))
         return 0
 
     return start
 
 
-def _finisher(pipeline: Pipeline, widths: Sequence[int]) -> Any:
+def _finisher(pipeline: Pipeline, widths: Sequence[int], lent: Sequence[int]) -> Any:
     def finish(_: Array) -> list[Any]:
         results, due = pipeline.finish()
         arrays: list[Any] = [np.bool_(due)]
+        if lent:
+            arrays.append(device.put_aside([results[at] for at in lent]))
+            for at in lent:
+                results[at] = None
         for slot, width, result in zip(pipeline.slots, widths, results, strict=True):
             if isinstance(result, Sparse) and width:
                 arrays += [result.indices.ravel(), result.values]
             elif width == 2:
-                arrays += [np.arange(slot.shape[0], dtype=np.int64), result]  # dense elsewhere
+                # It is dense on another rank.
+                arrays += [np.arange(slot.shape[0], dtype=np.int64), np.asarray(result)]
             elif width:
                 arrays.append(result)
             elif result is not None:
@@ -131,23 +164,30 @@ def _finisher(pipeline: Pipeline, widths: Sequence[int]) -> Any:
 def _in_graph(
     pipeline: Pipeline, gradients: Sequence[Any], final: bool, settings: dict[str, Any]
 ) -> tuple[list[Any], Any]:
+    everything = _tensors(gradients)
+    lent, gradients = _lent(pipeline, gradients)
     widths = _widths(gradients)
     # Only tf.function would otherwise open this round after a tape's round has ended.
     notes = bridge.Notes.of(tf.compat.v1.get_default_graph())
     after_tape = final and notes.has_tape and not tf.inside_function()
     notes.has_tape |= not final
-    with tf.control_dependencies(_tensors(gradients) if after_tape else []):
+    with tf.control_dependencies(everything if after_tape else []):
         opened = bridge.quick_call(_opener(pipeline, final, list(settings)), [*settings.values()])
     started = []
     for number, part in enumerate(pipeline.parts):
-        start = _starter(pipeline, number, [widths[at] for at in part])
+        on_gpu = [at for at in part if at in lent]
+        start = _starter(pipeline, number, [widths[at] for at in part], on_gpu)
         inputs = [opened, *_tensors([gradients[at] for at in part])]
+        if on_gpu:
+            inputs.append(device.lend([lent[at] for at in on_gpu]))
         started.append(bridge.quick_call(start, inputs, stateful=False))
-    dtypes = [tf.bool, *(tensor.dtype.base_dtype for tensor in _tensors(gradients))]
-    finish = _finisher(pipeline, widths)
+    dtypes = [tf.bool, tf.int64] if lent else [tf.bool]
+    dtypes += [tensor.dtype.base_dtype for tensor in _tensors(gradients)]
+    finish = _finisher(pipeline, widths, list(lent))
     outs = iter(bridge.blocking_call(finish, [tf.stack(started)], dtypes, ordered=True))
     due, results = next(outs), []
     due.set_shape([])
+    fetched = device.fetch(next(outs), [each.dtype for each in lent.values()]) if lent else []
     for slot, width, sent in zip(pipeline.slots, widths, gradients, strict=True):
         if width == 2:
             results.append(_slices(next(outs), next(outs), slot, sent))
@@ -155,14 +195,21 @@ def _in_graph(
             results.append(next(outs) if width else None)
             if width:
                 results[-1].set_shape(slot.shape)
+    for at, result in zip(lent, fetched, strict=True):
+        result.set_shape(pipeline.slots[at].shape)
+        results[at] = result
     return results, due
 
 
 def _eagerly(
     pipeline: Pipeline, gradients: Sequence[Any], final: bool, settings: dict[str, Any]
 ) -> tuple[list[Any], bool]:
-    arrays = list(map(bridge.to_array, _tensors(gradients)))
-    given = list(_from_arrays(_widths(gradients), arrays))
+    lent, on_host = _lent(pipeline, gradients)
+    arrays = list(map(bridge.to_array, _tensors(on_host)))
+    given = list(_from_arrays(_widths(on_host), arrays))
+    if any(pipeline.exchange.on_gpu):  # even with nothing to lend, since this claims the GPU
+        for at, array in zip(lent, device.take(device.lend(list(lent.values()))), strict=True):
+            given[at] = array
     values = {name: bridge.to_array(value).item() for name, value in settings.items()}
     reduced, due = bridge.translated(partial(pipeline.run, given, final, **values))
     results = []
@@ -172,6 +219,8 @@ def _eagerly(
         elif isinstance(after, Sparse):
             indices, rows = bridge.to_tensor(after.indices.ravel()), bridge.to_tensor(after.values)
             results.append(_slices(indices, rows, slot, sent))
+        elif slot.device == GPU:
+            results += device.fetch(device.put_aside([after]), [tf.as_dtype(slot.dtype)])
         else:
             results.append(bridge.to_tensor(after))
     return results, due
@@ -203,7 +252,12 @@ def reduce_gradients(
     slots = [_slot(position, *pair, generic_names) for position, pair in pairs]
     # A v1 graph may run two reductions of the same variables side by side.
     use = 0 if tf.executing_eagerly() or tf.inside_function() else next(_uses)
-    pipeline = how.pipeline(slots, list(map(tag_of, variables)), use)
+    tags = list(map(tag_of, variables))
     settings = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
     run = _eagerly if tf.executing_eagerly() else _in_graph
-    return run(pipeline, gradients, final, settings)
+    if not device.available():
+        return run(how.pipeline(slots, tags, use), gradients, final, settings)
+    placed = lending.gpu_slots(how, slots, tags, narrow=not adding)
+    narrowed = [_cast(each, slot.dtype) for each, slot in zip(gradients, placed, strict=True)]
+    results, due = run(how.pipeline(placed, tags, use), narrowed, final, settings)
+    return [_cast(each, slot.dtype) for each, slot in zip(results, slots, strict=True)], due

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdp.core import calls, ops, runtime
+from hvdp.core import calls, ops, placed, runtime
 from hvdp.core.arrays import Array
-from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import Request
-from hvdp.tensorflow.bridge import Notes, blocking_call, graphs
+from hvdp.tensorflow.bridge import Notes, graphs
+from hvdp.tensorflow.device import collective_call
 
 Tensors = Sequence[tf.Tensor]
 
@@ -77,10 +77,6 @@ def dense(value: Any) -> tf.Tensor:
     return tensor
 
 
-def _dtypes(tensors: Tensors) -> list[tf.DType]:
-    return [tensor.dtype.base_dtype for tensor in tensors]
-
-
 def _shaped(outs: Tensors, inputs: Tensors, same_rows: bool) -> Tensors:
     if not tf.executing_eagerly():
         for out, tensor in zip(outs, inputs, strict=True):
@@ -113,20 +109,20 @@ def allreduce(
     call: Call, tensors: Tensors, op: int = ops.Average, pre: float = 1.0, post: float = 1.0
 ) -> Tensors:
     def host(*arrays: Array) -> Any:
-        return call.run(lambda lane: Allreduce(lane, arrays, None, op, pre, post)).result
+        return call.run(lambda lane: placed.allreduce(lane, arrays, op, pre, post)).result
 
-    outs = _shaped(blocking_call(host, tensors, _dtypes(tensors)), tensors, True)
+    outs = _shaped(collective_call(host, tensors), tensors, True)
     return tie(tensors, outs, lambda grads, _: allreduce(call.backward(), grads, op, pre, post))
 
 
 def allgather(call: Call, tensors: Tensors) -> Tensors:
     def host(*arrays: Array) -> Any:
-        request = call.run(lambda _: Allgather(arrays))
+        request = call.run(lambda _: placed.allgather(arrays))
         me = request.lane.rank
         spans = [(sum(rows[:me]), sum(rows[: me + 1])) for rows in request.rows]
         return [*request.result, np.array(spans, np.int64)]
 
-    *outs, spans = blocking_call(host, tensors, [*_dtypes(tensors), tf.int64])
+    *outs, spans = collective_call(host, tensors, [tf.int64])
 
     def rule(grads: Tensors, which: list[int]) -> Tensors:
         averages = zip(which, allreduce(call.backward(), grads), strict=True)
@@ -138,10 +134,10 @@ def allgather(call: Call, tensors: Tensors) -> Tensors:
 
 def broadcast(call: Call, tensors: Tensors, root_rank: int) -> Tensors:
     def host(*arrays: Array) -> Any:
-        request = call.run(lambda lane: Broadcast(lane, arrays, None, root_rank))
+        request = call.run(lambda lane: placed.broadcast(lane, arrays, root_rank))
         return [*request.result, np.bool_(request.lane.engine.job.rank == root_rank)]
 
-    *outs, is_root = blocking_call(host, tensors, [*_dtypes(tensors), tf.bool])
+    *outs, is_root = collective_call(host, tensors, [tf.bool])
 
     def rule(grads: Tensors, _: list[int]) -> Tensors:
         keep = tf.reshape(is_root, [])
@@ -154,10 +150,9 @@ def alltoall(call: Call, tensor: tf.Tensor, splits: tf.Tensor | None) -> Tensors
     """The output and the received splits."""
 
     def host(array: Array, rows: Array | None = None) -> Any:
-        return call.run(lambda lane: Alltoall(lane, array, rows)).result
+        return call.run(lambda lane: placed.alltoall(lane, array, rows)).result
 
-    inputs = [tensor] if splits is None else [tensor, splits]
-    out, received = blocking_call(host, inputs, [*_dtypes([tensor]), tf.int32])
+    out, received = collective_call(host, [tensor], [tf.int32], [] if splits is None else [splits])
     received.set_shape([None])
 
     def rule(grads: Tensors, _: list[int]) -> Tensors:
@@ -177,11 +172,11 @@ def reducescatter(call: Call, tensors: Tensors, op: int, pre: float, post: float
         raise tf.errors.AbortedError(None, None, message)
 
     def host(*arrays: Array) -> Any:
-        request = call.run(lambda lane: Reducescatter(lane, arrays, op, pre, post))
+        request = call.run(lambda lane: placed.reducescatter(lane, arrays, op, pre, post))
         factor = pre * post * (request.lane.size if op == ops.Sum else 1)
         return [*request.result, np.float64(factor)]
 
-    *outs, factor = blocking_call(host, tensors, [*_dtypes(tensors), tf.float64])
+    *outs, factor = collective_call(host, tensors, [tf.float64])
 
     def rule(grads: Tensors, which: list[int]) -> Tensors:
         scaled = [grad * tf.cast(tf.reshape(factor, []), grad.dtype) for grad in grads]

@@ -1,0 +1,88 @@
+"""How TensorFlow and JAX lend GPU tensors to the core, and get results back, by DLPack address."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hvdp.core import devices, runtime
+from hvdp.core.arrays import GPU
+from hvdp.core.buckets import Slot
+from hvdp.transport import cuda
+from hvdp.transport.device import DeviceArray
+
+if TYPE_CHECKING:
+    from hvdp.core.pipeline import Distribution, Tag
+
+_NARROW = ("float16", "bfloat16")
+_WIDE = ("float32", "float64")
+
+
+def lendable(dtypes: Iterable[str]) -> bool:
+    """Whether tensors of these dtypes should travel together on the GPU.
+
+    Floats are the bulk. TensorFlow keeps int32 on the host even when it says otherwise.
+    """
+    names = set(dtypes) - {"int64"}
+    return bool(names) and names <= {*_NARROW, *_WIDE}
+
+
+def gpu_slots(
+    how: Distribution, slots: Sequence[Slot], tags: Sequence[Tag] = (), narrow: bool = True
+) -> list[Slot]:
+    """`slots` for gradients on a GPU. The adapter casts each to its slot's dtype, and back.
+
+    With `narrow`, that does the work of 16-bit compression, for which the driver has no kernel.
+    """
+    narrow = narrow and how.passes == 1 and how.description in _NARROW
+    local = {at for at, tag in enumerate(tags) if tag in how.local}
+    placed = list(slots)
+    for at, slot in enumerate(slots):
+        if at not in local and lendable([slot.dtype]):
+            dtype = how.description if narrow and slot.dtype in _WIDE else slot.dtype
+            placed[at] = slot._replace(device=GPU, dtype=dtype)
+    return placed
+
+
+def gpu_of(capsule: Any) -> cuda.DriverDevice | None:
+    """Claims the GPU of a tensor that is not empty. None if that is on no NVIDIA GPU."""
+    address = cuda.gpu_address(capsule)
+    if address is None:
+        return None
+    gpu = cuda.driver_device(cuda.ordinal_of(address))
+    first = devices.claim(runtime.engine(), gpu)
+    if first is not gpu:
+        raise ValueError(
+            f"This tensor is on {gpu.name}, but the rank has been sending from {first.name}, "
+            "perhaps with another framework. Show each rank one GPU, chosen by hvd.local_rank()."
+        )
+    return gpu
+
+
+def borrow(gpu: cuda.DriverDevice, tensors: Iterable[tuple[Any, Any, Any]]) -> list[DeviceArray]:
+    """Arrays on tensors, each given as DLPack capsule, shape and dtype, once they are computed."""
+    arrays = []
+    for capsule, shape, dtype in tensors:
+        address = cuda.gpu_address(capsule)
+        if address is None:
+            raise ValueError(f"A tensor for {gpu.name} lies on the host. Move it to the GPU.")
+        arrays.append(DeviceArray(gpu, capsule, address, tuple(shape), np.dtype(dtype)))
+    gpu.await_framework()
+    return arrays
+
+
+def deliver(values: Sequence[Any], outs: Sequence[DeviceArray]) -> None:
+    """Copy results, which may be on the host, into tensors that were borrowed for them."""
+    if outs:
+        gpu = outs[0].device
+        with gpu.side():
+            for value, out in zip(values, outs, strict=True):
+                if value.shape != out.shape:
+                    raise ValueError(
+                        f"A result has shape {value.shape}, but its function was compiled for "
+                        f"{out.shape}. Compile it again after the number of ranks has changed."
+                    )
+                out[...] = value
+            gpu.record().synchronize()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import random
 import threading
 import weakref
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from time import sleep
 from typing import TYPE_CHECKING, Any
 
+from hvdp.control.network import LOOPBACK
 from hvdp.core.arrays import GPU
 from hvdp.core.request import name_ranks
 from hvdp.core.settings import switch
@@ -122,6 +124,9 @@ def _connect(lane: Lane, device: Device) -> StagedTransport:
         if obstacle:
             transport = StagedTransport(host, device)
         else:
+            if lane.engine.job.address == LOOPBACK:
+                # Or NCCL would listen on an outside address, even on one host.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             transport = NcclTransport(host, device, lane.engine.abandon)
             transport.open()
     host.companions[GPU] = transport

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hvdp.core import devices
 from hvdp.torch.tensors import is_plain, numpy_dtype, to_tensor
+from hvdp.transport.cuda import driver_device
 from hvdp.transport.device import Device, DeviceArray, DType
 from hvdp.transport.reduction import Array, is_full_float, is_integral
 
@@ -30,8 +31,10 @@ class TorchDevice(Device):
         self._api = getattr(torch, where.type)
         properties = self._api.get_device_properties(where)
         self.name = f"{where} ({properties.name})"
-        self.uuid = str(properties.uuid)
         self.speaks_nccl = torch.version.hip is None
+        self.uuid = str(getattr(properties, "uuid", ""))
+        if self.speaks_nccl and not self.uuid:  # before PyTorch 2.5
+            self.uuid = driver_device(where.index).uuid
         # A high priority, so that a reduction does not queue behind the backward pass.
         self._side = self._api.Stream(where, priority=-1)
         self.stream = self._side.cuda_stream

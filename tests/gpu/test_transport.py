@@ -83,6 +83,7 @@ def test_nccl_itself_serves_a_communicator_of_one(gpus):
     def run():
         gpu, errors, values = torch_gpu(), [], np.arange(6, dtype="float32")
         source, outs = put(gpu, values), [put(gpu, -values) for _ in range(3)]
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         transport = NcclTransport(SoloTransport(), gpu, errors.append)
         with gpu.side():
             transport.open()
@@ -285,6 +286,16 @@ def test_work_that_stays_on_the_gpu_is_reported(pretending):
 
     for (text,) in pretending(3, run):
         assert "has been on pretend:0" in text
+
+
+def test_on_one_host_nccl_is_kept_to_the_loopback_interface(pretending):
+    def run():
+        with mock.patch.dict(os.environ):
+            os.environ.pop("NCCL_SOCKET_IFNAME", None)
+            summed([1])
+            return os.environ["NCCL_SOCKET_IFNAME"]
+
+    assert pretending(3, run) == ["lo"] * 3
 
 
 def test_nccl_built_gives_the_version_or_zero(pretending):

@@ -41,7 +41,13 @@ class _Callback(keras.callbacks.Callback):
 
 def _own_variables(optimizer: Any) -> list[Any]:
     found = getattr(optimizer, "variables", [])
-    return list(found() if callable(found) else found)
+    found = list(found() if callable(found) else found)
+    if optimizer is not None and not is_keras_3(package_of(optimizer)):
+        # tf-keras does not list these.
+        scale = getattr(optimizer, "_loss_scale", None)
+        others = [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
+        found += filter(variables.is_variable, [innermost(optimizer).learning_rate, *others])
+    return found
 
 
 class BroadcastGlobalVariablesCallback(_Callback):

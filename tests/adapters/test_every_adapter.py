@@ -1,0 +1,109 @@
+"""N ranks equal one process on the joined batches, and their replicas are identical."""
+
+import numpy as np
+import pytest
+
+from hvdp.compression import Compression
+from hvdp.core import calls, runtime
+from hvdp.core.ops import Sum
+from tests.adapters import support, trainers
+from tests.adapters.support import all_close, assert_identical, my_batches, one_process, ranks
+
+every_adapter = pytest.mark.parametrize(
+    ("pool", "train"),
+    [
+        pytest.param(pool, train, id=f"{train.__name__}-{pool}")
+        for pool, train in [
+            ("torch", trainers.pytorch),
+            ("tensorflow", trainers.tensorflow_eager),
+            ("tensorflow", trainers.tensorflow_function),
+            ("tensorflow", trainers.tensorflow_v1),
+            ("jax", trainers.jax_jit),
+            *((pool, trainers.keras_fit) for pool in support.POOLS),
+        ]
+    ],
+)
+
+
+def check(result, expected, tolerance=1e-5):
+    all_close(result, expected, tolerance)
+    assert_identical(result)
+
+
+@every_adapter
+@ranks
+def test_clipping_acts_on_the_average(pool, train):
+    result = train(my_batches(5), clip=0.8, gradient_predivide_factor=4.0)
+    check(result, one_process(5, clip=0.8))
+    assert not np.allclose(result[0], one_process(5)[0], atol=1e-3)
+
+
+@every_adapter
+@ranks
+def test_a_sum_in_two_groups(pool, train):
+    with support.sent_buckets() as sent:
+        check(train(my_batches(3), op=Sum, groups=2), one_process(3, factor=runtime.size()))
+    assert [len(bucket.slots) for bucket in sent] == [2] * 6
+
+
+@every_adapter
+@ranks
+def test_accumulation_communicates_only_on_updates(pool, train):
+    with support.sent_buckets() as sent:
+        check(train(my_batches(6), backward_passes_per_step=3), one_process(6, passes=3))
+    assert len(sent) == 2
+
+
+@every_adapter
+@ranks
+def test_float16_compression(pool, train):
+    result, exact = train(my_batches(3), compression=Compression.fp16), one_process(3)
+    check(result, exact, 2e-3)
+    assert not np.allclose(result[0], exact[0], rtol=0, atol=1e-6)
+
+
+@every_adapter
+@ranks
+def test_ranks_outside_the_process_set_train_alone(pool, train):
+    members = list(range(1, runtime.size()))
+    process_set = runtime.add_process_set(members)
+    rows = slice(4, None) if runtime.rank() in members else slice(4)
+    batches = [(x[rows], y[rows]) for x, y in support.joined_batches(3)]
+    all_close(train(my_batches(3), process_set=process_set), one_process(3, batches=batches))
+    calls.barrier()
+
+
+@every_adapter
+@ranks
+def test_a_rank_with_fewer_batches_joins(pool, train):
+    size, last = runtime.size(), runtime.size() - 1
+    result = train(my_batches(3)[: 2 if runtime.rank() == 0 else 3])
+    assert calls.join() != 0
+    before, velocity = one_process(2), np.subtract(one_process(2)[0], one_process(1)[0])
+    x, y = support.joined_batches(3)[2]
+    gradient = support.gradients(before, x[4:], y[4:])[0] * last / size
+    support.close(result[0], before[0] + (0.9 * velocity - 0.1 * gradient) * bool(runtime.rank()))
+
+
+@ranks
+def test_pytorch_tensorflow_and_jax_ranks_reduce_together():
+    values = np.arange(50_000, dtype=np.float32) * (runtime.rank() + 1)
+    if runtime.rank() == 0:
+        import torch
+
+        import hvdp.torch as hvd
+
+        results = [hvd.allreduce(torch.tensor(values), name=name) for name in ("x", None)]
+    elif runtime.rank() == 1:
+        import tensorflow as tf
+
+        import hvdp.tensorflow as hvd
+
+        results = [tf.function(lambda x: hvd.allreduce(x, name="x"))(values), hvd.allreduce(values)]
+    else:
+        import jax
+
+        import hvdp.jax as hvd
+
+        results = [jax.jit(lambda x: hvd.allreduce(x, name="x"))(values), hvd.allreduce(values)]
+    all_close(results, [np.arange(50_000) * 2] * 2)

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+
+import hvdp.keras as hvd
+from hvdp.keras import callbacks
+from hvdp.keras.flavour import keras
+from tests.adapters import support
+from tests.adapters.support import all_close, assert_identical, close, my_batches, ranks
+from tests.adapters.trainers import fit, keras_model
+
+
+def compiled(rate=0.1, momentum=0.9, optimizer=None):
+    model = keras_model(support.weights())
+    model.compile(
+        hvd.DistributedOptimizer(optimizer or keras.optimizers.SGD(rate, momentum)), "mse"
+    )
+    return model
+
+
+@ranks
+def test_a_model_that_is_built_by_its_first_batch_is_broadcast_after_it(pool):
+    keras.utils.set_random_seed(hvd.rank())
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
+    callback = callbacks.BroadcastGlobalVariablesCallback(1)
+    assert not callback.broadcast_done
+    fit(model, my_batches(3), callbacks=[callback])
+    assert callback.broadcast_done
+    assert_identical([*model.get_weights(), *(v.numpy() for v in model.optimizer.variables)])
+    with pytest.raises(ValueError, match="variable"):
+        callbacks.BroadcastGlobalVariablesCallback(0, local_variables="kernel")
+
+
+@ranks
+def test_resuming_from_a_checkpoint_on_rank_0(pool, tmp_path):
+    first, batches = compiled(), my_batches(4)
+    fit(first, batches[:2])
+    if hvd.rank() == 0:
+        first.save(str(tmp_path / "model.keras"))
+    model = compiled(rate=0.5) if hvd.rank() else hvd.load_model(str(tmp_path / "model.keras"))
+    fit(model, batches[2:], callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
+    all_close(model.get_weights(), support.one_process(4))
+
+
+@ranks
+def test_validation_on_rank_0_alone_stops_all_ranks_together(pool):
+    x, y = support.joined_batches(1)[0]
+    stopping = keras.callbacks.EarlyStopping("val_loss", patience=1, mode="min")
+    history = fit(
+        compiled(0.05, 0.0),
+        my_batches(1),
+        epochs=20,
+        validation_data=None if hvd.rank() else (x, 5 * keras_model(support.weights())(x) - 4 * y),
+        callbacks=[callbacks.MetricAverageCallback(), stopping],
+    ).history
+    assert 1 < len(history["loss"]) == len(history["val_loss"]) < 20
+    assert_identical([history["loss"], history["val_loss"]])
+    w1, b1, w2, b2 = support.weights()
+    close(history["loss"][0], np.mean((np.tanh(x @ w1 + b1) @ w2 + b2 - y) ** 2))
+
+
+@ranks
+def test_metrics_of_other_kinds(pool):
+    logs = {"classes": np.array([0, 2]) * hvd.rank(), "note": "text", "count": hvd.rank()}
+    callbacks.MetricAverageCallback().on_epoch_end(0, logs)
+    middle = (hvd.size() - 1) / 2
+    assert logs.pop("classes").tolist() == [0, 2 * middle]
+    assert logs == {"note": "text", "count": middle}
+
+
+def with_rates(rates, correction):
+    """Corrected momentum is PyTorch's, in which the rate stays outside the velocity."""
+    parameters, velocities = support.weights(), [0, 0, 0, 0]
+    for step, rate in enumerate(rates):
+        gradients = support.gradients(parameters, *support.joined_batches(2)[step % 2])
+        inside, outside = (1, rate) if correction else (rate, 1)
+        velocities = [0.9 * v + inside * g for v, g in zip(velocities, gradients, strict=True)]
+        parameters = [p - outside * v for p, v in zip(parameters, velocities, strict=True)]
+    return parameters
+
+
+@ranks
+def test_warm_up_and_then_a_staircase(pool):
+    size = hvd.size()
+    rates = [0.2 / size * (1 + epoch * (size - 1) / 2) for epoch in (0.5, 1, 1.5, 2)]
+    rates += [0.1, 0.1, 0.05, 0.05, 0.05, 0.05]
+    legacy = [keras.optimizers.legacy.SGD(0.2, 0.9)] if pool == "tf-keras" else []
+    for optimizer in [None, *legacy]:
+        model = compiled(0.2, optimizer=optimizer)
+        schedule = [
+            callbacks.LearningRateWarmupCallback(0.2, warmup_epochs=2, verbose=1),
+            callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=2, end_epoch=4),
+        ]
+        close(fit(model, my_batches(2), epochs=5, callbacks=schedule).history["lr"], rates[1::2])
+        all_close(model.get_weights(), with_rates(rates, correction=True), 1e-4)
+
+
+@ranks
+def test_a_smooth_schedule_without_momentum_correction(pool):
+    model, options = compiled(), {"staircase": False, "momentum_correction": False}
+    schedule = callbacks.LearningRateScheduleCallback(0.1, lambda epoch: 1 + epoch, **options)
+    fit(model, my_batches(2), epochs=2, callbacks=[schedule])
+    all_close(model.get_weights(), with_rates([0.1, 0.15, 0.2, 0.25], correction=False))
+    schedule.set_params({"steps": None})
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        schedule.on_train_begin()
+    with pytest.raises(ValueError, match="initial_lr"):
+        callbacks.LearningRateScheduleCallback(None, 0.5)
+
+
+@ranks
+def test_best_model_checkpoint(pool, tmp_path):
+    model, checkpoint = compiled(), callbacks.BestModelCheckpoint("loss", mode="max")
+    with pytest.raises(ValueError, match="filepath"):
+        checkpoint.on_train_begin()
+    checkpoint.filepath = tmp_path / f"{hvd.rank()}.keras"
+    fit(model, my_batches(1), epochs=3, callbacks=[callbacks.MetricAverageCallback(), checkpoint])
+    all_close(keras.models.load_model(checkpoint.filepath).get_weights(), support.one_process(1))

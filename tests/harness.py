@@ -188,6 +188,9 @@ class ThreadJob:
     def on_failure(self, callback):
         pass
 
+    def report_waits(self, sample):
+        self.sample = sample
+
     def on_leave(self, callback):
         with self._changed:
             self._listeners[self.rank] = callback

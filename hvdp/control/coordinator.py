@@ -6,14 +6,18 @@ share the keys of the job as a whole.
 """
 
 import queue
+import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hvdp._version import __version__
 from hvdp.control import network, wire
+from hvdp.control.limits import WARNING_SECONDS, Limits
+from hvdp.control.monitor import Monitor
+from hvdp.control.stalls import name_ranks as name_ranks
 
-LATE_SECONDS = 30.0
+LATE_SECONDS = WARNING_SECONDS
 
 
 @dataclass(frozen=True)
@@ -21,19 +25,14 @@ class Event:
     """What the coordinator tells its owner.
 
     kind: "died", "raised" (uncaught exception), "raised-after-peer" (one caused by another
-    rank's end), "left", "late" (a warning), "stranded" (ranks wait in init() for one that ended).
+    rank's end), "left", "late" (a warning), "stranded" (ranks wait in init() for one that ended),
+    "left-early" (its goodbye made another rank fail), "stuck" (a deadlock, or the stall limit),
+    "cut" (its host cannot be reached), "frozen" (it is stopped; only with `retire_frozen`).
     """
 
     kind: str
     rank: int
     text: str
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    ordered = sorted(ranks)
-    shown = ", ".join(map(str, ordered[:12]))
-    more = f" and {len(ordered) - 12} more" if len(ordered) > 12 else ""
-    return f"rank{'s' if len(ordered) > 1 else ''} {shown}{more}"
 
 
 class _Peer:
@@ -46,6 +45,8 @@ class _Peer:
         self.host = ""
         self.pid = 0
         self.join_request = 0
+        self.limits = Limits()
+        self.is_lookout = False
         self._outbox: queue.SimpleQueue[tuple[wire.Message, bytes] | None] = queue.SimpleQueue()
         network.start_thread(self._drain)
 
@@ -69,6 +70,8 @@ class _Group:
     waiting: dict[str, list[tuple[_Peer, wire.Message]]] = field(default_factory=dict)
     failure: str | None = None
     timer: threading.Timer | None = None
+    first_death: Event | None = None
+    left: dict[int, str] = field(default_factory=dict)  # the hosts of those that said goodbye
 
     def put(self, key: str, value: bytes) -> None:
         self.values[key] = value
@@ -116,7 +119,8 @@ class Coordinator:
         report: Callable[[Event], None] = lambda event: None,
         *,
         outside: bool = False,
-        late_seconds: float = LATE_SECONDS,
+        late_seconds: float | None = None,
+        retire_frozen: bool = False,
     ) -> None:
         self._report = report
         self._late_seconds = late_seconds
@@ -125,7 +129,12 @@ class Coordinator:
         self._forming: dict[tuple[int, ...], _Group] = {}
         self._peers: set[_Peer] = set()
         self._ended: dict[int, str] = {}
+        self._dead: dict[int, _Peer] = {}
+        self._monitor = Monitor(self._lock, self._conclude, retire_frozen)
         self._handlers = {
+            "pulse": self._monitor.on_pulse,
+            "lookout": self._monitor.on_lookout,
+            "looked": self._monitor.on_looked,
             "join": self._join,
             "put": self._put,
             "get": self._get,
@@ -165,9 +174,20 @@ class Coordinator:
     def wait_until_deserted(self, timeout: float) -> bool:
         """Whether every connection closed in time."""
         with self._lock:
-            return self._lock.wait_for(lambda: not self._peers, timeout)
+            return self._lock.wait_for(lambda: all(p.is_lookout for p in self._peers), timeout)
+
+    def ran_out_of_memory(self, rank: int, timeout: float) -> bool:
+        """Whether the host of a rank that died has seen an out-of-memory kill."""
+        answers: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        with self._lock:
+            asked = self._monitor.look(self._dead[rank], answers.put, dead=True)
+        try:
+            return asked and answers.get(timeout=timeout)["out_of_memory"]
+        except queue.Empty:
+            return False
 
     def close(self) -> None:
+        self._monitor.close()
         self._listener.close()
         with self._lock:
             for group in self._forming.values():
@@ -191,8 +211,14 @@ class Coordinator:
             with self._lock:
                 self._peers.discard(peer)
                 self._lock.notify_all()
+                if peer.is_lookout and not cut:
+                    self._monitor.lookout_ended(peer)
                 if peer.rank >= 0:
-                    self._fail(peer, "died", f"rank {peer.rank} on {peer.host} {how}.")
+                    self._dead[peer.rank] = peer
+                    text = f"rank {peer.rank} on {peer.host} {how}."
+                    if not peer.group.failure:
+                        peer.group.first_death = Event("left-early", peer.rank, text)
+                    self._fail(peer, "died", text)
         finally:
             peer.close()
 
@@ -211,12 +237,14 @@ class Coordinator:
         group = self._forming.setdefault(ranks, _Group(ranks))
         peer.rank, peer.host, peer.pid = message["rank"], message["host"], message["pid"]
         peer.group, peer.join_request = group, message["id"]
+        peer.limits = Limits(**message.get("limits", {}))
         group.members[peer.rank] = peer
         if len(group.members) == len(ranks):
             self._stop_forming(group)
             _welcome(group)
-        elif not self._refuse_if_stranded(group) and group.timer is None:
-            self._warn_later(group, self._late_seconds)
+            self._monitor.admit([group.members[rank] for rank in ranks])
+        elif not self._refuse_if_stranded(group) and group.timer is None and peer.limits.check:
+            self._warn_later(group, self._late_seconds or peer.limits.warning or 1.0)
 
     def _refusal(self, message: wire.Message, ranks: tuple[int, ...]) -> str | None:
         rank, host = message["rank"], message["host"]
@@ -272,8 +300,22 @@ class Coordinator:
     def _raised(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
         if peer.rank >= 0:
             kind = "raised-after-peer" if message["after_peer"] else "raised"
-            self._fail(peer, kind, f"rank {peer.rank} on {peer.host} raised {message['text']}")
+            if message["after_peer"] and peer.group.left and not peer.group.failure:
+                self._report(_left_early(peer, message))
+            elif message["after_peer"] and peer.group.first_death:
+                self._report(peer.group.first_death)  # it may have had exit code 0
+            self._fail(peer, kind, f"rank {peer.rank} on {peer.host} {message['text']}")
         peer.send({"id": message["id"]})
+
+    def _conclude(self, kind: str, peers: Sequence[_Peer], text: str) -> None:
+        """Acts on what the monitor found."""
+        if kind in ("cut", "frozen"):
+            for peer in peers:
+                self._fail(peer, kind, text)
+            return
+        self._report(Event(kind, peers[0].rank, text))
+        if kind == "stuck":
+            peers[0].group.fail(text)
 
     def _fail(self, peer: _Peer, kind: str, text: str) -> None:
         group, rank = peer.group, peer.rank
@@ -289,12 +331,27 @@ class Coordinator:
         group, rank = peer.group, peer.rank
         if rank >= 0:
             del group.members[rank]
-            peer.rank = -1
+            peer.rank, group.left[rank] = -1, peer.host
             self._report(Event("left", rank, f"rank {rank} on {peer.host} left the job."))
             for member in group.members.values():
                 member.send({"event": "leave", "rank": group.ranks.index(rank)})
             group.review_waiters()
         peer.send({"id": message["id"]})
+
+
+def _left_early(victim: _Peer, message: wire.Message) -> Event:
+    """Blames the rank that the victim's error names, or else the first that left."""
+    group = victim.group
+    named = {int(number) for number in re.findall(r"\b[Rr]ank (\d+) ", message["text"])}
+    rank = min(group.left, key=lambda rank: group.ranks.index(rank) not in named)
+    what = re.search(r"('[^'\n]*') cannot finish", message["text"])
+    text = (
+        f"rank {rank} on {group.left[rank]} exited early, or called shutdown(), while rank "
+        f"{victim.rank} still needed it{f' for {what[1]}' if what else ''}"
+        f"{' at ' + message['where'] if message['where'] else ''}. If it ran out of data, call "
+        "hvd.join() on every rank after the last batch."
+    )
+    return Event("left-early", rank, text)
 
 
 def _welcome(group: _Group) -> None:

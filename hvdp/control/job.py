@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import operator
 import os
@@ -15,9 +16,12 @@ from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.control import environment, mpi, network, rendezvous, wire
+from hvdp.control import environment, exits, mpi, network, rendezvous, stacks, wire
 from hvdp.control.environment import Launcher
+from hvdp.control.limits import Limits
 from hvdp.control.link import Link
+from hvdp.control.pulse import Pulse
+from hvdp.control.reminder import remind_after
 from hvdp.errors import PeerError
 
 __all__ = ["Job", "join_job"]
@@ -39,6 +43,7 @@ class Job:
         mpi_comm: Any = None,
         address: str = network.LOOPBACK,
         link: Link | None = None,
+        limits: Limits | None = None,
     ) -> None:
         place = environment.place_ranks(hosts)[rank]
         self.rank, self.size = rank, place.size
@@ -51,8 +56,14 @@ class Job:
         self._link = link
         self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
         self._pid = os.getpid()
+        self._pulse = Pulse(link, limits or Limits(), address) if link else None
         if link:
             _open_jobs.append(self)
+
+    def report_waits(self, sample: Callable[[], wire.Message | None]) -> None:
+        """Has a background thread tell the job's monitor, about once a second, what this gives."""
+        if self._pulse:
+            self._pulse.sample = sample
 
     def put(self, key: str, value: bytes) -> None:
         if self._link:
@@ -123,7 +134,7 @@ def join_job(comm: Any = None) -> Job:
         launcher = Launcher("mpirun", world.rank, world.size)
     launcher = launcher or Launcher("", 0, 1)
     if launcher.size > 1:
-        _install_exit_hooks()
+        _install_exit_hooks(by_mpi)
     ranks = _ranks(comm, launcher)
 
     @functools.cache
@@ -134,7 +145,8 @@ def join_job(comm: Any = None) -> Job:
 
     if len(ranks) == 1 and launcher.kind != "horovodrun":
         return Job(0, [socket.gethostname()], backend=backend, mpi_comm=mpi_comm())
-    link, welcome = _meet(launcher, ranks, mpi_comm)
+    limits = Limits.from_environment()
+    link, welcome = _meet(launcher, ranks, mpi_comm, limits)
     address = os.environ.get(environment.OWN_ADDRESS) or welcome["address"]
     return Job(
         ranks.index(launcher.rank),
@@ -143,26 +155,47 @@ def join_job(comm: Any = None) -> Job:
         mpi_comm=mpi_comm(),
         address=address if len(set(welcome["hosts"])) > 1 else network.LOOPBACK,
         link=link,
+        limits=limits,
     )
 
 
 def _meet(
-    launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any]
+    launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], limits: Limits
 ) -> tuple[Link, wire.Message]:
     host = socket.gethostname()
     if launcher.kind == "horovodrun":
         host = os.environ.get("HOROVOD_HOSTNAME", host)
-    with rendezvous.find_coordinator(launcher, ranks, host, mpi_comm) as endpoint:
+    with contextlib.ExitStack() as stack:
+        with _warning_of_delay(launcher, ranks, limits):
+            endpoint = stack.enter_context(
+                rendezvous.find_coordinator(launcher, ranks, host, mpi_comm)
+            )
         link = Link(endpoint)
         try:
             who = {"rank": launcher.rank, "host": host, "pid": os.getpid(), "version": __version__}
-            welcome = link.submit("join", b"", ranks=ranks, **who)
+            welcome = link.submit(
+                "join", b"", ranks=ranks, limits=dataclasses.asdict(limits), **who
+            )
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()
             return link, welcome.result()[0]
         except BaseException:
             link.close()
             raise
+
+
+def _warning_of_delay(
+    launcher: Launcher, ranks: list[int], limits: Limits
+) -> contextlib.AbstractContextManager[None]:
+    """These launchers make ranks wait before a coordinator exists that could name the late ones."""
+    speaks = limits.check and launcher.rank in (ranks[0], ranks[-1])
+    if not speaks or launcher.kind not in ("mpirun", "torchrun") or mpi.loaded_module():
+        return contextlib.nullcontext()
+    return remind_after(
+        limits.warning,
+        f"hvdp: rank {launcher.rank} has waited {limits.warning:g} s for other ranks to reach "
+        "hvd.init(); still waiting.",
+    )
 
 
 def _started_by_mpi(launcher: Launcher | None, *, wanted: bool) -> bool:
@@ -200,7 +233,7 @@ def _ranks(comm: Any, launcher: Launcher) -> list[int]:
     return ranks
 
 
-def _install_exit_hooks() -> None:
+def _install_exit_hooks(by_mpi: bool) -> None:
     """A clean exit is a goodbye; an uncaught exception is a death that names its cause."""
     global _hooked_pid
     if _hooked_pid is not None:
@@ -215,17 +248,38 @@ def _install_exit_hooks() -> None:
             mpi.abort_at_exit()
 
     sys.excepthook = hook
+    if by_mpi:
+        exits.on_failing_exit(_report_exit)
     atexit.register(_close_jobs)
 
 
 def report_exception(error: BaseException) -> None:
     """Tells the other ranks that this one is ending because of `error`."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if len(text) > 2000:  # frameworks put the original error last
+        text = f"{text[:1000]} ... {text[-1000:]}"
+    frames = traceback.extract_tb(error.__traceback__)
+    where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
+    # TensorFlow and JAX pass on a callback's exception as text inside one of their own.
+    after_peer = f"{PeerError.__name__}: " in "".join(traceback.format_exception(error))
+    _report_end(f"raised {text}", where, after_peer or isinstance(error, PeerError))
+
+
+def _report_exit(status: object) -> None:
+    if os.getpid() == _hooked_pid and not sys.flags.inspect:
+        code, words = (
+            (status, "") if isinstance(status, int) else (1, f"; its last words: {status}")
+        )
+        _report_end(f"exited with code {code}{words}", "", after_peer=False)
+        mpi.abort_at_exit(code)
+
+
+def _report_end(text: str, where: str, after_peer: bool) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-    text = "".join(traceback.format_exception_only(error)).strip()[:2000]
     for job in _open_jobs:
-        job._tell("raised", text=text, after_peer=isinstance(error, PeerError))
+        job._tell("raised", text=text, where=where, after_peer=after_peer)
 
 
 def _close_jobs() -> None:

@@ -29,6 +29,9 @@ class Link:
                 f"Cannot reach the job's coordinator: {error}. Either the job has ended, or a "
                 "firewall is in the way; HOROVOD_GLOO_IFACE chooses the network interface."
             ) from None
+        self.endpoint = endpoint
+        self.ended = threading.Event()
+        self.give_up_after = self._channel.give_up_after
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._pending: dict[int, Future[Reply]] = {}
@@ -70,6 +73,7 @@ class Link:
                 return False
             self._closed = reason
             pending, self._pending = self._pending, {}
+        self.ended.set()
         for reply in pending.values():
             reply.set_exception(PeerError(reason))
         return True

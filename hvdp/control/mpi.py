@@ -74,17 +74,17 @@ def communicator_of(ranks: Sequence[int], world: Any) -> Any:
         everyone.Free()
 
 
-def abort_at_exit() -> None:
+def abort_at_exit(code: int = 1) -> None:
     """After an uncaught exception: MPI_Finalize would wait for ranks that wait for this one."""
     module = loaded_module()
     if module is None or module.COMM_WORLD.size == 1:
         return
     from mpi4py.run import set_abort_status
 
-    set_abort_status(1)
+    set_abort_status(code)
     _aborting.set()
     # The exit itself may be held up by a thread or an exit handler.
-    timer = threading.Timer(_ABORT_SECONDS, os._exit, [1])
+    timer = threading.Timer(_ABORT_SECONDS, os._exit, [code])
     timer.daemon = True
     timer.start()
 

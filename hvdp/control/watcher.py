@@ -3,17 +3,24 @@
 Rank 0 starts it. It is a separate process so that it can still tell the others when rank 0 dies.
 """
 
+import contextlib
 import json
 import os
 import queue
 import signal
 import subprocess
 import sys
+import time
 
 from hvdp.control import network
 from hvdp.control.coordinator import Coordinator, Event
 from hvdp.control.environment import interface_names, python_command
+from hvdp.control.memory import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
+
+_CAUSES = ("raised", "died", "left-early", "stuck", "cut", "stranded")
+_ENDS = ("raised", "raised-after-peer", "died", "left", "cut")
+_LAST_WORDS_SECONDS = 0.5
 
 
 def start_watcher(size: int, *, outside: bool) -> network.Endpoint:
@@ -34,6 +41,22 @@ def start_watcher(size: int, *, outside: bool) -> network.Endpoint:
     return network.Endpoint.from_message(json.loads(lines[-1]))
 
 
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"hvdp: {text}", file=sys.stderr, flush=True)
+
+
+def _explain(coordinator: Coordinator, cause: Event) -> None:
+    """Names the first cause, after the tracebacks of the ranks that it brought down."""
+    text, deadline = cause.text, time.monotonic() + _LAST_WORDS_SECONDS
+    if cause.kind == "died" and coordinator.ran_out_of_memory(cause.rank, _LAST_WORDS_SECONDS):
+        text = f"{text.removesuffix('.')}; {OUT_OF_MEMORY}."
+    elif text.endswith(" died."):
+        text += " It raised no exception; the launcher's own message gives the signal or exit code."
+    coordinator.wait_until_deserted(max(deadline - time.monotonic(), 0))
+    _say(f"the job failed: {text}")
+
+
 def main() -> None:
     size, addresses = int(sys.argv[1]), sys.argv[2:]
     parent = os.getppid()
@@ -45,6 +68,7 @@ def main() -> None:
     print(json.dumps(endpoint.to_message()), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     gone: set[int] = set()
+    explained = False
     while len(gone) < size:
         try:
             event = events.get(timeout=1.0)
@@ -53,8 +77,11 @@ def main() -> None:
                 break
             continue
         if event.kind == "late":
-            print(f"hvdp: {event.text}", file=sys.stderr, flush=True)
-        else:
+            _say(event.text)
+        elif event.kind in _CAUSES and not explained:
+            explained = True
+            _explain(coordinator, event)
+        if event.kind in _ENDS:
             gone.add(event.rank)
             coordinator.rank_ended(event.rank, f"rank {event.rank} ended")
     coordinator.wait_until_deserted(1.0)

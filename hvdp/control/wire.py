@@ -105,6 +105,13 @@ class SignedChannel(Channel):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _notice_a_cut_link(sock)
 
+    def give_up_after(self, seconds: float) -> None:
+        """Limits how long sent data may go unacknowledged, which keepalives do not cover."""
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            with contextlib.suppress(OSError):  # closed already
+                limit = round(min(1000 * seconds, 2**31 - 1))
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)  # wakes the receiving thread

@@ -40,6 +40,10 @@ class Blockage:
         """The thread whose waits count; another one may block while this one is on its way."""
         self.waits: dict[int, Wait] = {}
         """What each thread is waiting for."""
+        self.submitters: set[int] = set()
+        """The threads that have ever submitted a request."""
+        self.native_ids: dict[int, int] = {}
+        """The kernel's numbers for the threads that have had a slow wait."""
         self._count = 0
         self._seen: tuple[Sequence[Status], float] = ((), 0.0)
 
@@ -69,6 +73,7 @@ class Blockage:
         return wait is not None and monotonic() - wait.since > _LONG_SECONDS
 
     def tick(self) -> None:
+        self.native_ids[threading.get_ident()] = threading.get_native_id()
         lanes = list(self._engine.lanes.values())
         if len(lanes) > 1 and self.is_long():
             for lane in lanes:

@@ -16,6 +16,7 @@ from hvdp.core.collectives import Gather, Join
 from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
 from hvdp.core.request import Request
+from hvdp.core.sampler import Sampler
 from hvdp.core.settings import Settings, has_spare_core
 from hvdp.core.tracer import Tracer
 from hvdp.errors import HorovodInternalError, PeerError
@@ -34,6 +35,8 @@ class Job(Membership, Protocol):
     def on_failure(self, callback: Callable[[str], None]) -> None: ...
 
     def on_leave(self, callback: Callable[[int], None]) -> None: ...
+
+    def report_waits(self, sample: Callable[[], dict[str, Any] | None]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -65,6 +68,7 @@ class Engine:
         self._said_goodbye = False
         job.on_failure(self.fail)
         job.on_leave(self._on_leave)
+        job.report_waits(Sampler(self))
         try:
             self._open_set(0, list(range(job.size)))
             for variable, value in self.settings.shared().items():

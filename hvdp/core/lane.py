@@ -58,11 +58,13 @@ class Lane:
         self._holding: tuple[float, float, float] | None = None
         self._quiet_since: float | None = None
         self._last_round: tuple[int, str] | None = None
+        self._submitters = engine.blockage.submitters
         transport.on_slow = engine.blockage.tick
 
     def submit(self, request: Request, name: str, unnamed: bool = False, wake: bool = True) -> None:
         """Queue `request`. A caller that will wait at once passes `wake=False`."""
         request.lane = self
+        self._submitters.add(threading.get_ident())
         with self._lock:
             if self.failure is not None:
                 raise PeerError(self.failure)

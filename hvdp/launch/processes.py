@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from hvdp.control import wire
+from hvdp.control.memory import OomKills
 from hvdp.control.network import start_thread
 
 KILL_SECONDS = 5.0
@@ -35,6 +36,7 @@ class Workers:
         self._changed = threading.Condition()
         self._running: dict[int, tuple[int, subprocess.Popen[bytes], list[threading.Thread]]] = {}
         self._unreported = 0
+        self._oom_kills = OomKills()
         # Orphaned descendants then become this process's children, and can still be found.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         start_thread(self._reap)
@@ -131,7 +133,11 @@ class Workers:
         for relay, pipe in zip(relays, (process.stdout, process.stderr), strict=True):
             if pipe and _has_no_writer(pipe):
                 relay.join()  # only a slow reader of the launcher's output holds it up
-        self._channel.post({"op": "exit", "rank": rank, "code": process.returncode})
+        # A shell around the rank turns the signal into an exit code.
+        killed = process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        starved = killed and self._oom_kills.explain_a_death()
+        ending = {"rank": rank, "code": process.returncode, "out_of_memory": starved}
+        self._channel.post({"op": "exit", **ending})
         self._on_exit(rank, process.returncode)
         with self._changed:
             self._unreported -= 1

@@ -248,7 +248,8 @@ class Supervisor:
         rank, host, code = event["rank"], event["host"], event["code"]
         self._ended.add(rank)
         if code and not self._ending:
-            self._verdict.rank_failed(rank, host, code, self._outputs[rank]["stderr"].last_line)
+            last_words = self._outputs[rank]["stderr"].last_line
+            self._verdict.rank_failed(rank, host, code, last_words, event["out_of_memory"])
         self.coordinator.rank_ended(rank, f"rank {rank} on {host} {verdict.describe_exit(code)}")
 
     def _on_coordinator(self, message: wire.Message) -> None:
@@ -259,6 +260,14 @@ class Supervisor:
             output.say(event.text)
         elif event.kind == "stranded":
             self._verdict.add(verdict.OWN_FAULT, event.text)
+        elif event.kind == "left-early":
+            self._verdict.add(verdict.LEFT_EARLY, event.text, event.rank)
+        elif event.kind == "stuck":
+            self._verdict.add(verdict.KILLED, event.text, event.rank)
+        elif event.kind == "cut":
+            self._verdict.add(verdict.KILLED, event.text)
+            if (host := self._hosts[event.rank]) not in self._local:
+                self._agents[host].close(0)  # it would answer nothing, and ends its ranks itself
         elif event.kind.startswith("raised"):
             self._verdict.rank_raised(event.rank, event.text, after_peer=event.kind != "raised")
 

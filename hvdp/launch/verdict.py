@@ -3,11 +3,14 @@
 import signal
 from dataclasses import dataclass
 
+from hvdp.control.memory import OUT_OF_MEMORY
+
 # Lower is more telling. Among equals the earliest wins.
 KILLED = 0  # no peer causes this, though a peer may notice it before the agent does
 OWN_FAULT = 1
-INDIRECT = 2
-AFTER_PEER = 3
+LEFT_EARLY = 2
+INDIRECT = 3
+AFTER_PEER = 4
 
 
 @dataclass
@@ -25,20 +28,26 @@ class Verdict:
     def __bool__(self) -> bool:
         return bool(self._symptoms)
 
-    def add(self, weight: int, text: str) -> None:
-        self._symptoms[text] = Symptom(weight, text)
+    def add(self, weight: int, text: str, rank: int | None = None) -> None:
+        self._symptoms[text] = Symptom(weight, text, rank)
 
     def rank_raised(self, rank: int, text: str, *, after_peer: bool) -> None:
         symptom = Symptom(AFTER_PEER if after_peer else OWN_FAULT, text, rank)
         self._exceptions[rank] = self._symptoms[rank] = symptom
 
-    def rank_failed(self, rank: int, host: str, code: int, last_words: str) -> None:
+    def rank_failed(
+        self, rank: int, host: str, code: int, last_words: str, out_of_memory: bool = False
+    ) -> None:
         if rank in self._exceptions:
             return
         text = f"rank {rank} on {host} {describe_exit(code)}"
-        if code > 0 and last_words:
+        if out_of_memory:
+            text += f"; {OUT_OF_MEMORY}"
+        elif code > 0 and last_words:
             text += f"; its last words: {last_words}"
-        self._symptoms[rank] = Symptom(KILLED if code < 0 else OWN_FAULT, text, rank)
+        self._symptoms[rank] = Symptom(
+            KILLED if code < 0 or out_of_memory else OWN_FAULT, text, rank
+        )
 
     def cause(self) -> Symptom:
         return min(self._symptoms.values(), key=lambda symptom: symptom.weight)

@@ -1,0 +1,56 @@
+"""Where a thread is, in terms of the user's own code."""
+
+import os
+import sysconfig
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+_HVDP = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = ("site-packages", "dist-packages")
+_SHOWN_FRAMES = 12
+FRAMEWORKS = frozenset({"torch", "tensorflow", "keras", "tf_keras", "jax", "jaxlib", "optax"})
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def owner(self) -> str:
+        """An installed package's name, "hvdp", "python", or "" for the user's own files."""
+        if self.file.startswith(_HVDP):
+            return "hvdp"
+        parts = self.file.split(os.sep)
+        for index in range(len(parts) - 2, -1, -1):
+            if parts[index] in _INSTALLED:
+                return parts[index + 1].removesuffix(".py")
+        return "python" if self.file.startswith(_STANDARD) else ""
+
+
+def places(frame: FrameType | None) -> list[Place]:
+    """The stack that ends in `frame`, outermost call first."""
+    found = []
+    while frame is not None:
+        found.append(Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return found[::-1]
+
+
+def call_site(stack: Iterable[Place]) -> str:
+    """'file:line' of the innermost call that the user wrote, or '' if there is none."""
+    candidates = [place for place in stack if place.owner not in {"hvdp", "python", *FRAMEWORKS}]
+    # A console script is the user's file too, but then the program is an installed package.
+    own = [place for place in candidates if not place.owner and place.file.endswith(".py")]
+    chosen = own or candidates
+    return f"{chosen[-1].file}:{chosen[-1].line}" if chosen else ""
+
+
+def describe(stack: Sequence[Place]) -> list[str]:
+    """Lines as in a traceback. Of a deep stack, the user's calls and the innermost remain."""
+    inner = max(len(stack) - _SHOWN_FRAMES // 2, 0)
+    outer = [place for place in stack[:inner] if not place.owner or len(stack) <= _SHOWN_FRAMES]
+    shown = [*outer[-_SHOWN_FRAMES // 2 :], *stack[inner:]]
+    return [f'  File "{file}", line {line}, in {function}' for file, line, function in shown]

@@ -1,0 +1,141 @@
+"""Pictures what this rank waits for, for the job's monitor. `control.stalls` has the format.
+
+It only reads, from the pulse's thread, so the data path pays nothing for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from hvdp.control.stacks import FRAMEWORKS, Place, call_site, places
+from hvdp.core.blockage import Wait
+from hvdp.core.negotiation import JOIN
+from hvdp.core.request import Request, label
+
+if TYPE_CHECKING:
+    from hvdp.core.engine import Engine
+    from hvdp.core.lane import Lane
+
+# A thread that runs nothing but these has no reason to start a collective.
+_BYSTANDERS = FRAMEWORKS | {"python", "hvdp", "tqdm", "tensorboard", "tensorboardX", "ray"}
+
+Stacks = Mapping[int, list[Place]]
+
+
+class Sampler:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = weakref.ref(engine)
+        self._first_seen: weakref.WeakKeyDictionary[Request, float] = weakref.WeakKeyDictionary()
+        self._rounds: dict[int, int] = {}
+
+    def __call__(self) -> dict[str, Any] | None:
+        """None unless some request has been pending since the last call."""
+        engine, now = self._engine(), monotonic()
+        if engine is None:
+            return None
+        before = set(self._first_seen)
+        lanes = [self._lane(lane, now) for lane in list(engine.lanes.values())]
+        if all(request.done for request in before):
+            return None
+        waits = {t: w for t, w in engine.blockage.waits.copy().items() if not w.request.done}
+        stacks = {thread: places(frame) for thread, frame in sys._current_frames().items()}
+        trainer = stacks.get(engine.blockage.trainer, [])
+        return {
+            "lanes": lanes,
+            "waits": [
+                {
+                    "set": wait.request.lane.set_id,
+                    "name": label(wait.request.key),
+                    "number": wait.number,
+                    "where": call_site(stacks.get(thread, ())) or call_site(trainer),
+                }
+                for thread, wait in sorted(waits.items(), key=lambda item: item[1].number)
+            ],
+            "where": call_site(trainer),
+            **_freedom(engine, waits, stacks),
+        }
+
+    def _lane(self, lane: Lane, now: float) -> dict[str, Any]:
+        rounds, executing = lane.rounds, lane.executing
+        moving = rounds != self._rounds.get(lane.set_id)
+        self._rounds[lane.set_id] = rounds
+        ages = {}
+        for key, request in lane.pending.copy().items():
+            if key == JOIN and moving:  # a joined rank is not stalled while the others train
+                self._first_seen[request] = now
+            ages[label(key)] = round(now - self._first_seen.setdefault(request, now), 2)
+        return {
+            "set": lane.set_id,
+            "ranks": lane.ranks if lane.set_id else None,
+            "rounds": rounds,
+            "moving": moving,
+            "executing": executing,
+            "pending": ages,
+        }
+
+
+def _freedom(engine: Engine, waits: Mapping[int, Wait], stacks: Stacks) -> dict[str, Any]:
+    """Whether the training thread is `blocked`, and which `others` could still submit."""
+    blockage = engine.blockage
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    held = set(waits)
+    # A framework runs callbacks on threads of its own, while the caller waits in the framework.
+    callbacks = [stacks[t] for t in waits if stacks.get(t) and _is_foreign(t, stacks[t], main)]
+    if callbacks and (trainer := stacks.get(blockage.trainer)):
+        ordered = any(stack[0].owner == "jax" for stack in callbacks)  # later calls queue up
+        if ordered or trainer[-1].owner in FRAMEWORKS:
+            held.add(blockage.trainer)
+    others = {
+        thread: threads[thread].name if thread in threads else "of a framework"
+        for thread, stack in stacks.items()
+        if thread not in held
+        and not _is_exiting(stack)
+        and (thread in blockage.submitters or _might_submit(threads.get(thread), stack))
+    }
+    blocked = bool(waits) and blockage.trainer not in others
+    if blocked and callbacks:
+        ours = {blockage.native_ids.get(thread) for thread in waits}
+        ours |= {each.native_id for each in threads.values() if each.name.startswith("hvdp-")}
+        blocked = not _is_computing(ours)  # another branch of the graph may be on its way
+    soft = any(wait.soft for wait in waits.values())  # such a wait gives way by itself
+    return {"blocked": blocked and not soft, "others": sorted(others.values())}
+
+
+def _is_foreign(thread: int, stack: list[Place], main: int | None) -> bool:
+    return thread != main and stack[0].file != threading.__file__
+
+
+def _is_exiting(stack: list[Place]) -> bool:
+    """Whether this is the main thread after the script's end, waiting for the other threads."""
+    return not stack or (stack[0].file, stack[0].function) == (threading.__file__, "_shutdown")
+
+
+def _might_submit(thread: threading.Thread | None, stack: list[Place]) -> bool:
+    """For a thread that has submitted nothing so far."""
+    if thread is None or thread.daemon:
+        return False
+    if thread is threading.main_thread() or isinstance(thread, threading.Timer):
+        return True
+    return any(place.owner not in _BYSTANDERS for place in stack)
+
+
+def _is_computing(ignored: Collection[int | None]) -> bool:
+    """Whether another thread of this process wants a core. True where that cannot be told."""
+    if not os.path.isdir("/proc/self/task"):
+        return True
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):
+            stat = Path("/proc/self/task", task, "stat").read_text(errors="replace")
+            name, _, rest = stat.rpartition(") ")
+            if rest[:1] in ("R", "D") and int(task) not in ignored and "gloo" not in name:
+                return True
+    return False

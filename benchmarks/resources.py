@@ -1,4 +1,4 @@
-"""What a job costs beside its steps: idle processor time, memory, and ranks that outnumber cores."""
+"""What else a job costs: idle processor time, memory, and ranks that outnumber cores."""
 
 from __future__ import annotations
 

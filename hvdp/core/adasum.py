@@ -32,6 +32,14 @@ def _partial_products(transport: Transport, source: Array) -> Array:
     return products
 
 
+def _kept(node: Array, shared: float, products: Array) -> float:
+    """All of a node whose tensors have cancelled, since its norm is then only rounding error."""
+    norm = node @ products @ node
+    if norm <= 1e-12 * (abs(node) @ abs(products) @ abs(node)):
+        return 1.0
+    return float(1 - shared / (2 * norm))
+
+
 def _weights(products: Array) -> Array:
     """Each rank's weight in the result. A node without a partner moves up unchanged."""
     nodes = list(np.eye(len(products)))
@@ -39,9 +47,7 @@ def _weights(products: Array) -> Array:
         merged = []
         for a, b in zip(nodes[::2], nodes[1::2], strict=False):
             shared = a @ products @ b
-            norms = (a @ products @ a, b @ products @ b)
-            keep_a, keep_b = (1 - shared / (2 * norm) if norm > 0 else 1.0 for norm in norms)
-            merged.append(keep_a * a + keep_b * b)
+            merged.append(sum(_kept(node, shared, products) * node for node in (a, b)))
         nodes = merged + nodes[2 * len(merged) :]
     return nodes[0]
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from hvdp.core.settings import Autotune
 from hvdp.log import notice
 
-_SIZES = [256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20]
+BUCKET_SIZES = (256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
 
 
 class Autotuner:
@@ -18,7 +18,7 @@ class Autotuner:
         self.choice = start
         self._settings = settings
         # Every size from the model's own up gives the same single bucket.
-        sizes = [size for size in _SIZES if size // 4 < total_bytes] or _SIZES[:1]
+        sizes = [size for size in BUCKET_SIZES if size // 4 < total_bytes] or [BUCKET_SIZES[0]]
         self._to_try = sizes + sizes[::-1]  # up and down, so that a drift favours neither end
         self._warmup = settings.warmup_samples
         self._steps: list[float] = []

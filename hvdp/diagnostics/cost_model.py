@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hvdp.compression import Compression
-from hvdp.core.settings import Settings
+from hvdp.core.autotune import BUCKET_SIZES
 
 _CODECS = {
     "onebit": Compression.onebit(),
@@ -28,6 +29,8 @@ class CostModel:
     itemsize: int = 4
     backward_share: float = 2 / 3
     """The part of a step that communication can hide behind."""
+    bucket_sizes: Sequence[float] = BUCKET_SIZES
+    """The best of these is taken."""
 
     def bytes_sent(self, compressor: str, ranks: int) -> float:
         """By each rank in a step."""
@@ -43,8 +46,11 @@ class CostModel:
         return self.bytes_sent(compressor, ranks) / self.bandwidth
 
     def step(self, compressor: str, ranks: int) -> float:
+        return min(self._step(compressor, ranks, size) for size in self.bucket_sizes)
+
+    def _step(self, compressor: str, ranks: int, bucket_bytes: float) -> float:
         """Buckets become ready evenly during the backward pass, and leave one after another."""
-        buckets = math.ceil(self.parameters * self.itemsize / Settings.bucket_bytes)
+        buckets = math.ceil(self.parameters * self.itemsize / bucket_bytes)
         delay = buckets * _TRIPS_PER_BUCKET * self.latency * math.ceil(math.log2(ranks))
         total = self.wire_seconds(compressor, ranks) + delay
         backward = self.backward_share * self.step_seconds

@@ -29,6 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--step-time", dest="step_seconds", type=units.read_seconds, help="of one rank alone")
     add("--bandwidth", type=units.read_rate, help="that each rank can send, such as 25Gbit/s")
     add("--latency", type=units.read_seconds, help="of a tiny all-reduce (default: 100us)")
+    add(
+        "--bucket-size",
+        dest="bucket_sizes",
+        type=units.read_size,
+        nargs=1,
+        metavar="SIZE",
+        help="such as 4MiB (default: the best that --autotune could choose)",
+    )
     add("--backward-share", type=float, help="the backward pass's part of a step (default: 0.67)")
     add(
         "--ranks", type=int, nargs="+", default=[2**n for n in range(1, 11)], help="default: 2-1024"
@@ -58,7 +66,10 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 def _model(options: argparse.Namespace) -> CostModel:
     """Later files outrank earlier ones, and flags outrank files."""
-    typed = {name: getattr(options, name) for name in (*_FLAGS, "latency", "backward_share")}
+    typed = {
+        name: getattr(options, name)
+        for name in (*_FLAGS, "latency", "backward_share", "bucket_sizes")
+    }
     sources = [*map(_from_file, options.files), typed, {"itemsize": _ITEMSIZES.get(options.dtype)}]
     known = {name: value for each in sources for name, value in each.items() if value is not None}
     if missing := [flag for name, flag in _FLAGS.items() if name not in known]:

@@ -34,6 +34,7 @@ def _spell_rate(unit: str) -> str:
 
 read_count = _reader({**_PREFIXES, "b": 1e9}, "350M or 7B")
 read_seconds = _reader({"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}, "1.5s, 200ms or 50us")
+read_size = _reader(_BYTES, "4MiB")
 read_rate = _reader(
     _BYTES | {f"{prefix}bit": factor / 8 for prefix, factor in _PREFIXES.items()},
     "25Gbit/s or 120MB/s",

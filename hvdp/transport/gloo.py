@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from hvdp.errors import PeerError
 from hvdp.transport.base import SLICE_SECONDS
-from hvdp.transport.network import NetworkTransport
-from hvdp.transport.reduction import Array
+from hvdp.transport.network import CALL_BYTES, NetworkTransport
+from hvdp.transport.reduction import Array, Reduction, scale
 from hvdp.transport.store import Store
 
 # A late rank is no failure. Deaths are reported by the job, which aborts the wait.
@@ -108,8 +108,19 @@ class GlooTransport(NetworkTransport):
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         self._run(self._group.alltoall_base, _tensor(out), _tensor(source), received, sent)
 
-    def _sum(self, array: Array) -> None:
-        self._run(self._group.allreduce, _tensor(array))
+    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+        native = how.combine == "sum" and source.dtype.name in ("float32", "float64")
+        if not native or (ordered and self.size > 2):  # two terms add up the same in any order
+            super()._allreduce(source, out, how, ordered)
+            return
+        step = CALL_BYTES // source.itemsize
+        for start in range(0, len(source), step):
+            target = out[start : start + step]
+            if out is not source:
+                target[...] = source[start : start + step]
+            scale(target, how.prescale)
+            self._run(self._group.allreduce, _tensor(target))
+            scale(target, how.postscale, how.divisor)
 
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():

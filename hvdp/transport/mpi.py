@@ -26,7 +26,11 @@ def threads_supported() -> bool:
 
 
 class MpiTransport(NetworkTransport):
-    """Uses only nonblocking calls: blocking ones spin a core and cannot be abandoned."""
+    """Uses only nonblocking calls: blocking ones spin a core and cannot be abandoned.
+
+    MPI's nonblocking allreduce is not among them. Open MPI's sends in one direction at a time,
+    and so takes twice as long as scattering and gathering.
+    """
 
     name = "MPI"
 
@@ -74,9 +78,6 @@ class MpiTransport(NetworkTransport):
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         request = self._comm.Ialltoallv([source, sent, MPI.BYTE], [out, received, MPI.BYTE])
         self._finish(request, source, out)
-
-    def _sum(self, array: Array) -> None:
-        self._finish(self._comm.Iallreduce(MPI.IN_PLACE, array, MPI.SUM), array)
 
     def close(self) -> None:
         if self._clean and not MPI.Is_finalized():

@@ -1,4 +1,4 @@
-"""What MPI and Gloo share: they move bytes and add plain floats, and the rest is built on that."""
+"""What MPI and Gloo share: they move bytes, and the collectives on arrays are built on that."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvdp.transport.base import Transport, as_bytes, even_counts, split
-from hvdp.transport.reduction import Array, Reduction, fold, scale
+from hvdp.transport.reduction import Array, Reduction, fold
 
 _LENGTH = struct.Struct("<q")
 _MESSAGE_BYTES = 128  # most negotiation messages fit, and then take a single collective
-_CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 bits
-_NATIVE = (np.dtype(np.float32), np.dtype(np.float64))
+CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 bits
 
 
 class NetworkTransport(Transport):
@@ -33,10 +32,6 @@ class NetworkTransport(Transport):
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         """Alltoall of bytes."""
 
-    @abstractmethod
-    def _sum(self, array: Array) -> None:
-        """The library's own allreduce of float32 or float64, in place."""
-
     def exchange(self, message: bytes) -> list[bytes]:
         room = _MESSAGE_BYTES - 8
         head = bytearray((_LENGTH.pack(len(message)) + message[:room]).ljust(_MESSAGE_BYTES))
@@ -53,12 +48,12 @@ class NetworkTransport(Transport):
 
     def broadcast(self, array: Array, root: int) -> None:
         data = as_bytes(array)
-        for start in range(0, len(data), _CALL_BYTES):
-            self._broadcast(data[start : start + _CALL_BYTES], root)
+        for start in range(0, len(data), CALL_BYTES):
+            self._broadcast(data[start : start + CALL_BYTES], root)
 
     def _step(self, array: Array) -> int:
         """Elements per peer in one call."""
-        return max(1, _CALL_BYTES // self.size // array.itemsize)
+        return max(1, CALL_BYTES // self.size // array.itemsize)
 
     def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
         parts, step = split(out, counts), self._step(out)
@@ -109,19 +104,7 @@ class NetworkTransport(Transport):
             fold(self._scatter(pieces, [len(target)] * self.size), target, how)
 
     def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
-        # Two terms add up the same in either order.
-        native = how.combine == "sum" and source.dtype in _NATIVE
-        if not native or (ordered and self.size > 2):
-            counts = even_counts(len(source), self.size)
-            mine = split(out, counts)[self.rank]
-            self.reducescatter(source, mine, counts, how)
-            self.allgather(mine, out, counts)
-            return
-        step = _CALL_BYTES // source.itemsize
-        for start in range(0, len(source), step):
-            target = out[start : start + step]
-            if out is not source:
-                target[...] = source[start : start + step]
-            scale(target, how.prescale)
-            self._sum(target)
-            scale(target, how.postscale, how.divisor)
+        counts = even_counts(len(source), self.size)
+        mine = split(out, counts)[self.rank]
+        self.reducescatter(source, mine, counts, how)
+        self.allgather(mine, out, counts)

@@ -94,6 +94,11 @@ class SharedMemoryTransport(Transport):
             for _ in self._peers:
                 self._semaphore.post()
 
+    def close(self) -> None:
+        self.abort("The transport was closed.")  # so that nothing touches the semaphores again
+        del self._memory, self._boxes
+        super().close()
+
     def exchange(self, message: bytes) -> list[bytes]:
         memory, room = self._memory, self._box - 8
         at = self._starts[self._turn][self.rank]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hvdp.transport.base import Transport
+from hvdp.transport.network import CALL_BYTES
 from hvdp.transport.reduction import Array, Reduction, accumulator, cast, converted, is_integral
-
-_CALL_BYTES = 16 << 20
 
 
 class TwoLevelTransport(Transport):
@@ -49,7 +48,7 @@ class TwoLevelTransport(Transport):
         between = how._replace(prescale=1.0)
         if wide != source.dtype and not is_integral(wide) and how.combine == "sum":
             inside, between = how, Reduction()  # a host's unscaled sum could overflow a half
-        step = _CALL_BYTES // source.itemsize
+        step = CALL_BYTES // source.itemsize
         for start in range(0, len(source), step):
             piece, target = source[start : start + step], out[start : start + step]
             if is_integral(wide):

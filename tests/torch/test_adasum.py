@@ -14,7 +14,9 @@ def adasum(tensors):
         return tensors[0]
     half = 1 << (len(tensors) - 1).bit_length() - 1
     a, b = adasum(tensors[:half]), adasum(tensors[half:])
-    return sum(x * (1 - (a * b).sum() / (2 * (x * x).sum())) for x in (a, b) if x.any()) + 0 * a
+    norms = [(x * x).sum() for x in (a, b)]
+    keep_a, keep_b = (1 - (a * b).sum() / (2 * norm) if norm > 1e-16 else 1 for norm in norms)
+    return keep_a * a + keep_b * b
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])

@@ -6,9 +6,6 @@ a host's interface sends in a step, headers and acknowledgements included.
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
 from collections.abc import Callable
 
 import psutil
@@ -71,18 +68,10 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--turns", type=int, default=20)
     args = parser.parse_args()
-    if args.rate != "local" and not timing.is_rank():
-        from tests.hosts.cluster import Cluster
-
-        with Cluster(2, rate=args.rate) as cluster:
-            rank = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "benchmarks.compression"]
-            command = cluster.horovodrun_command([1, 1], *rank, *sys.argv[1:], cwd=os.getcwd())
-            sys.exit(subprocess.call(command))
+    if args.rate != "local":
+        timing.become_hosts("benchmarks.compression", args.rate)
     timing.become_ranks("benchmarks.compression")
     hvd.init()
-    if hvd.cross_size() > 1:
-        links = [name for name in psutil.net_if_addrs() if name != "lo"]
-        os.environ.setdefault("HOROVOD_GLOO_IFACE", links[0])
     models.start_torch_distributed()
     timing.report(measure(args.variants, args.turns, args.rate), args.json)
     dist.destroy_process_group()

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import CosineAnnealingLR, SequentialLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
 import hvdp.torch as hvd
 from benchmarks import timing
@@ -76,9 +76,9 @@ def recipe(run: Run, model: nn.Module, steps: int) -> tuple[Any, Any]:
     params = model.parameters()
     optimizer: torch.optim.Optimizer
     if run.optimizer == "LARS":
-        optimizer = hvd.LARS(params, 0.07, trust_coefficient=0.05)
+        optimizer = hvd.LARS(params, 0.07, weight_decay=2e-4, trust_coefficient=0.08)
     elif run.optimizer == "LAMB":
-        optimizer = hvd.LAMB(params, 0.005)
+        optimizer = hvd.LAMB(params, 0.005, betas=(0.9, 0.95))
     elif run.optimizer == "Adam":
         optimizer = torch.optim.Adam(params, 0.001, fused=True)
     else:
@@ -88,9 +88,9 @@ def recipe(run: Run, model: nn.Module, steps: int) -> tuple[Any, Any]:
     )
     if run.study == "compression" or run.batch == BASE_BATCH:
         return optimizer, CosineAnnealingLR(optimizer, steps)
-    rule, rising = "linear" if run.optimizer == "SGD linear" else "sqrt", steps // 4
+    rule, rising = "linear" if run.optimizer == "SGD linear" else "sqrt", steps * 3 // 20
     warmup = hvd.ScaledWarmup(optimizer, rising, run.batch / BASE_BATCH, rule)
-    decay = CosineAnnealingLR(optimizer, steps - rising)
+    decay = LinearLR(optimizer, 1, 0, steps - rising)
     return optimizer, SequentialLR(optimizer, [warmup, decay], [rising])
 
 

@@ -19,6 +19,7 @@ Tensor = Any
 _SIGNS = 1 - 2 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
 _BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 _SAMPLE_HITS = 64  # sampled entries expected above the threshold; sets the estimate's noise
+_CACHED_ELEMENTS = 1 << 16
 _MATRIX_VECTOR_RANK = 3  # up to here, BLAS is faster with one product for each vector
 
 
@@ -89,6 +90,12 @@ class HostOps:
             return vectors @ matrix
         return np.array([vector @ matrix for vector in vectors])
 
+    def subtract_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
+        """`matrix -= left.T @ right`, in pieces that stay in the cache."""
+        rows = max(1, _CACHED_ELEMENTS // matrix.shape[1])
+        for start in range(0, len(matrix), rows):
+            matrix[start : start + rows] -= left.T[start : start + rows] @ right
+
     def orthonormal(self, vectors: Tensor) -> Tensor:
         """Orthonormal rows that span at least what the rows of `vectors` span."""
         return np.ascontiguousarray(np.linalg.qr(vectors.T)[0].T)
@@ -140,6 +147,9 @@ class DeviceOps(HostOps):
 
     def times(self, vectors: Tensor, matrix: Tensor) -> Tensor:
         return vectors @ matrix
+
+    def subtract_product(self, matrix: Tensor, left: Tensor, right: Tensor) -> None:
+        matrix.addmm_(left.T, right, alpha=-1)
 
     def orthonormal(self, vectors: Tensor) -> Tensor:
         return self.xp.linalg.qr(vectors.T)[0].T.contiguous()

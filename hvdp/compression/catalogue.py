@@ -12,8 +12,10 @@ from hvdp.compression.pairs import BF16Compressor, FP16Compressor, NoneCompresso
 from hvdp.compression.powersgd import PowerSGD
 from hvdp.compression.reducers import CastReducer, PairReducer
 from hvdp.compression.topk import TopK
+from hvdp.core import runtime
 from hvdp.core.arrays import Array
 from hvdp.core.reducer import Reducer
+from hvdp.log import notice
 
 
 class Compression:
@@ -25,6 +27,16 @@ class Compression:
     onebit = OneBit
     topk = TopK
     powersgd = PowerSGD
+
+
+def warn_if_slow(compression: Any, adaptive: bool) -> None:
+    """`adaptive` optimizers divide by a running size of the gradients, as Adam does."""
+    sparse = compression is TopK or isinstance(compression, TopK)
+    if sparse and adaptive and not (runtime.is_initialized() and runtime.rank()):
+        notice(
+            "Compression.topk converges more slowly with Adam and its relatives, which take its "
+            "rare, large entries for noise. Compression.powersgd and Compression.onebit lose less."
+        )
 
 
 def make_reducer(

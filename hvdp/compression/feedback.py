@@ -63,6 +63,7 @@ class CodecReducer(Reducer):
     """Adds what the codec left unsent to the next step's gradient."""
 
     lossless = False
+    bucket_factor = 8
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -167,7 +168,7 @@ class CodecReducer(Reducer):
         entry = memory.staged.get(slot.name) or memory.committed.get(slot.name)
         if entry is None or tuple(entry.shape) != slot.shape:
             entry = Entry(slot.shape, None, {})
-        value = ops.empty([len(source)])
+        value = memory.buffer(slot.name, slot.shape).reshape(-1)
         if slot.dtype != "float32":
             out = ops.empty([len(source)])
             ops.cast(source, out)

@@ -1,6 +1,6 @@
 """What a codec's reducer remembers: staged by a round, committed by a step, saved by name.
 
-Committed arrays are never written to again, so a saved state needs no copies.
+An array that was saved or loaded is never written to again, so a checkpoint needs no copies.
 """
 
 from __future__ import annotations
@@ -73,6 +73,9 @@ class Memory:
         self._holding = _NOTHING
         self._parts: dict[int, Part] = {}
         """All ranks' entries, from `load` or `hold_all`, until the next step."""
+        self._private: set[str] = set()
+        """The committed residuals that nothing else refers to."""
+        self._spares: dict[str, Tensor] = {}
         self._seen: set[str] = set()
         self._spoiled = False
 
@@ -81,6 +84,13 @@ class Memory:
         if self._spoiled and not self._seen.isdisjoint(names):
             self.discard()  # a loss scaler skipped the step, and nothing told us
         self._seen.update(names)
+
+    def buffer(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Room for a tensor's next residual. New pages would cost as much as a codec's work."""
+        spare = self._spares.pop(name, None)
+        if isinstance(spare, np.ndarray) and spare.shape == shape and self.ops is HOST:
+            return spare
+        return self.ops.empty(shape)
 
     def spoil(self) -> None:
         """A result was not finite, so nothing of this round may be kept."""
@@ -91,7 +101,10 @@ class Memory:
             self.steps += 1
             self._parts = {}
             for name, entry in self.staged.items():
+                if name in self._private and self.ops is HOST:
+                    self._spares[name] = self.committed[name].residual
                 self.committed[name] = entry._replace(scale=scale)
+            self._private.update(self.staged)
         elif not self.size:
             self.load(None)  # a rank that trains alone has left its checkpoint behind
         self.discard()
@@ -124,12 +137,12 @@ class Memory:
         elif before != transport.size:
             factor = 1.0 if summing else transport.size / before
             self.committed = _pooled([self.own_part()], factor)
-        self.size, self._parts = transport.size, {}
+        self.size, self._parts, self._private = transport.size, {}, set()
         self._holding = _Holding(-1, transport.size, (transport.rank,))
 
     def own_part(self) -> Part:
         """This rank's entries, on the host."""
-        part, to_host = {}, self.ops.to_host
+        part, to_host, self._private = {}, self.ops.to_host, set()
         for name, entry in self.committed.items():
             state = {key: to_host(value) for key, value in entry.state.items()}
             part[name] = entry._replace(residual=to_host(entry.residual), state=state)._asdict()
@@ -153,7 +166,7 @@ class Memory:
     def load(self, saved: dict[str, Any] | None) -> None:
         """None starts afresh."""
         self.discard()
-        self.size, self.committed = 0, {}
+        self.size, self.committed, self._private = 0, {}, set()
         if saved is None:
             self.steps, self._parts, self._holding = 0, {}, _NOTHING
             return

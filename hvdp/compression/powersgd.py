@@ -39,10 +39,10 @@ class PowerSGD(Codec):
             lefts.append(ops.times(gradient.state["right"], matrix.T))
         lefts = [ops.orthonormal(left) for left in group.average(lefts)]
         rights = []
-        for gradient, matrix, left in zip(gradients, matrices, lefts, strict=True):
+        for matrix, left in zip(matrices, lefts, strict=True):
             rights.append(ops.times(left, matrix))
             # Taking away this rank's own projection keeps the ranks' residuals from drifting apart.
-            matrix -= ops.xp.matmul(left.T, rights[-1], out=gradient.out.reshape(matrix.shape))
+            ops.subtract_product(matrix, left, rights[-1])
         for gradient, left, right in zip(gradients, lefts, group.average(rights), strict=True):
             ops.xp.matmul(left.T, right, out=gradient.out.reshape(left.shape[1], -1))
             # Unit vectors cannot overflow the next product. One that vanished keeps its old value.

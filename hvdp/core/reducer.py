@@ -18,6 +18,8 @@ class Reducer:
     """Must be equal on all ranks."""
     lossless = True
     """Whether averaging values that all ranks share leaves them as they are."""
+    bucket_factor = 1
+    """How many times larger than usual a bucket may be, since less of it travels."""
 
     def runs_on(self, device: Any) -> bool:
         """Whether `reduce` takes this GPU's arrays. If not, it gets copies on the host."""

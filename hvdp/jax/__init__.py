@@ -5,6 +5,7 @@ from hvdp.frameworks import require
 require("jax", extra="jax")
 
 from hvdp.compression import Compression
+from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.core.basics import (
     Adasum,
     Average,
@@ -35,8 +36,12 @@ from hvdp.core.basics import (
     remove_process_set,
     rocm_built,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from hvdp.core.calls import allgather_object, broadcast_object
+from hvdp.core.evaluation import average_metrics, shard
+from hvdp.jax import elastic
 from hvdp.jax.collectives import (
     allgather,
     allreduce,
@@ -69,15 +74,18 @@ __all__ = [
     "allgather_object",
     "allreduce",
     "alltoall",
+    "average_metrics",
     "barrier",
     "broadcast",
     "broadcast_object",
     "broadcast_parameters",
     "ccl_built",
+    "compression_state",
     "cross_rank",
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -85,6 +93,7 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "load_compression_state",
     "local_rank",
     "local_size",
     "mpi_built",
@@ -95,6 +104,9 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "rocm_built",
+    "shard",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]

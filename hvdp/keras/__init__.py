@@ -1,6 +1,7 @@
 """hvdp for Keras 3 on TensorFlow, PyTorch or JAX, and for tf-keras."""
 
 from hvdp.compression import Compression
+from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.core.basics import (
     Adasum,
     Average,
@@ -33,9 +34,12 @@ from hvdp.core.basics import (
     rocm_built,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.keras import callbacks
+from hvdp.core.evaluation import average_metrics, shard
+from hvdp.keras import callbacks, elastic
 from hvdp.keras.functions import (
     allgather,
     allreduce,
@@ -43,9 +47,12 @@ from hvdp.keras.functions import (
     broadcast_global_variables,
     reducescatter,
 )
+from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "Adasum",
     "Average",
     "Compression",
@@ -56,26 +63,31 @@ __all__ = [
     "PartialDistributedOptimizer",
     "ProcessSet",
     "Product",
+    "ScaledWarmup",
     "Sum",
     "add_process_set",
     "allgather",
     "allgather_object",
     "allreduce",
+    "average_metrics",
     "broadcast",
     "broadcast_global_variables",
     "broadcast_object",
     "callbacks",
     "ccl_built",
+    "compression_state",
     "cross_rank",
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
     "init",
     "is_homogeneous",
     "is_initialized",
+    "load_compression_state",
     "load_model",
     "local_rank",
     "local_size",
@@ -87,6 +99,9 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "rocm_built",
+    "shard",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]

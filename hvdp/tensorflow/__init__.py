@@ -4,6 +4,8 @@ from hvdp.frameworks import require
 
 require("tensorflow", extra="tensorflow")
 
+from hvdp.compression.checkpoints import compression_state, load_compression_state
+from hvdp.core.evaluation import average_metrics, shard
 from hvdp.tensorflow.compression import Compression
 from hvdp.tensorflow.functions import (
     BroadcastGlobalVariablesHook,
@@ -60,6 +62,8 @@ from hvdp.tensorflow.mpi_ops import (
     shutdown,
     size,
     size_op,
+    start_timeline,
+    stop_timeline,
 )
 from hvdp.tensorflow.optimizer import DistributedOptimizer
 from hvdp.tensorflow.sync_batch_norm import SyncBatchNormalization
@@ -67,6 +71,7 @@ from hvdp.tensorflow.tape import DistributedGradientTape, PartialDistributedGrad
 from hvdp.tensorflow.xla import extend_keras
 
 extend_keras()
+from hvdp.tensorflow import elastic
 
 __all__ = [
     "Adasum",
@@ -88,6 +93,7 @@ __all__ = [
     "allgather_object",
     "allreduce",
     "alltoall",
+    "average_metrics",
     "broadcast",
     "broadcast_",
     "broadcast_global_variables",
@@ -95,10 +101,12 @@ __all__ = [
     "broadcast_object_fn",
     "broadcast_variables",
     "ccl_built",
+    "compression_state",
     "cross_rank",
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -109,6 +117,7 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "load_compression_state",
     "local_rank",
     "local_rank_op",
     "local_size",
@@ -123,7 +132,10 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "rocm_built",
+    "shard",
     "shutdown",
     "size",
     "size_op",
+    "start_timeline",
+    "stop_timeline",
 ]

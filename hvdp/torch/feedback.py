@@ -17,6 +17,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from hvdp.compression.catalogue import warn_if_slow
 from hvdp.compression.feedback import CodecReducer
 from hvdp.core.gradients import GradientExchange
 from hvdp.torch import backward
@@ -125,6 +126,7 @@ def attach(
     for handle in _attached.pop(optimizer, ()):
         handle.remove()
     if isinstance(reducer, CodecReducer):
+        warn_if_slow(reducer.codec, adaptive="eps" in optimizer.defaults)
         attachment = _Attachment(reducer, names)
         attachment.watch_parameters()
         attachment.handles += [

@@ -28,11 +28,8 @@ class _Layerwise(Optimizer):
     def _is_exempt(self, group: Group, param: Tensor) -> bool:
         return param.ndim < 2 if group["exempt"] is None else bool(group["exempt"])
 
-    def _norms(self, params: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[float]:
-        """The L2 norm of each tensor, which belongs to the parameter at the same position.
-
-        Whoever steps on slices of parameters must make these the norms of the whole.
-        """
+    def _norms(self, tensors: Sequence[Tensor]) -> list[float]:
+        """The L2 norm of each whole tensor."""
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=wide)).tolist()
 
@@ -104,7 +101,7 @@ class LARS(_Layerwise):
         if exempt:
             torch._foreach_add_(velocities, grads, alpha=lr)
         else:
-            norms = self._norms(params + params, params + grads)
+            norms = self._norms(params + grads)
             rates = [
                 lr * group["trust_coefficient"] * w / (g + decay * w) if w and g else lr
                 for w, g in zip(norms, norms[len(params) :], strict=False)
@@ -165,7 +162,7 @@ class LAMB(_Layerwise):
         if not exempt:
             if group["weight_decay"]:
                 torch._foreach_add_(updates, params, alpha=group["weight_decay"])
-            norms = self._norms(params + params, [*params, *updates])
+            norms = self._norms([*params, *updates])
             pairs = zip(norms, norms[len(params) :], strict=False)
             torch._foreach_mul_(updates, [w / u if w and u else 1.0 for w, u in pairs])
         torch._foreach_add_(params, updates, alpha=-lr)

@@ -5,12 +5,14 @@ from hvdp.frameworks import require
 require("torch", extra="torch")
 
 from hvdp.core.evaluation import average_metrics, shard
+from hvdp.torch import elastic
 from hvdp.torch.compression import Compression
 from hvdp.torch.functions import (
     allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
+    check_replicas,
 )
 from hvdp.torch.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.torch.mpi_ops import (
@@ -113,10 +115,12 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "ccl_built",
+    "check_replicas",
     "cross_rank",
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

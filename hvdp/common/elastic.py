@@ -1,0 +1,3 @@
+from hvdp.elastic import ObjectState, State, run_fn
+
+__all__ = ["ObjectState", "State", "run_fn"]

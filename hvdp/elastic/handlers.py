@@ -1,0 +1,100 @@
+"""Handlers save, restore and send the values of a state that must be changed in place."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from hvdp.compression.checkpoints import compression_state, load_compression_state
+from hvdp.compression.feedback import Users
+from hvdp.compression.memory import VERSION
+from hvdp.core import calls, runtime
+
+
+class StateHandler:
+    """Looks after one value. Subclasses supply `save`, `restore` and `sync`.
+
+    One that keeps its copy in `saved` can also be committed to a folder.
+    """
+
+    saved: Any
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def gather(self) -> None:
+        """Collect what is spread over the ranks. All ranks call it, before any handler saves."""
+
+    def save(self) -> None:
+        """Keep a copy, without communicating."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Go back to the copy, without communicating."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Take over rank 0's value. All ranks call."""
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+
+class CopyingHandler(StateHandler):
+    """For a value whose content can be read out as something that pickles, and written back."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.save()
+
+    def read(self) -> Any:
+        """A copy that later training does not change."""
+        raise NotImplementedError
+
+    def write(self, content: Any) -> None:
+        """Must leave `content` as it is, now and later."""
+        raise NotImplementedError
+
+    def save(self) -> None:
+        self.saved = self.read()
+
+    def restore(self) -> None:
+        self.write(self.saved)
+
+    def sync(self) -> None:
+        mine = self.read() if runtime.rank() == 0 else None
+        self.write(calls.broadcast_object(mine, 0, "elastic.state"))
+
+
+class CompressionHandler(CopyingHandler):
+    """What error feedback owes, in the optimizers and tapes that use a compressor."""
+
+    def gather(self) -> None:
+        # Every rank then holds all ranks' residuals, until its next step.
+        whole = compression_state(self.value, to=None)
+        assert whole is not None
+        for reducer, state in zip(Users.of(self.value).live(), whole["users"], strict=False):
+            reducer.memory.hold_all([state])
+
+    def read(self) -> Any:
+        users = Users.of(self.value)
+        states = [reducer.state_dict() for reducer in users.live()]
+        return {"version": VERSION, "users": states + users.pending}
+
+    def write(self, content: Any) -> None:
+        load_compression_state(self.value, content)
+
+
+def require_shapes(what: str, arrays: Sequence[Any], variables: Sequence[Any]) -> None:
+    """A commit may come from a folder that another model wrote."""
+    got, have = [a.shape for a in arrays], [tuple(variable.shape) for variable in variables]
+    if got != have:
+        pairs = itertools.zip_longest(got, have)
+        at, (theirs, mine) = next((at, pair) for at, pair in enumerate(pairs) if len(set(pair)) > 1)
+        raise ValueError(
+            f"The commit does not fit this {what}: variable {at} has shape {theirs} there and "
+            f"{mine} here. Build the same model and optimizer before making the state."
+        )

@@ -1,0 +1,153 @@
+"""`@run`: calls the training function again, from the last commit, whenever the ranks change."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from hvdp.control import member
+from hvdp.core import runtime
+from hvdp.elastic.state import State
+from hvdp.errors import (
+    HorovodInternalError,
+    HostsUpdatedInterrupt,
+    MismatchError,
+    NotInitializedError,
+    PeerError,
+)
+from hvdp.log import log
+
+T = TypeVar("T")
+
+
+def run(func: Callable[..., T]) -> Callable[..., T]:
+    """Decorates `func(state, ...)`, which all ranks call, so that it survives changes of ranks.
+
+    The state is synced from rank 0 and `func` is called. When a rank dies, the others restore
+    their last commit, regroup, sync and call `func` again; likewise when ranks join or leave. New
+    ranks run the script from its top, so no collective may come before this function.
+    """
+    return run_fn(func, runtime.restart)
+
+
+def run_fn(func: Callable[..., T], reset: Callable[[], Any]) -> Callable[..., T]:
+    """`run`, with a `reset` of the caller's that shuts hvdp down and initialises it again."""
+
+    @functools.wraps(func)
+    def wrapper(state: State, *args: Any, **kwargs: Any) -> T:
+        if not isinstance(state, State):
+            raise ValueError(
+                f"The first argument of a function under @hvd.elastic.run must be its state, "
+                f"such as an ObjectState, not a {type(state).__name__}."
+            )
+        return _Attempts(state, reset).run(lambda: func(state, *args, **kwargs))
+
+    return wrapper
+
+
+class _Attempts:
+    def __init__(self, state: State, reset: Callable[[], Any]) -> None:
+        self._state, self._reset = state, reset
+        self._member = member.current()
+        self._first = True
+        self._unsaved = True
+        """Whether the state's values are ahead of its copy, and are the ones to go on with."""
+        self._skip_sync = False
+        self._failures: list[tuple[list[int], int]] = []
+
+    def run(self, train: Callable[[], T]) -> T:
+        while True:
+            try:
+                self._begin()
+                result = train()
+                self._finish()
+                return result
+            except HostsUpdatedInterrupt as interrupt:
+                self._unsaved, self._skip_sync = True, interrupt.skip_sync
+            except Exception as error:
+                if not self._may_recover_from(error):
+                    raise
+            # Only here, since a traceback holds on to the tensors of the step that failed.
+            self._first = False
+            self._reset()
+
+    def _begin(self) -> None:
+        state, skip_sync, self._skip_sync = self._state, self._skip_sync, False
+        if not self._first and not self._unsaved:
+            state.restore()
+        everyone = runtime.engine().gather(
+            "elastic.begin", (state._commits, self._first, skip_sync)
+        )
+        numbers, firsts, skips = zip(*everyone, strict=True)
+        if self._unsaved:
+            if all(firsts):
+                state._gather()
+            state.save()
+            self._unsaved = False
+        if max(numbers) == member.NO_STATE and runtime.rank() == 0:
+            self._load()
+        if not self._first:
+            state.on_reset()
+        if not all(skips):
+            commits = runtime.engine().gather("elastic.commit", state._commits)[0]
+            state._take_over(max(commits, 0))
+        if self._member and runtime.rank() == 0:
+            self._member.synced()
+
+    def _load(self) -> None:
+        try:
+            self._state._load()
+        except Exception:
+            self._give_up()  # the next rank 0 would read the same files
+            raise
+
+    def _finish(self) -> None:
+        if self._member:
+            # The collective lets a rank that has an extra batch show up as a deadlock.
+            runtime.engine().gather("elastic.finish", None)
+            self._member.finish()
+
+    def _give_up(self) -> None:
+        if self._member:
+            self._member.give_up()
+
+    def _may_recover_from(self, error: Exception) -> bool:
+        if _is_caused_by(error, MismatchError):
+            self._give_up()
+            return False
+        if _is_caused_by(error, PeerError):
+            if self._member is None:
+                return False
+        elif not isinstance(error, HorovodInternalError) or isinstance(
+            error, NotInitializedError | member.JobEnded
+        ):
+            return False
+        point = (self._member.workers if self._member else [], self._state._commits)
+        self._failures = [*self._failures[1 - member.ATTEMPTS :], point]
+        if self._failures.count(point) == member.ATTEMPTS:
+            log("ERROR", f"The same ranks failed {member.ATTEMPTS} times at the same commit.")
+            self._give_up()
+            return False
+        # The launcher reports a death, once.
+        level = "INFO" if _is_caused_by(error, PeerError) else "WARNING"
+        log(level, f"Going back to the last commit after: {error}")
+        return True
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _is_caused_by(error: Exception, kind: type[Exception]) -> bool:
+    """A graph of TensorFlow or JAX passes on only the text of what its callback raised."""
+    names = [f"{each.__name__}: " for each in (kind, *kind.__subclasses__())]
+    for link in _chain(error):
+        from_graph = type(link).__module__.startswith(("tensorflow", "jax"))
+        if isinstance(link, kind) or (from_graph and any(name in str(link) for name in names)):
+            return True
+    return False

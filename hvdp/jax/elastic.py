@@ -1,0 +1,95 @@
+"""Elastic training for JAX."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax._src.dispatch import runtime_tokens
+
+from hvdp.core import runtime
+from hvdp.elastic import ObjectState, State, run_fn
+from hvdp.jax.bridge import settle
+
+__all__ = ["JaxState", "ObjectState", "State", "run"]
+
+T = TypeVar("T")
+
+
+def restart() -> None:
+    with suppress(Exception):  # what is still queued fails as the step before it did
+        settle()
+    # Every later callback would inherit the failure, and JAX has no public way to forget it.
+    runtime_tokens.clear()
+    runtime.restart()
+
+
+def run(func: Callable[..., T]) -> Callable[..., T]:
+    """Decorates `func(state, ...)`, which is called again from the last commit if ranks change."""
+    return run_fn(func, restart)
+
+
+@dataclass
+class _Leaves:
+    """A pytree without its structure, which may hold functions that belong to one process."""
+
+    leaves: list[Any]
+
+
+def _structure(value: Any) -> Any:
+    """None unless `value` is a pytree with a JAX array in it."""
+    try:
+        leaves, structure = jax.tree.flatten(value)
+    except (TypeError, ValueError):  # a dict whose keys cannot be sorted
+        return None
+    return structure if any(isinstance(leaf, jax.Array) for leaf in leaves) else None
+
+
+class JaxState(ObjectState):
+    """Keyword arguments are pytrees, such as parameters and an optimizer's state, or plain values.
+
+    Assign each step's results to the attributes. A commit copies arrays, so they may be donated.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._structures = {name: _structure(value) for name, value in self._saved.items()}
+
+    def check_host_updates(self) -> None:
+        settle()
+        super().check_host_updates()
+
+    def _save_commit(self) -> None:
+        settle()  # a step that has been dispatched may yet fail
+        super()._save_commit()
+
+    def _copy(self, value: Any) -> Any:
+        if _structure(value) is None:
+            return copy.deepcopy(value)
+        return jax.block_until_ready(jax.tree.map(copy.deepcopy, value))
+
+    def _packed(self) -> dict[str, Any]:
+        packed = dict(self._saved)
+        for name, structure in self._structures.items():
+            if structure is not None and _structure(packed[name]) == structure:
+                packed[name] = _Leaves(jax.tree.leaves(packed[name]))
+        return packed
+
+    def _unpacked(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._tree(name, value.leaves) if isinstance(value, _Leaves) else value
+            for name, value in values.items()
+        }
+
+    def _tree(self, name: str, leaves: list[Any]) -> Any:
+        structure = self._structures.get(name)
+        if structure is None or structure.num_leaves != len(leaves):
+            raise ValueError(
+                f"The commit has {len(leaves)} leaves for state.{name}, but here it began with "
+                f"{structure.num_leaves if structure else 'no arrays'}. Build the same pytree."
+            )
+        return structure.unflatten(leaves)

@@ -1,0 +1,146 @@
+"""Elastic training for Keras: the state, and callbacks that keep it in step with `fit`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hvdp import elastic
+from hvdp.core.arguments import require_positive
+from hvdp.elastic import ObjectState, State
+from hvdp.keras.callbacks import Logs, _Callback
+from hvdp.keras.flavour import keras
+from hvdp.keras.state import handlers_for
+
+__all__ = [
+    "CommitStateCallback",
+    "KerasState",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
+
+T = TypeVar("T")
+
+
+def run(func: Callable[..., T]) -> Callable[..., T]:
+    """Decorates `func(state, ...)`, which is called again from the last commit if ranks change."""
+    on_jax = keras.backend.backend() == "jax"
+    return (importlib.import_module("hvdp.jax.elastic") if on_jax else elastic).run(func)
+
+
+class KerasState(ObjectState):
+    """Tracks a built model, its optimizer (or the one given), and further keyword arguments."""
+
+    def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.optimizer = None
+        self._adopt(handlers_for(model, optimizer))
+
+
+class _Counter(_Callback):
+    """Its updates may be repeated, so that a commit can make them early, in whatever order the
+    callbacks were listed."""
+
+    def __init__(self, state: State, **defaults: Any) -> None:
+        super().__init__()
+        self.state: Any = state
+        for name, value in defaults.items():
+            if isinstance(state, ObjectState) and not hasattr(state, name):
+                state._track(name, value)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        _counters(self.state)[type(self)] = self
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        _counters(self.state).pop(type(self), None)
+
+
+def _counters(state: State) -> dict[type, _Counter]:
+    return vars(state).setdefault("_keras_counters", {})  # type: ignore[no-any-return]
+
+
+class _Once:
+    """As `stop_training`, it ends the epoch but not `fit`, which looks again after the epoch."""
+
+    def __init__(self) -> None:
+        self._answers = iter([True])
+
+    def __bool__(self) -> bool:
+        return next(self._answers, False)
+
+
+class UpdateBatchStateCallback(_Counter):
+    """Keeps `state.batch` at the index of the last finished batch, and at 0 between epochs.
+
+    An epoch that is resumed runs only as many batches as it had left.
+    """
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state, batch=0, _in_epoch=False)
+        self._done_before = 0
+        self._steps: int | None = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        self._steps = self.params.get("steps")
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        begun = self.state.batch or getattr(self.state, "_in_epoch", False)
+        self._done_before = self.state.batch + 1 if begun else 0
+        if self._steps:
+            self.params["steps"] = max(self._steps - self._done_before, 1)
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self.state.batch, self.state._in_epoch = self._done_before + batch, True
+        # Keras itself no longer reads params["steps"].
+        is_last = self._done_before and self._steps and batch + 1 >= self.params["steps"]
+        if is_last and self.model.stop_training is False:
+            self.model.stop_training = _Once()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.state.batch, self.state._in_epoch = 0, False
+        if isinstance(self.model.stop_training, _Once):
+            self.model.stop_training = False
+
+
+class UpdateEpochStateCallback(_Counter):
+    """Counts finished epochs in `state.epoch`, across calls of `fit`."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state, epoch=0)
+        self._running = 0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._running = self.state.epoch
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.state.epoch = self._running + 1
+
+
+class CommitStateCallback(_Callback):
+    """Commits after every `batches_per_commit` batches, and at the end of each epoch."""
+
+    def __init__(self, state: State, batches_per_commit: int = 1) -> None:
+        super().__init__()
+        self.state = state
+        self.batches_per_commit = require_positive("batches_per_commit", batches_per_commit)
+        self._batches = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._batches = 0
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._batches += 1
+        # An epoch with no batch left could not be resumed, and its own commit follows at once.
+        if self._batches % self.batches_per_commit or batch + 1 == self.params.get("steps"):
+            return
+        for counter in _counters(self.state).values():
+            counter.on_batch_end(batch, logs)
+        self.state.commit()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        for counter in _counters(self.state).values():
+            counter.on_epoch_end(epoch, logs)
+        self.state.commit()

@@ -1,0 +1,146 @@
+"""`TorchState`, and the handlers that restore PyTorch's objects in place."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from hvdp.core import calls, runtime
+from hvdp.core.process_sets import global_process_set
+from hvdp.elastic.handlers import CopyingHandler, StateHandler
+from hvdp.elastic.state import ObjectState
+from hvdp.torch.elastic.sampler import ElasticSampler
+from hvdp.torch.functions import broadcast_parameters, broadcast_states
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+class _StateDictHandler(CopyingHandler):
+    """For anything with `state_dict` and `load_state_dict`, such as a scheduler."""
+
+    def read(self) -> Any:
+        return copy.deepcopy(self.value.state_dict())
+
+    def write(self, content: Any) -> None:
+        self.value.load_state_dict(copy.deepcopy(content))  # which may keep what it is given
+
+
+class SamplerStateHandler(_StateDictHandler):
+    """Loading also shares the rest of the epoch among the present ranks."""
+
+
+class _ScalerStateHandler(_StateDictHandler):
+    def write(self, content: Any) -> None:
+        super().write(content)
+        # After a step that failed halfway, it would refuse to unscale again.
+        getattr(self.value, "_per_optimizer_states", {}).clear()
+
+
+class ModelStateHandler(_StateDictHandler):
+    def write(self, content: Any) -> None:
+        self.value.load_state_dict(content)
+        self.value.zero_grad()  # or the failed step's gradients would add to the next one's
+
+    def sync(self) -> None:
+        content = self.value.state_dict()
+        broadcast_parameters(content, 0)
+        extras = {key: item for key, item in content.items() if not torch.is_tensor(item)}
+        extras = calls.broadcast_object(extras, 0, "elastic.extra_state")
+        # Loaded back, since a module may hand out copies of what it holds.
+        content.update(extras)
+        self.write(content)
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    def gather(self) -> None:
+        if hasattr(self.value, "_hvdp"):
+            self.value.consolidate_state_dict(to=None)
+
+    def write(self, content: Any) -> None:
+        self._load(copy.deepcopy(content))
+
+    def _load(self, content: Any) -> None:
+        self.value.load_state_dict(content)
+        self.value.zero_grad()
+
+    def sync(self) -> None:
+        mine = self.value.state_dict() if runtime.rank() == 0 else {}
+        like = self.value.param_groups[0]["params"][0]
+        self._load(broadcast_states([(mine, like)], 0, global_process_set)[0])
+
+
+Registry = list[tuple[type, type[StateHandler]]]
+_registry: Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+    (GradScaler, _ScalerStateHandler),
+]
+
+
+def get_handler_registry() -> Registry:
+    """Pairs of a type and its handler class. A value gets the first that it is an instance of."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    global _registry
+    _registry = list(registry)
+
+
+def _has_state_dict(value: Any) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+class TorchState(ObjectState):
+    """Modules, optimizers, samplers and all else with a `state_dict` are restored in place.
+
+    Other keyword arguments are tracked as by `ObjectState`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(None, None, model=model, optimizer=optimizer, **kwargs)
+
+    def _handler_for(self, name: str, value: Any) -> StateHandler | None:
+        for kind, handler in _registry:
+            if isinstance(value, kind):
+                return handler(value)
+        if _has_state_dict(value):
+            return _StateDictHandler(value)
+        items = value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict | list | tuple) and any(map(_has_state_dict, items)):
+            raise ValueError(
+                f"state.{name} is a {type(value).__name__} of objects that must be restored in "
+                "place. Give each a keyword of its own, or put modules in a torch.nn.ModuleList."
+            )
+        return super()._handler_for(name, value)
+
+    def _copy(self, value: Any) -> Any:
+        # A loss, say, which deepcopy refuses while it is part of a graph.
+        if isinstance(value, torch.Tensor) and not value.is_leaf:
+            value = value.detach()
+        return super()._copy(value)
+
+    def reset(self) -> None:
+        for handler in self._handlers.values():
+            if isinstance(handler.value, ElasticSampler):
+                handler.value.reset()

@@ -46,8 +46,8 @@ def _weights(products: Array) -> Array:
     while len(nodes) > 1:
         merged = []
         for a, b in zip(nodes[::2], nodes[1::2], strict=False):
-            shared = a @ products @ b
-            merged.append(sum(_kept(node, shared, products) * node for node in (a, b)))
+            shared = float(a @ products @ b)
+            merged.append(_kept(a, shared, products) * a + _kept(b, shared, products) * b)
         nodes = merged + nodes[2 * len(merged) :]
     return nodes[0]
 

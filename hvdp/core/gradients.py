@@ -19,6 +19,7 @@ from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.reducer import Reducer
+from hvdp.core.replicas import EarlyCheck
 from hvdp.core.request import Key, Request, Signature, label
 from hvdp.errors import MismatchError
 from hvdp.transport.base import Transport
@@ -102,6 +103,8 @@ class Bucket(Request):
         exchange = self._exchange
         present = self._check_steps(notes)
         self.extras = [note[3] for note in present]
+        if not exchange.early_check.done and self.number == 0:
+            self._compare_weights(notes)
         wanted = dense = 0
         for _, fresh, shapes, *_ in present:
             wanted |= fresh
@@ -144,6 +147,11 @@ class Bucket(Request):
 
     def hand_over(self, made: Sequence[Any] = ()) -> None:
         """Order the caller's stream after the reduction."""
+
+    def _compare_weights(self, notes: Sequence[Any]) -> None:
+        pairs = zip(self.lane.ranks, notes, strict=True)
+        if samples := {rank: note[5] for rank, note in pairs if note and len(note) > 5}:
+            self._exchange.early_check.judge(self.lane, samples, self._exchange.slots)
 
     def _check_steps(self, notes: Sequence[Any]) -> list[Any]:
         present = [note for note in notes if note is not None]
@@ -236,6 +244,7 @@ class GradientExchange:
         self.reducer = reducer or Reducer()
         self.sparse_as_dense = bool(sparse_as_dense)
         self.steps = 0
+        self.early_check = EarlyCheck()
         self.refuses_join = ""
         """Why `join()` must not be called while this exists, if so."""
         self.slots: Sequence[Slot] = ()
@@ -300,7 +309,7 @@ class GradientExchange:
         if self._joins != engine.uneven_joins:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
             self._joins, self.steps, self.learned = engine.uneven_joins, 0, {}
-            self.bucket_bytes = engine.settings.bucket_bytes
+            self.bucket_bytes = engine.settings.bucket_bytes * self.reducer.bucket_factor
             self.reducer.discard()
             self._plan()
         set_id = self.process_set.process_set_id
@@ -325,6 +334,13 @@ class GradientExchange:
         bucket.patient = (
             lane.transport.processor_bound and lane.engine.crowded and bucket.device is None
         )
+        check = self.early_check
+        if (
+            check.read
+            and not bucket.number
+            and (sample := check.sample(lane, self.steps, self.slots))
+        ):
+            bucket.note += (sample,)
         lane.submit(bucket, f"{self.name}.bucket{bucket.number}", wake=wake)
 
     def commit(self) -> None:

@@ -130,8 +130,12 @@ def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
     job, lane = engine.job, engine.lanes[0]
     text = _claim_gpu(engine, options.gpus)
     device = devices.claimed(engine)
-    mine = {"host": job.hosts[job.rank], "device": text, "versions": _versions(engine)}
-    mine["gpu"] = device and device.uuid
+    mine = {
+        "host": job.hosts[job.rank],
+        "device": text,
+        "versions": _versions(engine),
+        "gpu": device.uuid if device else None,
+    }
     ranks = [json.loads(each) for each in engine.gather("check.ranks", json.dumps(mine))]
     show(*_describe(ranks), "Host tensors")
     results = {"cpu": _try(HostTrials(lane), options.megabytes << 20)}

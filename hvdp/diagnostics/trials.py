@@ -35,7 +35,7 @@ class HostTrials:
         return array.copy()
 
     def _result(self, request: Request) -> Array:
-        return calls.run(self.lane, request, "check", None)[0]  # type: ignore[no-any-return]
+        return calls.run(self.lane, request, "check", None)[0]
 
     def _complete(self, request: Request) -> None:
         calls.run(self.lane, request, "check", "timing")

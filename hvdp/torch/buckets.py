@@ -37,7 +37,7 @@ def slot_of(param: Tensor, name: str) -> Slot:
     """Autograd lays a gradient out like its parameter, channels_last included."""
     axes = None
     if not param.is_contiguous():
-        axes = tuple(sorted(range(param.ndim), key=lambda axis: -param.stride(axis)))
+        axes = tuple(sorted(range(param.ndim), key=lambda axis: -param.stride()[axis]))
     shape = tuple(param.size() if axes is None else map(param.size, axes))
     dtype = (getattr(param, "grad_dtype", None) if param.requires_grad else None) or param.dtype
     place = GPU if param.device.type == device.GPU_TYPE else "cpu"
@@ -83,7 +83,7 @@ class GradBucket(Bucket):
         # Autograd may have kept a view of a tensor that it is still using.
         if self._guarded and shares_memory(grad):
             return self._stage(at).copy_(grad.detach())
-        return grad  # type: ignore[no-any-return]
+        return grad
 
     def _stage(self, at: int) -> Tensor:
         slot = self.slots[at]
@@ -143,6 +143,6 @@ class GradBucket(Bucket):
         if sent is not None and not sent.is_sparse:
             if at in self.staged:
                 sent.data.copy_(self.staged[at])
-            return sent  # type: ignore[no-any-return]
+            return sent
         staged = self.staged[at].to(param.device)
         return staged.to_sparse(self.sparse_dims[at]) if at in self.sparse_dims else staged

@@ -72,7 +72,7 @@ class TorchDevice(Device):
             return owner if array.ndim == 1 else owner.view(array.shape)
         storage = owner.untyped_storage()
         offset = (array.pointer - storage.data_ptr()) // array.itemsize if array.size else 0
-        return owner.new_empty(0, dtype=dtype).set_(storage, offset, array.shape)  # type: ignore[call-overload,no-any-return]
+        return owner.new_empty(0, dtype=dtype).set_(storage, offset, array.shape)  # type: ignore[call-overload]
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         return self.array(torch.empty(shape, dtype=torch_dtype(dtype), device=self.where))
@@ -122,7 +122,7 @@ def _divide(tensor: Tensor, divisor: int) -> Tensor:
 
 @cache
 def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+    return getattr(torch, dtype.name)
 
 
 @cache

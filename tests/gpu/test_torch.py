@@ -1,6 +1,9 @@
 """The PyTorch adapter on GPU tensors. The same code on CPU tensors is the judge."""
 
+import importlib.util
 import os
+import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,7 +12,10 @@ from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
+from hvdp.core.pipeline import Distribution
+from hvdp.core.reducer import Reducer
 from hvdp.torch import device
+from hvdp.transport.nccl import NcclTransport
 from tests.gpu import ranks, streams
 from tests.torch import loops
 
@@ -81,18 +87,61 @@ def test_collectives_give_what_they_give_on_the_cpu(gpus, no_nccl):
     assert gpus(3, run) == [no_nccl == "0" and gpus.count >= 3] * 3
 
 
-def test_memory_is_not_reused_while_a_stream_needs_it(pretending):
+def take_a_result_at_once():
+    same([hvd.allreduce(late(torch.ones(4)), op=hvd.Sum)], [torch.full((4,), 3.0)])
+
+
+def drop_tensors_that_other_streams_need():
+    other, ones = streams.Stream(), torch.ones(4)
+    handle = hvd.allgather_async(late(ones))
+    with torch.pretend.stream(other):
+        gathered = hvd.synchronize(handle)  # the input is dropped here
+        doubled = gathered * 2
+        del gathered
+    streams.default.synchronize()
+    side = streams.streams[ranks.torch_gpu().stream]
+    side.synchronize()
+    while runtime.lane().transport.companions["gpu"]._comm._queued:
+        time.sleep(0.005)
+    side.synchronize()
+    with torch.pretend.stream(other):
+        same([doubled], [torch.full((12,), 2.0)])
+
+
+def leaving_out(safeguard):
+    wait, finish = device.TorchDevice.wait, NcclTransport.finish
+
+    def wait_unless(on_side):
+        def sometimes(gpu, *arguments):
+            if (streams.current_stream().cuda_stream == gpu.stream) != on_side:
+                wait(gpu, *arguments)
+
+        return mock.patch.object(device.TorchDevice, "wait", sometimes)
+
+    return {
+        "the wait for inputs": wait_unless(on_side=True),
+        "the wait for results": wait_unless(on_side=False),
+        "keeping inputs": mock.patch.object(NcclTransport, "finish", lambda t, _: finish(t, None)),
+        "keeping results": mock.patch.object(torch.Tensor, "record_stream", lambda *_: None),
+    }[safeguard]
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "scenario"),
+    [
+        ("the wait for inputs", take_a_result_at_once),
+        ("the wait for results", take_a_result_at_once),
+        ("keeping inputs", drop_tensors_that_other_streams_need),
+        ("keeping results", drop_tensors_that_other_streams_need),
+    ],
+)
+def test_results_are_right_with_each_safeguard_and_wrong_without(pretending, safeguard, scenario):
     def run():
-        other, ones = streams.Stream(), torch.ones(4)
-        handle = hvd.allgather_async(late(ones))
-        with torch.pretend.stream(other):
-            gathered = hvd.synchronize(handle)  # the input is dropped here
-            doubled = gathered * 2
-            del gathered
-        streams.default.synchronize()
-        same([hvd.allreduce(late(ones))], [ones])  # runs the side stream, and its reuse of memory
-        with torch.pretend.stream(other):
-            same([doubled], [torch.full((12,), 2.0)])
+        with mock.patch.object(streams, "PATIENCE_SECONDS", 1000):
+            scenario()
+            with leaving_out(safeguard), pytest.raises(AssertionError, match="not equal"):
+                scenario()
+        hvd.barrier()
 
     pretending(3, run)
 
@@ -147,6 +196,7 @@ def with_small_buckets(function):
         {"op": hvd.Sum},
         {"passes": 2, "gradient_predivide_factor": 4.0},
         {"offload": True},
+        {"shard_optimizer": True},
         {"compression": hvd.Compression.fp16},
     ],
     ids=lambda options: "-".join(options) or "plain",
@@ -264,3 +314,26 @@ def test_a_model_on_the_cpu_does_not_match_one_on_a_gpu(pretending):
             optimizer.step()
 
     pretending(3, run)
+
+
+def test_keras_gradients_on_torch_stay_on_the_gpu(pretending):
+    def run():
+        # Keras is slow to import and cannot use this device; only two of its calls are needed.
+        operations = SimpleNamespace(convert_to_tensor=lambda value: value)
+        flavour = SimpleNamespace(keras=None, is_keras_3=None)
+        package = importlib.util.module_from_spec(importlib.util.find_spec("hvdp.keras"))
+        modules = {"hvdp.keras": package, "hvdp.keras.flavour": flavour}
+        with mock.patch.dict("sys.modules", modules, keras=SimpleNamespace(ops=operations)):
+            backend = importlib.import_module("hvdp.keras.on_torch")
+        value = torch.zeros(2, 3, device=place())
+        variables = [SimpleNamespace(value=value, shape=(2, 3), name="w", assign=None)]
+        for passes in (1, 2):
+            how = Distribution(f"keras{passes}", Reducer, passes=passes)
+            for _ in range(passes):
+                gradient = late(torch.full((3, 2), 3.0 * hvd.rank())).T
+                results, _ = backend.reduce_gradients(how, [gradient], variables)
+            assert results[0].device == place()
+            same(results, [torch.full((2, 3), 3.0 * passes)])
+        return ranks.transport_name()
+
+    assert pretending(3, run) == ["NCCL"] * 3

@@ -27,6 +27,7 @@ from hvdp.core.devices import claimed
 from hvdp.core.gradients import Bucket, GradientExchange, Sparse
 from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.core.recycling import RecyclingBucket, Spares
 from hvdp.core.reducer import Reducer
 from hvdp.transport.device import DeviceArray
 from hvdp.transport.reduction import scale
@@ -125,6 +126,7 @@ class Pipeline:
             self.parts.append(sorted(local))
         self.totals: dict[int, Array] = {}
         self.passes = 0
+        self.spares = Spares()
         self._era: tuple[Any, int] | None = None
         self._round: Round | None = None
 
@@ -179,7 +181,7 @@ class Pipeline:
 
 
 class Round:
-    """Every part is started once, in any order and from any thread. Inputs are only read."""
+    """Every part is started once, in any order and from any thread."""
 
     def __init__(
         self, pipeline: Pipeline, lane: Lane | None, final: bool, adding: bool, due: bool
@@ -189,6 +191,7 @@ class Round:
         self._lane = lane if due else None
         self._results: list[Gradient] = [None] * len(pipeline.slots)
         self._buckets: list[Bucket] = []
+        self._owned: dict[int, Sequence[int]] = {}
         self._suspects: set[int] = set()
         """Positions whose gradients may have been reduced by a tape."""
         if self._lane is not None:
@@ -197,8 +200,16 @@ class Round:
                     self._suspects.add(at)
                 tag.reduced_on = (lambda: None) if final else weakref.ref(self._lane)
 
-    def start(self, number: int, gradients: Sequence[Gradient], wake: bool = True) -> None:
+    def start(
+        self,
+        number: int,
+        gradients: Sequence[Gradient],
+        wake: bool = True,
+        owned: Sequence[int] = (),
+    ) -> None:
+        """Only the gradients at the `owned` positions within the part may be overwritten."""
         pipeline = self._pipeline
+        self._owned[number] = owned
         for at, gradient in zip(pipeline.parts[number], gradients, strict=True):
             self._results[at] = self._add_up(at, gradient) if self._adding else gradient
         if self._lane is None:
@@ -236,7 +247,8 @@ class Round:
                 claimed(lane.engine), exchange, number, dense, None, sparse
             )
         else:
-            bucket = Bucket(exchange, number, dense, sparse=sparse)
+            memory = (self._pipeline.spares, self._owned[number])
+            bucket = RecyclingBucket(*memory, exchange, number, dense, sparse=sparse)
         exchange.start(lane, bucket, wake)
         self._buckets.append(bucket)
 

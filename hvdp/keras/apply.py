@@ -133,5 +133,6 @@ def install(optimizer: Any, how: Distribution) -> None:
     scaler, uncompiled = keras.optimizers.LossScaleOptimizer, backend(keras).uncompiled
     hooks.hook_instance(optimizer, methods, uncompiled)
     hooks.hook_class(scaler, methods, uncompiled)
-    hooks.make_variables_callable(keras.optimizers.Optimizer)
-    hooks.make_variables_callable(scaler)
+    if keras.backend.backend() == "tensorflow":  # JAX would not see a list in it
+        hooks.make_variables_callable(keras.optimizers.Optimizer)
+        hooks.make_variables_callable(scaler)

@@ -42,7 +42,9 @@ def pipeline_for(
 
 def read(variables: Sequence[Any], package: Any = keras) -> list[Array]:
     if is_keras_3(package):
-        return [contiguous(package.ops.convert_to_numpy(variable)) for variable in variables]
+        # Recent Keras cannot convert its own variables under NumPy 1.
+        values = [each.value if isinstance(each, package.Variable) else each for each in variables]
+        return [contiguous(package.ops.convert_to_numpy(value)) for value in values]
     return list(map(contiguous, package.backend.batch_get_value(variables)))
 
 

@@ -20,6 +20,7 @@ from hvdp.core.arrays import GPU, Array
 from hvdp.core.buckets import Slot
 from hvdp.core.gradients import Sparse
 from hvdp.core.pipeline import Distribution, Gradient, Pipeline, slot_name
+from hvdp.core.recycling import LARGE_BYTES
 from hvdp.errors import MismatchError
 from hvdp.tensorflow import bridge, device
 from hvdp.tensorflow.variables import is_variable, native, tag_of
@@ -124,12 +125,27 @@ def _opener(pipeline: Pipeline, final: bool, names: Sequence[str]) -> Any:
     return begin
 
 
-def _starter(pipeline: Pipeline, number: int, widths: Sequence[int], lent: Sequence[int]) -> Any:
+def _exclusive(gradient: tf.Tensor, slot: Slot, zero: tf.Tensor) -> tf.Tensor:
+    """The gradient in memory that nothing else sees: its own if possible, or else a copy.
+
+    `zero` is known only at run time, so that this is neither folded nor merged with a twin.
+    """
+    with tf.device(None), tf.device("CPU:0"):
+        return tf.raw_ops.Snapshot(input=tf.reshape(gradient, zero + tf.constant(slot.shape)))
+
+
+def _starter(
+    pipeline: Pipeline,
+    number: int,
+    widths: Sequence[int],
+    lent: Sequence[int],
+    owned: Sequence[int],
+) -> Any:
     def start(_: Array, *arrays: Array) -> int:
         given = dict(zip(pipeline.parts[number], _from_arrays(widths, arrays), strict=True))
         if lent:
             given.update(zip(lent, device.take(arrays[-1]), strict=True))
-        pipeline.round.start(number, list(given.values()))
+        pipeline.round.start(number, list(given.values()), owned=owned)
         return 0
 
     return start
@@ -176,8 +192,13 @@ def _in_graph(
     started = []
     for number, part in enumerate(pipeline.parts):
         on_gpu = [at for at in part if at in lent]
-        start = _starter(pipeline, number, [widths[at] for at in part], on_gpu)
-        inputs = [opened, *_tensors([gradients[at] for at in part])]
+        given, owned = [gradients[at] for at in part], []
+        for index, at in enumerate(part):
+            if widths[at] == 1 and pipeline.slots[at].nbytes >= LARGE_BYTES:
+                given[index] = _exclusive(given[index], pipeline.slots[at], opened * (at + 1))
+                owned.append(index)
+        start = _starter(pipeline, number, [widths[at] for at in part], on_gpu, owned)
+        inputs = [opened, *_tensors(given)]
         if on_gpu:
             inputs.append(device.lend([lent[at] for at in on_gpu]))
         started.append(bridge.quick_call(start, inputs, stateful=False))

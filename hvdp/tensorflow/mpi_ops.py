@@ -32,6 +32,8 @@ from hvdp.core.basics import (
     rocm_built,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from hvdp.tensorflow.collectives import (
     _allreduce,
@@ -100,4 +102,6 @@ __all__ = [
     "shutdown",
     "size",
     "size_op",
+    "start_timeline",
+    "stop_timeline",
 ]

@@ -64,6 +64,14 @@ def test_float16_compression(pool, train):
 
 @every_adapter
 @ranks
+def test_a_compressor_keeps_its_state_between_steps(pool, train):
+    with support.sent_buckets() as sent:
+        assert_identical(train(my_batches(3), compression=Compression.onebit()))
+    assert len(sent) == 3 and len({id(bucket._exchange.reducer) for bucket in sent}) == 1
+
+
+@every_adapter
+@ranks
 def test_ranks_outside_the_process_set_train_alone(pool, train):
     members = list(range(1, runtime.size()))
     process_set = runtime.add_process_set(members)

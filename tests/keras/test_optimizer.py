@@ -1,5 +1,6 @@
 import sys
 import zipfile
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.adapters.support import (
     one_process,
     ranks,
 )
-from tests.adapters.trainers import fit, keras_model
+from tests.adapters.trainers import fit, jax_loss, keras_model
 
 keras_3 = pytest.mark.parametrize("pool", ["tensorflow", "torch", "jax"])
 on_tensorflow = pytest.mark.parametrize("pool", ["tensorflow", "tf-keras"])
@@ -46,7 +47,8 @@ def test_adam_with_averaged_weights_and_several_steps_per_execution(pool):
     model = trained(hvd.DistributedOptimizer(adam()), my_batches(4), steps_per_execution=2)
     check(model, trained(adam(), support.joined_batches(4)).get_weights(), 1e-4)
     assert type(model.optimizer) is type(adam())
-    assert len(model.optimizer.variables()) == len(model.optimizer.variables) > 8
+    if pool in ("tensorflow", "tf-keras"):
+        assert len(model.optimizer.variables()) == len(model.optimizer.variables) > 8
 
 
 @keras_3
@@ -183,6 +185,65 @@ def test_a_custom_train_step_reduces_once(pool, distributed_tape):
     assert len(sent) == 3
     check(model, one_process(3))
     assert_identical([history["loss"]])
+
+
+@ranks(pool="jax")
+def test_a_stateless_loop_on_jax():
+    import jax
+
+    model, optimizer = keras_model(support.weights()), hvd.DistributedOptimizer(sgd())
+    optimizer.build(model.trainable_variables)
+
+    @jax.jit
+    def step(weights, state, x, y):
+        return optimizer.stateless_apply(state, jax.grad(jax_loss)(weights, x, y), weights)
+
+    values = jax.tree.map(lambda v: v.value, (model.trainable_variables, optimizer.variables))
+    for x, y in my_batches(3):
+        values = step(*values, x, y)
+    all_close(values[0], one_process(3))
+
+
+@ranks(pool="torch")
+def test_jit_compile_on_pytorch_reduces_every_step():
+    import torch
+
+    # Tracing is what might lose the reduction; generating code would only take long.
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend="eager")):
+        model = trained(hvd.DistributedOptimizer(sgd()), my_batches(3), jit_compile=True)
+    assert model.jit_compile
+    check(model, one_process(3))
+
+
+@on_tensorflow
+@ranks
+def test_tensorflow_checkpoints_and_exports_hold_nothing_of_hvdp(pool, tmp_path):
+    import tensorflow as tf
+
+    model, folder = (
+        trained(hvd.DistributedOptimizer(sgd()), my_batches(2)),
+        tmp_path / str(hvd.rank()),
+    )
+    path = tf.train.Checkpoint(model=model, optimizer=model.optimizer).save(folder / "state")
+    assert not any("hvdp" in name or "distrib" in name for name, _ in tf.train.list_variables(path))
+    model.export(str(folder / "served"))
+    assert b"PyFunc" not in (folder / "served" / "saved_model.pb").read_bytes()
+
+
+@ranks
+def test_a_tf_keras_model_in_a_program_whose_default_is_keras_3():
+    import tf_keras
+
+    model = tf_keras.Sequential([tf_keras.Input((4,)), *map(tf_keras.layers.Dense, (5, 2))])
+    model.layers[0].activation = tf_keras.activations.tanh
+    model.set_weights(support.weights(hvd.rank()))
+    model.compile(hvd.DistributedOptimizer(tf_keras.optimizers.SGD(0.1, 0.9)), "mse")
+    callbacks = [
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        hvd.callbacks.MetricAverageCallback(),
+    ]
+    assert_identical([fit(model, my_batches(3), callbacks=callbacks).history["loss"]])
+    check(model, one_process(3))
 
 
 def as_if_with_a_gpu():

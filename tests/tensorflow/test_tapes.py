@@ -176,6 +176,37 @@ def test_tape_and_optimizer_together_reduce_once(wrap, between):
     assert_identical(variables)
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "traced"])
+@ranks
+def test_large_gradients_that_are_kept_survive_later_steps(wrap):
+    weight = tf.Variable(tf.ones(100_000))
+    step = wrap(lambda factor: taped(lambda: weight * factor, weight))
+    kept = [step(tf.constant(1.0)), step(tf.constant(2.0))[16:]]
+    for _ in range(5):
+        close(step(tf.constant(9.0)), 18)
+    all_close(kept, [2, 4])
+
+
+@pytest.mark.parametrize("source", ["twins", "constant", "argument", "variable"])
+@ranks
+def test_reducing_in_place_leaves_what_others_see_alone(source):
+    local = np.full(100_000, hvd.rank() + 1, np.float32)
+    first, second, stored = (tf.Variable(value) for value in (0 * local, 0 * local, local))
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
+
+    @tf.function
+    def step(argument):
+        sources = {"twins": argument + 0 * first, "constant": tf.constant(local)}
+        gradient = (sources | {"argument": argument, "variable": stored})[source]
+        optimizer.apply([gradient, gradient], [first, second])
+        return tf.identity(gradient) if source != "twins" else argument
+
+    argument = tf.constant(local)
+    for _ in range(2):
+        close(step(argument), local)
+    all_close([first, second, stored, argument], [-12, -12, local, local])
+
+
 @ranks
 def test_buckets_leave_during_the_backward_pass():
     first, last = tf.Variable(1.0), tf.Variable(1.0)

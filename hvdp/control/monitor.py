@@ -229,6 +229,10 @@ class Monitor:
                         "and the firewalls between them."
                     )
                     later = _on_host(job, far if ends[0] > number else near)
+                    for (
+                        each
+                    ) in later.values():  # the job fails without them, so they would not hear
+                        each.peer.send({"event": "failure", "text": text})
                     self._conclude("cut", [each.peer for each in later.values()], text)
                     return True
         return False

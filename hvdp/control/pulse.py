@@ -60,7 +60,7 @@ class Pulse:
             lookout.start_lookout(self._link.endpoint, host)
 
     def _stack(self) -> list[str]:
-        return stacks.describe(stacks.places(sys._current_frames().get(self._thread)))
+        return stacks.describe(stacks.current_stacks().get(self._thread, []))
 
 
 def unanswered_addresses() -> list[str]:

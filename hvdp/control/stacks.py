@@ -1,7 +1,10 @@
 """Where a thread is, in terms of the user's own code."""
 
+import gc
 import os
+import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -30,8 +33,22 @@ class Place(NamedTuple):
         return "python" if self.file.startswith(_STANDARD) else ""
 
 
-def places(frame: FrameType | None) -> list[Place]:
-    """The stack that ends in `frame`, outermost call first."""
+def current_stacks() -> dict[int, list[Place]]:
+    """Every thread's stack, outermost call first."""
+    # Python 3.11 can deadlock if a garbage collection starts inside this call.
+    paused = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if paused:
+        gc.disable()
+    try:
+        frames = sys._current_frames()
+    finally:
+        if paused:
+            gc.enable()
+    del frames[threading.get_ident()]  # it would hold this call, and so all the frames, in a cycle
+    return {thread: _places(frame) for thread, frame in frames.items()}
+
+
+def _places(frame: FrameType | None) -> list[Place]:
     found = []
     while frame is not None:
         found.append(Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))

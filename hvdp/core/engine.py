@@ -57,6 +57,8 @@ class Engine:
         self.stood_in = False
         """Whether a joined rank has stood in for gradients since the last join ended."""
         self.uneven_joins = 0
+        self.broadcast_to_come = False
+        """Set by a callback that will make the ranks' weights equal after some batches."""
         self.exchanges: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         """The gradient exchanges in use, by name."""
         self.exchange_names: set[tuple[int | None, str]] = set()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Collection, Mapping
@@ -15,7 +14,7 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from hvdp.control.stacks import FRAMEWORKS, Place, call_site, places
+from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks
 from hvdp.core.blockage import Wait
 from hvdp.core.negotiation import JOIN
 from hvdp.core.request import Request, label
@@ -46,7 +45,7 @@ class Sampler:
         if all(request.done for request in before):
             return None
         waits = {t: w for t, w in engine.blockage.waits.copy().items() if not w.request.done}
-        stacks = {thread: places(frame) for thread, frame in sys._current_frames().items()}
+        stacks = current_stacks()
         trainer = stacks.get(engine.blockage.trainer, [])
         return {
             "lanes": lanes,
@@ -105,6 +104,7 @@ def _freedom(engine: Engine, waits: Mapping[int, Wait], stacks: Stacks) -> dict[
     if blocked and callbacks:
         ours = {blockage.native_ids.get(thread) for thread in waits}
         ours |= {each.native_id for each in threads.values() if each.name.startswith("hvdp-")}
+        ours.add(threading.get_native_id())
         blocked = not _is_computing(ours)  # another branch of the graph may be on its way
     soft = any(wait.soft for wait in waits.values())  # such a wait gives way by itself
     return {"blocked": blocked and not soft, "others": sorted(others.values())}

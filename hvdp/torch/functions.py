@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
-from hvdp.core import runtime
+from hvdp.core import replicas, runtime
 from hvdp.core.calls import allgather_object, broadcast_object
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.torch import operations
+from hvdp.torch.tensors import to_array
 
 __all__ = [
     "allgather_object",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "check_replicas",
 ]
 
 
@@ -29,7 +31,7 @@ def _is_dense(value: Any) -> bool:
     )
 
 
-def _named(params: Any) -> list[tuple[str, Any]]:
+def _named(params: Any, caller: str = "broadcast_parameters") -> list[tuple[str, Any]]:
     if isinstance(params, torch.nn.Module):
         params = params.state_dict()
     if isinstance(params, Mapping):
@@ -37,7 +39,7 @@ def _named(params: Any) -> list[tuple[str, Any]]:
             ((str(key), value) for key, value in params.items()), key=lambda item: item[0]
         )
     problem = ValueError(
-        "broadcast_parameters takes model.state_dict(), model.named_parameters() or "
+        f"{caller} takes model.state_dict(), model.named_parameters() or "
         f"model.parameters(), not this {type(params).__name__}."
     )
     if not isinstance(params, Iterable) or isinstance(params, torch.Tensor):
@@ -67,6 +69,20 @@ def broadcast_parameters(
         if not _is_dense(tensor):
             with torch.no_grad():
                 tensor.copy_(broadcast_object(tensor, root_rank, name, process_set))
+
+
+def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
+    """Raise on all members, naming parameters and ranks, unless they are equal bit for bit.
+
+    All members call. Buffers, which may rightly differ, count only in a `model.state_dict()`.
+    """
+    given = model.named_parameters() if isinstance(model, torch.nn.Module) else model
+    arrays = (
+        (name, to_array(value.int_repr() if value.is_quantized else value.detach().to_dense()))
+        for name, value in _named(given, "check_replicas")
+        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+    )
+    replicas.compare(arrays, process_set)
 
 
 @dataclass

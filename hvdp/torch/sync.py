@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,11 +21,13 @@ from hvdp.core.buckets import Groups
 from hvdp.core.gradients import GradientExchange
 from hvdp.core.lane import Lane
 from hvdp.core.ops import Sum
+from hvdp.core.replicas import SAMPLED
 from hvdp.core.settings import Autotune
 from hvdp.errors import PeerError
 from hvdp.torch import backward
 from hvdp.torch.buckets import slot_of
 from hvdp.torch.rounds import Report, Rounds
+from hvdp.torch.tensors import to_array
 
 _HELD = -1  # in a bucket's waiting set, keeps it from starting early
 
@@ -38,6 +41,14 @@ def _trainable(param: Tensor) -> Iterator[None]:
         yield
     finally:
         param.requires_grad = was
+
+
+def _first_values(params: Sequence[Tensor], index: int) -> Any:
+    param = params[index]
+    if is_lazy(param) or param.layout is not torch.strided or not param.numel():
+        return None
+    row = param.detach()[(0,) * (param.ndim - 1)]
+    return to_array(row.reshape(-1)[:SAMPLED])
 
 
 class GradientSync:
@@ -104,6 +115,8 @@ class GradientSync:
                     self._hooks.append(param.register_post_accumulate_grad_hook(hook))
                     if index == 0:
                         self._hooks.append(param.register_hook(self._keep_alive))
+        if not self.exchange.early_check.done:
+            self.exchange.early_check.read = partial(_first_values, rounds.params)
         GradientSync.transfers += 1
         self._addresses, self._in_pass = [-1], False
         self.exchange.slots = ()

@@ -1,0 +1,190 @@
+"""The judgement of stalls, with ranks that are threads or links in this process."""
+
+import contextlib
+import dataclasses
+import queue
+import signal
+import subprocess
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdp._version import __version__
+from hvdp.control.coordinator import Coordinator
+from hvdp.control.job import Job
+from hvdp.control.limits import Limits
+from hvdp.control.link import Link
+from hvdp.control.memory import OomKills
+from hvdp.control.stacks import Place, call_site
+from hvdp.control.stalls import Standstill
+from hvdp.core import calls
+from hvdp.core.collectives import Gather
+from hvdp.launch.verdict import Verdict
+from tests.harness import on_threads
+from tests.launch.support import wait_until
+
+
+def waiting_for(*names, rounds=0, moving=True, executing=False, age=9.0):
+    lane = {"set": 0, "ranks": None, "rounds": rounds, "moving": moving, "executing": executing}
+    return {
+        "lanes": [{**lane, "pending": dict.fromkeys(names, age)}],
+        "waits": [{"set": 0, "name": names[0], "number": 1, "where": "train.py:7"}],
+        "where": "train.py:7",
+        "blocked": True,
+        "others": [],
+    }
+
+
+def standstill(*pictures, silent=()):
+    hosts = dict.fromkeys(range(len(pictures)), "here")
+    return Standstill(hosts, {r: p for r, p in enumerate(pictures) if p}, set(silent))
+
+
+names = st.lists(st.sampled_from(["a", "b", "c", "join"]), min_size=1, unique=True)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(names, min_size=2, max_size=4))
+def test_it_is_a_deadlock_only_if_no_name_is_on_every_rank(pending):
+    runnable = any(
+        all(name in others or "join" in others for others in pending)
+        for each in pending
+        for name in each
+    )
+    assert standstill(*(waiting_for(*each) for each in pending)).nothing_can_match() != runnable
+
+
+@pytest.mark.parametrize("stuck", [{"rounds": 0}, {"rounds": 1, "executing": True}])
+def test_a_rank_that_has_not_finished_a_transfer_is_no_deadlock(stuck):
+    behind, ahead = (
+        waiting_for("a", moving=False, **stuck),
+        waiting_for("b", rounds=1, moving=False),
+    )
+    assert not standstill(behind, ahead).nothing_can_match()
+
+
+def test_missing_ranks_are_listed_in_horovods_form():
+    found = standstill(waiting_for(*"abcdefg"), waiting_for("a", age=1.0), None)
+    assert found.missing_lines(5, 0) == [
+        "Missing ranks:",
+        "1: [b, c, d, e, f, g]",
+        "2: [a, b, c, d, e, f ...]",
+    ]
+    assert found.missing_lines(5, 9)[1].startswith("1!: [")
+
+
+def test_a_large_job_gets_a_short_report():
+    lines = standstill(*[waiting_for("a")] * 499, waiting_for("b")).waiting_lines()
+    assert len(lines) == 2
+    assert "and 487 more: waits for 'a' at train.py:7 (missing: rank 499)" in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("warning", "shutdown", "expected"),
+    [("", "", (30, 0)), ("", "5", (2.5, 5)), ("60", "5", (60, 0)), ("2", "90", (2, 90))],
+)
+def test_a_shutdown_time_is_ignored_only_below_a_given_warning_time(
+    monkeypatch, warning, shutdown, expected
+):
+    monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", warning)
+    monkeypatch.setenv("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", shutdown)
+    limits = Limits.from_environment()
+    assert (limits.warning, limits.shutdown) == expected
+
+
+def test_the_call_site_is_the_users_line_even_inside_other_libraries():
+    stack = [Place("/work/train.py", 7, "main"), Place("/v/site-packages/fit/loop.py", 3, "run")]
+    stack.append(Place("/v/site-packages/torch/optim.py", 9, "step"))
+    assert call_site(stack) == "/work/train.py:7"
+    assert call_site([Place("/v/bin/fit", 8, "<module>"), *stack[1:]]).endswith("fit/loop.py:3")
+
+
+@contextlib.contextmanager
+def joined(limits, pids, **options):
+    events = queue.SimpleQueue()
+    with contextlib.closing(Coordinator(events.put, **options)) as coordinator:
+        links = [Link(coordinator.endpoint()) for _ in pids]
+        who = {"host": "here", "version": __version__, "limits": dataclasses.asdict(limits)}
+        ranks = list(range(len(pids)))
+        asked = [links[r].submit("join", ranks=ranks, rank=r, pid=pids[r], **who) for r in ranks]
+        for welcome in asked:
+            welcome.result()
+        yield links, events
+        for link in links:
+            link.close()
+
+
+def test_an_elastic_job_gives_up_a_stopped_rank_but_not_a_silent_one():
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(subprocess.Popen(["sleep", "600"])) for _ in range(2)]
+        for process in processes:
+            stack.callback(process.kill)
+        processes[1].send_signal(signal.SIGSTOP)
+        limits, pids = Limits(check=False, silence=0.5), [each.pid for each in processes]
+        _, events = stack.enter_context(joined(limits, pids, retire_frozen=True))
+        event = events.get(timeout=60)
+    assert (event.kind, event.rank) == ("frozen", 1)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_the_stall_check_can_be_turned_off(check):
+    limits, pulses = Limits(check=check, warning=0.4), threading.Semaphore(0)
+    with joined(limits, [1, 1]) as (links, events):
+        jobs = [Job(r, ["here"] * 2, link=link, limits=limits) for r, link in enumerate(links)]
+        for job, name in zip(jobs, "ab", strict=True):
+            job.report_waits(lambda name=name: pulses.release() or waiting_for(name))
+        if check:
+            assert events.get(timeout=60).text.startswith("deadlock")
+        else:
+            assert all(pulses.acquire(timeout=60) for _ in range(20)) and events.empty()
+        for job in jobs:
+            job.close()
+
+
+def test_a_daemon_thread_counts_once_it_has_submitted():
+    submit, submitted, finished, seen = *(threading.Event() for _ in range(3)), queue.SimpleQueue()
+
+    def helper(engine):
+        submit.wait()
+        calls.start(engine.lanes[0], Gather(), "barrier", "early")
+        submitted.set()
+        finished.wait()
+
+    def rank_main(engine):
+        if engine.job.rank == 0:
+            threading.Thread(target=helper, args=(engine,), name="helper", daemon=True).start()
+            seen.put(engine.job)
+        else:
+            sample = seen.get().sample
+            before = wait_until(sample)
+            submit.set()
+            submitted.wait()
+            assert "helper" not in before["others"] and "helper" in sample()["others"]
+            assert before["blocked"] and before["waits"][0]["name"] == "late"
+            finished.set()
+        engine.gather("late", None)
+
+    on_threads(2, rank_main)
+
+
+@pytest.mark.parametrize(
+    ("groups", "counter"),
+    [
+        ("0::/job\n", "sys/fs/cgroup/job/memory.events"),
+        ("4:memory:/job\n0::/\n", "sys/fs/cgroup/memory/job/memory.oom_control"),
+        ("0::/\n", "proc/vmstat"),
+    ],
+)
+def test_an_out_of_memory_kill_explains_one_death(tmp_path, groups, counter):
+    for name, text in {"proc/self/cgroup": groups, counter: "oom_kill 7\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    kills = OomKills(tmp_path)
+    assert not kills.explain_a_death()
+    (tmp_path / counter).write_text("oom_kill_disable 0\noom_kill 8\n")
+    verdict = Verdict()
+    verdict.rank_failed(1, "here", -signal.SIGKILL, "", kills.explain_a_death())
+    assert "SIGKILL (exit code 137); it looks like the out-of-memory killer" in verdict.cause().text
+    assert not kills.explain_a_death()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from hvdp.core.arrays import Array, contiguous
 from hvdp.core.reducer import Reducer
 from hvdp.jax import device
 
-Shape = jax.ShapeDtypeStruct
+Shape: TypeAlias = jax.ShapeDtypeStruct
 
 
 def is_traced(values: Sequence[Any]) -> bool:

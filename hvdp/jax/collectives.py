@@ -64,7 +64,7 @@ def _differentiable(
         return forward(*arrays)
     function = jax.custom_vjp(forward)
     function.defvjp(lambda *inputs: (function(*inputs), None), backward)
-    return function(*arrays)  # type: ignore[no-any-return]
+    return function(*arrays)
 
 
 def _over(tree: Any, collective: Callable[[Arrays], Arrays]) -> Any:
@@ -230,7 +230,8 @@ def alltoall(
 
     Outside `jit`, `splits` may give the blocks' lengths; those received are then returned too.
     """
-    call, received = _Call("alltoall", name, process_set), []
+    call = _Call("alltoall", name, process_set)
+    received: list[int] = []
 
     def collective(arrays: Arrays) -> Arrays:
         results = [_exchange(call, array, splits) for array in arrays]

@@ -32,7 +32,7 @@ def _reduce_ordinary(
     steps = hooks.innermost(optimizer).gradient_accumulation_steps
     if not steps:
         settings = {"loss_scale": scale} if scaled else {}
-        return reduce(how, gradients, variables, **settings)  # type: ignore[no-any-return]
+        return reduce(how, gradients, variables, **settings)
     # Keras adds up zeros until the update, and then the reduced sum. Were it shown local
     # gradients, one rank alone might find an overflow.
     due = ops.equal(ops.mod(ops.add(_counter(optimizer), 1), steps), 0)

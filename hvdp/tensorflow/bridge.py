@@ -37,7 +37,7 @@ _keys = itertools.count()
 
 def unconverted(function: F) -> F:
     """Keep AutoGraph out of `function` and all that it calls."""
-    return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def to_array(tensor: tf.Tensor) -> Array:
@@ -64,7 +64,7 @@ class _EagerPair(Compressor):
 
     def compress(self, tensor: Any) -> tuple[Any, Any]:  # type: ignore[override]
         with eager_mode():
-            return self._pair.compress(to_tensor(tensor))  # type: ignore[no-any-return]
+            return self._pair.compress(to_tensor(tensor))
 
     def decompress(self, tensor: Any, ctx: Any) -> Any:  # type: ignore[override]
         with eager_mode():
@@ -93,7 +93,7 @@ class Notes:
     def of(graph: tf.Graph) -> Notes:
         if not hasattr(graph, "_hvdp_notes"):
             graph._hvdp_notes = Notes()
-        return graph._hvdp_notes  # type: ignore[no-any-return]
+        return graph._hvdp_notes
 
 
 def graphs() -> list[tf.Graph]:

@@ -26,7 +26,7 @@ class _DistributedTape(tf.GradientTape):
     __slots__ = ("_compression", "_op", "_wrapped", "distribution")
 
     def __init__(self, tape: tf.GradientTape, how: Distribution, op: int, compression: Any):
-        self.__dict__ = vars(tape)
+        self.__dict__ = vars(tape)  # type: ignore[misc]
         self._wrapped, self.distribution = tape, how
         self._op, self._compression = op, compression
 

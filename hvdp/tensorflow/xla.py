@@ -32,7 +32,7 @@ def _replaced(target: Any, **attributes: Any) -> Iterator[None]:
 
 def _split_step(model: Any, data: Any) -> Any:
     """Keras's own step, with the update moved to the end. Nothing after it needs the update."""
-    variables = []
+    variables: list[Any] = []
 
     def forward_and_backward(data: Any) -> Any:
         pairs: list[Any] = []

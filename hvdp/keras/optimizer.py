@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from hvdp.compression import Compression
+from hvdp.compression.catalogue import warn_if_slow
 from hvdp.core.arguments import choose_groups
 from hvdp.core.ops import Average
 from hvdp.core.pipeline import Distribution, weights_of
@@ -77,6 +78,7 @@ def DistributedOptimizer(
         passes=backward_passes_per_step,
         average_passes=average_aggregated_gradients,
     )
+    warn_if_slow(compression, adaptive=hasattr(hooks.innermost(optimizer), "epsilon"))
     return distribute(optimizer, how)
 
 

@@ -16,7 +16,7 @@ from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.control import environment, exits, mpi, network, rendezvous, stacks, wire
+from hvdp.control import environment, exits, member, mpi, network, rendezvous, stacks, wire
 from hvdp.control.environment import Launcher
 from hvdp.control.limits import Limits
 from hvdp.control.link import Link
@@ -44,8 +44,9 @@ class Job:
         address: str = network.LOOPBACK,
         link: Link | None = None,
         limits: Limits | None = None,
+        place: environment.Placement | None = None,
     ) -> None:
-        place = environment.place_ranks(hosts)[rank]
+        place = place or environment.place_ranks(hosts)[rank]
         self.rank, self.size = rank, place.size
         self.local_rank, self.local_size = place.local_rank, place.local_size
         self.cross_rank, self.cross_size = place.cross_rank, place.cross_size
@@ -133,9 +134,16 @@ def join_job(comm: Any = None) -> Job:
         world = mpi.start_world(None)
         launcher = Launcher("mpirun", world.rank, world.size)
     launcher = launcher or Launcher("", 0, 1)
-    if launcher.size > 1:
+    worker, place = member.current(), None
+    if launcher.size > 1 or worker:
         _install_exit_hooks(by_mpi)
-    ranks = _ranks(comm, launcher)
+    if worker is None:
+        ranks = _ranks(comm, launcher)
+    elif by_mpi or comm not in (None, [], ()):
+        raise ValueError("The launcher chooses the ranks of an elastic job, so leave `comm` out.")
+    else:
+        place = worker.next_group()
+        ranks, launcher = worker.workers, Launcher(launcher.kind, worker.worker, place.size)
 
     @functools.cache
     def mpi_comm() -> Any:
@@ -156,6 +164,7 @@ def join_job(comm: Any = None) -> Job:
         address=address if len(set(welcome["hosts"])) > 1 else network.LOOPBACK,
         link=link,
         limits=limits,
+        place=place,
     )
 
 
@@ -223,10 +232,10 @@ def _ranks(comm: Any, launcher: Launcher) -> list[int]:
     if not isinstance(comm, Iterable) or isinstance(comm, str | bytes):
         raise ValueError(problem)
     try:
-        ranks = [operator.index(member) for member in comm] or list(range(size))
+        ranks = [operator.index(each) for each in comm] or list(range(size))
     except TypeError:
         raise ValueError(problem) from None
-    if len(set(ranks)) < len(ranks) or not all(0 <= member < size for member in ranks):
+    if len(set(ranks)) < len(ranks) or not all(0 <= each < size for each in ranks):
         raise ValueError(f"init(comm={ranks}) needs distinct ranks from 0 to {size - 1}.")
     if rank not in ranks:
         raise ValueError(f"Rank {rank} called init(comm={ranks}), which only those ranks may do.")

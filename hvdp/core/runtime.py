@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hvdp.control.job import join_job
+from hvdp.control.member import until_joined
 from hvdp.control.mpi import is_communicator
 from hvdp.core.engine import Engine
 from hvdp.core.lane import Lane
@@ -21,6 +22,7 @@ from hvdp.errors import HorovodInternalError, NotInitializedError
 _engine: Engine | None = None
 _forked = False
 _registered: list[ProcessSet] = []
+_arguments: tuple[Any, Any] = (None, None)
 _lock = threading.RLock()
 
 
@@ -63,27 +65,38 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     `comm` is a list of ranks or an mpi4py communicator that becomes the whole world.
     `process_sets` is the same list of sets on all ranks, or "dynamic" to allow `add_process_set`.
     """
-    global _engine
+    global _arguments
     with _lock:
-        if _engine is not None:
-            return
-        settings = Settings.from_environment()
-        static = _static_sets(process_sets, comm)
-        if isinstance(process_sets, str):
-            settings = replace(settings, dynamic_process_sets=True)
-        _engine = Engine(join_job(comm), settings)
-        # Registered last so that it runs first, before MPI and the job's link go away.
-        atexit.unregister(shutdown)
-        atexit.register(shutdown)
-        try:
-            global_process_set._register(0, _engine.sets[0], _engine.job.rank)
-            global_process_set.mpi_comm = comm if is_communicator(comm) else None
-            _engine.require_equal("The number of process sets given to init()", len(static))
-            for process_set in static:
-                _add(_engine, process_set)
-        except BaseException:
-            shutdown()
-            raise
+        if _engine is None:
+            _arguments = (comm, process_sets)
+            until_joined(lambda: _start(comm, process_sets))
+
+
+def restart() -> None:
+    """Leave the job and join it again, with the arguments of the last `init()`."""
+    shutdown()
+    init(*_arguments)
+
+
+def _start(comm: Any, process_sets: Sequence[ProcessSet] | str | None) -> None:
+    global _engine
+    settings = Settings.from_environment()
+    static = _static_sets(process_sets, comm)
+    if isinstance(process_sets, str):
+        settings = replace(settings, dynamic_process_sets=True)
+    _engine = Engine(join_job(comm), settings)
+    # Registered last so that it runs first, before MPI and the job's link go away.
+    atexit.unregister(shutdown)
+    atexit.register(shutdown)
+    try:
+        global_process_set._register(0, _engine.sets[0], _engine.job.rank)
+        global_process_set.mpi_comm = comm if is_communicator(comm) else None
+        _engine.require_equal("The number of process sets given to init()", len(static))
+        for process_set in static:
+            _add(_engine, process_set)
+    except BaseException:
+        shutdown()
+        raise
 
 
 def _static_sets(process_sets: Sequence[ProcessSet] | str | None, comm: Any) -> list[ProcessSet]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from hvdp.compression.codec import Codec
 from hvdp.control import member
-from hvdp.core import calls, runtime
+from hvdp.core import calls, devices, runtime
 from hvdp.core.arguments import require_positive
 from hvdp.elastic.folder import CommitFolder
 from hvdp.elastic.handlers import CompressionHandler, StateHandler
@@ -84,10 +84,11 @@ class State:
 
     def _save_commit(self) -> None:
         # backward() keeps quiet about a death, and a loss scaler may then have skipped the step.
-        engine = runtime.current()
-        for lane in list(engine.lanes.values()) if engine else ():
-            if lane.failure is not None:
-                raise PeerError(lane.failure)
+        if engine := runtime.current():
+            devices.settle(engine)
+            for lane in list(engine.lanes.values()):
+                if lane.failure is not None:
+                    raise PeerError(lane.failure)
         self._gather()
         self.save()
         self._number(max(self._commits, 0) + 1)

@@ -164,6 +164,9 @@ class Agent:
     def _do_signal(self, message: wire.Message) -> None:
         self._workers.send_signal(signal.Signals[message["name"]], message.get("rank"))
 
+    def _do_look(self, message: wire.Message) -> None:
+        self._channel.post({"op": "looked", "stopped": self._workers.stopped()})
+
     def _do_leave(self, message: wire.Message) -> None:
         if self._desk:
             self._desk.close()

@@ -46,7 +46,8 @@ def run(
 
     `func` calls `hvd.init()` itself. It travels by cloudpickle, so closures and functions from a
     notebook work. If a rank fails, all end, and a RuntimeError carries that rank's traceback, with
-    its exception as `__cause__`. The other arguments are those of `horovodrun`.
+    its exception as `__cause__`. The other arguments are those of `horovodrun`. An elastic job
+    returns the results of its last group's first `min_num_proc` ranks.
     """
     given = dict(locals())
     # Imported only now, so that `import horovod` stays quick.
@@ -84,12 +85,13 @@ def _call_everywhere(
 ) -> list[Any]:
     from hvdp.control.environment import python_command
     from hvdp.launch import call
+    from hvdp.launch.elastic import supervisor_for
     from hvdp.launch.options import make_plan
-    from hvdp.launch.supervisor import Interrupted, JobFailed, Supervisor
+    from hvdp.launch.supervisor import Interrupted, JobFailed
 
     options.command = python_command(call.__name__, executable)
     plan, payload = make_plan(options), call.pack_call(work)
-    supervisor = Supervisor(plan)
+    supervisor = supervisor_for(plan)
     store = supervisor.coordinator
     # Another interpreter has its own packages; it gets only the caller's folder.
     paths = sys.path if executable in (None, sys.executable) else sys.path[:1]
@@ -108,7 +110,7 @@ def _call_everywhere(
             cause = pickle.loads(store.peek(call.outcome_key("exception", error.rank)) or b"")
         raise RuntimeError(f"{error}\n\n{(trace or b'').decode()}".strip()) from cause
     results = []
-    for rank in range(plan.size):
+    for rank in supervisor.result_ranks():
         result = store.peek(call.outcome_key("result", rank))
         if result is None:
             raise RuntimeError(f"rank {rank} exited before the function returned")

@@ -15,6 +15,7 @@ import cloudpickle
 
 from hvdp.control.environment import read_endpoint
 from hvdp.control.link import Link
+from hvdp.control.member import WORKER
 
 PATH_KEY = "run/path"
 CALL_KEY = "run/call"
@@ -45,7 +46,7 @@ def pack_call(call: object) -> bytes:
 
 
 def main() -> None:
-    rank = int(os.environ["HOROVOD_RANK"])
+    rank = int(os.environ.get(WORKER) or os.environ["HOROVOD_RANK"])
     link = Link(read_endpoint())  # both ends have proved the secret from here on
     sys.path[:] = dict.fromkeys([*json.loads(link.get(PATH_KEY)), *sys.path])
     try:

@@ -70,6 +70,14 @@ def read_hostfile(path: str) -> list[HostInfo]:
     return hosts
 
 
+def parse_discovered(line: str) -> tuple[str, int | None]:
+    """A line from a discovery script: `name`, or a host file's line. Raises ValueError."""
+    if len(line.split()) == 1:
+        return _split_entry(line)
+    host = _parse_line(line)
+    return host.hostname, host.slots
+
+
 def _parse_line(text: str) -> HostInfo:
     text = re.sub(r"\s*=\s*", "=", text)
     entry, *words = re.sub(r"\s*:\s*(?=\d+(\s|$))", ":", text).split()

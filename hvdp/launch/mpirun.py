@@ -32,6 +32,8 @@ class Mpirun:
 
 def choose(plan: LaunchPlan) -> Mpirun | None:
     """The mpirun to go through, or None to start the ranks directly."""
+    if plan.elastic:
+        return None
     has_gloo = importlib.util.find_spec("torch") is not None
     if plan.backend == "mpi":
         return find_mpirun()

@@ -4,12 +4,14 @@ import argparse
 import os
 import re
 import shlex
+from collections.abc import Sequence
 
 from hvdp.control.environment import interface_names, read_backend
 from hvdp.launch import hosts
+from hvdp.launch.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
 from hvdp.launch.errors import UsageError
 from hvdp.launch.output import say
-from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.plan import ElasticPlan, LaunchPlan
 from hvdp.launch.settings import SETTINGS, number, setting_variables
 
 _ELASTIC_ONLY = {
@@ -26,9 +28,9 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
     sources = [options.hosts, options.hostfile, options.host_discovery_script]
     if sum(source is not None for source in sources) > 1:
         raise UsageError("give only one of -H, --hostfile and --host-discovery-script")
-    if options.host_discovery_script is not None or options.min_num_proc is not None:
-        raise UsageError("elastic training (--min-np, --host-discovery-script) is not offered yet")
-    taken = _choose_hosts(options)
+    is_elastic = options.host_discovery_script is not None or options.min_num_proc is not None
+    elastic = _elastic_plan(options) if is_elastic else None
+    taken = [] if elastic else _choose_hosts(options)
     assignments, command = _split_assignments(options.command)
     variables = {**setting_variables(vars(options)), **assignments}
     if options.tcp:
@@ -45,29 +47,37 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         mpi_args=mpi_args,
         ssh_port=_ssh_port(options.ssh_port),
         ssh_identity_file=_identity_file(options.ssh_identity_file),
-        start_timeout=_start_timeout(options.start_timeout),
+        start_timeout=_seconds(options.start_timeout, "HOROVOD_START_TIMEOUT", 30.0),
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=bool(options.verbose),
+        elastic=elastic,
     )
+    if elastic and plan.backend == "mpi":
+        raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
+    if elastic:
+        plan.backend = "auto"  # --gloo says only "not MPI", and one host needs no Gloo
     for notice in _notices(options, plan):
         say(notice)
     return plan
 
 
-def _choose_hosts(options: argparse.Namespace) -> list[hosts.HostInfo]:
-    count = options.num_proc
+def _listed_hosts(options: argparse.Namespace) -> list[hosts.HostInfo] | None:
     if options.hosts is not None:
-        offered = hosts.parse_hosts(options.hosts)
-    elif options.hostfile is not None:
-        offered = hosts.read_hostfile(options.hostfile)
-    elif allocation := hosts.lsf_hosts():
-        offered = allocation
+        return hosts.parse_hosts(options.hosts)
+    return None if options.hostfile is None else hosts.read_hostfile(options.hostfile)
+
+
+def _choose_hosts(options: argparse.Namespace) -> list[hosts.HostInfo]:
+    count, offered = options.num_proc, _listed_hosts(options)
+    if offered is None and (offered := hosts.lsf_hosts()):
         count = sum(host.slots for host in offered) if count is None else count
-    else:
-        offered = [hosts.HostInfo("localhost", count)]
     if count is None:
         raise UsageError("say how many ranks to start with -np N; see --help")
+    return _fill(offered or [hosts.HostInfo("localhost", count)], count)
+
+
+def _fill(offered: list[hosts.HostInfo], count: int) -> list[hosts.HostInfo]:
     taken = hosts.fill_hosts(offered, count)
     for host in taken:
         if host.slots > hosts.MAX_RANKS_PER_HOST:
@@ -76,6 +86,42 @@ def _choose_hosts(options: argparse.Namespace) -> list[hosts.HostInfo]:
                 f"{hosts.MAX_RANKS_PER_HOST} for one host"
             )
     return taken
+
+
+def _elastic_plan(options: argparse.Namespace) -> ElasticPlan:
+    counts = {"-np": options.num_proc, "--min-np": options.min_num_proc}
+    if set(counts.values()) == {None}:
+        raise UsageError("say how many ranks to start with -np N; see --help")
+    counts |= {"--max-np": options.max_num_proc, "--slots-per-host": options.slots}
+    for flag, count in counts.items():
+        if count is not None and not 1 <= count <= hosts.MAX_RANKS:
+            raise UsageError(f"{flag} must be from 1 to {hosts.MAX_RANKS}, not {count}")
+    least = options.min_num_proc or options.num_proc
+    start, most = max(options.num_proc or 0, least), options.max_num_proc or hosts.MAX_RANKS
+    if most < start:
+        raise UsageError(f"--max-np {most} is below the {start} ranks of -np or --min-np")
+    discovery: HostDiscovery
+    if options.host_discovery_script is not None:
+        discovery = HostDiscoveryScript(options.host_discovery_script, options.slots)
+    else:
+        here = hosts.HostInfo("localhost", options.max_num_proc or start)
+        offered = _listed_hosts(options) or hosts.lsf_hosts() or [here]
+        every = _fill(offered, max(sum(host.slots for host in offered), start))
+        discovery = FixedHosts({host.hostname: host.slots for host in every})
+    timeout = _seconds(options.elastic_timeout, "HOROVOD_ELASTIC_TIMEOUT", 600.0)
+    cooldown = _cooldown(options.cooldown_range)
+    return ElasticPlan(discovery, start, least, most, timeout, options.reset_limit, cooldown)
+
+
+def _cooldown(given: Sequence[int] | None) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    if len(given) != 2 or not 1 <= given[0] <= given[1] <= 3600:
+        raise UsageError(
+            "--blacklist-cooldown-range takes LO and HI, with 1 <= LO <= HI <= 3600, "
+            f"not {' '.join(map(str, given))}"
+        )
+    return given[0], given[1]
 
 
 def _split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -119,11 +165,11 @@ def _identity_file(path: str | None) -> str | None:
     return path
 
 
-def _start_timeout(given: float | None) -> float:
+def _seconds(given: float | None, variable: str, default: float) -> float:
     try:
-        return given or number(os.environ.get("HOROVOD_START_TIMEOUT") or "0") or 30.0
+        return given or number(os.environ.get(variable) or "0") or default
     except ValueError as error:
-        raise UsageError(f"HOROVOD_START_TIMEOUT: {error}") from None
+        raise UsageError(f"{variable}: {error}") from None
 
 
 def _notices(options: argparse.Namespace, plan: LaunchPlan) -> list[str]:
@@ -133,7 +179,7 @@ def _notices(options: argparse.Namespace, plan: LaunchPlan) -> list[str]:
         if setting.ignored and value is not None and value is not False:
             notices.append(f"{setting.flag} has no effect: {setting.help}")
     for name, flag in _ELASTIC_ONLY.items():
-        if getattr(options, name) is not None:
+        if getattr(options, name) is not None and not plan.elastic:
             notices.append(f"{flag} has no effect without --min-np or --host-discovery-script")
     if options.disable_cache:
         notices.append("--disable-cache has no effect: nothing is cached")

@@ -2,7 +2,25 @@
 
 from dataclasses import dataclass, field
 
+from hvdp.launch.discovery import FixedHosts, HostDiscovery
 from hvdp.launch.hosts import HostInfo
+
+
+@dataclass
+class ElasticPlan:
+    discovery: HostDiscovery
+    start_size: int
+    min_size: int
+    max_size: int
+    timeout: float
+    reset_limit: int | None
+    cooldown: tuple[int, int] | None
+
+    @property
+    def may_spread(self) -> bool:
+        """Whether it may ever run on more than one host."""
+        is_fixed = isinstance(self.discovery, FixedHosts)
+        return not is_fixed or len(self.discovery.find_available_hosts_and_slots()) > 1
 
 
 @dataclass
@@ -19,6 +37,7 @@ class LaunchPlan:
     output_directory: str | None = None
     timestamps: bool = False
     verbose: bool = False
+    elastic: ElasticPlan | None = None  # then `hosts` is empty
 
     @property
     def size(self) -> int:

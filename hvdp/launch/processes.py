@@ -90,6 +90,21 @@ class Workers:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, number)
 
+    def stopped(self) -> list[int]:
+        """The ranks that a signal or a debugger holds, or whose child under a shell it holds."""
+        import psutil
+
+        with self._changed:
+            ranks = {pid: rank for pid, (rank, _, _) in self._running.items()}
+        found = []
+        for pid, rank in ranks.items():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                states = {each.status() for each in (process, *process.children())}
+                if states & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}:
+                    found.append(rank)
+        return found
+
     def end_all(self, *, sweep: bool) -> None:
         """SIGTERM, then SIGKILL. `sweep` also ends descendants that made sessions of their own."""
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -10,7 +10,7 @@ from hvdp.launch.errors import LaunchError
 from hvdp.launch.plan import LaunchPlan
 
 Collect = Callable[[Sequence[str]], dict[str, wire.Message]]
-_ADVICE = "Open the firewall between them, or choose the network with --network-interface"
+ADVICE = "Open the firewall between them, or choose the network with --network-interface"
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ def find_routes(
         for name, reply in replies.items():
             if "failure" in reply:
                 raise LaunchError(
-                    f"host {name} cannot reach {targets[name][0]}: {reply['failure']}. {_ADVICE}"
+                    f"host {name} cannot reach {targets[name][0]}: {reply['failure']}. {ADVICE}"
                 )
         return {name: reply["address"] for name, reply in replies.items()}
 
-    launcher = coordinator.endpoint(_launcher_addresses(plan.interfaces))
+    launcher = coordinator.endpoint(launcher_addresses(plan.interfaces))
     reached = probe(dict.fromkeys(remote, ("the launcher", launcher)), hold=True)
 
     for agent in agents.values():
@@ -67,7 +67,7 @@ def find_routes(
     return routes
 
 
-def _launcher_addresses(interfaces: list[str]) -> list[str]:
+def launcher_addresses(interfaces: list[str]) -> list[str]:
     """The named interfaces first. A login node need not have them, so the rest follow."""
     known = network.interface_addresses()
     named = [address for address in known if known[address].name in interfaces]

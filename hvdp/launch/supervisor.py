@@ -65,21 +65,32 @@ class Supervisor:
         self._interrupt: int | None = None
         self._ending = False
         self._cleanup = contextlib.ExitStack()
-        self.coordinator = coordinator.Coordinator(
-            lambda event: self._events.put({"op": "coordinator", "event": event}),
-            outside=self._spread,
+        self.coordinator = self._make_coordinator(
+            lambda event: self._events.put({"op": "coordinator", "event": event})
         )
+
+    def _make_coordinator(
+        self, report: Callable[[coordinator.Event], None]
+    ) -> coordinator.Coordinator:
+        return coordinator.Coordinator(report, outside=self._spread)
+
+    def result_ranks(self) -> list[int]:
+        """Whose results `run()` returns, as the launcher numbers them."""
+        return list(range(self._plan.size))
 
     def run(self) -> None:
         """Returns if every rank exits 0, and raises LaunchError if not. No process remains."""
         with self._catching_signals(), self._cleanup:
             try:
-                self._start()
-                self._wait(lambda: self._troubled() or len(self._ended) == self._plan.size)
-                self._settle()
+                self._work()
             finally:
                 self._end()
         self._raise_if_troubled()
+
+    def _work(self) -> None:
+        self._start()
+        self._wait(lambda: self._troubled() or len(self._ended) == self._plan.size)
+        self._settle()
 
     def _start(self) -> None:
         plan = self._plan

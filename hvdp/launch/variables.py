@@ -1,8 +1,9 @@
 """The environment that ranks get."""
 
 import os
+from typing import Any
 
-from hvdp.control import environment
+from hvdp.control import environment, member
 from hvdp.control.environment import Placement
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.routes import Route
@@ -17,7 +18,7 @@ _ENCLOSING = (
     "PMIX_SERVER_",
     "HVDP_STARTED_",
 )
-_OWN = (environment.SECRET, environment.OWN_ADDRESS)
+_OWN = (environment.SECRET, environment.OWN_ADDRESS, member.WORKER, "HOROVOD_ELASTIC")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
@@ -47,6 +48,8 @@ def for_host(plan: LaunchPlan, *, local: bool, by_mpi: bool) -> dict[str, object
         env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
     if by_mpi:
         env[environment.STARTED_BY_MPI] = "1"
+    elif plan.elastic:
+        env.update({_WITHOUT_MPI: str(plan.elastic.start_size), "HOROVOD_ELASTIC": "1"})
     elif plan.size > 1:
         env[_WITHOUT_MPI] = str(plan.size)
     return {"env": env, "unset": list(filter(_is_stale, os.environ)), "guard": _WITHOUT_MPI in env}
@@ -54,7 +57,7 @@ def for_host(plan: LaunchPlan, *, local: bool, by_mpi: bool) -> dict[str, object
 
 def for_rank(
     plan: LaunchPlan, place: Placement, host: str, route: Route, *, threads: int, rdma: bool
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """`env` always applies; `defaults` only where the user set nothing."""
     env = {
         **place.variables(),
@@ -62,7 +65,8 @@ def for_rank(
         "HOROVOD_HOSTNAME": host,
         environment.OWN_ADDRESS: route.address,
     }
-    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if place.size > 1 else {}
+    shares_cores = place.size > 1 or plan.elastic
+    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if shares_cores else {}
     if route.interface:
         env["HOROVOD_GLOO_IFACE"] = route.interface
         defaults["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces) or route.interface

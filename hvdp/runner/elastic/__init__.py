@@ -1,0 +1,1 @@
+"""Horovod's import path for host discovery."""

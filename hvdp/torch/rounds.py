@@ -211,8 +211,9 @@ class Rounds:
         settled, fresh = self._settled, self.fresh
         indices = self.exchange.buckets[bucket.number]
         in_place = not (bucket.staged or bucket.sparse_dims)
+        undisturbed = bucket.extras[0] is not None  # the last bucket is awaited as it starts
         usual = in_place and bucket.is_whole and self._repeatable and not fresh
-        if usual and all(map(is_, map(_grad, bucket.params), bucket.gradients)):
+        if usual and (undisturbed or all(map(is_, map(_grad, bucket.params), bucket.gradients))):
             settled.update(zip(indices, bucket.gradients, strict=True))
             return
         for at, result in enumerate(bucket.result):

@@ -1,18 +1,16 @@
-"""Hooks on parameters that reduce gradients during `backward()`, and make up for it in `step()`."""
+"""Decides when gradients are reduced: during `backward()` if possible, and else in `step()`."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdp.core import runtime
@@ -26,25 +24,15 @@ from hvdp.core.settings import Autotune
 from hvdp.errors import PeerError
 from hvdp.torch import backward
 from hvdp.torch.buckets import slot_of
+from hvdp.torch.hooks import Hooks
 from hvdp.torch.rounds import Report, Rounds
 from hvdp.torch.tensors import to_array
 
 _HELD = -1  # in a bucket's waiting set, keeps it from starting early
 
 
-@contextmanager
-def _trainable(param: Tensor) -> Iterator[None]:
-    """A frozen parameter takes no hooks, but keeps those it has for when it is unfrozen."""
-    was = param.requires_grad
-    param.requires_grad = True
-    try:
-        yield
-    finally:
-        param.requires_grad = was
-
-
-def _first_values(params: Sequence[Tensor], index: int) -> Any:
-    param = params[index]
+def first_values(param: Tensor) -> Any:
+    """What the automatic check of the replicas compares."""
     if is_lazy(param) or param.layout is not torch.strided or not param.numel():
         return None
     row = param.detach()[(0,) * (param.ndim - 1)]
@@ -68,14 +56,12 @@ class GradientSync:
         self._fresh = self._rounds.fresh
         self._groups = groups
         self._names: dict[Tensor, str] = {}
-        self._hooks: list[RemovableHandle] = []
-        self._guards: list[RemovableHandle] = []
+        self._hooks = Hooks(self)
         self._addresses: list[int] = []
         self._layout: list[list[int]] = []
         self._bucket_of: list[int] = []
         self._waiting: list[set[int]] = []
         self._lane: Lane | None = None
-        self._task = -1
         self._in_pass = False
         self._this_pass: set[int] = set()
         """What the present pass has sent early."""
@@ -99,28 +85,21 @@ class GradientSync:
         self.drop_round()
         for param in self._names:
             del self._owners[param]
-        for handle in self._hooks + self._guards:
-            handle.remove()
         rounds = self._rounds
         self._fresh.clear()  # `collect` finds them again
-        self._names, rounds.params, self._hooks = dict(names), list(names), []
+        self._names, rounds.params = dict(names), list(names)
         rounds.new_window(stepped=False)
         rounds.sent.clear()
-        with torch._C.DisableTorchFunctionSubclass():  # lazy parameters refuse all calls
-            for index, param in enumerate(rounds.params):
-                self._owners[param] = weakref.ref(self)
-                with _trainable(param):
-                    # The garbage collector cannot see through this kind of hook, so it is weak.
-                    hook = partial(GradientSync._accumulated, weakref.ref(self), index)
-                    self._hooks.append(param.register_post_accumulate_grad_hook(hook))
-                    if index == 0:
-                        self._hooks.append(param.register_hook(self._keep_alive))
+        for param in names:
+            self._owners[param] = weakref.ref(self)
         if not self.exchange.early_check.done:
-            self.exchange.early_check.read = partial(_first_values, rounds.params)
+            params = rounds.params
+            self.exchange.early_check.read = lambda index: first_values(params[index])
         GradientSync.transfers += 1
         self._addresses, self._in_pass = [-1], False
         self.exchange.slots = ()
-        self.prepare()
+        self._bind()
+        self._follow_parameters()
 
     def _bind(self) -> Lane | None:
         lane, rounds = self.exchange.bind(), self._rounds
@@ -133,10 +112,14 @@ class GradientSync:
 
     def prepare(self) -> Lane | None:
         """Catch up with the engine and with the parameters, which may have moved or changed."""
-        lane, rounds, exchange = self._bind(), self._rounds, self.exchange
-        if lane is None or rounds.open or rounds.finished:
-            return lane
-        with torch._C.DisableTorchFunctionSubclass():
+        lane, rounds = self._bind(), self._rounds
+        if lane is not None and not rounds.open and not rounds.finished:
+            self._follow_parameters()
+        return lane
+
+    def _follow_parameters(self) -> None:
+        rounds, exchange = self._rounds, self.exchange
+        with torch._C.DisableTorchFunctionSubclass():  # lazy parameters refuse all calls
             addresses = list(map(Tensor.data_ptr, rounds.params))
             if addresses != self._addresses:
                 self._addresses = addresses
@@ -144,10 +127,8 @@ class GradientSync:
                 if slots != exchange.slots:
                     order = [i for i, param in enumerate(rounds.params) if param.requires_grad]
                     exchange.set_slots(slots, order[::-1], self._group_indices())
-                self._layout = []
             if self._layout is not exchange.buckets:
                 self._follow_layout()
-        return lane
 
     def _group_indices(self) -> Groups:
         if self._groups is None or isinstance(self._groups, int):
@@ -159,46 +140,30 @@ class GradientSync:
         params = self._rounds.params
         self._layout = self.exchange.buckets
         self._bucket_of = [0] * len(params)
-        for guard in self._guards:
-            guard.remove()
-        self._guards = []
         for number, bucket in enumerate(self._layout):
             for index in bucket:
                 self._bucket_of[index] = number
-                if self.exchange.op == Sum or number < len(self._layout) - 1:
-                    hook = partial(self._before_accumulating, params[index], index, number)
-                    with _trainable(params[index]):
-                        self._guards.append(params[index].register_hook(unserializable_hook(hook)))
+        early = {index for bucket in self._layout[:-1] for index in bucket}
+        self._hooks.attach(params, early, guard_all=self.exchange.op == Sum)
 
-    def _before_accumulating(self, param: Tensor, index: int, number: int, _: Tensor) -> None:
+    def before_accumulating(self, param: Tensor, index: int, _: Tensor) -> None:
         if param.grad is not None and self._lane is not None:
-            self._rounds.before_accumulating(index, number, self._lane.size)
+            self._rounds.before_accumulating(index, self._bucket_of[index], self._lane.size)
 
-    @unserializable_hook
-    def _keep_alive(self, _: Tensor) -> None:
-        """Ties this to the model, so that it does not end at a different time on each rank."""
-
-    @staticmethod
-    def _accumulated(reference: weakref.ref[GradientSync], index: int, param: Tensor) -> None:
-        self = reference()
-        if self is None:
-            return
-        if backward.current_task() != self._task:
-            self._enter_task()
-        self._fresh[index] = False
+    def accumulated(self, index: int, param: Tensor) -> None:
         waiting = self._waiting[index]
         waiting.discard(index)
         if not waiting:
             waiting.add(_HELD)
             self._start_early(self._bucket_of[index], param)
 
-    def _enter_task(self) -> None:
+    def enter_task(self) -> dict[int, bool]:
         with self._lock:
             if not self._in_pass:
                 self._begin_pass()
             if self._in_pass:
                 backward.notify_at_end(self)
-            self._task = backward.current_task()
+        return self._fresh
 
     def _begin_pass(self) -> None:
         params = self._rounds.params

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvdp.core.ops import Adasum
@@ -24,17 +25,28 @@ class Wiring:
         self.skipping = 0
         """The depth of `skip_synchronize()`."""
         self._given_names = names
-        self._params: list[Tensor] = []
-        self._ids: list[int] = []
+        self._groups: list[list[Tensor]] = []
+        self._has_scalars = False
         self._syncs: list[GradientSync] = []
         self._transfers = -1
 
+    def _has_changed(self, optimizer: Optimizer) -> bool:
+        groups = [group["params"] for group in optimizer.param_groups]
+        if self._has_scalars:
+            return list(map(id, chain(*groups))) != list(map(id, chain(*self._groups)))
+        # Lists compare by identity first, at no cost. Only scalars could then be found equal.
+        try:
+            return groups != self._groups
+        except (RuntimeError, ValueError):
+            return True
+
     def syncs(self, optimizer: Optimizer) -> list[GradientSync]:
-        params = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
-        ids = list(map(id, params))
-        if ids != self._ids:
-            known = set(self._params)
-            self._params, self._ids = params, ids
+        if self._has_changed(optimizer):
+            known = set(chain.from_iterable(self._groups))
+            self._groups = [list(group["params"]) for group in optimizer.param_groups]
+            self._has_scalars = any(
+                not is_lazy(param) and param.numel() == 1 for param in chain(*self._groups)
+            )
             self._given_names = parameter_names(optimizer, self._given_names)
             self.sync.serve(
                 {
@@ -45,7 +57,7 @@ class Wiring:
             )
         if self._transfers != GradientSync.transfers:
             self._transfers = GradientSync.transfers
-            owners = dict.fromkeys(map(GradientSync.owner, params))
+            owners = dict.fromkeys(map(GradientSync.owner, chain(*self._groups)))
             self._syncs = [owner for owner in owners if owner is not None and self.op != Adasum]
         return self._syncs
 

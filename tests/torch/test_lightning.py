@@ -16,11 +16,13 @@ def fit(world, folder, accumulate):
 
         def training_step(self, step, _):
             loss = world.loss(self.net, int(step))
-            self.log("loss", loss, sync_dist=True, batch_size=1)
+            self.log("loss", self.trainer.strategy.reduce(loss.detach()), batch_size=1)
             return loss
 
         def validation_step(self, step, _):
-            self.log("val", world.loss(self.net, int(step)), sync_dist=True, batch_size=1)
+            # This version ignores sync_dist=True unless torch.distributed is running.
+            losses = self.all_gather(world.loss(self.net, int(step)))
+            self.log("val", losses.mean(), batch_size=1)
 
         def configure_optimizers(self):
             optimizer = sgd(self.net)
@@ -30,7 +32,7 @@ def fit(world, folder, accumulate):
 
     task, steps = Task(), torch.utils.data.DataLoader(range(4))
     trainer = pl.Trainer(
-        strategy="horovod" if world.distributed else None,
+        strategy="horovod" if world.distributed else pl.strategies.SingleDeviceStrategy(),
         max_epochs=3,
         accumulate_grad_batches=accumulate,
         gradient_clip_val=0.1,

@@ -590,3 +590,19 @@ def test_a_compiled_model_with_collectives_inside():
         return model, losses
 
     check(train)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_parameter_replaced_by_an_equal_one_inside_its_group(rows):
+    def train(world):
+        optimizer = world.wrap(torch.optim.SGD([nn.Parameter(torch.ones(rows).double())], 0.1))
+        params = optimizer.param_groups[0]["params"]
+        for step in STEPS:
+            params[0] = nn.Parameter(params[0].detach().clone())
+            optimizer.zero_grad()
+            (world.batch(step)[0][:, :rows] @ params[0]).square().mean().backward()
+            clip_grad_norm_(params, 0.05)
+            optimizer.step()
+        return params
+
+    check(train)

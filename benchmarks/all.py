@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -96,8 +95,9 @@ def plot(table: list[Row], path: Path) -> None:
 def write_page() -> None:
     text, found = PAGE.read_text(), tables()
     for name, table in found.items():
-        mark = f"<!-- {name} -->\n\n"
-        text = re.sub(rf"{mark}(\|.*\n)*", mark + markdown(table), text)
+        start, end = f"<!-- {name} -->\n", "<!-- end -->\n"
+        before, _, rest = text.partition(start)
+        text = f"{before}{start}\n{markdown(table)}\n{end}{rest.partition(end)[2]}"
     PAGE.write_text(text)
     plot(found["training"], PAGE.with_suffix(".png"))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.core.table")
+pytest.register_assert_rewrite("tests.core.table", "tests.torch.catalogue")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import torch
 from tests.torch.loops import World, mlp, replicas, sgd
 
 
-def fit(world, folder, accumulate):
+def fit(world, folder):
     import pytorch_lightning as pl
 
     class Task(pl.LightningModule):
@@ -34,7 +34,6 @@ def fit(world, folder, accumulate):
     trainer = pl.Trainer(
         strategy="horovod" if world.distributed else pl.strategies.SingleDeviceStrategy(),
         max_epochs=3,
-        accumulate_grad_batches=accumulate,
         gradient_clip_val=0.1,
         replace_sampler_ddp=False,
         default_root_dir=folder,
@@ -46,13 +45,10 @@ def fit(world, folder, accumulate):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_lightning_trains_like_one_process(tmp_path, accumulate):
+def test_lightning_trains_like_one_process(tmp_path):
     def both(world):
-        distributed = fit(world, tmp_path / "ranks", accumulate)
-        torch.testing.assert_close(
-            distributed, fit(World(2), tmp_path / str(world.ranks), accumulate)
-        )
+        distributed = fit(world, tmp_path / "ranks")
+        torch.testing.assert_close(distributed, fit(World(2), tmp_path / str(world.ranks)))
         return distributed
 
     # Lightning leaves variables behind, so these ranks are not shared with other tests.

@@ -124,11 +124,18 @@ class Pipeline:
         """The positions in each bucket, and then any that stay local."""
         if local:
             self.parts.append(sorted(local))
+        self._shared = shared
         self.totals: dict[int, Array] = {}
         self.passes = 0
         self.spares = Spares()
         self._era: tuple[Any, int] | None = None
         self._round: Round | None = None
+
+    def show_weights(self, read: Callable[[int], Any]) -> None:
+        """`read` gives the first values at a position, or None, for the check of the replicas."""
+        check, shared = self.exchange.early_check, self._shared
+        if not check.done:
+            check.read = lambda index: read(shared[index])
 
     def _groups(self, shared: Sequence[int]) -> Groups:
         if isinstance(self.how.groups, int | None):

@@ -52,6 +52,7 @@ from hvdp.jax.collectives import (
 from hvdp.jax.functions import (
     barrier,
     broadcast_parameters,
+    check_replicas,
     init,
     join,
     shutdown,
@@ -80,6 +81,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_parameters",
     "ccl_built",
+    "check_replicas",
     "compression_state",
     "cross_rank",
     "cross_size",

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hvdp.core import calls, runtime
+from hvdp.core import calls, replicas, runtime
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.jax.bridge import settle
 from hvdp.jax.collectives import broadcast
@@ -44,6 +44,25 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    paths, _ = jax.tree_util.tree_flatten_with_path(tree)
+    return {jax.tree_util.keystr(path): leaf for path, leaf in paths}
+
+
+def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
+    """Raise, naming leaves and ranks, unless a pytree's arrays are equal on all members.
+
+    All members call, outside `jit`. The comparison is bit for bit.
+    """
+    settle()
+    arrays = (
+        (name, np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf))
+        for name, leaf in named_leaves(model).items()
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float)
+    )
+    replicas.compare(arrays, process_set)
 
 
 def broadcast_parameters(

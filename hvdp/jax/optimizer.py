@@ -20,6 +20,7 @@ from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.frameworks import require
 from hvdp.jax import bridge, device
 from hvdp.jax.collectives import allreduce
+from hvdp.jax.functions import named_leaves
 from hvdp.jax.gradients import reduce_gradients
 
 
@@ -71,7 +72,7 @@ class _Distributed:
                 "A line search needs exact gradients, so it cannot converge with this "
                 "compression. Use Compression.none, or do not pass value_fn."
             )
-        reduced, extra = self._reduce(updates), dict(extra)
+        reduced, extra = self._reduce(updates, params), dict(extra)
         if extra and how.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
             combine = partial(allreduce, op=how.op, process_set=how.process_set)
@@ -83,7 +84,7 @@ class _Distributed:
                 extra["value_fn"] = _JoinedLoss(extra["value_fn"], combine)
         return self._inner.update(reduced, state, params, **extra)
 
-    def _reduce(self, updates: Any) -> Any:
+    def _reduce(self, updates: Any, params: Any) -> Any:
         paths, structure = jax.tree_util.tree_flatten_with_path(updates)
         given = {
             jax.tree_util.keystr(path): jnp.asarray(leaf)
@@ -93,7 +94,10 @@ class _Distributed:
         slots = [Slot(leaf.dtype.name, leaf.shape, name) for name, leaf in given.items()]
         if device.available():
             slots = lending.gpu_slots(self.distribution, slots)
-        results, _ = reduce_gradients(self.distribution.pipeline(slots, ()), list(given.values()))
+        pipeline, weights = self.distribution.pipeline(slots, ()), []
+        if not pipeline.exchange.early_check.done:
+            weights = list(map(named_leaves(params).get, given))
+        results, _ = reduce_gradients(pipeline, list(given.values()), weights)
         reduced = dict(zip(given, results, strict=True))
         return structure.unflatten(
             [reduced.get(jax.tree_util.keystr(path), leaf) for path, leaf in paths]

@@ -45,6 +45,7 @@ from hvdp.keras.functions import (
     allreduce,
     broadcast,
     broadcast_global_variables,
+    check_replicas,
     reducescatter,
 )
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
@@ -75,6 +76,7 @@ __all__ = [
     "broadcast_object",
     "callbacks",
     "ccl_built",
+    "check_replicas",
     "compression_state",
     "cross_rank",
     "cross_size",

@@ -109,7 +109,8 @@ def _stateless_apply(
     own = optimizer.variables
     if not optimizer.built or len(own) != len(optimizer_variables):
         return original(optimizer_variables, grads, trainable_variables)  # which says what is wrong
-    with keras.StatelessScope(list(zip(own, optimizer_variables, strict=True))):
+    weights = zip(optimizer._trainable_variables, trainable_variables, strict=False)
+    with keras.StatelessScope([*zip(own, optimizer_variables, strict=True), *weights]):
         reduced, due = _reduce(how, optimizer, grads, optimizer._trainable_variables)
 
     def update() -> Any:

@@ -80,6 +80,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.broadcast_done:
             return
+        runtime.engine().broadcast_to_come = True
         model = self.model
         if not _same_everywhere(len(model.weights) if model.built else None) or not model.built:
             return
@@ -96,6 +97,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         if not self.broadcast_done:
             self._broadcast(with_optimizer=True)
             self.broadcast_done = True
+            runtime.engine().broadcast_to_come = False
 
 
 def _same_everywhere(value: int | None) -> bool:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from hvdp.compression import Compression
+from hvdp.core import replicas
 from hvdp.core.ops import Average, choose_op
-from hvdp.keras.flavour import backend, is_keras_3, keras
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.keras import variables
+from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
 
 
 def allreduce(
@@ -43,6 +46,20 @@ def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
     """This rank's rows of the reduced value."""
     return backend().collective("reducescatter", value, name=name, op=op)
+
+
+def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
+    """Raise, naming weights and ranks, unless they are equal on all members, bit for bit.
+
+    Takes a model, whose trainable weights count, or a list such as `model.weights`.
+    """
+    listed = isinstance(model, list | tuple)
+    weights, package = (model, keras) if listed else (model.trainable_weights, package_of(model))
+    arrays = (
+        (getattr(weight, "path", weight.name), variables.read([weight], package)[0])
+        for weight in weights
+    )
+    replicas.compare(arrays, process_set)
 
 
 def broadcast_global_variables(root_rank: int) -> None:

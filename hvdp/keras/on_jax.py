@@ -28,5 +28,6 @@ def reduce_gradients(
 ) -> tuple[list[Any], Any]:
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
     pipeline = pipeline_for(how, given, variables, device.available(), "due" not in settings)
-    reduced, due = gradients.reduce_gradients(pipeline, given, **settings)
+    weights = [variable.value for variable in variables]
+    reduced, due = gradients.reduce_gradients(pipeline, given, weights, **settings)
     return reduced, due if is_traced([due]) else bool(due)

@@ -16,6 +16,7 @@ from hvdp.core.reducer import Reducer
 from hvdp.keras.variables import is_variable, pipeline_for, tag_of
 from hvdp.torch import collectives
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
+from hvdp.torch.sync import first_values
 from hvdp.torch.tensors import never_compiled as uncompiled
 from hvdp.torch.tensors import to_array, to_tensor
 from hvdp.transport.device import DeviceArray
@@ -46,6 +47,7 @@ def reduce_gradients(
     if gpu is not None:
         pairs = zip(pipeline.slots, given, strict=True)
         given = [each if each is None or s.device == GPU else np.asarray(each) for s, each in pairs]
+    pipeline.show_weights(lambda at: first_values(variables[at].value))
     reduced, due = pipeline.run(given, **values)
     results = [
         sent if after is before else _tensor(after).to(variable.value.device)

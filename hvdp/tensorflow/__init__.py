@@ -14,6 +14,7 @@ from hvdp.tensorflow.functions import (
     broadcast_object,
     broadcast_object_fn,
     broadcast_variables,
+    check_replicas,
 )
 from hvdp.tensorflow.mpi_ops import (
     Adasum,
@@ -101,6 +102,7 @@ __all__ = [
     "broadcast_object_fn",
     "broadcast_variables",
     "ccl_built",
+    "check_replicas",
     "compression_state",
     "cross_rank",
     "cross_size",

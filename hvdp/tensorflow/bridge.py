@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.eager.context import eager_mode as eager_mode
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from hvdp.compression import Compressor

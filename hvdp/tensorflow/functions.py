@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdp.core import calls
+from hvdp.core import calls, replicas
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.tensorflow.bridge import translated, unconverted
+from hvdp.tensorflow.bridge import to_array, translated, unconverted
 from hvdp.tensorflow.collectives import assign_from_root
 from hvdp.tensorflow.variables import native
 
@@ -21,6 +21,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
+    "check_replicas",
 ]
 
 
@@ -34,6 +35,22 @@ def broadcast_variables(
     """Overwrite the variables with the root's. In a v1 graph, returns the op that does it."""
     values = assign_from_root(list(map(native, variables)), root_rank, None, process_set)
     return None if tf.executing_eagerly() or tf.inside_function() else tf.group(values)
+
+
+@unconverted
+def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
+    """Raise, naming variables and ranks, unless they are equal on all members, bit for bit.
+
+    Takes a model or module, whose trainable variables count, or a list of variables.
+    """
+    if not tf.executing_eagerly():
+        raise RuntimeError("check_replicas runs eagerly only. Call it outside the traced step.")
+    variables = getattr(model, "trainable_variables", model)
+    arrays = (
+        (getattr(each, "path", each.name), to_array(native(each).read_value()))
+        for each in tf.nest.flatten(variables)
+    )
+    replicas.compare(arrays, process_set)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

@@ -21,6 +21,7 @@ from hvdp.core.buckets import Slot
 from hvdp.core.gradients import Sparse
 from hvdp.core.pipeline import Distribution, Gradient, Pipeline, slot_name
 from hvdp.core.recycling import LARGE_BYTES
+from hvdp.core.replicas import SAMPLED
 from hvdp.errors import MismatchError
 from hvdp.tensorflow import bridge, device
 from hvdp.tensorflow.variables import is_variable, native, tag_of
@@ -247,6 +248,24 @@ def _eagerly(
     return results, due
 
 
+def _first_values(variables: Sequence[Any], position: int) -> Array:
+    """Also for a callback, which thus adds no op to the graph."""
+    variable = native(variables[position])
+    with bridge.eager_mode():
+        value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+        return bridge.to_array(tf.reshape(value, [-1])[:SAMPLED])
+
+
+def _showing(pipeline: Pipeline, variables: Sequence[Any]) -> Pipeline:
+    # Only its session can read a v1 graph's variable.
+    if (
+        not pipeline.exchange.early_check.done
+        and tf.compat.v1.executing_eagerly_outside_functions()
+    ):
+        pipeline.show_weights(partial(_first_values, list(variables)))
+    return pipeline
+
+
 def mark_reduced(how: Distribution, gradients: Sequence[Any]) -> None:
     """Spare an optimizer the check, if it is handed these very tensors."""
     for gradient in gradients:
@@ -277,8 +296,9 @@ def reduce_gradients(
     settings = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
     run = _eagerly if tf.executing_eagerly() else _in_graph
     if not device.available():
-        return run(how.pipeline(slots, tags, use), gradients, final, settings)
+        return run(_showing(how.pipeline(slots, tags, use), variables), gradients, final, settings)
     placed = lending.gpu_slots(how, slots, tags, narrow=not adding)
     narrowed = [_cast(each, slot.dtype) for each, slot in zip(gradients, placed, strict=True)]
-    results, due = run(how.pipeline(placed, tags, use), narrowed, final, settings)
+    pipeline = _showing(how.pipeline(placed, tags, use), variables)
+    results, due = run(pipeline, narrowed, final, settings)
     return [_cast(each, slot.dtype) for each, slot in zip(results, slots, strict=True)], due

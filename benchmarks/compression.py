@@ -27,7 +27,7 @@ def variant(kind: str) -> Callable[[], None]:
     if kind in COMPRESSORS:
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), COMPRESSORS[kind])
     elif kind == "DDP PowerSGD":
-        # The hook's chained collectives get out of order on Gloo with several buckets.
+        # One bucket, so that the hook's chained collectives cannot interleave.
         model = DistributedDataParallel(model, bucket_cap_mb=1000)
         state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)

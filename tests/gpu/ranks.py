@@ -122,3 +122,8 @@ def table_on(device):
 
 
 DEVICE_CHECKS = [check for check in table.CHECKS if check is not table.long_messages]
+QUICK_CHECKS = [
+    check
+    for check in DEVICE_CHECKS
+    if check not in (table.allreduce_of_every_dtype_and_op, table.broadcast_from_each_root)
+]

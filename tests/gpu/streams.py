@@ -101,7 +101,7 @@ def paused():
 
 def _run_old_work():
     while True:
-        time.sleep(PATIENCE_SECONDS / 2)
+        time.sleep(0.025)
         limit = time.monotonic() - PATIENCE_SECONDS
         for stream in reversed(list(streams.values())):
             old = [step for step in list(stream.pending) if step.born < limit]

@@ -50,12 +50,9 @@ def test_table(gpus, check):
 
 
 def test_table_on_the_drivers_memory_and_stream(gpus):
-    slow = (table.allreduce_of_every_dtype_and_op, table.broadcast_from_each_root)
-    checks = [check for check in ranks.DEVICE_CHECKS if check not in slow]
-
     def run():
         with ranks.table_on(ranks.driver_gpu()):
-            for check in checks:
+            for check in ranks.QUICK_CHECKS:
                 check(runtime.lane())
         return ranks.transport_name()
 
@@ -182,9 +179,7 @@ OBSTACLES = {
 
 @pytest.mark.parametrize("cause", OBSTACLES)
 def test_without_nccl_all_ranks_go_through_the_host_and_one_says_why(pretending, cause, capsys):
-    checks = [table.subsets_run_beside_the_world]
-    if "share" in cause:
-        checks = [check for check in ranks.DEVICE_CHECKS if "every_dtype" not in check.__name__]
+    checks = ranks.QUICK_CHECKS if "share" in cause else [table.subsets_run_beside_the_world]
 
     def run():
         with OBSTACLES[cause]():

@@ -197,7 +197,9 @@ class Crew(Supervisor):
         worker = self._roster.workers.get(event.rank)
         if self._ending or worker is None:
             return
-        if event.kind == "stuck":
+        if event.kind == "late":
+            output.say(event.text)
+        elif event.kind == "stuck":
             self._verdict.add(verdict.KILLED, event.text)
         elif event.kind == "cut" and worker.host not in self._local:
             self._lose_host(worker.host, event.text)

@@ -129,7 +129,7 @@ class ElasticSupervisor(Crew):
 
     def _close(self) -> bool:
         for worker in self._roster.present:
-            if self.group and worker not in self.group:
+            if not self._counts(worker):
                 self._let_go(worker)
         if self._ready:
             self._fail(
@@ -164,8 +164,9 @@ class ElasticSupervisor(Crew):
             if worker not in chosen and self._roster.is_leaving(worker):
                 output.say(f"{self._name(worker)} leaves, since its slot is no longer offered")
                 self._let_go(worker)
-        if len(chosen) < self._elastic.min_size:
-            self._wait_for_slots(len(chosen))
+        staying = sum(not self._roster.is_leaving(worker) for worker in self._ready)
+        if staying < self._elastic.min_size:
+            self._wait_for_slots(staying)
         elif (limit := self._elastic.reset_limit) is not None and self._groups > limit:
             self._fail(f"the ranks have to regroup again, but --reset-limit is {limit}")
         else:
@@ -195,7 +196,8 @@ class ElasticSupervisor(Crew):
                 self._say_once(f"the other workers are waiting for {self._name(worker)}")
 
     def _counts(self, worker: Worker) -> bool:
-        return worker in self.group or not self.group
+        """Whether the job depends on it, as it does not on a newcomer to a running job."""
+        return worker.seniority is not None or not self.group
 
     def _wait_for_slots(self, have: int) -> None:
         elastic, now = self._elastic, time.monotonic()
@@ -227,3 +229,5 @@ class ElasticSupervisor(Crew):
         for worker, place in zip(group, self._roster.admit(group), strict=True):
             question, _ = self._ready.pop(worker)
             question.answer(workers=numbers, group=self._groups, place=vars(place))
+        for worker in list(self._ready):  # over --max-np, since a slot came back
+            self._let_go(worker)

@@ -45,7 +45,7 @@ class Users:
 
     @staticmethod
     def of(codec: Codec) -> Users:
-        return vars(codec).setdefault("_users", Users())  # type: ignore[no-any-return]
+        return vars(codec).setdefault("_users", Users())
 
     def add(self, reducer: CodecReducer) -> None:
         self._reducers = [*map(weakref.ref, self.live()), weakref.ref(reducer)]
@@ -145,7 +145,7 @@ class CodecReducer(Reducer):
             value = gradients[-1].value.reshape(-1)
             squares[index] = value @ value
         # Signs and selections would hide an overflow from the other ranks; the squares show it.
-        for index in np.flatnonzero(~np.isfinite(ops.to_host(squares))):
+        for index in np.flatnonzero(~np.isfinite(ops.to_host(squares))).tolist():
             gradients[index].value[...] = 0
         group = Group(transport, ops, [*(given[at] for at in riding), squares])
         if gradients:

@@ -21,7 +21,7 @@ class TopK(Codec):
                 "topk takes the fraction of entries to send, above 0 and at most 1, such as "
                 f"0.01; not {density!r}."
             )
-        self.density = float(density)
+        self.density: float = float(density)
         super().__init__(**options)
 
     def accepts(self, name: str, shape: tuple[int, ...]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +22,7 @@ def _operations() -> Any:
         **same,
         sum=tf.reduce_sum,
         power=tf.pow,
-        convert_to_tensor=lambda value, sparse=None: tf.convert_to_tensor(value),
+        convert_to_tensor=tf.convert_to_tensor,
     )
 
 
@@ -30,12 +31,19 @@ _schedules = keras.optimizers.schedules
 _serializable = keras.utils.register_keras_serializable("hvdp")
 
 
+def _dense(gradient: Any) -> Any:
+    tf = sys.modules.get("tensorflow")
+    if tf is not None and isinstance(gradient, tf.IndexedSlices):
+        return tf.convert_to_tensor(gradient)
+    return ops.convert_to_tensor(gradient, sparse=False) if is_keras_3(keras) else gradient
+
+
 def _norm(tensor: Any) -> Any:
     wide = tensor if "float64" in str(tensor.dtype) else ops.cast(tensor, "float32")
     return ops.sqrt(ops.sum(wide * wide))
 
 
-class _Layerwise(keras.optimizers.Optimizer):  # type: ignore[misc, name-defined]
+class _Layerwise(keras.optimizers.Optimizer):
     """Scales each variable's step by a ratio of norms.
 
     Variables with fewer than two axes, and those given to `exclude_from_weight_decay`, get
@@ -78,7 +86,7 @@ class _Layerwise(keras.optimizers.Optimizer):  # type: ignore[misc, name-defined
         buffers = self._buffers[index * count : (index + 1) * count]
         weights = ops.convert_to_tensor(variable)
         step, values = self._step(
-            ops.cast(ops.convert_to_tensor(gradient, sparse=False), variable.dtype),
+            ops.cast(_dense(gradient), variable.dtype),
             weights,
             [ops.convert_to_tensor(buffer) for buffer in buffers],
             ops.cast(learning_rate, variable.dtype),
@@ -175,7 +183,7 @@ class LAMB(_Layerwise):
 
 
 @_serializable
-class ScaledWarmup(_schedules.LearningRateSchedule):  # type: ignore[misc, name-defined]
+class ScaledWarmup(_schedules.LearningRateSchedule):  # type: ignore[name-defined]
     """Raises the rate in `warmup_steps` equal steps to what suits a batch `scale` times as large.
 
     That is `scale` times `learning_rate` under `rule="linear"`, and its square root under

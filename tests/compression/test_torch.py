@@ -77,7 +77,7 @@ class Trainer:
 
 def run(function, size=2):
     """Small buckets make the codecs work while the backward pass runs."""
-    return on_ranks(size, with_buckets, 4000, function, init=False, timeout=90)
+    return on_ranks(size, with_buckets, 500, function, init=False, timeout=90)
 
 
 def assert_all_equal(tensors):
@@ -290,7 +290,7 @@ def test_unused_frozen_and_sparse_parameters():
             optimizer.step()
         return model
 
-    assert all(value.isfinite().all() for value in replicas(loop, bucket_bytes=4000))
+    assert all(value.isfinite().all() for value in replicas(loop, bucket_bytes=500))
 
 
 def test_bf16_and_a_pair_of_functions():
@@ -319,3 +319,12 @@ def test_what_cannot_work_says_so():
             Trainer(hvd.Compression.topk(0.25 * (1 + hvd.rank()))).train([0])
 
     run(train)
+
+
+def test_topk_with_adam_gets_one_warning(capsys):
+    def wrap():
+        for codec in CODECS.values():
+            Trainer(codec), Trainer(codec, torch.optim.AdamW)
+
+    run(wrap)
+    assert capsys.readouterr().out.count("converges more slowly with Adam") == 1

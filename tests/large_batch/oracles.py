@@ -1,5 +1,7 @@
 """One small problem, and what optax makes of it."""
 
+from functools import cache
+
 import numpy as np
 
 SHAPES = {"dense": (5, 7), "bias": (7,), "kernel": (2, 3, 2, 2), "zero": (3, 3), "idle": (2, 4)}
@@ -37,6 +39,7 @@ def _mask(exempt):
     return {name: len(shape) > 1 or not exempt for name, shape in SHAPES.items()}
 
 
+@cache
 def optax_lars(exempt=True):
     """Under the schedule `rate`, without decay, where optax follows the paper."""
     import optax
@@ -44,6 +47,7 @@ def optax_lars(exempt=True):
     return _train(optax.lars(rate, trust_coefficient=0.02, trust_ratio_mask=_mask(exempt)))
 
 
+@cache
 def optax_lamb(exempt=True):
     """Under the schedule `rate`, with a decay of 0.1."""
     import optax

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hvdp.core import runtime
 from hvdp.core.evaluation import _shard, average_metrics
+from tests.adapters.support import ranks
 from tests.harness import on_ranks
 
 
@@ -66,3 +67,14 @@ def test_metrics_are_averaged_by_weight():
 
     expected = {"loss": 2.0, "recall": [0.25, 1], "extra": 7.0, "unseen": math.nan}
     np.testing.assert_equal(on_ranks(3, run), [(expected, 1.0)] * 3)
+
+
+@ranks
+def test_tensorflows_data_sets_and_tensors():
+    import tensorflow as tf
+
+    import hvdp.tensorflow as hvd
+
+    for data in (tf.data.Dataset.range(11), tf.range(11)):
+        mine = tf.cast(list(hvd.shard(data)), tf.float32)
+        assert hvd.average_metrics(tf.reduce_mean(mine**2), tf.size(mine)) == pytest.approx(35)

@@ -1,0 +1,90 @@
+"""Each framework trains through deaths and new ranks, and ends where one process would."""
+
+import collections
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from tests.elastic.support import Job
+from tests.harness import horovodrun, run_command
+
+
+def agreed(done):
+    results = [{k: v for k, v in event.items() if k not in ("pid", "time")} for event in done]
+    assert all(result == results[0] for result in results)
+    return results[0]
+
+
+def test_pytorch_shrinks_by_deaths_in_backward_and_by_discovery(tmp_path):
+    from tests.elastic import on_torch
+
+    faults = [[0, 2, "backward", "SIGKILL"], [1, 10, "backward", "SIGKILL"]]
+    settings = {"worker": "on_torch", "hosts": "localhost:4", "faults": faults, "pauses": [[4, 2]]}
+    with Job(tmp_path, "-np", 4, "--min-np", 1, **settings) as job:
+        job.offer_when_paused(4, "localhost:3")
+        result = agreed(job.end())
+        assert len(job.events("started")) == 4
+        resumed = {(event["step"], event["size"]) for event in job.events("resumed")}
+        assert resumed == {(0, 4), (2, 3), (4, 2), (10, 1)}
+    for epoch in range(on_torch.EPOCHS):
+        seen = collections.Counter(i for e, batch in result["batches"] if e == epoch for i in batch)
+        assert seen == collections.Counter(range(on_torch.SAMPLES))
+    parts = on_torch.build(0)
+    for _, batch in result["batches"]:
+        on_torch.step(*parts, batch)
+    for name, expected in on_torch.outcome(*parts).items():
+        np.testing.assert_allclose(result[name], expected, atol=1e-5)
+
+
+def test_tensorflow_alone_on_one_host(tmp_path):
+    faults = [[0, 3, "compute", "SIGKILL"]]
+    flags = ["-np", 2, "--min-np", 1, "--gloo"]
+    with Job(tmp_path, *flags, worker="on_tensorflow", faults=faults) as job:
+        assert agreed(job.end()) == {"kind": "done", "weight": 8.0, "torch": False}
+        assert [event["step"] for event in job.events("resumed")] == [0, 0, 2]
+
+
+def check_keras(job):
+    result = agreed(job.end())
+    assert (result["epoch"], result["steps"]) == (3, 12)
+    np.testing.assert_allclose(result["weights"], result["expected"], atol=1e-5)
+
+
+def test_keras_runs_each_epoch_and_batch_once_after_growing_twice(tmp_path):
+    settings = {"pauses": [[1, 2], [2, 3]], "faults": [[0, 8, "compute", "SIGKILL"]]}
+    settings |= {"worker": "on_keras", "hosts": "localhost:1", "env": {"KERAS_BACKEND": "jax"}}
+    with Job(tmp_path, "-np", 1, **settings) as job:
+        job.offer_when_paused(1, "localhost:2")
+        job.offer_when_paused(2, "localhost:3")
+        check_keras(job)
+        resumed = {(event["step"], event["size"]) for event in job.events("resumed")}
+        assert resumed == {(0, 1), (0, 2), (0, 3), (2, 2)}
+
+
+@pytest.mark.parametrize("env", [{"KERAS_BACKEND": "tensorflow"}, {"TF_USE_LEGACY_KERAS": "1"}])
+def test_keras_on_tensorflow_resumes_in_the_middle_of_an_epoch(tmp_path, env):
+    faults = [[0, 7, "compute", "SIGKILL"]]
+    with Job(tmp_path, "-np", 2, "--min-np", 1, worker="on_keras", faults=faults, env=env) as job:
+        check_keras(job)
+        assert [event["step"] for event in job.events("resumed")] == [0, 0, 1]
+
+
+def test_jax_rolls_back_donated_arrays_keys_and_error_feedback(tmp_path):
+    faults = [[0, 5, "compute", "SIGKILL"]]
+    with Job(tmp_path, "-np", 3, "--min-np", 1, worker="on_jax", faults=faults) as job:
+        (weights, key), (expected, expected_key) = agreed(job.end())["results"]
+        assert 4 in [event["step"] for event in job.events("resumed")]
+    assert key == expected_key
+    assert len({round(a / b, 2) for a, b in zip(weights, np.linspace(1, 2, 4096), strict=True)}) > 9
+    np.testing.assert_allclose(weights, expected, rtol=1e-5)
+
+
+def test_the_example(tmp_path):
+    words = [sys.executable, "examples/pytorch_elastic.py", "--epochs", 3, "--commits", tmp_path]
+    done = run_command(horovodrun("-np", 2, "--min-np", 1, *words))
+    assert done.returncode == 0, done.stderr
+    assert float(re.findall(r"accuracy ([\d.]+)", done.stdout)[-1]) > 0.8
+    again = run_command([*words[:3], 4, *words[4:]])
+    assert re.findall(r"epoch (\d)", again.stdout) == ["4"], again.stderr

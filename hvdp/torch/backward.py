@@ -12,17 +12,28 @@ current_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
 class Listener(Protocol):
+    def expect_pass(self) -> None:
+        """Autograd has returned, if only from a nested pass, or has raised."""
+
     def end_pass(self) -> Iterable[Any]:
         """Start what is left to start, and return the requests in flight."""
 
     def await_pass(self, soft: list[Any]) -> None: ...
 
 
+def _release(listeners: Iterable[Listener]) -> None:
+    for listener in listeners:
+        listener.expect_pass()
+
+
 class _Pass:
     def __init__(self) -> None:
         self.listeners: dict[Listener, None] = {}
+        self._release = weakref.finalize(self, _release, self.listeners)
+        self._release.atexit = False
 
     def finish(self) -> None:
+        self._release()
         # A reentrant checkpoint runs a backward pass of its own inside a node of the outer one.
         node = torch._C._current_autograd_node()
         outer = [] if node is None else [edge for edge, _ in node.next_functions if edge]
@@ -62,7 +73,7 @@ def will_accumulate(param: torch.Tensor) -> bool:
     """In a hook on `param`: whether this is `backward()`, rather than `autograd.grad()`."""
     node = torch.autograd.graph.get_gradient_edge(param).node
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # how it answers for a leaf under autograd.grad()
         return False
 

@@ -6,19 +6,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat
 from operator import setitem
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from hvdp.torch.backward import current_task
-
 
 class Owner(Protocol):
-    def enter_task(self) -> dict[int, bool]:
-        """A backward pass has reached a parameter. Returns where to note which ones it reaches."""
+    def begin_pass(self) -> None: ...
 
     def accumulated(self, index: int, param: Tensor) -> None: ...
 
@@ -36,26 +32,38 @@ def _trainable(param: Tensor) -> Iterator[None]:
         param.requires_grad = was
 
 
-class _Tasks(dict[int, dict[int, bool]]):
-    """Calls the owner when a backward pass is first looked up."""
+class _Arrivals(dict[int, Tensor]):
+    """The parameters that have got a gradient, by index and in order."""
 
-    def __init__(self, owner: weakref.ref[Owner]) -> None:
-        self._owner = owner
+    owner: weakref.ref[Owner]
 
-    def __missing__(self, task: int) -> dict[int, bool]:
-        owner = self._owner()
-        reached = {} if owner is None else owner.enter_task()
-        self.clear()
-        self[task] = reached
-        return reached
+
+class _Expectant(_Arrivals):
+    """Tells the owner of the first arrival, and turns into the class that is a plain dict."""
+
+    def __setitem__(self, index: int, param: Tensor) -> None:
+        self.__class__ = _Arrivals  # type: ignore[assignment]
+        if (owner := self.owner()) is not None:
+            owner.begin_pass()
+        self.update({index: param})
 
 
 class Hooks:
     def __init__(self, owner: Owner) -> None:
         # The garbage collector cannot see through a post-accumulate hook, so those are weak.
-        self._owner = weakref.ref(owner)
-        self._tasks = _Tasks(self._owner)
+        self._arrivals: _Arrivals = _Expectant()
+        self._owner = self._arrivals.owner = weakref.ref(owner)
         self._handles: list[RemovableHandle] = []
+
+    def expect_pass(self) -> None:
+        """Have the next gradient call `begin_pass`."""
+        self._arrivals.__class__ = _Expectant
+
+    def take_arrivals(self) -> dict[int, bool]:
+        indices = list(self._arrivals)
+        for index in indices:  # another device's thread may be adding to it
+            del self._arrivals[index]
+        return dict.fromkeys(indices, False)
 
     def attach(self, params: Sequence[Tensor], early: set[int], guard_all: bool) -> None:
         """Replace all hooks. The owner hears of each gradient only for the indices in `early`."""
@@ -65,7 +73,9 @@ class Hooks:
             handle.remove()
         self._handles = []
         for index, param in enumerate(params):
-            hook = self._telling(index) if index in early else self._noting(index)
+            hook = (
+                self._telling(index) if index in early else partial(setitem, self._arrivals, index)
+            )
             with _trainable(param):
                 self._handles.append(param.register_post_accumulate_grad_hook(hook))
                 # One of these also ties the owner to the model, so that it does not end at a
@@ -74,16 +84,11 @@ class Hooks:
                     guard = unserializable_hook(partial(owner.before_accumulating, param, index))
                     self._handles.append(param.register_hook(guard))
 
-    def _noting(self, index: int) -> Callable[[Tensor], Any]:
-        """`tasks[current_task()][index] = False`, made of built-ins, which halves its cost."""
-        reached = map(self._tasks.__getitem__, iter(current_task, None))
-        return partial(next, map(setitem, reached, repeat(index), repeat(False)))
-
     def _telling(self, index: int) -> Callable[[Tensor], None]:
-        tasks, reference = self._tasks, self._owner
+        arrivals, reference = self._arrivals, self._owner
 
         def hook(param: Tensor) -> None:
-            tasks[current_task()][index] = False
+            arrivals[index] = param
             if (owner := reference()) is not None:
                 owner.accumulated(index, param)
 

@@ -86,6 +86,7 @@ class GradientSync:
         for param in self._names:
             del self._owners[param]
         rounds = self._rounds
+        self.expect_pass()
         self._fresh.clear()  # `collect` finds them again
         self._names, rounds.params = dict(names), list(names)
         rounds.new_window(stepped=False)
@@ -157,13 +158,15 @@ class GradientSync:
             waiting.add(_HELD)
             self._start_early(self._bucket_of[index], param)
 
-    def enter_task(self) -> dict[int, bool]:
+    def begin_pass(self) -> None:
         with self._lock:
             if not self._in_pass:
                 self._begin_pass()
-            if self._in_pass:
-                backward.notify_at_end(self)
-        return self._fresh
+            backward.notify_at_end(self)
+
+    def expect_pass(self) -> None:
+        self._fresh.update(self._hooks.take_arrivals())
+        self._hooks.expect_pass()
 
     def _begin_pass(self) -> None:
         params = self._rounds.params
@@ -188,6 +191,7 @@ class GradientSync:
         alone = len(param._post_accumulate_grad_hooks) == 1
         if alone and number not in rounds.open and number not in rounds.finished and self._lane:
             self._this_pass.update(self._layout[number])
+            self._fresh.update(self._hooks.take_arrivals())
             with suppress(PeerError):  # step() reports it
                 rounds.start(self._lane, number)
 
@@ -239,6 +243,7 @@ class GradientSync:
         """Reduce whatever is not reduced yet."""
         lane, rounds = self._bind(), self._rounds
         self._in_pass, self.passes = False, 0
+        self.expect_pass()
         if lane is None:
             return
         rounds.collect()
@@ -279,6 +284,7 @@ class GradientSync:
 
     def clearing(self) -> None:
         self.passes, self._in_pass = 0, False
+        self.expect_pass()
         if self._rounds.took_part:
             self.exchange.reducer.discard()
         self._rounds.new_window(stepped=False)

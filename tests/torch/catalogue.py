@@ -368,7 +368,7 @@ def a_backward_pass_that_raises_and_is_retried(world, op):
         hidden.register_hook(out_of_memory)
         with pytest.raises(MemoryError):
             model[1:](hidden).sum().backward()
-        optimizer.zero_grad(set_to_none=step % 2 == 0)
+        (model if step == 2 else optimizer).zero_grad(set_to_none=step % 2 == 0)
         (world.loss(model, step) * share).backward()
         clip_grad_norm_(model.parameters(), 0.05)
         optimizer.step()

@@ -45,7 +45,8 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         name = module.__name__
         if name in _NOT_OFFERED:
             message = f"{name} is not offered by hvdp, which provides `horovod` here."
-            raise ModuleNotFoundError(f"{message} {_NOT_OFFERED[name]}", name=name)
+            # With a `name`, `from horovod import spark` would replace this message.
+            raise ModuleNotFoundError(f"{message} {_NOT_OFFERED[name]}")
         sys.modules[name] = importlib.import_module(_target(name))
 
     def get_code(self, fullname: str) -> Any:

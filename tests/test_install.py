@@ -81,7 +81,7 @@ def test_the_wheel_is_pure_and_typed(wheel):
 
 def test_install_from_git_first_and_torch_second(repository, tmp_path):
     environment = Environment(tmp_path)
-    environment.pip("install", "--no-compile", f"hvdp @ git+{repository.as_uri()}")
+    environment.pip("install", "--no-compile", f"git+{repository.as_uri()}")
     report = environment.run("horovodrun", "--check-build")
     assert "[ ] PyTorch" in report and "[ ] MPI" in report and "[ ] Gloo" in report
     assert "hvdp[torch]" in environment.run("python", "-c", SCRIPT, succeed=False)

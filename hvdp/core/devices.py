@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from time import sleep
 from typing import TYPE_CHECKING, Any
 
+from hvdp.control.limits import switch
 from hvdp.control.network import LOOPBACK
 from hvdp.core.arrays import GPU
 from hvdp.core.request import name_ranks
-from hvdp.core.settings import switch
 from hvdp.log import log, notice
 from hvdp.transport.device import Device
 from hvdp.transport.nccl import NcclTransport

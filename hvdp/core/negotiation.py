@@ -60,7 +60,8 @@ class Negotiator:
                 if what is not description:
                     self._latest[name] = (request.signature, what)
             entries.append((what, sequence, request.note))
-        return marshal.dumps((entries, withdrawn, blocked, trace), _MARSHAL_VERSION)
+        message: Any = (entries, withdrawn, blocked, trace)
+        return marshal.dumps(message, _MARSHAL_VERSION)
 
     def apply(self, messages: Sequence[bytes]) -> Outcome:
         table, described = self.table, self._described

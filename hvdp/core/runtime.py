@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -104,7 +104,7 @@ def _static_sets(process_sets: Sequence[ProcessSet] | str | None, comm: Any) -> 
         isinstance(process_sets, str) and process_sets.lower() == "dynamic"
     ):
         return []
-    static = list(process_sets)
+    static = list(process_sets) if isinstance(process_sets, Iterable) else [process_sets]
     if not all(isinstance(process_set, ProcessSet) for process_set in static):
         raise ValueError(
             f'process_sets must be a list of ProcessSet objects or "dynamic", not {process_sets!r}.'

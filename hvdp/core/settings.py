@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from hvdp.control.limits import number
-from hvdp.control.limits import switch as switch
+from hvdp.control.limits import number, switch
 
 
 def has_spare_core(local_size: int) -> bool:

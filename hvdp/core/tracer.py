@@ -63,7 +63,9 @@ class Tracer:
         self._rounds: dict[int, tuple[int, float, float]] = {}
         """For each set, the number, the start and the end of the latest exchange."""
         self._offsets: dict[int, float] = defaultdict(float)
-        self._ready: dict[tuple[int, str], dict[int, deque[float]]] = {}
+        self._next_round: dict[int, int] = defaultdict(int)
+        """For each set, the first round that can carry what is submitted now."""
+        self._ready: dict[tuple[int, str], dict[int, deque[tuple[float, int]]]] = {}
         self._timeline: Timeline | None = None
         self._recording = engine.settings.timeline != DYNAMIC
 
@@ -104,13 +106,15 @@ class Tracer:
 
     def submitted(self, request: Request) -> None:
         if self._recording:
-            self._records.append((_READY, clock(), request.lane.set_id, label(request.key)))
+            set_id = request.lane.set_id
+            what = (set_id, label(request.key), self._next_round[set_id])
+            self._records.append((_READY, clock(), *what))
 
     def ran(self, request: Request, began: float) -> None:
         lane = request.lane
         if self._recording and lane.rank == 0:
             via = "NCCL" if getattr(request, "device", None) else lane.transport.name
-            what = (lane.set_id, label(request.key), via, *_describe(request))
+            what = (lane.set_id, label(request.key), lane.rounds, via, *_describe(request))
             self._records.append((_RAN, began, clock(), *what))
 
     def waited(self, request: Request, seconds: float) -> None:
@@ -128,6 +132,7 @@ class Tracer:
 
     def outgoing(self, lane: Lane) -> Any:
         """What to add to this rank's next message."""
+        self._next_round[lane.set_id] = lane.rounds + 1
         if lane.ranks[0] != 0:
             return None
         if self._rank == 0:
@@ -165,15 +170,15 @@ class Tracer:
             for kind, when, *rest in of_rank:
                 if kind == _READY:
                     times = self._ready.setdefault((rest[0], rest[1]), {})
-                    times.setdefault(rank, deque()).append(when + offset)
+                    times.setdefault(rank, deque()).append((when + offset, rest[2]))
                 elif kind == _RAN:
                     ran.append((when + offset, rest[0] + offset, *rest[1:]))
                 elif kind == _WAIT:
                     timeline.wait(rank, rest[1], when + offset, rest[0] + offset)
                 else:
                     timeline.step(rank, rest[0], when + offset)
-        for began, ended, set_id, name, via, kind, args in ran:
-            ready = self._claim_ready((set_id, name), began)
+        for began, ended, set_id, name, number, via, kind, args in ran:
+            ready = self._claim_ready((set_id, name), began, number)
             row = f"{name} (set {set_id})" if set_id else name
             via = via.upper().replace(" + ", "_").replace(" ", "_")
             timeline.collective(row, kind, via, ready, began, ended, args)
@@ -185,13 +190,12 @@ class Tracer:
             with suppress(OSError):
                 timeline.close()
 
-    def _claim_ready(self, key: tuple[int, str], began: float) -> dict[int, float]:
-        """A name may have been submitted again since; those later times stay."""
+    def _claim_ready(self, key: tuple[int, str], began: float, number: int) -> dict[int, float]:
+        """For what ran in round `number`. If the name was submitted again, that time stays."""
         ready, waiting = {}, self._ready.pop(key, {})
         for rank, times in waiting.items():
-            ready[rank] = min(times.popleft(), began)
-            while times and times[0] < began:  # the earlier one was withdrawn or refused
-                ready[rank] = times.popleft()
+            while times and times[0][1] <= number:  # all but the last were withdrawn or refused
+                ready[rank] = min(times.popleft()[0], began)
         if later := {rank: times for rank, times in waiting.items() if times}:
             self._ready[key] = later
         return ready

@@ -18,7 +18,7 @@ def _reader(
 ) -> Callable[[str], float]:
     def read(text: str) -> float:
         match = re.fullmatch(r"\s*([\d_]*\.?\d+(?:[eE][-+]?\d+)?)\s*(\S*)\s*", text)
-        unit = spell(match[2]) if match else None
+        unit = spell(match[2]) if match else ""
         if match is None or unit not in units or not 0 < float(match[1]) < math.inf:
             raise argparse.ArgumentTypeError(f"{text!r} is not an amount above 0 such as {example}")
         return float(match[1]) * units[unit]

@@ -14,6 +14,7 @@ from hvdp.core.pipeline import Tag
 from hvdp.keras import variables
 from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
 from hvdp.keras.hooks import innermost
+from hvdp.keras.state import optimizer_variables
 
 __all__ = [
     "BestModelCheckpoint",
@@ -37,17 +38,6 @@ class _Callback(keras.callbacks.Callback):
 
     def _implements_predict_batch_hooks(self) -> bool:
         return False
-
-
-def _own_variables(optimizer: Any) -> list[Any]:
-    found = getattr(optimizer, "variables", [])
-    found = list(found() if callable(found) else found)
-    if optimizer is not None and not is_keras_3(package_of(optimizer)):
-        # tf-keras does not list these.
-        scale = getattr(optimizer, "_loss_scale", None)
-        others = [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
-        found += filter(variables.is_variable, [innermost(optimizer).learning_rate, *others])
-    return found
 
 
 class BroadcastGlobalVariablesCallback(_Callback):
@@ -74,7 +64,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         model, tag_of = self.model, backend().tag_of
         shared = [weight for weight in model.weights if tag_of(weight) not in self._local]
         if with_optimizer:
-            shared += _own_variables(model.optimizer)
+            shared += optimizer_variables(model.optimizer)
         variables.broadcast_variables(shared, self.root_rank, package_of(model))
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -85,13 +75,13 @@ class BroadcastGlobalVariablesCallback(_Callback):
         if not _same_everywhere(len(model.weights) if model.built else None) or not model.built:
             return
         optimizer = model.optimizer
-        if not _same_everywhere(len(_own_variables(optimizer))):
+        if not _same_everywhere(len(optimizer_variables(optimizer))):
             # Only the root has loaded a checkpoint, say.
             if hasattr(optimizer, "build") and not getattr(optimizer, "built", False):
                 optimizer.build(model.trainable_weights)
             elif hasattr(innermost(optimizer), "_create_all_weights"):
                 innermost(optimizer)._create_all_weights(model.trainable_weights)
-        self._broadcast(_same_everywhere(len(_own_variables(optimizer))))
+        self._broadcast(_same_everywhere(len(optimizer_variables(optimizer))))
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:

@@ -58,7 +58,7 @@ class _Counter(_Callback):
 
 
 def _counters(state: State) -> dict[type, _Counter]:
-    return vars(state).setdefault("_keras_counters", {})  # type: ignore[no-any-return]
+    return vars(state).setdefault("_keras_counters", {})
 
 
 class _Once:

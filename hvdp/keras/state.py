@@ -56,19 +56,23 @@ class _ModelHandler(_VariablesHandler):
             self.value.reset_metrics()  # the step that failed has taken their values with it
 
 
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    found = getattr(optimizer, "variables", [])
+    found = list(found() if callable(found) else found)
+    if optimizer is not None and not is_keras_3(package_of(optimizer)):
+        # tf-keras does not count the learning rate or the loss scale among them.
+        inner, scale = innermost(optimizer), getattr(optimizer, "_loss_scale", None)
+        more = [inner.learning_rate]  # which makes a legacy optimizer create its `_hyper`
+        hyper = sorted(vars(inner).get("_hyper", {}).items())
+        more += [value for name, value in hyper if name != "learning_rate"]
+        more += [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
+        found += filter(variables.is_variable, more)
+    return found
+
+
 class _OptimizerHandler(_VariablesHandler):
     def shared(self) -> list[Any]:
-        optimizer, inner = self.value, innermost(self.value)
-        found = optimizer.variables
-        found = list(found() if callable(found) else found)
-        if not is_keras_3(package_of(optimizer)):
-            # tf-keras does not count the learning rate or the loss scale among them.
-            scale = vars(vars(optimizer).get("_loss_scale", self))
-            hyper = dict(sorted(vars(inner).get("_hyper", {}).items()))
-            more = [vars(inner).get("_learning_rate"), *hyper.values()]
-            more += [scale.get("_current_loss_scale"), scale.get("_num_good_steps")]
-            found += filter(variables.is_variable, more)
-        return found
+        return optimizer_variables(self.value)
 
 
 def _build(optimizer: Any, model: Any) -> None:

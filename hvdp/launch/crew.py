@@ -5,7 +5,8 @@ import math
 import time
 from collections.abc import Callable
 
-from hvdp.control import coordinator, member, network, wire
+from hvdp.control import member, network, wire
+from hvdp.control.coordinator import Event
 from hvdp.control.environment import Placement, place_ranks
 from hvdp.control.limits import Limits
 from hvdp.control.lobby import Lobby
@@ -46,7 +47,7 @@ class Crew(Supervisor):
         self._unanswered: collections.Counter[str] = collections.Counter()
         self._cleanup.callback(self._close_enrolments)
 
-    def _make_coordinator(self, report: Callable[[coordinator.Event], None]) -> Lobby:
+    def _make_coordinator(self, report: Callable[[Event], None]) -> Lobby:
         return Lobby(report, lambda question: self._events.put({"op": "ask", "is": question}))
 
     def _close_enrolments(self) -> None:
@@ -193,7 +194,7 @@ class Crew(Supervisor):
         output.say(f"{text.rstrip('.')}; {_retirement('its slot', ban)}")
 
     def _on_coordinator(self, message: wire.Message) -> None:
-        event: coordinator.Event = message["event"]
+        event: Event = message["event"]
         worker = self._roster.workers.get(event.rank)
         if self._ending or worker is None:
             return

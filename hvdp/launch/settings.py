@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
+from hvdp.log import LEVELS
 
 
 def whole(text: str) -> int:
@@ -38,8 +38,8 @@ def switch(text: str) -> bool:
 
 
 def log_level(text: str) -> str:
-    if text.upper() not in LOG_LEVELS:
-        raise ValueError(f"{text!r} is not one of {', '.join(LOG_LEVELS)}")
+    if text.upper() not in LEVELS:
+        raise ValueError(f"{text!r} is not one of {', '.join(LEVELS)}")
     return text.upper()
 
 
@@ -89,9 +89,9 @@ SETTINGS = (
     Setting("--cache-capacity", "params.cache_capacity", whole, "CACHE_CAPACITY",
             "how many negotiated requests are remembered; 0 turns that off"),
     Setting("--autotune", "autotune.enabled", switch, "AUTOTUNE",
-            "tune the settings that were not given, while training"),
+            "choose the bucket size while training (PyTorch)"),
     Setting("--autotune-log-file", "autotune.log_file", str, "AUTOTUNE_LOG",
-            "CSV file for the settings tried", needs="autotune"),
+            "CSV file for the sizes tried", needs="autotune"),
     Setting("--autotune-warmup-samples", "autotune.warmup_samples", whole,
             "AUTOTUNE_WARMUP_SAMPLES", "samples to discard first", needs="autotune"),
     Setting("--autotune-steps-per-sample", "autotune.steps_per_sample", whole,
@@ -106,7 +106,7 @@ SETTINGS = (
             "STALL_CHECK_TIME_SECONDS", "warn after this long"),
     Setting("--stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds", number,
             "STALL_SHUTDOWN_TIME_SECONDS", "end the job after this long; 0 is never"),
-    Setting("--log-level", "logging.level", log_level, "LOG_LEVEL", ", ".join(LOG_LEVELS)),
+    Setting("--log-level", "logging.level", log_level, "LOG_LEVEL", ", ".join(LEVELS)),
     Setting("--log-with-timestamp", "logging.with_timestamp", switch, "LOG_HIDE_TIME",
             "put the time in hvdp's log lines (the default)", _negated),
     _ignored("--cycle-time-ms", "params.cycle_time_ms", number, "there is no cycle timer"),

@@ -65,6 +65,10 @@ def for_rank(
         "HOROVOD_HOSTNAME": host,
         environment.OWN_ADDRESS: route.address,
     }
+    if plan.backend == "auto" and not plan.elastic:
+        # Horovod's default is mpirun, and scripts that miss these would train each on its own.
+        for name in ("rank", "size", "local_rank", "local_size"):
+            env[f"OMPI_COMM_WORLD_{name.upper()}"] = str(getattr(place, name))
     shares_cores = place.size > 1 or plan.elastic
     defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if shares_cores else {}
     if route.interface:

@@ -1,4 +1,4 @@
-"""Ranks as Ray actors. Needs `pip install hvdp[ray]`."""
+"""Ranks as Ray actors. Needs hvdp's `ray` extra."""
 
 from hvdp.ray.executor import ElasticRayExecutor, RayExecutor
 from hvdp.ray.worker import BaseHorovodWorker

@@ -39,7 +39,7 @@ class _Collective(torch.autograd.Function):
 
 def _differentiable(inputs: Tensors, results: Tensors, rule: Rule) -> Tensors:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _Collective.apply(lambda: results, rule, *inputs)  # type: ignore[no-any-return]
+        return _Collective.apply(lambda: results, rule, *inputs)
     return results
 
 

@@ -264,7 +264,7 @@ def DistributedOptimizer(
         optimizer._hvdp.update.consolidate(optimizer)
     attach(optimizer, exchange, lambda: sync.names or names)
     if not isinstance(optimizer, _Distributed):
-        optimizer.__class__ = _distributed_class(type(optimizer))
+        optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
         _follow_new_class(optimizer)
     assert isinstance(optimizer, _Distributed)
     optimizer._hvdp = Wiring(sync, names, update)

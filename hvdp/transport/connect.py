@@ -77,4 +77,4 @@ def _network(job: Membership, ranks: Sequence[int], key: str) -> Transport:
         )
     from hvdp.transport.gloo import GlooTransport
 
-    return GlooTransport(ranks.index(job.rank), len(ranks), job, f"{key}/gloo", job.address)
+    return GlooTransport(ranks.index(job.rank), len(ranks), job, f"{key}/gloo")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from hvdp.errors import PeerError
 from hvdp.transport.base import SLICE_SECONDS
 from hvdp.transport.network import CALL_BYTES, NetworkTransport
 from hvdp.transport.reduction import Array, Reduction, scale
-from hvdp.transport.store import Store
+from hvdp.transport.store import Membership, Store
 
 # A late rank is no failure. Deaths are reported by the job, which aborts the wait.
 _NEVER = timedelta(days=20)
@@ -56,25 +57,42 @@ def _drop_when_done(held: list[Any]) -> None:
     held.clear()
 
 
+def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
+    """Gloo waits for ever for a peer that died after giving its address, so a thread waits."""
+    outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def attempt() -> None:
+        try:
+            outcomes.put(connect())
+        except Exception as error:
+            outcomes.put(error)
+
+    job.on_failure(lambda reason: outcomes.put(PeerError(reason)))
+    threading.Thread(target=attempt, name="hvdp-gloo", daemon=True).start()
+    if isinstance(outcome := outcomes.get(), Exception):
+        raise outcome
+    return outcome
+
+
 class GlooTransport(NetworkTransport):
     name = "Gloo"
 
-    def __init__(self, rank: int, size: int, store: Store, key: str, address: str) -> None:
+    def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address)]
+        options._devices = [gloo.create_device(hostname=job.address)]
         options._timeout = _NEVER
         options._threads = 1
-        self._store = _TorchStore(store, key)
+        self._store = _TorchStore(job, key)
         self._work: Any = None
         try:
-            self._group = gloo(self._store, rank, size, options)
+            self._group = _unless_job_fails(job, lambda: gloo(self._store, rank, size, options))
         except PeerError:
             raise
         except RuntimeError as error:
             raise PeerError(
-                f"Gloo could not connect from {address}: {error}\n"
+                f"Gloo could not connect from {job.address}: {error}\n"
                 "Choose an interface that all hosts reach with --network-interface."
             ) from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 
@@ -18,3 +19,5 @@ class Membership(Store, Protocol):
     backend: str
     mpi_comm: Any
     address: str
+
+    def on_failure(self, callback: Callable[[str], None]) -> None: ...

@@ -45,18 +45,19 @@ def test_resuming_from_a_checkpoint_on_rank_0(pool, tmp_path):
 @ranks
 def test_validation_on_rank_0_alone_stops_all_ranks_together(pool):
     x, y = support.joined_batches(1)[0]
+    w1, b1, w2, b2 = support.weights()
+    at_first = np.tanh(x @ w1 + b1) @ w2 + b2
     stopping = keras.callbacks.EarlyStopping("val_loss", patience=1, mode="min")
     history = fit(
         compiled(0.05, 0.0),
         my_batches(1),
         epochs=20,
-        validation_data=None if hvd.rank() else (x, 5 * keras_model(support.weights())(x) - 4 * y),
+        validation_data=None if hvd.rank() else (x, 5 * at_first - 4 * y),
         callbacks=[callbacks.MetricAverageCallback(), stopping],
     ).history
     assert 1 < len(history["loss"]) == len(history["val_loss"]) < 20
     assert_identical([history["loss"], history["val_loss"]])
-    w1, b1, w2, b2 = support.weights()
-    close(history["loss"][0], np.mean((np.tanh(x @ w1 + b1) @ w2 + b2 - y) ** 2))
+    close(history["loss"][0], np.mean((at_first - y) ** 2))
 
 
 @ranks

@@ -82,7 +82,7 @@ def idle(stubborn=""):
 
 def subset():
     rank = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
-    if "OMPI_COMM_WORLD_RANK" in os.environ:
+    if "HOROVOD_RANK" not in os.environ:
         from mpi4py import MPI
 
         halves = join_job(MPI.COMM_WORLD.Split(rank % 2, -rank))

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdp.compression.arrays import HOST, HostOps, Tensor
+from hvdp.log import notice
 from hvdp.transport.base import Transport
 
 VERSION = 1
+_FEW_STEPS = 10
 
 Part = dict[str, dict[str, Any]]
 """One rank's saved entries, by tensor name."""
@@ -78,6 +80,7 @@ class Memory:
         self._spares: dict[str, Tensor] = {}
         self._seen: set[str] = set()
         self._spoiled = False
+        self._gathered_at: list[int] = []
 
     def begin(self, names: Sequence[str]) -> None:
         """These tensors are about to be reduced."""
@@ -161,6 +164,15 @@ class Memory:
 
     def hold_all(self, saved: Sequence[dict[str, Any]]) -> None:
         """Until the next step, `save` gives what all ranks' `save` gave."""
+        steps = self._gathered_at
+        if saved and len(steps) < 3 and self.steps not in steps:
+            steps.append(self.steps)
+            if len(steps) == 3 and steps[2] - steps[1] < _FEW_STEPS and self._holding.ranks == (0,):
+                notice(
+                    "A commit or an exact checkpoint gathers every rank's error feedback, which "
+                    "is more bytes than a step without compression. Make one less often, such as "
+                    "every 100 steps."
+                )
         self._parts = {rank: part for each in saved for rank, part in each["ranks"].items()}
 
     def load(self, saved: dict[str, Any] | None) -> None:

@@ -9,7 +9,7 @@ import queue
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hvdp._version import __version__
 from hvdp.control import network, wire
@@ -72,6 +72,7 @@ class _Group:
     timer: threading.Timer | None = None
     first_death: Event | None = None
     left: dict[int, str] = field(default_factory=dict)  # the hosts of those that said goodbye
+    errors: dict[int, str] = field(default_factory=dict)  # what some of those had just raised
 
     def put(self, key: str, value: bytes) -> None:
         self.values[key] = value
@@ -330,6 +331,11 @@ class Coordinator:
     def _goodbye(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
         group, rank = peer.group, peer.rank
         if rank >= 0:
+            if (during := message.get("during")) and not during["after_peer"]:
+                group.errors[rank] = during["text"]
+            elif during and group.left and not group.failure:
+                # The script may yet recover, so this explains a failure but causes none.
+                self._report(replace(_left_early(peer, during), kind="explained"))
             del group.members[rank]
             peer.rank, group.left[rank] = -1, peer.host
             self._report(Event("left", rank, f"rank {rank} on {peer.host} left the job."))
@@ -344,6 +350,8 @@ def _left_early(victim: _Peer, message: wire.Message) -> Event:
     group = victim.group
     named = {int(number) for number in re.findall(r"\b[Rr]ank (\d+) ", message["text"])}
     rank = min(group.left, key=lambda rank: group.ranks.index(rank) not in named)
+    if rank in group.errors:
+        return Event("left-early", rank, f"rank {rank} on {group.left[rank]} {group.errors[rank]}")
     what = re.search(r"('[^'\n]*') cannot finish", message["text"])
     text = (
         f"rank {rank} on {group.left[rank]} exited early, or called shutdown(), while rank "

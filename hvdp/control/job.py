@@ -112,7 +112,8 @@ class Job:
         """Says goodbye. Harmless when repeated or in a forked child. Never finalises MPI."""
         if self._link and self._pid == os.getpid() and self in _open_jobs:
             _open_jobs.remove(self)
-            self._tell("goodbye")
+            error = _error_in_flight()
+            self._tell("goodbye", **({"during": _describe(error)} if error else {}))
             self._link.close()
 
     def _tell(self, op: str, **fields: Any) -> None:
@@ -262,8 +263,19 @@ def _install_exit_hooks(by_mpi: bool) -> None:
     atexit.register(_close_jobs)
 
 
+def _error_in_flight() -> BaseException | None:
+    """Under `finally: shutdown()`, or another library's excepthook, ours comes late or never."""
+    is_exiting = not threading.main_thread().is_alive()
+    error = getattr(sys, "last_value", None) if is_exiting else sys.exc_info()[1]
+    return error if isinstance(error, Exception) else None
+
+
 def report_exception(error: BaseException) -> None:
     """Tells the other ranks that this one is ending because of `error`."""
+    _report_end(**_describe(error))
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
     text = "".join(traceback.format_exception_only(error)).strip()
     if len(text) > 2000:  # frameworks put the original error last
         text = f"{text[:1000]} ... {text[-1000:]}"
@@ -271,7 +283,8 @@ def report_exception(error: BaseException) -> None:
     where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
     # TensorFlow and JAX pass on a callback's exception as text inside one of their own.
     after_peer = f"{PeerError.__name__}: " in "".join(traceback.format_exception(error))
-    _report_end(f"raised {text}", where, after_peer or isinstance(error, PeerError))
+    after_peer |= isinstance(error, PeerError)
+    return {"text": f"raised {text}", "where": where, "after_peer": after_peer}
 
 
 def _report_exit(status: object) -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from hvdp.control import network, wire
 from hvdp.control.limits import Limits
 from hvdp.control.lookout import Lookout
-from hvdp.control.stalls import REMEDY, Standstill, name_ranks
+from hvdp.control.stalls import Standstill, name_ranks
 
 if TYPE_CHECKING:
     from hvdp.control.coordinator import _Peer as Peer
@@ -259,12 +259,13 @@ class Monitor:
             lines, threads = standstill.waiting_lines(), standstill.other_threads()
             if not threads:
                 head = "deadlock: every rank waits, and none of the collectives can match."
-                self._conclude("stuck", [rank.peer for rank in ranks], _lines(head, lines, REMEDY))
+                text = _lines(head, lines, standstill.remedy())
+                self._conclude("stuck", [rank.peer for rank in ranks], text)
                 return
             if not job.warned_of_threads:
                 job.warned_of_threads = True
                 head = "Possible deadlock: every rank waits, and none of the collectives can match."
-                self._warn(job, _lines(head, lines + threads, REMEDY))
+                self._warn(job, _lines(head, lines + threads, standstill.remedy()))
         self._report_stalls(job, standstill)
 
     def _report_stalls(self, job: _Job, standstill: Standstill) -> None:

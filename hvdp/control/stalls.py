@@ -17,6 +17,10 @@ REMEDY = (
     "Every rank must call the same collectives under the same names. If ranks have different "
     "numbers of batches, call hvd.join() on each after its last one."
 )
+NEWCOMER_REMEDY = (
+    "A rank that joins an elastic job runs the script's top alone, so no collective may come "
+    "before the function under @hvd.elastic.run. That function already broadcasts the state."
+)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -76,6 +80,9 @@ class Standstill:
             and all(picture["blocked"] for picture in self.pictures.values())
             and all(stall.missing for stall in self.stalls.values())
         )
+
+    def remedy(self) -> str:
+        return NEWCOMER_REMEDY if (0, "elastic.begin") in self.stalls else REMEDY
 
     def other_threads(self) -> list[str]:
         return [

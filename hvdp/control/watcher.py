@@ -18,7 +18,7 @@ from hvdp.control.environment import interface_names, python_command
 from hvdp.control.memory import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
 
-_CAUSES = ("raised", "died", "left-early", "stuck", "cut", "stranded")
+_CAUSES = ("raised", "died", "left-early", "stuck", "cut", "stranded", "explained")
 _ENDS = ("raised", "raised-after-peer", "died", "left", "cut")
 _LAST_WORDS_SECONDS = 0.5
 

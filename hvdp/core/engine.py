@@ -57,6 +57,8 @@ class Engine:
         self.uneven_joins = 0
         self.broadcast_to_come = False
         """Set by a callback that will make the ranks' weights equal after some batches."""
+        self.in_elastic_run = False
+        """Whether the script's top, which every rank of an elastic job has run, is over."""
         self.exchanges: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         """The gradient exchanges in use, by name."""
         self.exchange_names: set[tuple[int | None, str]] = set()

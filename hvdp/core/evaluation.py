@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,25 @@ class _Subset(Sequence[Any]):
         return self._data[self._indices[at]]
 
 
+class _Stream:
+    """Every N-th sample, on each pass."""
+
+    def __init__(self, data: Any, rank: int, size: int) -> None:
+        self._data, self._rank, self._size = data, rank, size
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._data, self._rank, None, self._size)
+
+    def __reduce__(self) -> Any:
+        return _stream, (self._data, self._rank, self._size)
+
+
+def _stream(data: Any, rank: int, size: int) -> Any:
+    """A DataLoader takes only streams of PyTorch's own class."""
+    torchs = [kind for kind in type(data).__mro__ if kind.__name__ == "IterableDataset"][-1:]
+    return type("Shard", (_Stream, *torchs), {})(data, rank, size)
+
+
 def _shard(data: Any, rank: int, size: int) -> Any:
     if isinstance(data, numbers.Integral) and int(data) >= 0:
         return range(rank, int(data), size)
@@ -47,7 +66,9 @@ def _shard(data: Any, rank: int, size: int) -> Any:
         if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams:
             return _Subset(data, range(rank, len(data), size))
         if isinstance(data, Iterable) and not isinstance(data, set | frozenset):
-            return itertools.islice(data, rank, None, size)
+            if isinstance(data, Iterator):
+                return itertools.islice(data, rank, None, size)
+            return _stream(data, rank, size)
     raise ValueError(
         "shard takes a count, an array, a list, a data set or a stream with the same order on all "
         f"ranks, not this {type(data).__name__}."

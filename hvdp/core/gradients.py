@@ -258,6 +258,7 @@ class GradientExchange:
         """The slots whose gradients have been seen, in the order in which they appear."""
         self._label = label
         self.name = ""
+        self._renamable = False
         self._order: Sequence[int] = ()
         self._groups: Groups = None
         self.bucket_bytes = 0
@@ -320,9 +321,12 @@ class GradientExchange:
 
     def _claim_name(self, engine: Engine) -> None:
         set_id = self.process_set.process_set_id
-        copy = 1
+        if not self.name or self._renamable:
+            # A new rank knows nothing of what the others used before it came, so all count anew.
+            self.name, self._renamable = "", engine.in_elastic_run
+        stem, copy = f"gradients.{self._label}" + "~" * self._renamable, 1
         while not self.name or (set_id, self.name) in engine.exchange_names:
-            self.name = f"gradients.{self._label}" + (f"#{copy}" if copy > 1 else "")
+            self.name = stem + (f"#{copy}" if copy > 1 else "")
             copy += 1
         engine.exchange_names.add((set_id, self.name))
         if set_id == 0:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdp.control import member
 from hvdp.core import calls, ops, runtime
 from hvdp.core.agreement import fingerprint, match
 from hvdp.core.arguments import require_positive
@@ -91,9 +93,12 @@ class Distribution:
         self.passes = require_positive("backward_passes_per_step", self.passes)
         self.description = self.exchange().reducer.description  # which checks the rest
 
-    def exchange(self) -> GradientExchange:
-        reducer = self.make_reducer()
-        return GradientExchange(self.label, self.process_set, self.op, self.predivide, reducer)
+    def exchange(self, slots: Sequence[Slot] = ()) -> GradientExchange:
+        label, reducer = self.label, self.make_reducer()
+        if slots and member.current():
+            # A new rank starts in mid-training, and traces pipelines that the others only run.
+            label += f".{zlib.crc32(repr([(s.name, s.shape) for s in slots]).encode()):08x}"
+        return GradientExchange(label, self.process_set, self.op, self.predivide, reducer)
 
     def pipeline(self, slots: Sequence[Slot], tags: Sequence[Tag], use: int = 0) -> Pipeline:
         """Uses that may run at the same time need different numbers as `use`."""
@@ -114,8 +119,8 @@ class Pipeline:
         self, how: Distribution, slots: Sequence[Slot], tags: Sequence[Tag], local: frozenset[int]
     ) -> None:
         self.how, self.slots, self.tags = how, slots, tags
-        self.exchange = exchange = how.exchange()
         shared = [at for at in range(len(slots)) if at not in local]
+        self.exchange = exchange = how.exchange([slots[at] for at in shared])
         exchange.set_slots([slots[at] for at in shared], groups=self._groups(shared))
         exchange.bind()
         # Traced functions rely on these buckets, whatever a later engine would choose.

@@ -74,6 +74,7 @@ class _Attempts:
 
     def _begin(self) -> None:
         state, skip_sync, self._skip_sync = self._state, self._skip_sync, False
+        runtime.engine().in_elastic_run = self._member is not None
         if not self._first and not self._unsaved:
             state.restore()
         everyone = runtime.engine().gather(

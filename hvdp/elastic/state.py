@@ -219,7 +219,7 @@ class ObjectState(State):
         for name, value in values.items():
             try:
                 copies[name] = self._copy(value)
-            except (TypeError, copy.Error) as error:
+            except (TypeError, RuntimeError, copy.Error) as error:
                 raise ValueError(
                     f"state.{name} cannot be committed, since it cannot be copied ({error}). "
                     "Keep it outside the state."

@@ -11,6 +11,7 @@ from hvdp.core.arguments import require_positive
 from hvdp.elastic import ObjectState, State
 from hvdp.keras.callbacks import Logs, _Callback
 from hvdp.keras.flavour import keras
+from hvdp.keras.hooks import distribution_of, innermost
 from hvdp.keras.state import handlers_for
 
 __all__ = [
@@ -126,21 +127,31 @@ class CommitStateCallback(_Callback):
         super().__init__()
         self.state = state
         self.batches_per_commit = require_positive("batches_per_commit", batches_per_commit)
-        self._batches = 0
+        self._batches, self._is_due = 0, False
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._batches = 0
+        self._batches, self._is_due = 0, False
+
+    def _is_accumulating(self) -> bool:
+        """Gradients that are being added up are in no commit, so it waits for the update."""
+        optimizer = self.model.optimizer
+        how, inner = distribution_of(optimizer), innermost(optimizer)
+        window = getattr(inner, "gradient_accumulation_steps", None) or (how.passes if how else 1)
+        return self._batches % window != 0
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches += 1
+        self._is_due |= self._batches % self.batches_per_commit == 0
         # An epoch with no batch left could not be resumed, and its own commit follows at once.
-        if self._batches % self.batches_per_commit or batch + 1 == self.params.get("steps"):
+        if not self._is_due or batch + 1 == self.params.get("steps") or self._is_accumulating():
             return
+        self._is_due = False
         for counter in _counters(self.state).values():
             counter.on_batch_end(batch, logs)
         self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._is_due = False
         for counter in _counters(self.state).values():
             counter.on_epoch_end(epoch, logs)
         self.state.commit()

@@ -45,9 +45,8 @@ class Verdict:
             text += f"; {OUT_OF_MEMORY}"
         elif code > 0 and last_words:
             text += f"; its last words: {last_words}"
-        self._symptoms[rank] = Symptom(
-            KILLED if code < 0 or out_of_memory else OWN_FAULT, text, rank
-        )
+        own = AFTER_PEER if "PeerError: " in last_words else OWN_FAULT
+        self._symptoms[rank] = Symptom(KILLED if code < 0 or out_of_memory else own, text, rank)
 
     def cause(self) -> Symptom:
         return min(self._symptoms.values(), key=lambda symptom: symptom.weight)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -187,7 +188,14 @@ class ScaledWarmup(LRScheduler):
         require_between("warmup_steps", warmup_steps)
         self.warmup_steps = warmup_steps
         self.factor = rate_factor(batch_scale(scale), rule)
-        for group in optimizer.param_groups:
+        groups = optimizer.param_groups
+        if any("initial_lr" in group and "unscaled_lr" not in group for group in groups):
+            warnings.warn(
+                "This optimizer already has a scheduler, which will go on from the unscaled rate. "
+                "Create ScaledWarmup first.",
+                stacklevel=2,
+            )
+        for group in groups:
             # An optimizer that was loaded from a checkpoint has been scaled already.
             base = group.setdefault("unscaled_lr", float(group.get("initial_lr", group["lr"])))
             group["initial_lr"] = base * self.factor

@@ -98,7 +98,7 @@ class GradientSync:
             self.exchange.early_check.read = lambda index: first_values(params[index])
         GradientSync.transfers += 1
         self._addresses, self._in_pass = [-1], False
-        self.exchange.slots = ()
+        self.exchange.set_slots(())
         self._bind()
         self._follow_parameters()
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hvdp.compression import Compression
+from hvdp.compression.feedback import CodecReducer
 from hvdp.core.gradients import GradientExchange
 from hvdp.core.lane import Lane
 from hvdp.core.ops import Adasum
@@ -40,13 +42,13 @@ class AdasumUpdate(Update):
     def __init__(self, exchange: GradientExchange, optimizer: Optimizer, compression: Any) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError("LBFGS needs the same gradients on all ranks; use op=Average.")
-        if not hasattr(compression, "compress"):
+        if isinstance(exchange.reducer, CodecReducer):
             raise ValueError(
                 "op=Adasum combines whole changes to the weights, so it takes Compression.none, "
                 ".fp16, .bf16 or a compress/decompress pair. For others use op=Average."
             )
         super().__init__(exchange)
-        self._compression = compression
+        self._compression = compression or Compression.none
 
     def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
         groups = optimizer.param_groups if lane is not None else []

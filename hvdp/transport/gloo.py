@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import queue
 import threading
@@ -24,6 +25,10 @@ _NEVER = timedelta(days=20)
 _SLICE = timedelta(seconds=SLICE_SECONDS)
 _POLL_SECONDS = 0.02
 _AWAIT_CAUSE_SECONDS = 3.0
+
+# A thread that comes back from Gloo's destructor while Python is ending aborts the process.
+_dropping = threading.Lock()
+atexit.register(_dropping.acquire, timeout=10)
 
 
 class _TorchStore(dist.Store):
@@ -54,7 +59,8 @@ def _drop_when_done(held: list[Any]) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that exit does not destroy it either
     while not held[0].is_completed():
         time.sleep(_POLL_SECONDS)
-    held.clear()
+    with _dropping:
+        held.clear()
 
 
 def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:

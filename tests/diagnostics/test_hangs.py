@@ -59,6 +59,13 @@ def test_an_end_under_mpi_stops_the_job_and_is_named(kind, how, cause):
         assert re.match(rf"rank 1 on \S+ {cause}", run.verdict()[0])
 
 
+@either_launcher
+@pytest.mark.parametrize("how", ["hook", "finally"])
+def test_an_exception_is_the_cause_even_if_the_script_tidies_up(kind, how):
+    with running(launcher(kind, 2), "end", how) as run:
+        assert re.match(r"rank 1 on .*KeyError: 'no such sample'", run.verdict()[0])
+
+
 def test_a_deadlock_across_process_sets_is_found_beside_idle_threads():
     with running(launcher("horovodrun", 3), "crosswise") as run:
         lines = run.verdict()

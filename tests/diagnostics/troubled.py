@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -106,6 +107,14 @@ def end(how):
     _, last = start()
     if last and how == "raise":
         raise KeyError("no such sample")
+    if how == "hook":  # as libraries for prettier tracebacks do
+        sys.excepthook = traceback.print_exception
+    if last and how in ("hook", "finally"):
+        try:
+            raise KeyError("no such sample")
+        finally:
+            if how == "finally":
+                runtime.shutdown()
     if last and how == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if last:

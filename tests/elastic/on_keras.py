@@ -1,5 +1,7 @@
 """A worker for `model.fit`, on whichever Keras the environment chooses."""
 
+from functools import partial
+
 import horovod.keras as hvd
 import numpy as np
 
@@ -7,6 +9,7 @@ from hvdp.keras.flavour import keras
 from tests.elastic import faults
 
 EPOCHS, STEPS = 3, 4
+PASSES = faults.SETTINGS.get("passes", 1)
 # Every batch is the same, so the result depends only on how many steps were taken.
 INPUTS = np.tile(np.eye(3, dtype="float32")[:2], (STEPS, 1))
 TARGETS = np.tile(np.float32([[1], [-1]]), (STEPS, 1))
@@ -19,8 +22,8 @@ def build(value, wrap):
     return model
 
 
-def fit(model, epochs, callbacks=()):
-    model.fit(INPUTS, TARGETS, 2, epochs, verbose=0, callbacks=list(callbacks), shuffle=False)
+def fit(model, epochs, callbacks=(), batch=2):
+    model.fit(INPUTS, TARGETS, batch, epochs, verbose=0, callbacks=list(callbacks), shuffle=False)
     return np.concatenate([weight.ravel() for weight in model.get_weights()]).tolist()
 
 
@@ -47,12 +50,15 @@ def train(state):
 hvd.init()
 faults.note("started")
 watcher = keras.callbacks.LambdaCallback(on_batch_begin=begin_batch)
-state = hvd.elastic.KerasState(build(hvd.rank(), hvd.DistributedOptimizer), epoch=0, batch=0)
+wrap = partial(
+    hvd.DistributedOptimizer, backward_passes_per_step=PASSES, average_aggregated_gradients=True
+)
+state = hvd.elastic.KerasState(build(hvd.rank(), wrap), epoch=0, batch=0)
 weights = train(state)
 faults.note(
     "done",
     epoch=state.epoch,
     steps=int(np.array(state.optimizer.iterations)),
     weights=weights,
-    expected=fit(build(0, lambda optimizer: optimizer), EPOCHS),
+    expected=fit(build(0, lambda optimizer: optimizer), EPOCHS, batch=2 * PASSES),
 )

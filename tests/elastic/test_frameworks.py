@@ -38,6 +38,24 @@ def test_pytorch_shrinks_by_deaths_in_backward_and_by_discovery(tmp_path):
         np.testing.assert_allclose(result[name], expected, atol=1e-5)
 
 
+def test_pytorch_grows_after_changing_its_optimizer_and_keeps_what_its_codec_owes(tmp_path):
+    settings = {
+        "hosts": "localhost:2",
+        "pauses": [[3, 3]],
+        "faults": [[0, 5, "compute", "SIGKILL"]],
+    }
+    with Job(tmp_path, "-np", 2, worker="on_torch_in_phases", **settings) as job:
+        job.offer_when_paused(3, "localhost:3")
+        result = agreed(job.end())
+        resumed = {(event["step"], event["size"]) for event in job.events("resumed")}
+        assert resumed == {(0, 2), (3, 3), (5, 2)}
+        assert job.output.count("gathers every rank's error feedback") == 1
+    assert result["weight"] == -2 * 1.0 - 6 * 0.5
+    assert max(result["owed"]) > 1
+    applied_or_owed = np.subtract(result["owed"], result["coded"])
+    np.testing.assert_allclose(applied_or_owed, 8 * np.linspace(1, 2, 8), rtol=1e-5)
+
+
 def test_tensorflow_alone_on_one_host(tmp_path):
     faults = [[0, 3, "compute", "SIGKILL"]]
     flags = ["-np", 2, "--min-np", 1, "--gloo"]
@@ -69,6 +87,12 @@ def test_keras_on_tensorflow_resumes_in_the_middle_of_an_epoch(tmp_path, env):
     with Job(tmp_path, "-np", 2, "--min-np", 1, worker="on_keras", faults=faults, env=env) as job:
         check_keras(job)
         assert [event["step"] for event in job.events("resumed")] == [0, 0, 1]
+
+
+def test_keras_on_pytorch_commits_only_after_an_update(tmp_path):
+    settings = {"faults": [[0, 5, "compute", "SIGKILL"]], "env": {"KERAS_BACKEND": "torch"}}
+    with Job(tmp_path, "-np", 2, "--min-np", 1, worker="on_keras", passes=2, **settings) as job:
+        check_keras(job)
 
 
 def test_jax_rolls_back_donated_arrays_keys_and_error_feedback(tmp_path):

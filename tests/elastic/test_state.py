@@ -213,3 +213,20 @@ def test_horovods_names():
     }
     for path, wanted in names.items():
         assert set(wanted.split()) <= set(importlib.import_module(f"horovod.{path}").__all__)
+
+
+def test_a_parameter_group_that_was_added_after_the_commit_is_rolled_back():
+    def run():
+        import torch
+
+        import hvdp.torch as hvd
+
+        first, second = (torch.zeros(1, requires_grad=True) for _ in range(2))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first], 1.0))
+        state = hvd.elastic.TorchState(optimizer=optimizer)
+        for _ in range(2):
+            optimizer.add_param_group({"params": [second]})
+            state.restore()
+        return len(optimizer.param_groups)
+
+    assert on_ranks(2, run) == [1, 1]

@@ -36,6 +36,17 @@ def test_shards_are_disjoint_complete_and_even(kind, count, size):
     assert max(map(len, shards)) - min(map(len, shards)) <= 1
 
 
+def test_a_stream_is_sharded_on_every_pass_and_suits_a_data_loader():
+    from torch.utils.data import DataLoader, IterableDataset
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(7))
+
+    loader = DataLoader(_shard(Stream(), 1, 2), 2)
+    assert [[batch.tolist() for batch in loader] for _ in range(2)] == [[[1, 3], [5]]] * 2
+
+
 def test_columns_stay_aligned():
     x = np.arange(10).reshape(5, 2)
     np.testing.assert_equal(_shard((x, list("abcde")), 1, 2), ([[2, 3], [6, 7]], ["b", "d"]))

@@ -75,3 +75,12 @@ def test_the_optimizer_combines_each_ranks_change_to_the_weights(compression):
     tolerance = 1e-10 if compression is hvd.Compression.none else 1e-4
     expected = list(shared.state_dict().values())
     torch.testing.assert_close(replicas(loop, 3), expected, rtol=0, atol=tolerance)
+
+
+def test_a_codec_is_refused_when_wrapping():
+    def wrap():
+        optimizer = torch.optim.SGD(mlp().parameters())
+        with pytest.raises(ValueError, match="op=Adasum combines whole changes"):
+            hvd.DistributedOptimizer(optimizer, None, hvd.Compression.onebit(), op=hvd.Adasum)
+
+    on_ranks(3, wrap)

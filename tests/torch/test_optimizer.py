@@ -412,3 +412,24 @@ def test_autotune_changes_the_buckets_on_all_ranks_and_no_value(tmp_path):
 
     check(loop)
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + 4 + 1
+
+
+@pytest.mark.parametrize("change", ["group", "optimizer"])
+def test_parameters_may_be_added_after_an_uneven_join(change):
+    def run():
+        first, second = (torch.zeros(1, requires_grad=True) for _ in range(2))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first], 1.0))
+        for _ in range(2 + hvd.rank()):
+            first.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        hvd.join()
+        if change == "group":
+            optimizer.add_param_group({"params": [second]})
+        else:
+            optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first, second], 1.0))
+        (hvd.rank() * (first + second)).backward()
+        optimizer.step()
+        return second.item()
+
+    assert on_ranks(2, run) == [-0.5, -0.5]

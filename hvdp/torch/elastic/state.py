@@ -70,6 +70,7 @@ class OptimizerStateHandler(_StateDictHandler):
             self.value.consolidate_state_dict(to=None)
 
     def write(self, content: Any) -> None:
+        del self.value.param_groups[len(content["param_groups"]) :]  # added since the commit
         self._load(copy.deepcopy(content))
 
     def _load(self, content: Any) -> None:

@@ -121,10 +121,10 @@ class GradBucket(Bucket):
         if not packing.fits(small):
             pairs = zip(packing.small, small, strict=True)
             small = [self._stage(at).copy_(grad.detach()) for at, grad in pairs]
-        homes = packing.pack(small)
+        starts = packing.pack(small)
         arrays = packing.arrays + self.load(packing.large)[0]
         transport.allreduce(arrays, arrays, how)
-        packing.unpack(homes)
+        packing.unpack(starts)
         return ()
 
     def results(self, positions: Sequence[int], outs: Sequence[Array]) -> list[Any]:

@@ -34,20 +34,17 @@ class Packing(NamedTuple):
             and list(map(attrgetter("nbytes"), tensors)) == self.sizes
         )
 
-    def pack(self, tensors: Sequence[Tensor]) -> list[memoryview]:
+    def pack(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns what `unpack` needs. The caller keeps `tensors` alive."""
-        homes = []
-        for address, size, place in zip(
-            map(Tensor.data_ptr, tensors), self.sizes, self.places, strict=True
-        ):
-            start = address - FIRST_ADDRESS
-            place[:] = home = MEMORY[start : start + size]
-            homes.append(home)
-        return homes
+        # Numbers rather than views, of which so many would set off the garbage collector.
+        starts = [address - FIRST_ADDRESS for address in map(Tensor.data_ptr, tensors)]
+        for start, size, place in zip(starts, self.sizes, self.places, strict=True):
+            place[:] = MEMORY[start : start + size]
+        return starts
 
-    def unpack(self, homes: Sequence[memoryview]) -> None:
-        for home, place in zip(homes, self.places, strict=True):
-            home[:] = place
+    def unpack(self, starts: Sequence[int]) -> None:
+        for start, size, place in zip(starts, self.sizes, self.places, strict=True):
+            MEMORY[start : start + size] = place
 
 
 class Packer:

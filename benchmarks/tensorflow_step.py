@@ -44,7 +44,7 @@ def build(tf: Any, optimizer_name: str, wrap_tape: Callable[[Any], Any]) -> Call
 def main() -> None:
     parser = timing.parser(__doc__)
     parser.add_argument("--optimizers", nargs="+", default=["adam", "sgd"])
-    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--turns", type=int, default=80)
     args = parser.parse_args()
     timing.become_ranks("benchmarks.tensorflow_step")
     import tensorflow as tf

@@ -49,7 +49,7 @@ def measure(rate: str, ddp_sizes: list[int], turns: int) -> list[dict[str, objec
         times.median("alone"),
         link["bandwidth_bytes_per_second"],
         link["latency_seconds"],
-        bucket_sizes=[runtime.engine().settings.bucket_bytes],
+        bucket_sizes=[runtime.engine().bucket_bytes],
     )
     rows = []
     for name in COMPRESSION:

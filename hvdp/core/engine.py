@@ -83,6 +83,11 @@ class Engine:
             raise
         log("INFO", f"Rank {job.rank} of {job.size} uses: {self.lanes[0].transport.name}.")
 
+    @property
+    def bucket_bytes(self) -> int:
+        is_local = self.lanes[0].transport.processor_bound
+        return (is_local and self.settings.local_bucket_bytes) or self.settings.bucket_bytes
+
     def wait(self, request: Request) -> Any:
         """The result of `request`, or its error."""
         if not request.done:

@@ -310,7 +310,7 @@ class GradientExchange:
         if self._joins != engine.uneven_joins:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
             self._joins, self.steps, self.learned = engine.uneven_joins, 0, {}
-            self.bucket_bytes = engine.settings.bucket_bytes * self.reducer.bucket_factor
+            self.bucket_bytes = engine.bucket_bytes * self.reducer.bucket_factor
             self.reducer.discard()
             self._plan()
         set_id = self.process_set.process_set_id

@@ -37,6 +37,9 @@ class Autotune:
 class Settings:
     bucket_bytes: int = 4 << 20
     """How much is fused into one reduction; 0 turns fusion off."""
+    local_bucket_bytes: int = 0
+    """Unless 0, the size of gradient buckets if all ranks share memory, where a bucket's fixed
+    cost counts for more than its early start."""
     cache_capacity: int = 1024
     dynamic_process_sets: bool = False
     timeline: str = ""
@@ -45,8 +48,11 @@ class Settings:
 
     @classmethod
     def from_environment(cls) -> Settings:
+        # An elastic job may spread to other hosts, and traced functions keep their buckets.
+        is_fixed = os.environ.get("HOROVOD_FUSION_THRESHOLD") or switch("HOROVOD_ELASTIC")
         return cls(
             bucket_bytes=int(number("HOROVOD_FUSION_THRESHOLD", cls.bucket_bytes)),
+            local_bucket_bytes=0 if is_fixed else 25 << 20,
             cache_capacity=int(number("HOROVOD_CACHE_CAPACITY", cls.cache_capacity)),
             dynamic_process_sets=switch("HOROVOD_DYNAMIC_PROCESS_SETS"),
             timeline=os.environ.get("HOROVOD_TIMELINE", ""),
@@ -58,6 +64,7 @@ class Settings:
         """The settings that must be equal on all ranks, by the variable that sets them."""
         return {
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
+            "Whether HOROVOD_FUSION_THRESHOLD is set": not self.local_bucket_bytes,
             "HOROVOD_CACHE_CAPACITY": self.cache_capacity,
             "Whether HOROVOD_TIMELINE is set": bool(self.timeline),
         }

@@ -113,18 +113,22 @@ class GradBucket(Bucket):
     ) -> Sequence[Array]:
         if not uniform or type(self._exchange.reducer) is not Reducer:
             return super().reduce(transport, positions, how, uniform)
-        packing = self._packer.packing(self.number, self.slots, positions)
+        plan = self._packer.plan(self.number, self.slots, positions)
         as_they_are = self._all_dense and not self._guarded
-        small = list(
-            map(self.gradients.__getitem__ if as_they_are else self._usable, packing.small)
-        )
-        if not packing.fits(small):
-            pairs = zip(packing.small, small, strict=True)
-            small = [self._stage(at).copy_(grad.detach()) for at, grad in pairs]
-        starts = packing.pack(small)
-        arrays = packing.arrays + self.load(packing.large)[0]
-        transport.allreduce(arrays, arrays, how)
-        packing.unpack(starts)
+        usable = self.gradients.__getitem__ if as_they_are else self._usable
+        arrays = self.load(plan.large)[0]
+        for packing in plan.packings:
+            small = list(map(usable, packing.small))
+            if not packing.fits(small):
+                pairs = zip(packing.small, small, strict=True)
+                small = [self._stage(at).copy_(grad.detach()) for at, grad in pairs]
+            starts = packing.pack(small)
+            arrays.append(packing.array)  # large ones share the first call, to save a trip
+            transport.allreduce(arrays, arrays, how)
+            packing.unpack(starts)
+            arrays = []
+        if arrays:
+            transport.allreduce(arrays, arrays, how)
         return ()
 
     def results(self, positions: Sequence[int], outs: Sequence[Array]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -22,9 +23,8 @@ class Packing(NamedTuple):
     """The positions that are packed."""
     sizes: list[int]
     places: list[memoryview]
-    arrays: list[Array]
-    """The memory of `places`, as one array for each dtype."""
-    large: list[int]
+    array: Array
+    """The memory of `places`."""
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         """Whether `tensors` may be read and written by address."""
@@ -47,33 +47,44 @@ class Packing(NamedTuple):
             MEMORY[start : start + size] = place
 
 
+class Plan(NamedTuple):
+    packings: list[Packing]
+    """They take turns in the buffer."""
+    large: list[int]
+
+
 class Packer:
     """One buffer serves all buckets of an optimizer, since they are reduced one at a time."""
 
     def __init__(self) -> None:
         self._buffer = aligned_empty((_BUFFER_BYTES,), np.dtype(np.uint8))
-        self._known: dict[int, tuple[Sequence[Slot], Sequence[int], Packing]] = {}
+        self._known: dict[int, tuple[Sequence[Slot], Sequence[int], Plan]] = {}
 
-    def packing(self, number: int, slots: Sequence[Slot], positions: Sequence[int]) -> Packing:
+    def plan(self, number: int, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
         known = self._known.get(number)
         if known is None or known[0] is not slots or known[1] != positions:
             known = self._known[number] = (slots, positions, self._lay_out(slots, positions))
         return known[2]
 
-    def _lay_out(self, slots: Sequence[Slot], positions: Sequence[int]) -> Packing:
-        packing = Packing([], [], [], [], [])
-        end = 0
-        for dtype in dict.fromkeys(slots[at].dtype for at in positions):
-            start = end = -(-end // 64) * 64
-            for at in (at for at in positions if slots[at].dtype == dtype):
-                size = slots[at].nbytes
-                plain = slots[at].axes is None and "complex" not in dtype  # may be lazily conjugate
-                if plain and 0 < size < _SMALL_BYTES and end + size <= _BUFFER_BYTES:
-                    packing.small.append(at)
-                    packing.sizes.append(size)
-                    packing.places.append(self._buffer[end : end + size].data)
-                    end += size
-                else:
-                    packing.large.append(at)
-            packing.arrays.append(self._buffer[start:end].view(dtype))
-        return packing
+    def _lay_out(self, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
+        large, runs = [], []
+        latest: dict[str, list[int]] = {}
+        filled: dict[str, int] = {}
+        for at in positions:
+            dtype, size = slots[at].dtype, slots[at].nbytes
+            plain = slots[at].axes is None and "complex" not in dtype  # may be lazily conjugate
+            if not (plain and 0 < size < _SMALL_BYTES):
+                large.append(at)
+                continue
+            if dtype not in latest or filled[dtype] + size > _BUFFER_BYTES:
+                latest[dtype], filled[dtype] = [], 0
+                runs.append(latest[dtype])
+            latest[dtype].append(at)
+            filled[dtype] += size
+        return Plan([self._packing(slots, run) for run in runs], large)
+
+    def _packing(self, slots: Sequence[Slot], run: list[int]) -> Packing:
+        sizes = [slots[at].nbytes for at in run]
+        ends = list(accumulate(sizes, initial=0))
+        places = [self._buffer[start:end].data for start, end in pairwise(ends)]
+        return Packing(run, sizes, places, self._buffer[: ends[-1]].view(slots[run[0]].dtype))

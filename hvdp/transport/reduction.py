@@ -103,7 +103,7 @@ def scale(array: Array, factor: float, divisor: int = 1) -> None:
 
 
 def fold(parts: Sequence[Array], out: Array, how: Reduction) -> None:
-    """Reduce `parts` into `out`, which overlaps none of them, always in the order given."""
+    """Reduce `parts` into `out`, always in the order given. Only the first two may be `out`."""
     combine = _COMBINE[how.combine]
     if out.dtype in _FULL_FLOATS and how.prescale == 1.0 and len(parts) > 1:
         combine(parts[0], parts[1], out)

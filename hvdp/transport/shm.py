@@ -180,8 +180,10 @@ class SharedMemoryTransport(Transport):
             pieces = self._scatter([part[start:end] for part in parts])
             mine = targets[rank][start:end]
             total = self._boxes[self._turn][rank][: mine.nbytes].view(dtype)
-            fold([piece[: len(mine)] for piece in pieces], total, how)
-            mine[...] = total
+            # Adding in place is quicker, and keeps the order only for the first two terms.
+            first, second = (mine, total) if rank < 2 else (total, mine)
+            fold([piece[: len(mine)] for piece in pieces], first, how)
+            second[...] = first
             boxes = self._boxes[self._meet()]
             for peer in self._peers:
                 target = targets[peer][start:end]

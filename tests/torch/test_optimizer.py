@@ -156,7 +156,7 @@ def test_each_step_reduces_each_gradient_once_in_one_round(op, passes):
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "mpi"])
 def test_a_bucket_finishes_while_an_earlier_layers_backward_waits(flags):
     def run():
-        _, model, _ = wrapped(nn.Sequential(nn.Linear(4, 1100), nn.Linear(1100, 1100, bias=False)))
+        _, model, _ = wrapped(nn.Sequential(nn.Linear(4, 2600), nn.Linear(2600, 2600, bias=False)))
         seen = []
 
         def wait_for_the_average(_):
@@ -433,3 +433,18 @@ def test_parameters_may_be_added_after_an_uneven_join(change):
         return second.item()
 
     assert on_ranks(2, run) == [-0.5, -0.5]
+
+
+def test_more_small_gradients_than_the_packing_buffer_holds():
+    def run():
+        kinds = [torch.float32, torch.float64] * 100
+        params = [torch.zeros(7000, dtype=kind, requires_grad=True) for kind in kinds]
+        params.append(torch.zeros(50_000, requires_grad=True))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
+        for _ in range(2):
+            optimizer.zero_grad()
+            sum(param.sum() * (at + hvd.rank()) for at, param in enumerate(params)).backward()
+            assert all((param.grad == at + 1).all() for at, param in enumerate(params))
+            optimizer.step()
+
+    on_ranks(3, run)

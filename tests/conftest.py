@@ -6,6 +6,31 @@ import pytest
 
 pytest.register_assert_rewrite("tests.core.table", "tests.torch.catalogue")
 
+# Importing a framework on every rank is most of the suite's time. Files that use the same pools of
+# ranks therefore run one after another in one worker.
+_SHARING_POOLS = {
+    "adapters": (
+        "adapters/",
+        "compression/test_adapters",
+        "jax/",
+        "keras/",
+        "large_batch/test_evaluation",
+        "large_batch/test_keras",
+        "tensorflow/test_collectives",
+        "tensorflow/test_tapes",
+    ),
+    "gpu": ("diagnostics/test_check", "gpu/"),
+    "torch": ("compression/", "elastic/test_state", "large_batch/", "torch/"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        file = item.path.relative_to(Path(__file__).parent).as_posix()
+        groups = (name for name, starts in _SHARING_POOLS.items() if file.startswith(starts))
+        item.add_marker(pytest.mark.xdist_group(next(groups, file)))
+
 
 @pytest.fixture(scope="session")
 def mpich_python():

@@ -6,6 +6,7 @@ importing a framework takes seconds. Each call has an `init()` and a `shutdown()
 
 import atexit
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,8 @@ from hvdp.core.engine import Engine
 from hvdp.errors import PeerError
 
 ROOT = Path(__file__).resolve().parent.parent
-_KEPT_POOLS = 5
+_KEPT_POOLS = 6
+_END_OF_CALL = "(end of call)"
 _pools = {}
 
 
@@ -76,10 +78,17 @@ class Pool:
                 if wait([listener._listener._socket], 0.2):
                     self.links.append(listener.accept())
 
-    def output(self):
-        data = self._log.read_bytes()[self._read :]
+    def output(self, calls=0):
+        """What is new, once the launcher has passed on both streams of so many finished calls."""
+        deadline = time.monotonic() + 5
+        while True:
+            data = self._log.read_bytes()[self._read :]
+            if data.count(_END_OF_CALL.encode()) >= 2 * calls or time.monotonic() > deadline:
+                break
+            time.sleep(0.002)
         self._read += len(data)
-        return data.decode(errors="replace")
+        text = data.decode(errors="replace")
+        return re.sub(rf"(\[\d+\]<std\w+>:)?{re.escape(_END_OF_CALL)}\r?\n", "", text)
 
     def run(self, call, timeout):
         for link in self.links:
@@ -97,7 +106,7 @@ class Pool:
                 if failure:
                     failures.append(f"--- rank {rank} ---\n{failure}")
                     deadline = min(deadline, time.monotonic() + 5)
-        print(self.output(), end="")
+        print(self.output(len(results)), end="")
         if waiting:
             failures.append(f"{len(waiting)} rank(s) did not finish in time.")
         if failures:
@@ -159,6 +168,8 @@ def _serve(address):
             failure = traceback.format_exc()
         runtime.shutdown()
         faulthandler.cancel_dump_traceback_later()
+        for stream in (sys.stdout, sys.stderr):
+            print(_END_OF_CALL, file=stream, flush=True)
         link.send_bytes(cloudpickle.dumps((rank, failure, result)))
 
 

@@ -95,9 +95,9 @@ def test_a_shutdown_time_is_ignored_only_below_a_given_warning_time(
 
 
 def test_the_call_site_is_the_users_line_even_inside_other_libraries():
-    stack = [Place("/work/train.py", 7, "main"), Place("/v/site-packages/fit/loop.py", 3, "run")]
+    stack = [Place("/jobs/train.py", 7, "main"), Place("/v/site-packages/fit/loop.py", 3, "run")]
     stack.append(Place("/v/site-packages/torch/optim.py", 9, "step"))
-    assert call_site(stack) == "/work/train.py:7"
+    assert call_site(stack) == "/jobs/train.py:7"
     assert call_site([Place("/v/bin/fit", 8, "<module>"), *stack[1:]]).endswith("fit/loop.py:3")
 
 

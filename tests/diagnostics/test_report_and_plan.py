@@ -22,7 +22,7 @@ from hvdp.core.buckets import Slot
 from hvdp.core.gradients import Bucket, GradientExchange
 hvd.init()
 exchange = GradientExchange({HOSTILE!r})
-exchange.set_slots([Slot("float32", (750_000,), str(n)) for n in range(2)])
+exchange.set_slots([Slot("float32", (750_000,), str(n)) for n in range(2)], groups=2)
 for step in range(5):
     lane, buckets = exchange.bind(), []
     for number in range(2):

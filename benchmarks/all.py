@@ -25,7 +25,7 @@ RUNS = {
     "tensorflow": ["tensorflow_step"],
     "resources": ["resources"],
     "growth": ["growth"],
-    "1gbit": ["two_hosts", "--rate", "1gbit", "--turns", "12"],
+    "1gbit": ["two_hosts", "--rate", "1gbit", "--turns", "25"],
     "100mbit": ["two_hosts", "--rate", "100mbit", "--ddp", "--turns", "3"],
     "5gbit": ["two_hosts", "--rate", "5gbit", "--ddp", "--turns", "12"],
 }

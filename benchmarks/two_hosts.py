@@ -49,6 +49,7 @@ def measure(rate: str, ddp_sizes: list[int], turns: int) -> list[dict[str, objec
         times.median("alone"),
         link["bandwidth_bytes_per_second"],
         link["latency_seconds"],
+        link["processor_seconds_per_byte"],
         bucket_sizes=[runtime.engine().bucket_bytes],
     )
     rows = []

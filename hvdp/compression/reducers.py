@@ -46,6 +46,7 @@ class CastReducer(Reducer):
     """Sends float32 and float64 in a 16-bit type. Sums are taken in float32."""
 
     lossless = False
+    reentrant = True
 
     def __init__(self, dtype: str) -> None:
         self.description = dtype

@@ -155,7 +155,9 @@ class Engine:
         if self.job.rank not in ranks:
             return
         key = self._lane_keys[set_id] = f"set/{self._opened}"
-        lane = self.lanes[set_id] = Lane(self, set_id, ranks, connect(self.job, ranks, key))
+        lane = self.lanes[set_id] = Lane(
+            self, set_id, ranks, lambda name: connect(self.job, ranks, f"{key}/{name}")
+        )
         if self._failure is not None:
             lane.fail(self._failure)
         for rank in list(self._left):

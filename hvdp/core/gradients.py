@@ -79,7 +79,11 @@ class Bucket(Request):
             shapes,
             extra,
             exchange.reducer.note(),
+            number < len(exchange.buckets) - 1 and not exchange.on_gpu[number],
         )
+
+    def is_followed(self, notes: Sequence[Any]) -> bool:
+        return self._exchange.reducer.reentrant and any(note and note[5] for note in notes)
 
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         """The flat sources and outs for `positions`. An adapter may reduce in place instead."""
@@ -150,7 +154,7 @@ class Bucket(Request):
 
     def _compare_weights(self, notes: Sequence[Any]) -> None:
         pairs = zip(self.lane.ranks, notes, strict=True)
-        if samples := {rank: note[5] for rank, note in pairs if note and len(note) > 5}:
+        if samples := {rank: note[6] for rank, note in pairs if note and len(note) > 6}:
             self._exchange.early_check.judge(self.lane, samples, self._exchange.slots)
 
     def _check_steps(self, notes: Sequence[Any]) -> list[Any]:

@@ -8,17 +8,19 @@ with nothing pending stays out of the rounds, since nothing can be ready without
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from time import monotonic, process_time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hvdp.core.channels import Channels
 from hvdp.core.negotiation import JOIN, Negotiator, Verdict
 from hvdp.core.request import KINDS, Key, Request, label
 from hvdp.core.tracer import clock
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, Transport
+from hvdp.transport.scheduling import take_short_turns
 
 if TYPE_CHECKING:
     from hvdp.core.engine import Engine
@@ -31,8 +33,10 @@ _LONGEST_HOLD_SECONDS = 2.0
 
 class Lane:
     def __init__(
-        self, engine: Engine, set_id: int, ranks: Sequence[int], transport: Transport
+        self, engine: Engine, set_id: int, ranks: Sequence[int], connect: Callable[[str], Transport]
     ) -> None:
+        """`connect(name)` is a collective over `ranks` that opens one more transport."""
+        transport = connect("main")
         self.engine = engine
         self.set_id = set_id
         self.ranks = list(ranks)
@@ -45,6 +49,7 @@ class Lane:
         self.executing = False
         self.failure: str | None = None
         self.negotiator = Negotiator(self.ranks, self.rank, engine.settings.cache_capacity)
+        self._channels = Channels(self, connect, self._notify)
         self._unsent: list[Request] = []
         self._withdrawals: list[Key] = []
         self._unnamed: dict[str, int] = {}
@@ -131,6 +136,10 @@ class Lane:
         finally:
             self._sleepers -= 1
 
+    def _notify(self) -> None:
+        with self._lock:
+            self._changed.notify_all()
+
     def _has_work(self) -> bool:
         return self.failure is None and (bool(self.pending) or self.engine.blockage.is_long())
 
@@ -144,6 +153,8 @@ class Lane:
         self._wake.notify()
 
     def _serve(self) -> None:
+        if self.transport.wants_channels:
+            take_short_turns()
         while True:
             with self._lock:
                 while self._driver is not None or not self._has_work() or self._hold_back():
@@ -172,7 +183,8 @@ class Lane:
         self.transport.urgent = until is not None
         try:
             while self._has_work() if until is None else not until.done:
-                self._round()
+                while self._round():
+                    pass
         except PeerError as error:
             self.fail(str(error))
         except BaseException as error:
@@ -181,6 +193,8 @@ class Lane:
             if until is not None:
                 raise
         finally:
+            if self._channels.transfers:
+                self._channels.close()  # the lane has failed, but they may still be writing
             with self._lock:
                 self._driver = None
                 if self.failure is not None:
@@ -190,7 +204,8 @@ class Lane:
                 if self._sleepers:
                     self._changed.notify_all()
 
-    def _round(self) -> None:
+    def _round(self) -> bool:
+        """Returns whether transfers are under way. Then all ranks go on to another round."""
         blockage = self.engine.blockage
         with self._lock:
             if self._quiet_since is not None and not (self._unsent or self._withdrawals):
@@ -212,16 +227,46 @@ class Lane:
         for key in withdrawn:
             self.pending[key].withdrawn = True
             self._complete(self.pending[key])
-        if news:
+        unfinished = False
+        if news or self.executing:
             self._quiet_since = None
             self.executing = True
+            transfers = self._channels.transfers
+            before = len(transfers)
             with np.errstate(all="ignore"):  # an overflow is the user's result, not our warning
                 self._execute(verdicts)
-            self.executing = False
+            if verdicts and len(transfers) == before + len(verdicts):
+                unfinished = True
+                self._await_channels(ahead=True)
+            elif transfers:
+                self._complete_transfers()
+            self.executing = unfinished
         else:
             self._quiet_since = self._quiet_since or monotonic()
             blockage.quiet_round(self, blocked)
         self.rounds += 1
+        return unfinished
+
+    def _await_channels(self, ahead: bool = False) -> None:
+        """Wait until they are idle or, with `ahead`, until this rank has more to negotiate."""
+        while True:
+            with self._lock:
+                if self.failure is not None:
+                    raise PeerError(self.failure)
+                more = len(self.pending) > len(self._channels.transfers)
+                if self._channels.are_idle() or (ahead and more):
+                    return
+                self._sleep(SLICE_SECONDS)
+            self.engine.blockage.tick()
+
+    def _complete_transfers(self) -> None:
+        """Not as each ends: a rank that had its results could leave, and it still owes a round."""
+        self._await_channels()
+        transfers = self._channels.transfers
+        for transfer in transfers:
+            span = (transfer.began, transfer.ended)
+            self._complete(transfer.request, transfer.result, transfer.error, span)
+        transfers.clear()
 
     def _execute(self, verdicts: list[Verdict]) -> None:
         fused: dict[Hashable, list[Request]] = {}
@@ -241,6 +286,10 @@ class Lane:
                 request.lane, request.key = self, key
             if key == JOIN:
                 self._run_fused(fused)  # nothing may be left running once join() returns
+                self._complete_transfers()
+            if self.transport.wants_channels and request.is_followed(notes):
+                self._channels.start(request, notes)
+                continue
             if request.fusion is not None:
                 fused.setdefault(request.fusion, []).append(request)
                 continue
@@ -261,10 +310,14 @@ class Lane:
         fused.clear()
 
     def _complete(
-        self, request: Request, result: Any = None, error: BaseException | None = None
+        self,
+        request: Request,
+        result: Any = None,
+        error: BaseException | None = None,
+        span: tuple[float, float] | None = None,
     ) -> None:
         if self.engine.tracer and error is None and not request.withdrawn:
-            self.engine.tracer.ran(request, self._began)
+            self.engine.tracer.ran(request, *span or (self._began, clock()))
         with self._lock:
             if self.pending.get(request.key) is request:
                 del self.pending[request.key]
@@ -309,6 +362,7 @@ class Lane:
                 self._sleep(SLICE_SECONDS)
             idle = self._driver is None
         if idle:
+            self._channels.close()
             self.transport.close()
             if self._thread is not None:
                 self._thread.join()

@@ -21,6 +21,11 @@ class Reducer:
     bucket_factor = 1
     """How many times larger than usual a bucket may be, since less of it travels."""
 
+    @property
+    def reentrant(self) -> bool:
+        """Whether several threads may be in `reduce` at once, each with its own transport."""
+        return type(self) is Reducer
+
     def runs_on(self, device: Any) -> bool:
         """Whether `reduce` takes this GPU's arrays. If not, it gets copies on the host."""
         return type(self) is Reducer

@@ -57,6 +57,10 @@ class Request:
         """
         raise NotImplementedError
 
+    def is_followed(self, notes: Sequence[Any]) -> bool:
+        """Whether more is about to come, and may run beside it. All ranks must answer alike."""
+        return False
+
     @classmethod
     def run_fused(cls, transport: Transport, requests: Sequence[Any]) -> list[Any]:
         raise NotImplementedError

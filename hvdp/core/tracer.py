@@ -110,12 +110,12 @@ class Tracer:
             what = (set_id, label(request.key), self._next_round[set_id])
             self._records.append((_READY, clock(), *what))
 
-    def ran(self, request: Request, began: float) -> None:
+    def ran(self, request: Request, began: float, ended: float) -> None:
         lane = request.lane
         if self._recording and lane.rank == 0:
             via = "NCCL" if getattr(request, "device", None) else lane.transport.name
             what = (lane.set_id, label(request.key), lane.rounds, via, *_describe(request))
-            self._records.append((_RAN, began, clock(), *what))
+            self._records.append((_RAN, began, ended, *what))
 
     def waited(self, request: Request, seconds: float) -> None:
         if self._recording:

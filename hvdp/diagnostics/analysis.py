@@ -78,7 +78,8 @@ class Analysis:
         """Bytes per second from each rank, in the uncompressed all-reduces."""
         dense = [c for c in self.collectives if c.kind == "ALLREDUCE" and c.compression == "none"]
         sent = sum(2 * (c.ranks - 1) / c.ranks * c.nbytes for c in dense)
-        seconds = sum(c.span.ended - c.span.began for c in dense)
+        busy = _merged((c.span for c in dense), Span(-np.inf, np.inf))  # buckets may share a link
+        seconds = sum(span.ended - span.began for span in busy)
         return sent / seconds if sent and seconds else None
 
 

@@ -16,7 +16,7 @@ from hvdp._version import __version__
 from hvdp.core import devices, runtime
 from hvdp.core.engine import Engine
 from hvdp.core.request import name_ranks
-from hvdp.diagnostics.trials import DeviceTrials, HostTrials
+from hvdp.diagnostics.trials import LINK_FIGURES, DeviceTrials, HostTrials
 from hvdp.errors import HorovodInternalError
 from hvdp.transport.cuda import driver_device, gpu_count
 from hvdp.transport.nccl_communicator import version_or_problem, version_text
@@ -156,8 +156,7 @@ def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
         "format": "hvdp check",
         "version": FORMAT_VERSION,
         "ok": not problems,
-        "latency_seconds": training["latency_seconds"],
-        "bandwidth_bytes_per_second": training["bandwidth_bytes_per_second"],
+        **{name: training[name] for name in LINK_FIGURES},
         "ranks": ranks,
         "devices": results,
     }

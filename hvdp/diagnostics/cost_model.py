@@ -26,6 +26,8 @@ class CostModel:
     bandwidth: float
     """Bytes per second that each rank can send."""
     latency: float = 100e-6
+    processor_seconds_per_byte: float = 0.0
+    """What sending takes from training, on a host with no spare core."""
     itemsize: int = 4
     backward_share: float = 2 / 3
     """The part of a step that communication can hide behind."""
@@ -53,5 +55,9 @@ class CostModel:
         buckets = math.ceil(self.parameters * self.itemsize / bucket_bytes)
         delay = buckets * _TRIPS_PER_BUCKET * self.latency * math.ceil(math.log2(ranks))
         total = self.wire_seconds(compressor, ranks) + delay
-        backward = self.backward_share * self.step_seconds
-        return self.step_seconds + max(total / buckets, total - backward * (1 - 1 / buckets))
+        # Casting to fp16 and back costs about what sending half as much saves.
+        handled = self.bytes_sent("none" if compressor == "fp16" else compressor, ranks)
+        taken = handled * self.processor_seconds_per_byte
+        backward = self.backward_share * self.step_seconds + taken
+        exposed = max(total / buckets, total - backward * (1 - 1 / buckets))
+        return self.step_seconds + taken + exposed

@@ -49,8 +49,11 @@ def _from_file(path: Path) -> dict[str, Any]:
     if isinstance(content, dict) and content.get("format") == "hvdp check":
         if content["version"] > check.FORMAT_VERSION:
             raise ValueError(f"{path} was written by a newer hvdp. Upgrade to read it.")
-        bandwidth, latency = content["bandwidth_bytes_per_second"], content["latency_seconds"]
-        return {"bandwidth": bandwidth, "latency": latency}
+        return {
+            "bandwidth": content["bandwidth_bytes_per_second"],
+            "latency": content["latency_seconds"],
+            "processor_seconds_per_byte": content.get("processor_seconds_per_byte"),
+        }
     analysis = analyse(parse_trace(content, path))
     gradients = [each for each in analysis.collectives if each.name.startswith("gradients.")]
     if not analysis.steps or not gradients:

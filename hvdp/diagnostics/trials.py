@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from hvdp.core.lane import Lane
 from hvdp.core.request import Request
 from hvdp.transport.device import Device
 
+LINK_FIGURES = ("latency_seconds", "bandwidth_bytes_per_second", "processor_seconds_per_byte")
 _DTYPES = ("float32", "float16", "bfloat16", "int64")
 _ROWS = (5, 40_001)  # inside a negotiation message, and by the transport's own collectives
 _CONTRIBUTORS = 8  # to each element, so that even bfloat16 holds sums and products exactly
@@ -93,17 +94,26 @@ class HostTrials:
             times.append(perf_counter() - start)
         return float(max(self.lane.engine.gather("check.time", statistics.median(times[1:]))))
 
+    def _processor_seconds(self, nbytes: int) -> float:
+        """What an allreduce takes from training, on the rank that loses most."""
+        start = process_time()
+        self._seconds(nbytes, 1)
+        used = (process_time() - start) / 2 if self.lane.engine.crowded else 0.0
+        return float(max(self.lane.engine.gather("check.processor", used)))
+
     def measure(self, most_bytes: int) -> dict[str, Any]:
         size = self.lane.size
         if size == 1:
-            return dict.fromkeys(("latency_seconds", "bandwidth_bytes_per_second", "tensor_bytes"))
+            return dict.fromkeys((*LINK_FIGURES, "tensor_bytes"))
         latency = self._seconds(4, 50)
         nbytes = min(_FIRST_BYTES, most_bytes)
         while (seconds := self._seconds(nbytes, 5)) < _ENOUGH_SECONDS and nbytes < most_bytes:
             nbytes = min(nbytes * 4, most_bytes)
+        sent = 2 * (size - 1) / size * nbytes
         return {
             "latency_seconds": latency,
-            "bandwidth_bytes_per_second": 2 * (size - 1) / size * nbytes / seconds,
+            "bandwidth_bytes_per_second": sent / seconds,
+            "processor_seconds_per_byte": self._processor_seconds(nbytes) / sent,
             "tensor_bytes": nbytes,
         }
 
@@ -121,6 +131,9 @@ class DeviceTrials(HostTrials):
             copy = self._device.empty(array.shape, array.dtype)
             copy[...] = array
         return copy
+
+    def _processor_seconds(self, nbytes: int) -> float:
+        return 0.0
 
     def _result(self, request: Request) -> Array:
         copy = np.asarray(super()._result(request))

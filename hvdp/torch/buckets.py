@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ class GradBucket(Bucket):
         params: Sequence[Tensor],
         grads: Sequence[Tensor | None],
         fresh: int,
-        packer: Packer,
+        packers: WeakKeyDictionary[Transport, Packer],
         guarded: bool,
         extra: Any = None,
     ) -> None:
@@ -66,7 +67,7 @@ class GradBucket(Bucket):
         """Factors to apply first, by position."""
         self.is_whole = False
         """Whether every slot was reduced."""
-        self._packer, self._guarded = packer, guarded
+        self._packers, self._guarded = packers, guarded
         self._all_dense = all_dense(grads)
         sparse = {
             at: Sparse(to_array(grad._indices().T), to_array(grad._values()))
@@ -113,7 +114,9 @@ class GradBucket(Bucket):
     ) -> Sequence[Array]:
         if not uniform or type(self._exchange.reducer) is not Reducer:
             return super().reduce(transport, positions, how, uniform)
-        plan = self._packer.plan(self.number, self.slots, positions)
+        if transport not in self._packers:
+            self._packers[transport] = Packer()
+        plan = self._packers[transport].plan(self.number, self.slots, positions)
         as_they_are = self._all_dense and not self._guarded
         usable = self.gradients.__getitem__ if as_they_are else self._usable
         arrays = self.load(plan.large)[0]

@@ -54,7 +54,7 @@ class Plan(NamedTuple):
 
 
 class Packer:
-    """One buffer serves all buckets of an optimizer, since they are reduced one at a time."""
+    """One buffer serves an optimizer's buckets on one transport, which takes them in turn."""
 
     def __init__(self) -> None:
         self._buffer = aligned_empty((_BUFFER_BYTES,), np.dtype(np.uint8))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from hvdp.torch.backward import will_accumulate
 from hvdp.torch.buckets import GradBucket, all_dense
 from hvdp.torch.device_buckets import DeviceGradBucket
 from hvdp.torch.packing import Packer
+from hvdp.transport.base import Transport
 
 # Marks live on the gradient tensor, so that they end with it however it is dropped or replaced.
 _REDUCED = "_hvdp_reduced"
@@ -67,7 +69,7 @@ class Rounds:
         self._aside: set[int] = set()
         self._settled: dict[int, Tensor] = {}
         """The gradients that were reduced since they were last stepped on or cleared."""
-        self._packer = Packer()
+        self._packers: WeakKeyDictionary[Transport, Packer] = WeakKeyDictionary()
         self._summing = exchange.op == Sum
         # If so, a gradient that may or may not be reduced can simply be reduced again.
         self._repeatable = exchange.reducer.lossless and not self._summing
@@ -116,7 +118,7 @@ class Rounds:
                 report._replace(leftovers=bool(self.fresh), order=news, bucket_bytes=wish)
             )
         guarded = report is None or not self._repeatable
-        parts = (self.exchange, number, params, grads, mask, self._packer, guarded, extra)
+        parts = (self.exchange, number, params, grads, mask, self._packers, guarded, extra)
         on_gpu = self.exchange.on_gpu[number]
         bucket = DeviceGradBucket(lane.engine, *parts) if on_gpu else GradBucket(*parts)
         if self._summing:

@@ -42,6 +42,8 @@ class Transport(ABC):
     name: str
     processor_bound = False
     """Whether its time goes into copying, rather than into waiting for a wire or a device."""
+    wants_channels = False
+    """Whether buckets should take turns on further transports, to keep a wire busy."""
     pack_below = 64 << 10
     """Arrays of fewer bytes are packed together; the others are reduced where they lie."""
     pack_bytes = 1 << 20

@@ -18,6 +18,7 @@ from hvdp.errors import PeerError
 from hvdp.transport.base import SLICE_SECONDS
 from hvdp.transport.network import CALL_BYTES, NetworkTransport
 from hvdp.transport.reduction import Array, Reduction, scale
+from hvdp.transport.scheduling import take_short_turns
 from hvdp.transport.store import Membership, Store
 
 # A late rank is no failure. Deaths are reported by the job, which aborts the wait.
@@ -82,18 +83,14 @@ def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
 
 class GlooTransport(NetworkTransport):
     name = "Gloo"
+    wants_channels = True
 
     def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=job.address)]
-        options._timeout = _NEVER
-        options._threads = 1
         self._store = _TorchStore(job, key)
         self._work: Any = None
         try:
-            self._group = _unless_job_fails(job, lambda: gloo(self._store, rank, size, options))
+            self._group = _unless_job_fails(job, lambda: self._connect(job.address))
         except PeerError:
             raise
         except RuntimeError as error:
@@ -101,6 +98,18 @@ class GlooTransport(NetworkTransport):
                 f"Gloo could not connect from {job.address}: {error}\n"
                 "Choose an interface that all hosts reach with --network-interface."
             ) from error
+
+    def _connect(self, address: str) -> Any:
+        """Runs on a thread of its own, from which Gloo's threads inherit their scheduling."""
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = _NEVER
+        options._threads = 1
+        # The device's thread spins on a lock, for a whole time slice if it displaced the holder.
+        take_short_turns(preempt=False)
+        options._devices = [gloo.create_device(hostname=address)]
+        take_short_turns()
+        return gloo(self._store, self.rank, self.size, options)
 
     def _run(self, start: Callable[..., Any], *arguments: Any) -> None:
         work = self._work = start(*arguments)

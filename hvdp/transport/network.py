@@ -57,6 +57,9 @@ class NetworkTransport(Transport):
 
     def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
         parts, step = split(out, counts), self._step(out)
+        if 0 < min(counts) == max(counts) <= step and not np.may_share_memory(source, out):
+            self._gather_equal(as_bytes(source), as_bytes(out))
+            return
         for start in range(0, max(counts), step):
             width = min(step, max(counts) - start)
             padded = self.scratch("send", width, out.dtype)
@@ -69,11 +72,11 @@ class NetworkTransport(Transport):
                 target = part[start : start + width]
                 target[...] = gathered[peer * width : peer * width + len(target)]
 
-    def _scatter(self, pieces: list[Array], counts: list[int]) -> list[Array]:
-        """Send piece j to rank j, and return the `counts[j]` elements that rank j sent here."""
-        dtype = pieces[0].dtype
-        packed = self.scratch("send", sum(map(len, pieces)), dtype)
-        np.concatenate(pieces, out=packed)
+    def _scatter(self, source: Array, pieces: list[Array], counts: list[int]) -> list[Array]:
+        """Send piece j of `source` to rank j, and return the `counts[j]` elements that j sent."""
+        dtype, packed = source.dtype, source
+        if (length := sum(map(len, pieces))) < len(source):
+            packed = np.concatenate(pieces, out=self.scratch("send", length, dtype))
         received = self.scratch("receive", sum(counts), dtype)
         self._alltoall(
             as_bytes(packed),
@@ -90,7 +93,7 @@ class NetworkTransport(Transport):
         for start in range(0, max(map(max, counts)), step):
             targets = [part[start : start + step] for part in received]
             pieces = [part[start : start + step] for part in sent]
-            arrived = self._scatter(pieces, [len(target) for target in targets])
+            arrived = self._scatter(source, pieces, [len(target) for target in targets])
             for target, piece in zip(targets, arrived, strict=True):
                 target[...] = piece
 
@@ -101,10 +104,13 @@ class NetworkTransport(Transport):
         for start in range(0, max(counts), step):
             target = out[start : start + step]
             pieces = [part[start : start + step] for part in parts]
-            fold(self._scatter(pieces, [len(target)] * self.size), target, how)
+            fold(self._scatter(source, pieces, [len(target)] * self.size), target, how)
 
     def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
-        counts = even_counts(len(source), self.size)
-        mine = split(out, counts)[self.rank]
-        self.reducescatter(source, mine, counts, how)
-        self.allgather(mine, out, counts)
+        step = self._step(source) * self.size
+        for start in range(0, len(source), step):
+            piece = source[start : start + step]
+            counts = even_counts(len(piece), self.size)
+            mine = self.scratch("part", counts[self.rank], out.dtype)
+            self.reducescatter(piece, mine, counts, how)
+            self.allgather(mine, out[start : start + step], counts)

@@ -16,6 +16,7 @@ class TwoLevelTransport(Transport):
         super().__init__(everyone.rank, everyone.size)
         self.name = f"shared memory + {everyone.name}"
         self.pack_below, self.pack_bytes = everyone.pack_below, everyone.pack_bytes
+        self.wants_channels = everyone.wants_channels
         self._everyone, self._local, self._leaders = everyone, local, leaders
         self._levels = [everyone, local] + ([leaders] if leaders else [])
         self.companions.update((f"level {n}", level) for n, level in enumerate(self._levels))

@@ -165,3 +165,11 @@ def test_predictions_keep_to_their_bounds():
 @pytest.mark.parametrize("text", ["8Gbit/s", "8 Gbps", "8gbit", "8Gb/s", "1GB/s", "1e3 MB/s"])
 def test_bandwidth_in_bits_and_in_bytes(text):
     assert units.read_rate(text) == 1e9
+
+
+def test_processor_time_shows_on_a_fast_link_and_hides_behind_a_slow_one():
+    def step(bandwidth, cost):
+        return CostModel(25e6, 0.5, bandwidth, 0, cost, bucket_sizes=[1e6]).step("none", 2)
+
+    assert step(1e12, 1e-9) - step(1e12, 0) == pytest.approx(0.1)
+    assert step(1e7, 1e-9) == pytest.approx(step(1e7, 0), rel=1e-3)

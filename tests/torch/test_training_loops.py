@@ -21,6 +21,12 @@ def test_loop_matches_one_process(function, op, size, bucket_bytes):
     check(lambda world: function(world, op), size, bucket_bytes=bucket_bytes)
 
 
+@pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)
+def test_loop_matches_one_process_with_several_buckets_on_the_network_at_once(function):
+    hosts = ("-H", "localhost:2,127.0.0.1:1")
+    check(lambda world: function(world, hvd.Average), 3, bucket_bytes=200, flags=hosts)
+
+
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "mpi"])
 def test_four_ranks_match_and_runs_repeat_bit_for_bit(flags):
     def train(world):

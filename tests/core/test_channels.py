@@ -1,0 +1,118 @@
+"""Over Gloo, buckets take turns on two channels while the next are negotiated."""
+
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from hvdp.compression.reducers import CastReducer
+from hvdp.core import calls
+from hvdp.core.buckets import Slot
+from hvdp.core.collectives import Allreduce
+from hvdp.core.gradients import Bucket, GradientExchange
+from hvdp.core.reducer import Reducer
+from hvdp.errors import MismatchError, PeerError
+from tests.harness import ThreadJob, on_threads
+
+BUCKETS, LENGTH = 5, 3001
+
+
+@pytest.fixture(autouse=True)
+def over_gloo(monkeypatch):
+    monkeypatch.setattr(ThreadJob, "backend", "gloo")
+
+
+class Watched(Reducer):
+    reentrant = True
+
+    def __init__(self, before):
+        self._before = before
+
+    def reduce(self, transport, slots, *arguments):
+        self._before(BUCKETS - 1 - int(slots[0].name))
+        super().reduce(transport, slots, *arguments)
+
+
+def exchange_on(engine, reducer=None):
+    exchange = GradientExchange("model", reducer=reducer)
+    exchange.set_slots([Slot("float32", (LENGTH,), str(n)) for n in range(BUCKETS)], groups=BUCKETS)
+    return exchange, exchange.bind(engine)
+
+
+def start(exchange, lane, number):
+    bucket = Bucket(exchange, number, [np.full(LENGTH, 6 * (lane.rank + number), "f")])
+    exchange.start(lane, bucket)
+    return bucket
+
+
+def test_a_bucket_is_negotiated_and_begun_while_the_one_before_is_under_way():
+    def rank_main(engine):
+        began = [threading.Event() for _ in range(BUCKETS)]
+
+        def hold_until_the_next_begins(number):
+            began[number].set()
+            assert began[min(number + 1, BUCKETS - 1)].wait(30)
+
+        exchange, lane = exchange_on(engine, Watched(hold_until_the_next_begins))
+        buckets = []
+        for number in range(BUCKETS):
+            buckets.append(start(exchange, lane, number))
+            assert began[number].wait(30)
+        return [calls.wait(bucket)[0][-1] for bucket in buckets]
+
+    assert on_threads(2, rank_main) == [[3, 9, 15, 21, 27]] * 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_order_and_timing_with_other_collectives_joins_and_early_leavers(seed):
+    size, joins = 2 + seed % 3, seed % 2
+
+    def rank_main(engine):
+        exchange, lane = exchange_on(engine, CastReducer("float16") if seed > 2 else None)
+        chance = random.Random(seed * 10 + lane.rank)
+        for step in range(4 + joins * lane.rank):
+            active = [rank for rank in range(size) if step < 4 + joins * rank]
+            order, requests = chance.sample(range(BUCKETS + 1), BUCKETS + 1), {}
+            for number in order:
+                time.sleep(chance.choice([0, 0, 0.001, 0.01]))
+                if number < BUCKETS:
+                    requests[number] = start(exchange, lane, number)
+                else:
+                    other = calls.start(lane, Allreduce(lane, [np.ones(LENGTH)]), "allreduce", "x")
+            for number, bucket in requests.items():
+                expected = sum(6 * (rank + number) for rank in active) / size
+                assert (calls.wait(bucket)[0] == expected).all()
+            np.testing.assert_allclose(calls.wait(other)[0], len(active) / size)
+            exchange.commit()
+        return engine.join() if joins else size - 1
+
+    assert on_threads(size, rank_main) == [size - 1] * size
+    assert not [thread for thread in threading.enumerate() if "channel" in thread.name]
+
+
+def test_a_mismatch_on_a_channel_leaves_the_job_usable():
+    def rank_main(engine):
+        exchange, lane = exchange_on(engine)
+        exchange.steps = lane.rank
+        with pytest.raises(MismatchError, match="step counts have parted"):
+            calls.wait(start(exchange, lane, 0))
+        exchange.steps = 0
+        return calls.wait(start(exchange, lane, 0))[0][0]
+
+    assert on_threads(2, rank_main) == [3, 3]
+
+
+def test_an_error_on_one_ranks_channel_reaches_every_rank():
+    def rank_main(engine):
+        def fail(number):
+            if (engine.job.rank, number) == (1, 1):
+                raise MemoryError("no room")
+
+        exchange, lane = exchange_on(engine, Watched(fail))
+        with pytest.raises(PeerError, match=r"Rank 1 was interrupted .* MemoryError\('no room'\)"):
+            for bucket in [start(exchange, lane, number) for number in range(BUCKETS)]:
+                calls.wait(bucket)
+
+    on_threads(3, rank_main)

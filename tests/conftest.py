@@ -20,7 +20,14 @@ _SHARING_POOLS = {
         "tensorflow/test_tapes",
     ),
     "gpu": ("diagnostics/test_check", "gpu/"),
-    "torch": ("compression/", "elastic/test_state", "large_batch/", "torch/"),
+    "torch": (
+        "compression/",
+        "core/test_runtime",
+        "core/test_timeline",
+        "elastic/test_state",
+        "large_batch/",
+        "torch/",
+    ),
 }
 
 

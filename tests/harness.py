@@ -24,7 +24,7 @@ from hvdp.core.engine import Engine
 from hvdp.errors import PeerError
 
 ROOT = Path(__file__).resolve().parent.parent
-_KEPT_POOLS = 6
+_KEPT_POOLS = 7
 _END_OF_CALL = "(end of call)"
 _pools = {}
 

@@ -15,6 +15,7 @@ from hvdp.control.link import Link
 from hvdp.errors import PeerError
 from hvdp.log import notice
 
+_FIRST_BEAT_SECONDS = 2.0
 _RETRANSMISSIONS = 3
 _PULSES_PER_LINK_CHECK = 4
 
@@ -32,7 +33,10 @@ class Pulse:
         self._dump_file = lookout.allow_stack_dumps()
         # A little longer than the coordinator, which knows better whose link it was.
         link.give_up_after(1.25 * limits.silence)
+        self._known = threading.Event()
         network.start_thread(self._beat)
+        # Once the script runs it may hold the GIL, and the first beat says how to look at it then.
+        self._known.wait(_FIRST_BEAT_SECONDS)
 
     def _beat(self) -> None:
         dump = self._dump_file and {
@@ -50,8 +54,10 @@ class Pulse:
                 reply = self._link.submit("pulse", picture=picture, **news).result()[0]
                 with contextlib.suppress(OSError, ValueError):  # a closed stderr, or no fork
                     self._obey(reply)
+                self._known.set()
                 self._link.ended.wait(self._limits.pulse)
                 news = {"stack": self._stack()} if reply.get("stack") else {}
+        self._known.set()
 
     def _obey(self, reply: wire.Message) -> None:
         for text in reply.get("warnings", ()):

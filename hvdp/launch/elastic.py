@@ -152,9 +152,7 @@ class ElasticSupervisor(Crew):
             self._bear_with(late)
             return
         if not awaited and (self._hosts or self._is_all_banned()):
-            # The exit of the last one tells why.
-            if not any(w.gone and w.number not in self._dismissed for w in self._alive()):
-                self._fail("no worker is left" if self._hosts else "no host can be used")
+            self._fail_once_explained("no worker is left" if self._hosts else "no host can be used")
             return
         if self._has_state and all(worker.commit == NO_STATE for worker in awaited):
             self._fail("no worker that has the state is left")
@@ -168,12 +166,17 @@ class ElasticSupervisor(Crew):
         if staying < self._elastic.min_size:
             self._wait_for_slots(staying)
         elif (limit := self._elastic.reset_limit) is not None and self._groups > limit:
-            self._fail(f"the ranks have to regroup again, but --reset-limit is {limit}")
+            self._fail_once_explained(
+                f"the ranks have to regroup again, but --reset-limit is {limit}"
+            )
         else:
             self._form(chosen)
 
-    def _alive(self) -> list[Worker]:
-        return list(self._roster.workers.values())
+    def _fail_once_explained(self, text: str) -> None:
+        """A worker's connection closes before its exit is reported, and the exit tells why."""
+        workers = self._roster.workers.values()
+        if not any(worker.gone and worker.number not in self._dismissed for worker in workers):
+            self._fail(text)
 
     def _is_all_banned(self) -> bool:
         return any(self._roster.offered.values()) and not self._usable()
@@ -205,7 +208,7 @@ class ElasticSupervisor(Crew):
             short = f"{have} of the {elastic.min_size} workers that --min-np asks for are left"
         else:
             short = f"{self._usable()} of the {elastic.start_size} slots to start with are there"
-        coming = self._enrolling() or len(self._alive()) > len(self._ready)
+        coming = self._enrolling() or len(self._roster.workers) > len(self._ready)
         if now - (self._held_since or now) > elastic.timeout:
             self._fail(f"only {short}, after {elastic.timeout:g} s (--elastic-timeout)")
         elif coming:

@@ -278,7 +278,8 @@ def test_a_default_compile_with_a_gpu_serves_custom_steps_and_sync_batch_norm():
     from hvdp.tensorflow import SyncBatchNormalization
 
     custom = with_custom_step(distributed_tape=True)
-    normed = keras.Sequential([keras_model(support.weights()), SyncBatchNormalization()])
+    # Named, since earlier tests on this pool have made more models on some ranks than on others.
+    normed = keras.Sequential([keras_model(support.weights()), SyncBatchNormalization()], name="n")
     with as_if_with_a_gpu():
         custom.compile(sgd())
         normed.compile(hvd.DistributedOptimizer(sgd()), "mse")

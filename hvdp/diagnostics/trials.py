@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
 
@@ -13,6 +14,7 @@ from hvdp.core import calls, devices, ops, placed
 from hvdp.core.arrays import GPU, Array
 from hvdp.core.lane import Lane
 from hvdp.core.request import Request
+from hvdp.core.settings import has_spare_core
 from hvdp.transport.device import Device
 
 LINK_FIGURES = ("latency_seconds", "bandwidth_bytes_per_second", "processor_seconds_per_byte")
@@ -21,6 +23,7 @@ _ROWS = (5, 40_001)  # inside a negotiation message, and by the transport's own 
 _CONTRIBUTORS = 8  # to each element, so that even bfloat16 holds sums and products exactly
 _ENOUGH_SECONDS = 0.25
 _FIRST_BYTES = 1 << 20
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class HostTrials:
@@ -96,10 +99,13 @@ class HostTrials:
 
     def _processor_seconds(self, nbytes: int) -> float:
         """What an allreduce takes from training, on the rank that loses most."""
-        start = process_time()
+        engine, start = self.lane.engine, process_time()
         self._seconds(nbytes, 1)
-        used = (process_time() - start) / 2 if self.lane.engine.crowded else 0.0
-        return float(max(self.lane.engine.gather("check.processor", used)))
+        used = (process_time() - start) / 2  # with the warm-up call
+        # Containers count as separate hosts, but share their kernel's cores.
+        kernel = _BOOT_ID.read_text() if _BOOT_ID.exists() else engine.job.hosts[engine.job.rank]
+        neighbours = engine.gather("check.kernel", kernel).count(kernel)
+        return float(max(engine.gather("check.used", 0 if has_spare_core(neighbours) else used)))
 
     def measure(self, most_bytes: int) -> dict[str, Any]:
         size = self.lane.size

@@ -9,6 +9,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ import numpy as np
 from hvdp.core.request import Request
 from hvdp.core.tracer import clock
 from hvdp.errors import MismatchError, PeerError
-from hvdp.transport.base import Transport
+from hvdp.transport.base import SLICE_SECONDS, Transport
 from hvdp.transport.scheduling import take_short_turns
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ class Transfer:
     """0 until it has stopped touching the request's arrays."""
     result: Any = None
     error: BaseException | None = None
+
+
+def _close_if_connected(outcome: Future[Transport]) -> None:
+    if outcome.exception() is None:
+        outcome.result().close()
 
 
 class Channels:
@@ -60,7 +66,7 @@ class Channels:
         return all(transfer.ended for transfer in self.transfers[-_COUNT:])
 
     def _open(self, name: str) -> None:
-        lane, transport = self._lane, self._connect(name)
+        lane, transport = self._lane, self._connect_unless_failed(name)
         transport.urgent = False
         lane.transport.companions[name] = transport
         if lane.failure is not None:
@@ -70,6 +76,23 @@ class Channels:
         thread = threading.Thread(target=self._serve, args=work, name=f"hvdp-{name}", daemon=True)
         thread.start()
         self._threads.append(thread)
+
+    def _connect_unless_failed(self, name: str) -> Transport:
+        """Connecting waits for ever for a peer that has given up, so another thread does it."""
+        outcome: Future[Transport] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(self._connect(name))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=attempt, name="hvdp-connect", daemon=True).start()
+        while not wait([outcome], SLICE_SECONDS).done:
+            if self._lane.failure is not None:
+                outcome.add_done_callback(_close_if_connected)
+                raise PeerError(self._lane.failure)
+        return outcome.result()
 
     def _serve(self, transport: Transport, inbox: queue.SimpleQueue[Transfer | None]) -> None:
         take_short_turns()

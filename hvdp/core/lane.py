@@ -253,7 +253,8 @@ class Lane:
             with self._lock:
                 if self.failure is not None:
                     raise PeerError(self.failure)
-                more = len(self.pending) > len(self._channels.transfers)
+                started = {transfer.request for transfer in self._channels.transfers}
+                more = not started.issuperset(self.pending.values())
                 if self._channels.are_idle() or (ahead and more):
                     return
                 self._sleep(SLICE_SECONDS)

@@ -117,7 +117,9 @@ class Rounds:
             extra = tuple(
                 report._replace(leftovers=bool(self.fresh), order=news, bucket_bytes=wish)
             )
-        guarded = report is None or not self._repeatable
+        # On channels, an earlier bucket may still be reading memory that it shares with this one.
+        side_by_side = lane.transport.wants_channels and number > 0
+        guarded = report is None or not self._repeatable or side_by_side
         parts = (self.exchange, number, params, grads, mask, self._packers, guarded, extra)
         on_gpu = self.exchange.on_gpu[number]
         bucket = DeviceGradBucket(lane.engine, *parts) if on_gpu else GradBucket(*parts)

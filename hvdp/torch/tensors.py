@@ -101,8 +101,10 @@ def view(tensor: torch.Tensor) -> Array:
 
 
 def flat_view(tensor: torch.Tensor, dtype: np.dtype[Any], count: int) -> Array:
-    """A faster `view` for a caller that knows the tensor well, and keeps it alive."""
-    return np.ndarray(count, dtype, _Memory.from_address(tensor.data_ptr() or 1))
+    """A faster `view` for a caller that knows the tensor well."""
+    memory = _Memory.from_address(tensor.data_ptr() or 1)
+    memory.owner = tensor  # a transfer that was abandoned may still write to it
+    return np.ndarray(count, dtype, memory)
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -44,6 +44,7 @@ class TwoLevelTransport(Transport):
         self._everyone.reducescatter(source, out, counts, how)
 
     def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+        self._local.urgent = self.urgent  # a channel has no rounds
         wide = accumulator(source.dtype)
         inside = Reduction(how.combine, how.prescale)
         between = how._replace(prescale=1.0)

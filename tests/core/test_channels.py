@@ -14,6 +14,7 @@ from hvdp.core.collectives import Allreduce
 from hvdp.core.gradients import Bucket, GradientExchange
 from hvdp.core.reducer import Reducer
 from hvdp.errors import MismatchError, PeerError
+from hvdp.transport.connect import connect
 from tests.harness import ThreadJob, on_threads
 
 BUCKETS, LENGTH = 5, 3001
@@ -47,7 +48,8 @@ def start(exchange, lane, number):
     return bucket
 
 
-def test_a_bucket_is_negotiated_and_begun_while_the_one_before_is_under_way():
+@pytest.mark.parametrize("joined", [0, 1])
+def test_a_bucket_is_negotiated_and_begun_while_the_one_before_is_under_way(joined):
     def rank_main(engine):
         began = [threading.Event() for _ in range(BUCKETS)]
 
@@ -56,13 +58,17 @@ def test_a_bucket_is_negotiated_and_begun_while_the_one_before_is_under_way():
             assert began[min(number + 1, BUCKETS - 1)].wait(30)
 
         exchange, lane = exchange_on(engine, Watched(hold_until_the_next_begins))
+        if joined and lane.rank:
+            return engine.join()
         buckets = []
         for number in range(BUCKETS):
             buckets.append(start(exchange, lane, number))
             assert began[number].wait(30)
-        return [calls.wait(bucket)[0][-1] for bucket in buckets]
+        results = [calls.wait(bucket)[0][-1] for bucket in buckets]
+        assert results == ([0, 3, 6, 9, 12] if joined else [3, 9, 15, 21, 27])
+        return engine.join()
 
-    assert on_threads(2, rank_main) == [[3, 9, 15, 21, 27]] * 2
+    on_threads(2, rank_main)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -116,3 +122,18 @@ def test_an_error_on_one_ranks_channel_reaches_every_rank():
                 calls.wait(bucket)
 
     on_threads(3, rank_main)
+
+
+def test_a_rank_that_cannot_connect_a_channel_does_not_hold_up_the_others(monkeypatch):
+    def connect_or_fail(job, ranks, key):
+        if job.rank == 1 and "channel" in key:
+            raise OSError("Too many open files")
+        return connect(job, ranks, key)
+
+    def rank_main(engine):
+        exchange, lane = exchange_on(engine)
+        with pytest.raises((OSError, PeerError), match="Too many open files"):
+            calls.wait(start(exchange, lane, 0))
+
+    monkeypatch.setattr("hvdp.core.engine.connect", connect_or_fail)
+    on_threads(3, rank_main, timeout=20)

@@ -1,7 +1,9 @@
 """A loop that is right in one process gives the same weights on N ranks."""
 
 import contextlib
+import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 import hvdp.torch as hvd
+from hvdp.torch.buckets import GradBucket
+from hvdp.transport import gloo
+from tests.harness import on_ranks
 from tests.torch.catalogue import LOOPS, STEPS, a_head_for_each_rank_and_one_for_nobody, gan, start
 from tests.torch.loops import check, mlp, replicas, sgd
 
@@ -25,6 +30,31 @@ def test_loop_matches_one_process(function, op, size, bucket_bytes):
 def test_loop_matches_one_process_with_several_buckets_on_the_network_at_once(function):
     hosts = ("-H", "localhost:2,127.0.0.1:1")
     check(lambda world: function(world, hvd.Average), 3, bucket_bytes=200, flags=hosts)
+
+
+def test_gradients_on_one_memory_are_reduced_side_by_side():
+    def run():
+        def slowly(function, seconds):
+            return lambda *args: (time.sleep(seconds(*args)), function(*args))[1]
+
+        params = [nn.Parameter(torch.zeros(1 << 20)) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
+        # The first bucket reads its gradient while the last holds a sum that is not yet divided.
+        late_start = slowly(GradBucket.run, lambda bucket, *_: 0.3 * (bucket.number == 0))
+        late_division = slowly(gloo.scale, lambda *args: 0.6 * (len(args) == 3))
+        with (
+            mock.patch.object(GradBucket, "run", late_start),
+            mock.patch.object(gloo, "scale", late_division),
+        ):
+            for _ in range(2):
+                optimizer.zero_grad()
+                total = params[0].view(1, -1) + params[1].view(1, -1)
+                (total * torch.full_like(total, hvd.rank() + 1)).sum().backward()
+                assert params[0].grad.data_ptr() == params[1].grad.data_ptr()
+                optimizer.step()
+        return [param.unique().tolist() for param in params]
+
+    assert on_ranks(2, run, flags=("--gloo",)) == [[[-3.0]] * 2] * 2
 
 
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "mpi"])

@@ -7,6 +7,7 @@ importing a framework takes seconds. Each call has an `init()` and a `shutdown()
 import atexit
 import os
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,11 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future
+from contextlib import redirect_stdout
+from io import StringIO
 from multiprocessing.connection import Client, Listener, wait
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 
@@ -53,6 +57,14 @@ def run_command(command, timeout=150, env=None, cwd=ROOT):
             process.terminate()
             raise
     return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def run_example(name, *arguments):
+    """Runs an example in this process, which has its imports already, and returns its output."""
+    words = [str(word) for word in (ROOT / "examples" / name, *arguments)]
+    with mock.patch.object(sys, "argv", words), redirect_stdout(StringIO()) as out:
+        runpy.run_path(words[0], run_name="__main__")
+    return out.getvalue()
 
 
 class Pool:

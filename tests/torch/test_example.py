@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.harness import ROOT, horovodrun, run_command
+from tests.harness import ROOT, horovodrun, on_ranks, run_command, run_example
 
 
 def train(launcher, folder, *arguments, python=sys.executable):
@@ -20,8 +20,9 @@ def test_the_example_learns_and_resumes_exactly(tmp_path):
     whole = train(launcher, tmp_path, "--checkpoint", "whole.pt")
     assert "uses: shared memory" in whole
     assert float(re.search(r"with 2 rank\(s\): ([\d.]+)%", whole)[1]) >= 95
-    train(launcher, tmp_path, "--epochs", 6)
-    assert "after epoch 6" in train(launcher, tmp_path)
+    example = (run_example, "pytorch_digits.py", "--checkpoint", tmp_path / "digits.pt")
+    on_ranks(2, *example, "--epochs", 6, init=False)
+    assert "after epoch 6" in on_ranks(2, *example, init=False)[0]
     models = [torch.load(tmp_path / name)["model"] for name in ("whole.pt", "digits.pt")]
     torch.testing.assert_close(*models, rtol=0, atol=0)
 

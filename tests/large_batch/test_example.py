@@ -1,26 +1,15 @@
 """The fine-tuning example, on a tiny GPT-2 that is read from a folder."""
 
-import contextlib
-import io
+import functools
 import re
-import runpy
-import sys
 from unittest import mock
 
 import pytest
 
 import hvdp.torch as hvd
-from tests.harness import ROOT, on_ranks
+from tests.harness import on_ranks, run_example
 
-
-def finetune(*arguments):
-    path = str(ROOT / "examples" / "finetune_gpt2.py")
-    with (
-        mock.patch.object(sys, "argv", [path, *map(str, arguments)]),
-        contextlib.redirect_stdout(io.StringIO()) as out,
-    ):
-        runpy.run_path(path, run_name="__main__")
-    return out.getvalue()
+finetune = functools.partial(run_example, "finetune_gpt2.py")
 
 
 def test_it_learns_and_resumes_exactly(tmp_path):

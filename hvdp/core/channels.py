@@ -18,6 +18,7 @@ import numpy as np
 from hvdp.core.request import Request
 from hvdp.core.tracer import clock
 from hvdp.errors import MismatchError, PeerError
+from hvdp.transport.background import in_background
 from hvdp.transport.base import SLICE_SECONDS, Transport
 from hvdp.transport.scheduling import take_short_turns
 
@@ -79,15 +80,7 @@ class Channels:
 
     def _connect_unless_failed(self, name: str) -> Transport:
         """Connecting waits for ever for a peer that has given up, so another thread does it."""
-        outcome: Future[Transport] = Future()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(self._connect(name))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=attempt, name="hvdp-connect", daemon=True).start()
+        outcome = in_background("hvdp-connect", lambda: self._connect(name))
         while not wait([outcome], SLICE_SECONDS).done:
             if self._lane.failure is not None:
                 outcome.add_done_callback(_close_if_connected)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from hvdp.errors import PeerError
+from hvdp.transport.background import in_background
 from hvdp.transport.base import SLICE_SECONDS
 from hvdp.transport.network import CALL_BYTES, NetworkTransport
 from hvdp.transport.reduction import Array, Reduction, scale
@@ -66,19 +67,11 @@ def _drop_when_done(held: list[Any]) -> None:
 
 def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
     """Gloo waits for ever for a peer that died after giving its address, so a thread waits."""
-    outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def attempt() -> None:
-        try:
-            outcomes.put(connect())
-        except Exception as error:
-            outcomes.put(error)
-
-    job.on_failure(lambda reason: outcomes.put(PeerError(reason)))
-    threading.Thread(target=attempt, name="hvdp-gloo", daemon=True).start()
-    if isinstance(outcome := outcomes.get(), Exception):
-        raise outcome
-    return outcome
+    failure: Future[Any] = Future()
+    job.on_failure(lambda reason: failure.set_exception(PeerError(reason)))
+    outcome = in_background("hvdp-gloo", connect)
+    wait([outcome, failure], return_when=FIRST_COMPLETED)
+    return (failure if failure.done() else outcome).result()
 
 
 class GlooTransport(NetworkTransport):

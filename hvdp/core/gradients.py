@@ -25,6 +25,9 @@ from hvdp.errors import MismatchError
 from hvdp.transport.base import Transport
 from hvdp.transport.reduction import Reduction, scale
 
+# Places in a bucket's note, which is a plain tuple for marshal's sake. The sample is optional.
+_STEPS, _FRESH, _SHAPES, _EXTRA, _REDUCER, _FOLLOWED, _SAMPLE = range(7)
+
 
 class Sparse(NamedTuple):
     """`values[i]` belongs at `indices[i]`, a row of int64 for the leading axes. Repeats add up."""
@@ -83,7 +86,7 @@ class Bucket(Request):
         )
 
     def is_followed(self, notes: Sequence[Any]) -> bool:
-        return self._exchange.reducer.reentrant and any(note and note[5] for note in notes)
+        return self._exchange.reducer.reentrant and any(note and note[_FOLLOWED] for note in notes)
 
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         """The flat sources and outs for `positions`. An adapter may reduce in place instead."""
@@ -106,7 +109,7 @@ class Bucket(Request):
     def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
         exchange = self._exchange
         present = self._check_steps(notes)
-        self.extras = [note[3] for note in present]
+        self.extras = [note[_EXTRA] for note in present]
         if not exchange.early_check.done and self.number == 0:
             self._compare_weights(notes)
         wanted = dense = 0
@@ -116,18 +119,18 @@ class Bucket(Request):
         self.sparse_dims = {
             at: dims
             for note in present
-            for at, _, dims in note[2]
+            for at, _, dims in note[_SHAPES]
             if wanted >> at & 1 and not dense >> at & 1
         }
         gathered = {} if exchange.sparse_as_dense else self.sparse_dims
         positions: Sequence[int] = range(len(self.slots))
         if wanted != -1 or gathered:
             positions = [at for at in positions if wanted >> at & 1 and at not in gathered]
-        exchange.reducer.agree([note[4] for note in present], notes[transport.rank] is None)
+        exchange.reducer.agree([note[_REDUCER] for note in present], notes[transport.rank] is None)
         if wanted != -1 and self.lane.engine.tracer:
             self.nbytes = sum(self.slots[at].nbytes for at in positions)
         how = exchange.reduction(transport.size)
-        uniform = all(note and note[1] == wanted and not note[2] for note in notes)
+        uniform = all(note and note[_FRESH] == wanted and not note[_SHAPES] for note in notes)
         results = self.results(positions, self.reduce(transport, positions, how, uniform))
         for at in sorted(gathered):
             results[at] = self._gather(transport, at, notes, how)
@@ -154,16 +157,17 @@ class Bucket(Request):
 
     def _compare_weights(self, notes: Sequence[Any]) -> None:
         pairs = zip(self.lane.ranks, notes, strict=True)
-        if samples := {rank: note[6] for rank, note in pairs if note and len(note) > 6}:
+        samples = {rank: note[_SAMPLE] for rank, note in pairs if note and len(note) > _SAMPLE}
+        if samples:
             self._exchange.early_check.judge(self.lane, samples, self._exchange.slots)
 
     def _check_steps(self, notes: Sequence[Any]) -> list[Any]:
         present = [note for note in notes if note is not None]
         if len(present) < len(notes):
             self.lane.engine.stood_in = True
-        if any(note[0] != present[0][0] for note in present):
+        if any(note[_STEPS] != present[0][_STEPS] for note in present):
             steps = {
-                rank: f"gradients for step {note[0] + 1}"
+                rank: f"gradients for step {note[_STEPS] + 1}"
                 for rank, note in zip(self.lane.ranks, notes, strict=True)
                 if note is not None
             }
@@ -189,7 +193,9 @@ class Bucket(Request):
         if slot.axes is not None:
             shape = tuple(shape[axis] for axis in np.argsort(slot.axes))
         nothing = Sparse(np.empty((0, dims), np.int64), np.empty((0, *shape[dims:]), slot.dtype))
-        rows = [sum(n for which, n, _ in note[2] if which == at) if note else 0 for note in notes]
+        rows = [
+            sum(n for which, n, _ in note[_SHAPES] if which == at) if note else 0 for note in notes
+        ]
         indices, values = (gather_rows(transport, a, rows) for a in self.sparse.get(at, nothing))
         scale(flat(values), 1.0, how.divisor)
         return Sparse(indices, values)

@@ -253,12 +253,14 @@ class Lane:
             with self._lock:
                 if self.failure is not None:
                     raise PeerError(self.failure)
-                started = {transfer.request for transfer in self._channels.transfers}
-                more = not started.issuperset(self.pending.values())
-                if self._channels.are_idle() or (ahead and more):
+                if self._channels.are_idle() or (ahead and self._has_more_than_transfers()):
                     return
                 self._sleep(SLICE_SECONDS)
             self.engine.blockage.tick()
+
+    def _has_more_than_transfers(self) -> bool:
+        started = {transfer.request for transfer in self._channels.transfers}
+        return not started.issuperset(self.pending.values())
 
     def _complete_transfers(self) -> None:
         """Not as each ends: a rank that had its results could leave, and it still owes a round."""

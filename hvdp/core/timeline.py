@@ -25,6 +25,7 @@ class Timeline:
         self.path, self.mark_cycles = path, mark_cycles
         self._start = start
         self._pids: dict[str, int] = {}
+        self._last_ends: dict[str, float] = {}
         self._events: list[dict[str, Any]] = []
         args = {"start_time_since_epoch_in_micros": int(start * 1e6), "name": "hvdp"}
         header = {"name": "process_name", "ph": "M", "pid": 0}
@@ -53,9 +54,13 @@ class Timeline:
         args: Mapping[str, Any],
     ) -> None:
         """`ready` is when each rank submitted it."""
-        self._add("B", name, min(ready.values(), default=began), name=f"NEGOTIATE_{kind}")
+        # A quick rank submits a name again before this one has ended it, but a row's spans nest.
+        earliest = min(self._last_ends.get(name, self._start), began)
+        self._last_ends[name] = ended
+        first = max(min(ready.values(), default=began), earliest)
+        self._add("B", name, first, name=f"NEGOTIATE_{kind}")
         for rank, when in sorted(ready.items(), key=lambda item: item[1]):
-            self._add("X", name, when, name=str(rank), dur=0)
+            self._add("X", name, max(when, earliest), name=str(rank), dur=0)
         self._add("E", name, began)
         self._add("B", name, began, name=kind)
         self._add("B", name, began, name=f"{transport}_{kind}")

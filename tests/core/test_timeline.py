@@ -14,6 +14,7 @@ from hvdp.core import calls, runtime, tracer
 from hvdp.core.autotune import Autotuner
 from hvdp.core.collectives import Allreduce
 from hvdp.core.settings import Autotune
+from hvdp.core.timeline import Timeline
 from tests.harness import horovodrun, on_ranks, run_command
 
 
@@ -67,6 +68,18 @@ def test_every_rank_is_on_one_clock_even_if_its_own_is_hours_off(tmp_path):
     assert {e["name"] for e in found["allreduce.pair (set 1)"] if e["ph"] == "X"} == {"1", "2"}
     assert max(event["dur"] for event in found["rank 1"]) > 0.2e6
     assert {event["name"] for event in found["hvdp"]} == {"CYCLE_START"}
+
+
+def test_a_name_that_a_quick_rank_submits_again_does_not_overlap_its_last_span(tmp_path):
+    timeline = Timeline(str(path := tmp_path / "timeline.json"), 0.0, {}, False)
+    timeline.collective("again", "ALLREDUCE", "MPI", {0: 1.0, 1: 2.0}, 3.0, 5.0, {})
+    timeline.collective("again", "ALLREDUCE", "MPI", {0: 6.0, 1: 4.0}, 7.0, 8.0, {})
+    timeline.collective("other", "ALLREDUCE", "MPI", {0: 6.0, 1: 4.0}, 8.0, 9.0, {})
+    timeline.flush()
+    timeline.close()
+    seconds = {name: [e["ts"] / 1e6 for e in row] for name, row in rows(path)[1].items()}
+    assert seconds["again"] == [1, 1, 2, 3, 3, 3, 5, 5, 5, 5, 6, 7, 7, 7, 8, 8]
+    assert seconds["other"][:3] == [4, 4, 6]
 
 
 def test_starting_and_stopping_on_rank_0_alone(tmp_path):

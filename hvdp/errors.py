@@ -1,6 +1,11 @@
 """The exceptions that every layer shares. The names are Horovod's, because scripts catch them."""
 
-__all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
+__all__ = [
+    "HorovodInternalError",
+    "HorovodVersionMismatchError",
+    "HostsUpdatedInterrupt",
+    "StepAbortedError",
+]
 
 
 class HorovodInternalError(RuntimeError):
@@ -9,6 +14,13 @@ class HorovodInternalError(RuntimeError):
 
 class MismatchError(HorovodInternalError):
     """The ranks asked for different things. Only this collective failed; the job stays usable."""
+
+
+class StepAbortedError(MismatchError):
+    """A rank's backward pass failed, and the step cannot be repaired.
+
+    Every rank gets it. No weight has changed, so all may go on with another batch.
+    """
 
 
 class PeerError(HorovodInternalError):

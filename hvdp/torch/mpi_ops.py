@@ -36,6 +36,7 @@ from hvdp.core.basics import (
     stop_timeline,
 )
 from hvdp.core.calls import barrier
+from hvdp.errors import StepAbortedError
 from hvdp.torch.collectives import (
     allgather,
     allreduce,
@@ -75,6 +76,7 @@ __all__ = [
     "Min",
     "ProcessSet",
     "Product",
+    "StepAbortedError",
     "Sum",
     "add_process_set",
     "allgather",

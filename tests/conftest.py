@@ -16,6 +16,7 @@ _SHARING_POOLS = {
         "keras/",
         "large_batch/test_evaluation",
         "large_batch/test_keras",
+        "release/",
         "tensorflow/test_collectives",
         "tensorflow/test_tapes",
     ),

@@ -1,0 +1,62 @@
+"""The files that each frozen release wrote still open, and mean what they meant."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hvdp import cli
+from tests.adapters.support import on_pool
+from tests.harness import on_ranks
+from tests.release.test_surface import RELEASES, every_release
+from tests.release.training import RUNS
+
+_RESUMED = [
+    pytest.param(release, framework, name, weights, id=f"{release.name}-{name}")
+    for release in RELEASES
+    for framework, runs in json.loads((release / "weights.json").read_text()).items()
+    for name, weights in runs.items()
+]
+
+
+def _resume(framework, name, folder):
+    return RUNS[framework][name](Path(folder), resume=True)
+
+
+@pytest.mark.parametrize(("release", "framework", "name", "weights"), _RESUMED)
+def test_resuming_gives_the_weights_that_the_release_went_on_to(
+    release, framework, name, weights, tmp_path
+):
+    arguments = (_resume, framework, name, shutil.copytree(release, tmp_path / "copy"))
+    results = on_ranks(2, *arguments) if framework == "torch" else on_pool(framework, *arguments)
+    np.testing.assert_allclose(results, [weights] * 2, atol=1e-5)
+
+
+def _figures(text):
+    """The numbers of each line that has any. The words around them may change."""
+    rows = (re.findall(r"\d[\d.,]*\d|\d", line) for line in text.splitlines())
+    return [row for row in rows if row]
+
+
+def _assert_has_figures(text, frozen):
+    assert len(_figures(frozen)) > 3
+    assert [row for row in _figures(frozen) if row not in _figures(text)] == [], text
+
+
+@every_release
+def test_report_reads_the_timeline(release, tmp_path, capsys):
+    page = tmp_path / "page.html"
+    assert cli.main(["report", str(release / "timeline.json"), "--html", str(page)]) == 0
+    _assert_has_figures(capsys.readouterr().out, (release / "report.txt").read_text())
+    assert "2 ranks on 1 host" in page.read_text()
+
+
+@every_release
+def test_plan_reads_the_report_of_check(release, monkeypatch, capsys):
+    command, frozen = (release / "plan.txt").read_text().split("\n", 1)
+    monkeypatch.chdir(release)
+    assert cli.main(command.split()[1:]) == 0
+    _assert_has_figures(capsys.readouterr().out, frozen)

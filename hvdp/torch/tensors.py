@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from operator import attrgetter, le
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -85,18 +86,68 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cpu or tensor.is_meta:
+        address(tensor)  # torch's own kernels would read freed storage without looking
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where a dense tensor's elements begin. Raises unless its storage really holds them all."""
+    try:
+        start, storage = tensor.data_ptr(), tensor.untyped_storage()
+        base = storage.data_ptr()
+    except RuntimeError:  # this is how tensors inside vmap and wrapper subclasses answer
+        start = base = 0
+    if not tensor.numel():
+        return start
+    span = tensor.nbytes
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = (1 + sum((count - 1) * stride for count, stride in steps)) * tensor.element_size()
+    if not base or start - base + span > storage.nbytes():
+        raise ValueError(
+            f"A {type(tensor).__name__} has no memory of its own to send: it wraps other tensors, "
+            "or its storage was freed. Pass a plain tensor, such as a DTensor's to_local()."
+        )
+    return start
+
+
+class Located(NamedTuple):
+    addresses: list[int]
+    storages: list[torch.UntypedStorage]
+    """They keep the memory alive, even if a tensor is given other memory meanwhile."""
+
+
+def locate(tensors: Sequence[Any], sizes: list[int]) -> Located | None:
+    """`address` for many contiguous host tensors of so many bytes. None if any is not that.
+
+    A model may have thousands of tensors, so no Python code runs for each.
+    """
+    try:
+        if (
+            {torch.Tensor}.issuperset(map(type, tensors))
+            and all(map(attrgetter("is_cpu"), tensors))
+            and all(map(torch.Tensor.is_contiguous, tensors))
+            and list(map(attrgetter("nbytes"), tensors)) == sizes
+        ):
+            storages = list(map(torch.Tensor.untyped_storage, tensors))
+            if any(map(torch.Tensor.storage_offset, tensors)):
+                return Located(list(map(address, tensors)), storages)
+            addresses = list(map(torch.Tensor.data_ptr, tensors))
+            if all(addresses) and all(map(le, sizes, map(torch.UntypedStorage.nbytes, storages))):
+                return Located(addresses, storages)
+    except (RuntimeError, ValueError):  # sparse, or without memory
+        pass
+    return None
 
 
 def view(tensor: torch.Tensor) -> Array:
     """An array on the memory of a plain tensor, which it keeps alive."""
-    dtype, address = numpy_dtype(tensor.dtype), tensor.data_ptr()
-    if not address:
-        if tensor.numel():
-            raise ValueError(f"A {type(tensor).__name__} has no memory of its own to send.")
+    dtype, start = numpy_dtype(tensor.dtype), address(tensor)
+    if not start:
         return np.empty(tensor.shape, dtype)
-    memory = _Memory.from_address(address)
-    memory.owner = tensor
+    memory = _Memory.from_address(start)
+    memory.owner = tensor.untyped_storage()
     return np.ndarray(tensor.shape, dtype, memory)
 
 

@@ -41,6 +41,7 @@ from hvdp.core.basics import (
 )
 from hvdp.core.calls import allgather_object, broadcast_object
 from hvdp.core.evaluation import average_metrics, shard
+from hvdp.errors import StepAbortedError
 from hvdp.jax import elastic
 from hvdp.jax.collectives import (
     allgather,
@@ -49,15 +50,9 @@ from hvdp.jax.collectives import (
     broadcast,
     reducescatter,
 )
-from hvdp.jax.functions import (
-    barrier,
-    broadcast_parameters,
-    check_replicas,
-    init,
-    join,
-    shutdown,
-)
+from hvdp.jax.functions import barrier, init, join, shutdown
 from hvdp.jax.optimizer import DistributedOptimizer
+from hvdp.jax.replicas import broadcast_parameters, check_replicas
 
 __all__ = [
     "Adasum",
@@ -69,6 +64,7 @@ __all__ = [
     "Min",
     "ProcessSet",
     "Product",
+    "StepAbortedError",
     "Sum",
     "add_process_set",
     "allgather",

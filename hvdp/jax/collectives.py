@@ -1,186 +1,102 @@
-"""Collectives over pytrees. They work at once, under `jit` and under `grad`.
+"""Collectives over pytrees. They work at once and under JAX's transformations.
 
 Every member of the process set makes each call, and later runs its backward pass, which is a
-collective too. Gradients are scaled as in the other adapters.
+collective too.
 """
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hvdp.compression import Compression
-from hvdp.core import calls, placed, runtime
+from hvdp.core import calls, runtime
 from hvdp.core.arrays import Array
-from hvdp.core.lane import Lane
+from hvdp.core.collectives import Gather
+from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import Average, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import Request
 from hvdp.errors import MismatchError
-from hvdp.jax.bridge import Shape, host_call, is_traced, shape_of
-from hvdp.transport.base import even_counts
-
-Arrays = Sequence[jax.Array]
-
-
-class _Call(NamedTuple):
-    kind: str
-    name: str | None
-    process_set: ProcessSet
-
-    def backward(self) -> _Call:
-        return self._replace(kind=self.kind + ".grad")
-
-    def run(self, make: Callable[[Lane], Request]) -> Any:
-        """The finished request. The lane is looked up now, as the job may have been resized."""
-        lane = runtime.lane(self.process_set)
-        request = make(lane)
-        calls.run(lane, request, self.kind, self.name)
-        return request
-
-    def with_rows(self, arrays: Arrays, rows: Callable[[int, Lane], int]) -> list[Shape]:
-        if any(array.ndim == 0 for array in arrays):
-            raise ValueError(f"{self.kind} works along the first axis. Reshape a scalar to (1,).")
-        lane = runtime.lane(self.process_set)
-        return [Shape((rows(len(a), lane), *a.shape[1:]), a.dtype) for a in arrays]
+from hvdp.jax.bridge import Arrays, Callback
+from hvdp.jax.compat import PyTree
+from hvdp.jax.leaves import checksum, is_float0, is_key, is_sparse, named_leaves
+from hvdp.jax.operations import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 
 
-def _differentiable(
-    forward: Callable[..., Arrays], rule: Callable[[Arrays, list[int]], Arrays], arrays: Arrays
-) -> Arrays:
-    """`rule` gets the gradients of the floating results, and their positions."""
-    which = [at for at, a in enumerate(arrays) if jnp.issubdtype(a.dtype, jnp.inexact)]
-    count = len(arrays)
+class ByHand(Allreduce):
+    """A script's own allreduce. The optimizer must not sum its result a second time."""
 
-    def backward(_: None, gradients: Arrays) -> tuple[Any, ...]:
-        results = dict(zip(which, rule([gradients[at] for at in which], which), strict=True))
-        return tuple(map(results.get, range(count)))
+    runs: ClassVar[Counter[int]] = Counter()
+    """How many have run, by op."""
+    sums: ClassVar[deque[float]] = deque(maxlen=64)
+    """The latest scalar results of op=Sum."""
 
-    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
-        return forward(*arrays)
-    function = jax.custom_vjp(forward)
-    function.defvjp(lambda *inputs: (function(*inputs), None), backward)
-    return function(*arrays)
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        results = super().run(*arrays)
+        self.runs[self.op] += 1
+        if self.op == Sum:
+            self.sums.extend(np.asarray(each).item() for each in results if not each.shape)
+        return results
 
 
-def _over(tree: Any, collective: Callable[[Arrays], Arrays]) -> Any:
+def gather_values(value: int, name: str, process_set: ProcessSet) -> dict[int, int]:
+    """Each member's `value` by global rank, without those in `join()`. For use on the host."""
+    lane = runtime.lane(process_set)
+    values = zip(lane.ranks, calls.run(lane, Gather(value), name, None), strict=True)
+    return {rank: each for rank, each in values if each is not None}
+
+
+def require_same_indices(name: str, matrix: PyTree, process_set: ProcessSet) -> None:
+    """Only then may a sparse matrix's stored values be combined one by one. All members call."""
+
+    def check(mine: Array) -> None:
+        everyone = gather_values(int(mine), "sparse_indices", process_set)
+        if len(set(everyone.values())) > 1:
+            patterns = list(dict.fromkeys(everyone.values()))
+            sent = {rank: f"pattern {patterns.index(each) + 1}" for rank, each in everyone.items()}
+            raise MismatchError(
+                f"The sparse matrix {name or 'that was given'} has other indices on some ranks: "
+                f"{who_sent(sent)}. Reduce its .todense() instead."
+            )
+
+    Callback(check)(checksum(jax.tree.leaves(matrix)[1:]))
+
+
+def with_values(matrix: PyTree, values: jax.Array) -> PyTree:
+    """A sparse matrix with the same indices. Its first leaf holds the stored values."""
+    leaves, structure = jax.tree.flatten(matrix)
+    return structure.unflatten([values, *leaves[1:]])
+
+
+def _over(tree: PyTree, collective: Callable[..., Arrays]) -> PyTree:
+    """Keys travel as their data, and float0 leaves, which hold nothing, stay as they are."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(collective(list(map(jnp.asarray, leaves))) if leaves else [])
+    sent = {at: leaf for at, leaf in enumerate(leaves) if not is_float0(leaf)}
+    arrays = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x) for x in sent.values()]
+    for (at, leaf), result in zip(sent.items(), collective(*arrays) if sent else (), strict=True):
+        if is_key(leaf):
+            result = jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))
+        leaves[at] = result
+    return structure.unflatten(leaves)
 
 
-def _reduce(
-    call: _Call, arrays: Arrays, op: int = Average, pre: float = 1.0, post: float = 1.0
-) -> Arrays:
-    def host(*inputs: Array) -> Any:
-        return call.run(lambda lane: placed.allreduce(lane, inputs, op, pre, post)).result
-
-    def forward(*inputs: jax.Array) -> Arrays:
-        return host_call(host, inputs, lambda: list(map(shape_of, inputs)))
-
-    return _differentiable(forward, lambda g, _: _reduce(call.backward(), g, op, pre, post), arrays)
-
-
-def _gather(call: _Call, arrays: Arrays, totals: Sequence[int] | None = None) -> Arrays:
-    """`totals` are the results' numbers of rows, if they are known and the shares uneven."""
-    lengths = [array.shape[0] if array.ndim else 0 for array in arrays]
-    starts: list[int] = []
-
-    def forward(*inputs: jax.Array) -> Arrays:
-        traced = is_traced(inputs)
-
-        def host(*values: Array) -> Any:
-            request = call.run(lambda _: placed.allgather(values))
-            if traced and totals is None and any(len(set(rows)) > 1 for rows in request.rows):
-                raise MismatchError(
-                    "Under jit, allgather needs equally many rows on all ranks, but they have "
-                    f"{request.rows}. Pad the arrays, or gather outside jit."
-                )
-            if not traced:
-                starts[:] = [sum(rows[: request.lane.rank]) for rows in request.rows]
-            return request.result
-
-        def shapes() -> list[Shape]:
-            known = iter(totals or ())
-            return call.with_rows(inputs, lambda rows, lane: next(known, rows * lane.size))
-
-        return host_call(host, inputs, shapes)
-
-    def rule(gradients: Arrays, which: list[int]) -> Arrays:
-        lane, mine = runtime.lane(call.process_set), []
-        for at, gradient in zip(which, _reduce(call.backward(), gradients), strict=True):
-            even = sum(even_counts(len(gradient), lane.size)[: lane.rank])
-            start = starts[at] if starts else even
-            mine.append(gradient[start : start + lengths[at]])
-        return mine
-
-    return _differentiable(forward, rule, arrays)
-
-
-def _broadcast(call: _Call, arrays: Arrays, root_rank: int) -> Arrays:
-    def host(*inputs: Array) -> Any:
-        return call.run(lambda lane: placed.broadcast(lane, inputs, root_rank)).result
-
-    def forward(*inputs: jax.Array) -> Arrays:
-        return host_call(host, inputs, lambda: list(map(shape_of, inputs)))
-
-    def rule(gradients: Arrays, _: list[int]) -> Arrays:
-        (is_root,) = host_call(
-            lambda: [np.bool_(runtime.rank() == root_rank)], [], lambda: [Shape((), np.bool_)]
-        )
-        return [jnp.where(is_root, g, 0) for g in _reduce(call.backward(), gradients)]
-
-    return _differentiable(forward, rule, arrays)
-
-
-def _scatter(call: _Call, arrays: Arrays, op: int, pre: float, post: float) -> Arrays:
-    lengths = [array.shape[0] if array.ndim else 0 for array in arrays]
-
-    def host(*inputs: Array) -> Any:
-        return call.run(lambda lane: placed.reducescatter(lane, inputs, op, pre, post)).result
-
-    def share(rows: int, lane: Lane) -> int:
-        return even_counts(rows, lane.size)[lane.rank]
-
-    def forward(*inputs: jax.Array) -> Arrays:
-        return host_call(host, inputs, lambda: call.with_rows(inputs, share))
-
-    def rule(gradients: Arrays, which: list[int]) -> Arrays:
-        factor = pre * post * (runtime.lane(call.process_set).size if op == Sum else 1)
-        scaled = [gradient * factor for gradient in gradients]
-        return _gather(call.backward(), scaled, [lengths[at] for at in which])
-
-    return _differentiable(forward, rule, arrays)
-
-
-def _exchange(call: _Call, array: jax.Array, splits: Any) -> tuple[jax.Array, list[int]]:
-    received: list[int] = []
-    length = array.shape[0] if array.ndim else 0
-
-    def host(values: Array) -> Any:
-        out, rows = call.run(lambda lane: placed.alltoall(lane, values, splits)).result
-        received[:] = rows.tolist()
-        return [out]
-
-    def forward(values: jax.Array) -> Arrays:
-        if splits is not None and is_traced([values]):
-            raise ValueError("Under jit, alltoall takes no `splits`: its shape must be known.")
-        return host_call(host, [values], lambda: call.with_rows([values], lambda rows, _: rows))
-
-    def rule(gradients: Arrays, _: list[int]) -> Arrays:
-        back = None if splits is None else list(received)
-        returned, _ = _exchange(call.backward(), gradients[0], back)
-        unsent = jnp.zeros((length - len(returned), *returned.shape[1:]), returned.dtype)
-        return [jnp.concatenate([returned, unsent])]
-
-    return _differentiable(forward, rule, [array])[0], received
+def _refuse(kind: str, tree: PyTree, *, sparse: bool, keys: bool) -> None:
+    for name, leaf in named_leaves(tree, is_sparse):
+        if sparse and is_sparse(leaf):
+            raise TypeError(f"{kind} got a sparse matrix{name and ' at '}{name}. Pass .todense().")
+        if keys and is_key(leaf):
+            raise TypeError(
+                f"{kind} cannot combine PRNG keys{name and ' at '}{name}. Leave them out."
+            )
 
 
 def allreduce(
-    tree: Any,
+    tree: PyTree,
     *,
     op: int = Average,
     name: str | None = None,
@@ -188,69 +104,82 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """The members' arrays combined by `op`, leaf by leaf, in one message."""
+    _refuse("allreduce", tree, sparse=False, keys=True)
 
-    def collective(arrays: Arrays) -> Arrays:
+    def stored_values(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
+        if is_sparse(leaf):
+            require_same_indices(jax.tree_util.keystr(path), leaf, process_set)
+        return leaf.data if is_sparse(leaf) else leaf
+
+    def collective(*arrays: jax.Array) -> Arrays:
         sent, contexts = zip(*map(compression.compress, arrays), strict=True)
-        call = _Call("allreduce", name, process_set)
-        results = _reduce(call, sent, op, prescale_factor, postscale_factor)
-        return list(map(compression.decompress, results, contexts))
+        call = ByHand("allreduce", name, process_set, op, prescale_factor, postscale_factor)
+        return list(map(compression.decompress, call(*sent), contexts))
 
-    return _over(tree, collective)
+    dense = jax.tree_util.tree_map_with_path(stored_values, tree, is_leaf=is_sparse)
+    return jax.tree.map(
+        lambda leaf, result: with_values(leaf, result) if is_sparse(leaf) else result,
+        tree,
+        _over(dense, collective),
+        is_leaf=is_sparse,
+    )
 
 
 def allgather(
-    tree: Any, *, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Any:
+    tree: PyTree, *, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> PyTree:
     """The members' arrays joined along the first axis. Outside `jit` their lengths may differ."""
-    return _over(tree, lambda arrays: _gather(_Call("allgather", name, process_set), arrays))
+    _refuse("allgather", tree, sparse=True, keys=False)
+    return _over(tree, Allgather("allgather", name, process_set))
 
 
 def broadcast(
-    tree: Any,
+    tree: PyTree,
     root_rank: int,
     *,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """The root's arrays. `root_rank` is a global rank."""
-    call = _Call("broadcast", name, process_set)
-    return _over(tree, lambda arrays: _broadcast(call, arrays, root_rank))
+    return _over(tree, Broadcast("broadcast", name, process_set, root_rank))
 
 
 def alltoall(
-    tree: Any,
+    tree: PyTree,
     splits: Sequence[int] | None = None,
     *,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """Send the r-th block of rows of each leaf to member r.
 
     Outside `jit`, `splits` may give the blocks' lengths; those received are then returned too.
     """
-    call = _Call("alltoall", name, process_set)
+    _refuse("alltoall", tree, sparse=True, keys=False)
     received: list[int] = []
 
-    def collective(arrays: Arrays) -> Arrays:
-        results = [_exchange(call, array, splits) for array in arrays]
-        received[:] = results[0][1]
-        return [result for result, _ in results]
+    def exchange(array: jax.Array) -> jax.Array:
+        call = Alltoall("alltoall", name, process_set, splits)
+        (result,) = call(array)
+        received[:] = call.received or ()
+        return result
 
-    result = _over(tree, collective)
+    result = _over(tree, lambda *arrays: list(map(exchange, arrays)))
     return result if splits is None else (result, jnp.asarray(received, jnp.int32))
 
 
 def reducescatter(
-    tree: Any,
+    tree: PyTree,
     *,
     op: int = Average,
     name: str | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """This member's rows of each reduced leaf. Earlier members get any rows left over."""
-    call = _Call("reducescatter", name, process_set)
-    return _over(tree, lambda arrays: _scatter(call, arrays, op, prescale_factor, postscale_factor))
+    _refuse("reducescatter", tree, sparse=True, keys=True)
+    call = Reducescatter("reducescatter", name, process_set, op, prescale_factor, postscale_factor)
+    return _over(tree, call)

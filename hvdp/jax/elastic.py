@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-from jax._src.dispatch import runtime_tokens
 
 from hvdp.core import runtime
 from hvdp.elastic import ObjectState, State, run_fn
@@ -21,10 +19,7 @@ T = TypeVar("T")
 
 
 def restart() -> None:
-    with suppress(Exception):  # what is still queued fails as the step before it did
-        settle()
-    # Every later callback would inherit the failure, and JAX has no public way to forget it.
-    runtime_tokens.clear()
+    settle()  # what is still queued fails as the step before it did
     runtime.restart()
 
 
@@ -60,11 +55,11 @@ class JaxState(ObjectState):
         self._structures = {name: _structure(value) for name, value in self._saved.items()}
 
     def check_host_updates(self) -> None:
-        settle()
+        jax.effects_barrier()
         super().check_host_updates()
 
     def _save_commit(self) -> None:
-        settle()  # a step that has been dispatched may yet fail
+        jax.effects_barrier()  # a step that has been dispatched may yet fail
         super()._save_commit()
 
     def _copy(self, value: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -14,68 +16,132 @@ from hvdp.core.arrays import GPU, Array
 from hvdp.core.pipeline import Pipeline
 from hvdp.core.replicas import SAMPLED
 from hvdp.errors import MismatchError
-from hvdp.jax.bridge import Shape, host_call, shape_of
+from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
+from hvdp.jax.operations import Allreduce
 
 _MOST_SAMPLES = 16  # they stay in the compiled step for good
 
 
-def _samples(pipeline: Pipeline, weights: Sequence[Any]) -> tuple[list[int], list[jax.Array]]:
-    """For the check of the replicas: some positions, and one array with a row for each."""
-    if pipeline.exchange.early_check.done or runtime.size() == 1:
-        return [], []
-    usable = [at for at, each in enumerate(weights) if getattr(each, "size", 0)]
+def _sampled(weights: Sequence[jax.Array | None]) -> dict[int, jax.Array]:
+    """The weights that the check of the replicas looks at, by position."""
+    if runtime.size() == 1:
+        return {}
+    usable = [(at, w) for at, w in enumerate(weights) if w is not None and is_inexact(w) and w.size]
     # Biases and scales tend to start equal anyway.
-    usable = [at for at in usable if weights[at].ndim > 1] or usable
-    chosen = usable[:: -(-len(usable) // _MOST_SAMPLES) or 1]
+    usable = [(at, weight) for at, weight in usable if weight.ndim > 1] or usable
+    return dict(usable[:: -(-len(usable) // _MOST_SAMPLES) or 1])
+
+
+@jax.jit
+def _samples(weights: Arrays) -> jax.Array:
     rows = []
-    for at in chosen:
-        weight = jnp.atleast_1d(jax.lax.stop_gradient(weights[at]))
+    for weight in map(jnp.atleast_1d, jax.lax.stop_gradient(weights)):
         head = weight[(0,) * (weight.ndim - 1)][:SAMPLED].real.astype(jnp.float32)
         rows.append(jnp.pad(head, (0, SAMPLED - len(head))))
-    return chosen, [jnp.stack(rows)] if rows else []
+    return jnp.stack(rows)
+
+
+@dataclass(eq=False)
+class _Round(HostCall):
+    """Takes the gradients, the settings and the samples. Gives the gradients, and `due`."""
+
+    pipeline: Pipeline
+    positions: Sequence[int]
+    settings: Sequence[str]
+    sampled: Sequence[int]
+    on_gpu: bool = field()
+
+    def run(self, *arrays: Array) -> list[Array]:
+        pipeline, sampled, count = self.pipeline, self.sampled, len(self.positions)
+        if sampled:
+            rows = arrays[count + len(self.settings)]
+            pipeline.show_weights(
+                lambda at: np.asarray(rows)[sampled.index(at)] if at in sampled else None
+            )
+        values = (np.asarray(array).item() for array in arrays[count:])
+        settings = dict(zip(self.settings, values, strict=False))
+        slots, local = pipeline.slots, dict(zip(self.positions, arrays, strict=False))
+        if self.on_gpu:
+            local = {at: a if slots[at].device == GPU else np.asarray(a) for at, a in local.items()}
+        results, due = pipeline.run(list(map(local.get, range(len(slots)))), **settings)
+        for at, result in enumerate(results):
+            if result is not None and at not in local:
+                raise MismatchError(
+                    f"The gradient {slots[at].name!r} is None here but not on every rank. "
+                    "Pass zeros instead."
+                )
+        return [*(cast(Array, results[at]) for at in local), np.array(due)]
+
+    def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
+        return [*inputs[: len(self.positions)], Shape((), np.bool_)]
+
+    def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        """For a derivative through the update. Compression counts as exact in it."""
+        how = self.pipeline.how
+        reduce = Allreduce("gradients", None, how.process_set, how.op)
+        own = {at: each for at, each in tangents.items() if at < len(self.positions)}
+        return reduce.jvp(own) if own and how.process_set.included() else own
+
+
+@dataclass(eq=False)
+class _RoundOfState(_Round):
+    """Also takes a state's marks and its index under `vmap`, and gives what `choose` returns."""
+
+    choose: Callable[[Sequence[int], int], int]
+
+    def run(self, *arrays: Array) -> list[Array]:
+        chosen = self.choose(np.asarray(arrays[-2]).tolist(), int(np.asarray(arrays[-1])))
+        return [*super().run(*arrays[:-2]), np.array(chosen, np.int32)]
+
+    def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
+        return [*super().shapes(inputs), Shape((), np.int32)]
+
+    def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
+        size = next(x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
+        index = inputs[-1] * size + jnp.arange(size)
+        return super().vmap([*inputs[:-1], index], [*axes[:-1], 0])
+
+
+def _reduce(
+    pipeline: Pipeline,
+    gradients: Sequence[jax.Array | None],
+    weights: Sequence[jax.Array | None],
+    settings: dict[str, jax.typing.ArrayLike],
+    make: Callable[..., _Round],
+    more: Arrays = (),
+) -> tuple[list[jax.Array | None], Arrays]:
+    given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
+    on_gpu, sampled = any(pipeline.exchange.on_gpu), _sampled(weights)
+    sent = [g.astype(pipeline.slots[at].dtype) if on_gpu else g for at, g in given.items()]
+    samples = [_samples(list(sampled.values()))] if sampled else []
+    call = make(pipeline, list(given), list(settings), list(sampled), on_gpu)
+    outs = call(*sent, *settings.values(), *samples, *more)
+    reduced = {
+        at: out.astype(each.dtype) if on_gpu else out
+        for (at, each), out in zip(given.items(), outs, strict=False)
+    }
+    return list(map(reduced.get, range(len(gradients)))), outs[len(given) :]
 
 
 def reduce_gradients(
     pipeline: Pipeline,
     gradients: Sequence[jax.Array | None],
-    weights: Sequence[Any] = (),
-    **settings: Any,
-) -> tuple[list[Any], jax.Array]:
+    weights: Sequence[jax.Array | None] = (),
+    **settings: jax.typing.ArrayLike,
+) -> tuple[list[jax.Array | None], jax.Array]:
     """The reduced gradients, and whether an update is due. `settings` go to `Pipeline.begin`."""
-    given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
-    names, positions, count = list(settings), list(given), len(gradients)
-    on_gpu, slots = any(pipeline.exchange.on_gpu), pipeline.slots
-    dtypes = [each.dtype for each in given.values()]
-    if on_gpu:
-        given = {at: each.astype(slots[at].dtype) for at, each in given.items()}
+    reduced, (due,) = _reduce(pipeline, gradients, weights, settings, _Round)
+    return reduced, due
 
-    sampled, samples = _samples(pipeline, weights)
 
-    def host(*arrays: Array) -> list[Any]:
-        if sampled:
-            rows, arrays = arrays[-1], arrays[:-1]
-            pipeline.show_weights(
-                lambda at: np.asarray(rows)[sampled.index(at)] if at in sampled else None
-            )
-        values = {
-            name: np.asarray(array).item() for name, array in zip(names, arrays, strict=False)
-        }
-        local = dict(zip(positions, arrays[len(names) :], strict=True))
-        if on_gpu:
-            local = {at: a if slots[at].device == GPU else np.asarray(a) for at, a in local.items()}
-        results, due = pipeline.run(list(map(local.get, range(count))), **values)
-        for at, result in enumerate(results):
-            if result is not None and at not in local:
-                raise MismatchError(
-                    f"The gradient {pipeline.slots[at].name!r} is None here but not on every "
-                    "rank. Pass zeros instead."
-                )
-        return [np.bool_(due), *(results[at] for at in positions)]
-
-    inputs = [*map(jnp.asarray, settings.values()), *given.values(), *samples]
-    due, *outs = host_call(
-        host, inputs, lambda: [Shape((), np.bool_), *map(shape_of, given.values())], on_gpu
-    )
-    if on_gpu:
-        outs = [out.astype(dtype) for out, dtype in zip(outs, dtypes, strict=True)]
-    return list(map(dict(zip(positions, outs, strict=True)).get, range(count))), due
+def reduce_for_state(
+    pipeline: Pipeline,
+    gradients: Sequence[jax.Array | None],
+    weights: Sequence[jax.Array | None],
+    marks: jax.Array,
+    choose: Callable[[Sequence[int], int], int],
+) -> tuple[list[jax.Array | None], jax.Array]:
+    """The reduced gradients, and the result of `choose(marks, index)`, which runs just before."""
+    make = partial(_RoundOfState, choose=choose)
+    reduced, (_, chosen) = _reduce(pipeline, gradients, weights, {}, make, [marks, jnp.int32(0)])
+    return reduced, chosen

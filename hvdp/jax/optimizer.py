@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,113 +17,191 @@ from hvdp.core.ops import Average
 from hvdp.core.pipeline import Distribution
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.frameworks import require
-from hvdp.jax import bridge, device
-from hvdp.jax.collectives import allreduce
-from hvdp.jax.functions import named_leaves
+from hvdp.jax import bridge, compat, device, losses
+from hvdp.jax.collectives import require_same_indices, with_values
+from hvdp.jax.compat import PyTree
 from hvdp.jax.gradients import reduce_gradients
+from hvdp.jax.leaves import is_float0, is_key, is_sparse, named_leaves
+from hvdp.jax.residuals import Residuals
+
+if TYPE_CHECKING:
+    import optax
+
+Update = tuple[PyTree, PyTree]
+"""The changes to the parameters, and the next state."""
 
 
 class AccumulationState(NamedTuple):
     """The state with `backward_passes_per_step` above 1. Each rank has its own `total`."""
 
     passes: jax.Array
-    total: Any
-    inner: Any
+    total: PyTree
+    inner: PyTree
 
 
 class _Distributed:
-    def __init__(self, inner: Any, how: Distribution, passes: int, average_passes: bool) -> None:
-        self.distribution = how
-        self._inner, self._passes, self._average_passes = inner, passes, average_passes
+    def __init__(self, inner: optax.GradientTransformationExtraArgs, how: Distribution) -> None:
+        self._inner, self._how = inner, how
+        reducer = how.make_reducer()
+        self._residuals = Residuals(reducer.codec) if isinstance(reducer, CodecReducer) else None
 
-    def init(self, params: Any) -> Any:
+    def init(self, params: PyTree) -> PyTree:
         state = self._inner.init(params)
-        if self._passes == 1:
-            return state
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        return AccumulationState(jnp.zeros((), jnp.int32), zeros, state)
+        return self._residuals.init(state, params) if self._residuals else state
 
-    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        if self._passes == 1:
-            return self._step(updates, state, params, extra)
-        total = jax.tree.map(lambda old, new: (old + new).astype(old.dtype), state.total, updates)
-        zeros = jax.tree.map(jnp.zeros_like, total)
+    def update(
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
+    ) -> Update:
+        self._check(extra)
+        reduced, track = self._reduce(updates, state, params)
+        if extra and self._how.process_set.included():
+            # Line searches and plateau schedules decide by these, and all ranks must decide alike.
+            reduced, extra = losses.join(self._how, extra, updates, reduced, state)
+        changes, new = self._inner.update(reduced, state, params, **extra)
+        if self._residuals:
+            new = self._residuals.finish(track, state, new, _applied(params, changes))
+        return changes, new
 
-        def step() -> Any:
-            divisor = self._passes if self._average_passes else 1
-            gradients = jax.tree.map(lambda leaf: leaf / divisor, total)
-            changes, inner = self._step(gradients, state.inner, params, extra)
-            changes, inner = _like((changes, inner), (zeros, state.inner))
-            return changes, AccumulationState(jnp.zeros_like(state.passes), zeros, inner)
-
-        def wait() -> Any:
-            return zeros, AccumulationState(state.passes + 1, total, state.inner)
-
-        due = state.passes + 1 == self._passes
-        if bridge.is_traced([due]):
-            return jax.lax.cond(due, step, wait)
-        return step() if due else wait()
-
-    def _step(self, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> Any:
-        how = self.distribution
-        if "value_fn" in extra and isinstance(how.make_reducer(), CodecReducer):
+    def _check(self, extra: dict[str, PyTree]) -> None:
+        if "value_fn" in extra and self._residuals:
             raise ValueError(
                 "A line search needs exact gradients, so it cannot converge with this "
                 "compression. Use Compression.none, or do not pass value_fn."
             )
-        reduced, extra = self._reduce(updates, params), dict(extra)
-        if extra and how.process_set.included():
-            # Line searches and plateau schedules decide by these, and all ranks must decide alike.
-            combine = partial(allreduce, op=how.op, process_set=how.process_set)
-            if "grad" in extra:
-                extra["grad"] = reduced if extra["grad"] is updates else combine(extra["grad"])
-            if "value" in extra:
-                extra["value"] = combine(extra["value"])
-            if "value_fn" in extra:
-                extra["value_fn"] = _JoinedLoss(extra["value_fn"], combine)
-        return self._inner.update(reduced, state, params, **extra)
+        if names := compat.vmap_axis_names():
+            raise ValueError(
+                f"The optimizer runs under vmap(axis_name={names[0]!r}). lax.pmean and BatchNorm "
+                "over that axis would see only this rank's data. Drop the axis_name, and use "
+                "hvd.allreduce and hvd.sync_batch_norm, or SyncBatchNorm from hvdp.jax.linen or "
+                "hvdp.jax.nnx."
+            )
 
-    def _reduce(self, updates: Any, params: Any) -> Any:
-        paths, structure = jax.tree_util.tree_flatten_with_path(updates)
+    def _reduce(
+        self, updates: PyTree, state: PyTree, params: PyTree
+    ) -> tuple[PyTree, jax.Array | None]:
+        named, known = named_leaves(updates, is_sparse), dict(named_leaves(params, is_sparse))
         given = {
-            jax.tree_util.keystr(path): jnp.asarray(leaf)
-            for path, leaf in paths
-            if getattr(leaf, "dtype", None) != jax.dtypes.float0
+            at: self._dense(name, leaf, known.get(name))
+            for at, (name, leaf) in enumerate(named)
+            if not is_float0(leaf) and not is_key(leaf)
         }
-        slots = [Slot(leaf.dtype.name, leaf.shape, name) for name, leaf in given.items()]
+        slots = [Slot(leaf.dtype.name, leaf.shape, named[at][0]) for at, leaf in given.items()]
+        weights = [None if is_sparse(known.get(s.name)) else known.get(s.name) for s in slots]
         if device.available():
-            slots = lending.gpu_slots(self.distribution, slots)
-        pipeline, weights = self.distribution.pipeline(slots, ()), []
-        if not pipeline.exchange.early_check.done:
-            weights = list(map(named_leaves(params).get, given))
-        results, _ = reduce_gradients(pipeline, list(given.values()), weights)
-        reduced = dict(zip(given, results, strict=True))
-        return structure.unflatten(
-            [reduced.get(jax.tree_util.keystr(path), leaf) for path, leaf in paths]
-        )
+            slots = lending.gpu_slots(self._how, slots)
+        arguments = (self._how.pipeline(slots, ()), list(given.values()), weights)
+        if self._residuals:
+            results, track = self._residuals.reduce(*arguments, state, params)
+        else:
+            results, track = reduce_gradients(*arguments)[0], None
+        leaves = [leaf for _, leaf in named]
+        for at, result in zip(given, results, strict=True):
+            leaves[at] = _in_form_of(leaves[at], result, known.get(named[at][0]))
+        return jax.tree.structure(updates, is_sparse).unflatten(leaves), track
+
+    def _dense(self, name: str, gradient: PyTree, weight: PyTree) -> jax.Array:
+        if not is_sparse(gradient):
+            return jnp.asarray(gradient)
+        if _is_dense(weight):
+            return gradient.todense()
+        if weight is None and self._how.process_set.included():
+            require_same_indices(name, gradient, self._how.process_set)
+        return gradient.data
 
 
-def _like(tree: Any, model: Any) -> Any:
-    return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, jnp.result_type(old)), tree, model)
+def _is_dense(weight: PyTree) -> bool:
+    return weight is not None and not is_sparse(weight)
 
 
-class _JoinedLoss:
-    """A rank's loss function, turned into that of the joined batches, derivative included."""
+def _in_form_of(gradient: PyTree, result: jax.Array, weight: PyTree) -> PyTree:
+    if not is_sparse(gradient):
+        return result
+    if _is_dense(weight):
+        return type(gradient).fromdense(result, nse=result.size)  # any entry may be set now
+    return with_values(gradient, result)
 
-    def __init__(self, local: Callable[..., Any], combine: Callable[[Any], Any]) -> None:
-        self._local, self._combine = local, combine
-        self.__wrapped__ = local  # optax chooses its arguments by the signature
 
-    def __call__(self, params: Any, **arguments: Any) -> Any:
-        fixed = jax.lax.stop_gradient(params)
-        local = jax.value_and_grad(self._local)(fixed, **arguments)
-        value, gradient = self._combine(local)
-        moves = jax.tree.map(lambda g, p, at: jnp.sum(g * (p - at)).real, gradient, params, fixed)
-        return value + sum(jax.tree.leaves(moves))
+def _applied(params: PyTree, changes: PyTree) -> PyTree:
+    """The weights that `optax.apply_updates` will give."""
+    if params is None:
+        return None
+    moves = {name: each for name, each in named_leaves(changes) if bridge.is_inexact(each)}
+    # Otherwise XLA might fuse this sum with the learning rate, and round it in another way.
+    moves = jax.lax.optimization_barrier(jax.lax.stop_gradient(moves))
+    return [
+        (leaf + moves[name]).astype(leaf.dtype)
+        if name in moves and bridge.is_inexact(leaf)
+        else leaf
+        for name, leaf in named_leaves(params)
+    ]
+
+
+class _Accumulating:
+    def __init__(self, inner: _Distributed, passes: int, average: bool) -> None:
+        self._inner, self._passes, self._divisor = inner, passes, passes if average else 1
+
+    def init(self, params: PyTree) -> AccumulationState:
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        return AccumulationState(jnp.zeros((), jnp.int32), zeros, self._inner.init(params))
+
+    def update(
+        self, updates: PyTree, state: AccumulationState, params: PyTree = None, **extra: PyTree
+    ) -> Update:
+        total = jax.tree.map(_added, state.total, updates, is_leaf=is_sparse)
+        zeros = jax.tree.map(jnp.zeros_like, total)
+
+        def step() -> Update:
+            gradients = jax.tree.map(self._gradient, total, updates, is_leaf=is_sparse)
+            stepped = self._inner.update(gradients, state.inner, params, **extra)
+            changes, inner = jax.tree.map(_like, stepped, (zeros, state.inner))
+            return changes, AccumulationState(jnp.zeros_like(state.passes), zeros, inner)
+
+        def wait() -> Update:
+            return zeros, AccumulationState(state.passes + 1, total, state.inner)
+
+        due = state.passes + 1 >= self._passes
+        if bridge.is_traced([due]):
+            return jax.lax.cond(_unmapped(due), step, wait)
+        return step() if due else wait()
+
+    def _gradient(self, total: PyTree, last: PyTree) -> PyTree:
+        if is_sparse(total):
+            return with_values(last, total.data / self._divisor)
+        if is_float0(last) or is_key(last):
+            return last
+        return _in_form_of(last, total / self._divisor, total)
+
+
+def _added(total: PyTree, gradient: PyTree) -> PyTree:
+    if is_float0(gradient) or is_key(gradient) or gradient is None:
+        return total
+    if is_sparse(total):
+        return with_values(total, _added(total.data, gradient.data))
+    return (total + (gradient.todense() if is_sparse(gradient) else gradient)).astype(total.dtype)
+
+
+def _like(new: PyTree, old: PyTree) -> PyTree:
+    """Both branches of a `cond` need the same dtypes."""
+    if is_float0(new):
+        return old
+    return new if is_key(new) else jnp.asarray(new, jnp.result_type(old))
+
+
+@jax.custom_batching.custom_vmap
+def _unmapped(due: jax.Array) -> jax.Array:
+    return due
+
+
+@_unmapped.def_vmap
+def _refuse_vmap(*_: object) -> NoReturn:
+    raise ValueError(
+        "backward_passes_per_step does not work under vmap, which cannot map a branch that "
+        "communicates. Use jax.lax.map, or wrap optax.MultiSteps in the DistributedOptimizer."
+    )
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: optax.GradientTransformation,
     *,
     compression: Any = Compression.none,
     backward_passes_per_step: int = 1,
@@ -133,7 +210,7 @@ def DistributedOptimizer(
     gradient_predivide_factor: float = 1.0,
     groups: int | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> optax.GradientTransformationExtraArgs:
     """An optax transformation that reduces the gradients and hands them to `optimizer`.
 
     All members call `update`. With `backward_passes_per_step=k` gradients add up in the state,
@@ -153,6 +230,6 @@ def DistributedOptimizer(
         process_set=process_set,
     )
     passes = require_positive("backward_passes_per_step", backward_passes_per_step)
-    inner = optax.with_extra_args_support(optimizer)
-    wrapped = _Distributed(inner, how, passes, average_aggregated_gradients)
+    each = _Distributed(optax.with_extra_args_support(optimizer), how)
+    wrapped = each if passes == 1 else _Accumulating(each, passes, average_aggregated_gradients)
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)

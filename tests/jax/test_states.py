@@ -1,0 +1,179 @@
+"""Each state of a transformation has its own error feedback, however the script handles it."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+
+import hvdp.jax as hvd
+from tests.jax.support import same, three_ranks, two_ranks
+
+momenta = pytest.mark.parametrize("momentum", [None, 0.5], ids=["no arrays", "momentum"])
+START = np.zeros((8, 8), np.float32)
+
+
+def make(momentum, codec=None, **options):
+    codec = codec or hvd.Compression.topk(0.1, min_elements=1)
+    return hvd.DistributedOptimizer(optax.sgd(0.3, momentum), compression=codec, **options)
+
+
+def gradients(seed, steps=4):
+    return np.random.default_rng([seed, hvd.rank()]).normal(size=(steps, 8, 8)).astype("float32")
+
+
+def stepper(optimizer):
+    def step(network, gradient):
+        weight, state = network
+        update, state = optimizer.update(gradient, state, weight)
+        return optax.apply_updates(weight, update), state
+
+    return step
+
+
+def run(step, network, gradients):
+    for gradient in gradients:
+        network = step(network, gradient)
+    return network
+
+
+def alone(momentum, gradients, weight=START, **options):
+    """The judge: a network that has an optimizer to itself."""
+    optimizer = make(momentum, **options)
+    return run(stepper(optimizer), (weight, optimizer.init(weight)), gradients)
+
+
+@momenta
+@pytest.mark.parametrize("way", ["eager", "jit", "scan", "vmap", "scan over networks"])
+@three_ranks
+def test_two_networks_share_a_transformation(members, way, momentum):
+    optimizer = make(momentum, process_set=members)
+    step, both = stepper(optimizer), np.stack([gradients(0), gradients(1)], 1)
+    if way in ("vmap", "scan over networks"):
+        networks = jax.vmap(lambda w: (w, optimizer.init(w)))(np.stack([START, START]))
+        mapped = jax.vmap(step) if way == "vmap" else lambda *x: jax.lax.map(lambda y: step(*y), x)
+        found = list(run(jax.jit(mapped), networks, both)[0])
+    else:
+        init = jax.jit(optimizer.init) if way == "jit" else optimizer.init
+        step = jax.jit(step) if way == "jit" else step
+        networks = [(START, init(START)) for _ in range(2)]
+        if way == "scan":
+            networks, _ = jax.lax.scan(lambda n, g: (list(map(step, n, g)), None), networks, both)
+        else:
+            order = [(0, 0), (0, 1), (1, 0), (0, 2), (1, 1), (1, 2), (1, 3), (0, 3)]
+            for which, number in order:
+                networks[which] = step(networks[which], both[number, which])
+        found = [weight for weight, _ in networks]
+    same(found, [alone(momentum, both[:, at], process_set=members)[0] for at in range(2)])
+
+
+@momenta
+@two_ranks
+def test_states_are_told_apart_without_their_weights(momentum):
+    optimizer = make(momentum)
+    first, second = optimizer.init(START), optimizer.init(START)
+    _, first = optimizer.update(gradients(0)[0], first)
+    assert not optimizer.update(START, second)[0].any()
+    assert np.count_nonzero(optimizer.update(START, first)[0]) > 6
+
+
+@momenta
+@pytest.mark.parametrize("passes", [1, 2])
+@two_ranks
+def test_a_reset_or_a_step_back_drops_what_was_owed(momentum, passes):
+    codec = hvd.Compression.topk(0.1, min_elements=1)
+    optimizer = make(momentum, codec, backward_passes_per_step=passes)
+    step = jax.jit(stepper(optimizer))
+    weight, state = run(step, (START, optimizer.init(START)), gradients(0, 3))
+    # One rank alone resets, and broadcasts.
+    state = hvd.broadcast_parameters(state if hvd.rank() else optimizer.init(weight), 0)
+    found = run(step, (weight, state), gradients(1))
+    same(found[0], alone(momentum, gradients(1), weight, backward_passes_per_step=passes)[0])
+
+    stored = pickle.dumps(found)
+    run(step, found, gradients(2))
+    weight, state = pickle.loads(stored)
+    judge = make(momentum, backward_passes_per_step=passes)
+    expected = run(stepper(judge), (weight, state), gradients(3))
+    same(run(step, (weight, state), gradients(3)), expected)
+    assert len(hvd.compression_state(codec, to=None)["users"]) == 1
+
+
+@momenta
+@pytest.mark.parametrize("edited", ["weights", "state", "both"])
+@two_ranks
+def test_edits_between_steps_keep_what_is_owed(momentum, edited):
+    optimizer, total = make(momentum), gradients(0)[0]
+    weight, state, sent = START, optimizer.init(START), 0
+    for gradient in [total] + [START] * 10:
+        update, state = optimizer.update(gradient, state, weight)
+        weight, sent = (weight + update) * (1 if edited == "state" else 0.9), sent + update
+        if edited != "weights":
+            state = jax.tree.map(lambda leaf: leaf * 1e-9, state)
+    reached = -0.3 * hvd.allreduce(total)
+    if momentum and edited == "weights":
+        reached, sent = reached * 2, sent - 0.3 * state[0].trace
+    same(sent, reached)
+
+
+@two_ranks
+def test_states_that_cannot_be_told_apart_are_refused():
+    optimizer = make(None)
+    step, network = stepper(optimizer), (START, optimizer.init(START))
+    first, _ = step(network, gradients(0)[0]), step(network, gradients(1)[0])
+    with pytest.raises(hvd.HorovodInternalError, match=r"optimizer.init\(\) once for each"):
+        step(first, START)
+
+
+@two_ranks
+def test_join_is_refused_while_states_take_turns():
+    optimizer = make(0.5)
+    networks = [(START, optimizer.init(START)) for _ in range(2)]
+    run(
+        lambda n, g: list(map(stepper(optimizer), n, g)), networks, gradients(0).reshape(2, 2, 8, 8)
+    )
+    with pytest.raises(Exception, match="several states"):
+        hvd.join()
+
+
+@momenta
+@two_ranks
+def test_an_exact_checkpoint_finds_its_state_among_several(momentum):
+    codec, later = (hvd.Compression.topk(0.1, min_elements=1) for _ in range(2))
+    optimizer = make(momentum, codec)
+    for seed in range(2):
+        network = run(stepper(optimizer), (START, optimizer.init(START)), gradients(seed)[:2])
+    hvd.load_compression_state(later, hvd.compression_state(codec, to=None))
+    resumed = make(momentum, later)
+    network = serialization.from_bytes(
+        (START, resumed.init(START)), serialization.to_bytes(network)
+    )
+    same(run(stepper(resumed), network, gradients(1)[2:]), alone(momentum, gradients(1)))
+
+
+@momenta
+@two_ranks
+def test_every_state_has_the_leaves_and_paths_of_the_wrapped_one(momentum):
+    optimizer, plain = make(momentum), optax.sgd(0.3, momentum).init(START)
+    first, second = optimizer.init(START), optimizer.init(START)
+    assert jax.tree.structure(first) == jax.tree.structure(plain)
+    assert serialization.to_bytes(second) == serialization.to_bytes(plain)
+    assert isinstance(second[0], type(plain[0]))
+    same(optax.tree_map_params(optimizer, jnp.negative, first), plain)
+
+
+@three_ranks
+def test_each_rank_keeps_its_accumulated_gradients_across_a_broadcast(members):
+    optimizer = hvd.DistributedOptimizer(
+        optax.sgd(1.0), backward_passes_per_step=2, process_set=members
+    )
+    step, both = stepper(optimizer), gradients(0, 2)
+    network = step((START, optimizer.init(START)), both[0])
+    hvd.check_replicas(network, members)
+    weight, _ = step(hvd.broadcast_parameters(network, 0, members), both[1])
+    same(weight, -hvd.allreduce(both.sum(0), process_set=members))
+    with pytest.raises(ValueError, match="MultiSteps"):
+        jax.vmap(step)(jax.vmap(lambda w: (w, optimizer.init(w)))(both), both)

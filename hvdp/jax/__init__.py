@@ -43,6 +43,7 @@ from hvdp.core.calls import allgather_object, broadcast_object
 from hvdp.core.evaluation import average_metrics, shard
 from hvdp.errors import StepAbortedError
 from hvdp.jax import elastic
+from hvdp.jax.batch_norm import batch_moments, sync_batch_norm
 from hvdp.jax.collectives import (
     allgather,
     allreduce,
@@ -73,6 +74,7 @@ __all__ = [
     "alltoall",
     "average_metrics",
     "barrier",
+    "batch_moments",
     "broadcast",
     "broadcast_object",
     "broadcast_parameters",
@@ -107,4 +109,5 @@ __all__ = [
     "size",
     "start_timeline",
     "stop_timeline",
+    "sync_batch_norm",
 ]

@@ -19,6 +19,7 @@ from hvdp.core.ops import Average, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.torch import operations
 from hvdp.torch.operations import Tensors
+from hvdp.torch.refusals import fault
 from hvdp.torch.tensors import never_compiled
 
 Rule = Callable[[Tensors], Tensors]
@@ -44,7 +45,8 @@ def _differentiable(inputs: Tensors, results: Tensors, rule: Rule) -> Tensors:
 
 
 def _compressed(tensors: Tensors, compression: Any, collective: Rule) -> list[Tensor]:
-    if compression is Compression.none:
+    # A compressor would crash on a tensor that cannot be read, which the collective refuses.
+    if compression is Compression.none or any(map(fault, tensors)):
         return list(collective(tensors))
     pairs = [compression.compress(tensor) for tensor in tensors]
     results = collective([tensor for tensor, _ in pairs])

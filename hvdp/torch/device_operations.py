@@ -20,7 +20,9 @@ from hvdp.core.device_requests import (
     OnDevice,
 )
 from hvdp.core.lane import Lane
+from hvdp.torch.aliasing import shared, write_back
 from hvdp.torch.device import TorchDevice, copy_to, lies_on
+from hvdp.torch.refusals import readable
 from hvdp.torch.tensors import to_tensor
 from hvdp.transport.device import DeviceArray
 
@@ -28,32 +30,38 @@ Tensors = Sequence[torch.Tensor]
 Parts = tuple[OnDevice, Callable[[Any], Tensors]]
 
 
-def _arrays(gpu: TorchDevice, tensors: Tensors) -> list[DeviceArray]:
-    return [gpu.array(each if lies_on(each, gpu) else copy_to(each, gpu)) for each in tensors]
+def _arrays(gpu: TorchDevice, tensors: Tensors, copied: bool) -> list[DeviceArray]:
+    return [
+        gpu.array(each if lies_on(each, gpu) and not copied else copy_to(each, gpu))
+        for each in map(readable, tensors)
+    ]
 
 
 def _same_shape(
-    gpu: TorchDevice, tensors: Tensors, in_place: bool, make: Callable[[Any, Any], OnDevice]
+    gpu: TorchDevice,
+    tensors: Tensors,
+    in_place: bool,
+    copied: bool,
+    make: Callable[[Any, Any], OnDevice],
 ) -> Parts:
     sources, outs, results, staged = [], [], [], []
-    for tensor in tensors:
-        usable = lies_on(tensor, gpu)
+    overlaps = shared(tensors) if in_place and len(tensors) > 1 else ()
+    for at, tensor in enumerate(map(readable, tensors)):
         result = tensor if in_place else torch.empty_like(tensor)
-        if usable:
+        if lies_on(tensor, gpu) and not copied and at not in overlaps:
             source = gpu.array(tensor)
             out = source if in_place else gpu.array(result)
         else:
             source = out = gpu.array(copy_to(tensor, gpu))
-            staged.append((result, out))
+            staged.append((at, result, out))
         sources.append(source)
         outs.append(out)
         results.append(result)
     request = make(sources, outs)
 
     def finish(_: Any) -> Tensors:
-        request.hand_over([copy for _, copy in staged])
-        for result, copy in staged:
-            result.data.copy_(gpu.tensor(copy))
+        request.hand_over([copy for *_, copy in staged])
+        write_back([(at, result, gpu.tensor(copy)) for at, result, copy in staged], overlaps)
         return results
 
     return request, finish
@@ -70,25 +78,38 @@ def _made_by(request: OnDevice, gpu: TorchDevice, tensors: Tensors) -> Parts:
     return request, finish
 
 
-def allreduce(lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, *how: Any) -> Parts:
-    return _same_shape(gpu, tensors, in_place, lambda *both: DeviceAllreduce(lane, *both, *how))
+def allreduce(
+    lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, copied: bool, *how: Any
+) -> Parts:
+    return _same_shape(
+        gpu, tensors, in_place, copied, lambda *both: DeviceAllreduce(lane, *both, *how)
+    )
 
 
-def broadcast(lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, *how: Any) -> Parts:
-    return _same_shape(gpu, tensors, in_place, lambda *both: DeviceBroadcast(lane, *both, *how))
+def broadcast(
+    lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, copied: bool, *how: Any
+) -> Parts:
+    return _same_shape(
+        gpu, tensors, in_place, copied, lambda *both: DeviceBroadcast(lane, *both, *how)
+    )
 
 
-def allgather(gpu: TorchDevice, tensors: Tensors) -> Parts:
-    return _made_by(DeviceAllgather(_arrays(gpu, tensors)), gpu, tensors)
+def allgather(gpu: TorchDevice, tensors: Tensors, copied: bool) -> Parts:
+    return _made_by(DeviceAllgather(_arrays(gpu, tensors, copied)), gpu, tensors)
 
 
 def alltoall(
-    lane: Lane, gpu: TorchDevice, tensor: torch.Tensor, splits: Any, splits_device: torch.device
+    lane: Lane,
+    gpu: TorchDevice,
+    tensor: torch.Tensor,
+    copied: bool,
+    splits: Any,
+    splits_device: torch.device,
 ) -> Parts:
-    (array,) = _arrays(gpu, [tensor])
+    (array,) = _arrays(gpu, [tensor], copied)
     request, finish = _made_by(DeviceAlltoall(lane, array, splits), gpu, [tensor])
     return request, lambda outs: [*finish(outs[:1]), to_tensor(outs[1]).to(splits_device)]
 
 
-def reducescatter(lane: Lane, gpu: TorchDevice, tensors: Tensors, *how: Any) -> Parts:
-    return _made_by(DeviceReducescatter(lane, _arrays(gpu, tensors), *how), gpu, tensors)
+def reducescatter(lane: Lane, gpu: TorchDevice, tensors: Tensors, copied: bool, *how: Any) -> Parts:
+    return _made_by(DeviceReducescatter(lane, _arrays(gpu, tensors, copied), *how), gpu, tensors)

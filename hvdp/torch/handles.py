@@ -1,7 +1,8 @@
 """The asynchronous and the in-place collectives. They bypass autograd.
 
-Every member of the process set makes each call. Inputs are not copied, so the caller leaves them
-alone until `synchronize`.
+Every member of the process set makes each call. An asynchronous one works on a copy of its input,
+since torch lets the caller free a tensor's memory at any time. In place, its result arrives in
+`synchronize`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -16,25 +18,48 @@ import torch
 from torch import Tensor
 
 from hvdp.core import calls, runtime
+from hvdp.core.device_requests import OnDevice
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import Average, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.errors import MismatchError
+from hvdp.core.request import Request
+from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.torch import operations
+from hvdp.torch.aliasing import mark_changed
 from hvdp.torch.device import claim_index
 from hvdp.torch.operations import Operation
+from hvdp.torch.refusals import Refusal
 from hvdp.torch.tensors import never_compiled
 
 _ONLY = itemgetter(0)
-_handles: dict[int, tuple[Operation, Callable[[Any], Any]]] = {}
+_handles: dict[int, tuple[Request, Callable[[], Any]]] = {}
+"""Each request in flight, and what waits for it and delivers the result, once."""
 _numbers = itertools.count(1)
 
 
 def _start(operation: Operation, kind: str, name: str | None, shape: Callable[[Any], Any]) -> int:
-    calls.start(operation.lane, operation.request, kind, name)
-    handle = next(_numbers)
-    _handles[handle] = (operation, shape)
+    request = calls.start(operation.lane, operation.request, kind, name)
+    if isinstance(request, Refusal):
+        calls.wait(request)  # raises at the call that was given the tensor
+    handle, delivered = next(_numbers), []
+
+    def result() -> Any:
+        if not delivered:
+            delivered.append(shape(operation.finish(calls.wait(request))))
+        return delivered[0]
+
+    _handles[handle] = (request, result)
     return handle
+
+
+def _all_changed(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    mark_changed(tensors)
+    return tuple(tensors)
+
+
+def _only_changed(tensors: Sequence[Tensor]) -> Tensor:
+    mark_changed(tensors)
+    return tensors[0]
 
 
 @never_compiled
@@ -42,17 +67,21 @@ def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return at once."""
     if handle not in _handles:
         raise ValueError(f"Handle {handle!r} is unknown, or synchronize() has consumed it.")
-    return _handles[handle][0].request.done
+    request, result = _handles[handle]
+    if not request.done:
+        return False
+    # A script may read an in-place result from now on, except on a GPU, whose stream must wait.
+    if not isinstance(request, OnDevice):
+        with suppress(HorovodInternalError, ValueError):  # synchronize() raises it
+            result()
+    return True
 
 
 @never_compiled
 def synchronize(handle: int) -> Any:
     """Wait for the result and consume the handle. An unknown or consumed handle gives None."""
     entry = _handles.pop(handle, None)
-    if entry is None:
-        return None
-    operation, shape = entry
-    return shape(operation.finish(calls.wait(operation.request)))
+    return None if entry is None else entry[1]()
 
 
 @never_compiled
@@ -81,7 +110,7 @@ def allreduce_(
     operation = operations.allreduce(
         [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True
     )
-    return operation.run("allreduce", name)[0]
+    return _only_changed(operation.run("allreduce", name))
 
 
 @never_compiled
@@ -96,7 +125,9 @@ def allreduce_async(
 ) -> int:
     """A handle that yields the reduced tensor."""
     op = choose_op(average, op)
-    operation = operations.allreduce([tensor], op, prescale_factor, postscale_factor, process_set)
+    operation = operations.allreduce(
+        [tensor], op, prescale_factor, postscale_factor, process_set, copied=True
+    )
     return _start(operation, "allreduce", name, _ONLY)
 
 
@@ -113,9 +144,9 @@ def allreduce_async_(
     """A handle that yields `tensor`, reduced in place."""
     op = choose_op(average, op)
     operation = operations.allreduce(
-        [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True
+        [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True, copied=True
     )
-    return _start(operation, "allreduce", name, _ONLY)
+    return _start(operation, "allreduce", name, _only_changed)
 
 
 @never_compiled
@@ -133,7 +164,7 @@ def grouped_allreduce_(
     operation = operations.allreduce(
         list(tensors), op, prescale_factor, postscale_factor, process_set, in_place=True
     )
-    return tuple(operation.run("grouped_allreduce", name))
+    return _all_changed(operation.run("grouped_allreduce", name))
 
 
 @never_compiled
@@ -149,7 +180,7 @@ def grouped_allreduce_async(
     """A handle that yields a tuple of the reduced tensors."""
     op = choose_op(average, op)
     operation = operations.allreduce(
-        list(tensors), op, prescale_factor, postscale_factor, process_set
+        list(tensors), op, prescale_factor, postscale_factor, process_set, copied=True
     )
     return _start(operation, "grouped_allreduce", name, tuple)
 
@@ -167,9 +198,15 @@ def grouped_allreduce_async_(
     """A handle that yields a tuple of `tensors`, reduced in place."""
     op = choose_op(average, op)
     operation = operations.allreduce(
-        list(tensors), op, prescale_factor, postscale_factor, process_set, in_place=True
+        list(tensors),
+        op,
+        prescale_factor,
+        postscale_factor,
+        process_set,
+        in_place=True,
+        copied=True,
     )
-    return _start(operation, "grouped_allreduce", name, tuple)
+    return _start(operation, "grouped_allreduce", name, _all_changed)
 
 
 @never_compiled
@@ -180,9 +217,15 @@ def sparse_allreduce_async(
     if op not in (Average, Sum):
         raise ValueError("Sparse tensors take op=Average or op=Sum. Use to_dense() for others.")
     size = runtime.lane(process_set).size
+    if tensor.layout is not torch.sparse_coo:
+        if tensor.layout is torch.strided:
+            operations.refuse([tensor], process_set, "sparse_allreduce", name)
+        tensor = tensor.detach().to_sparse_coo()  # type: ignore[no-untyped-call]
     shape = torch.tensor(tensor.shape, device=tensor.device).unsqueeze(0)
     parts = [tensor._indices().T, tensor._values(), shape]
-    handle = _start(operations.allgather(parts, process_set), "sparse_allreduce", name, tuple)
+    handle = _start(
+        operations.allgather(parts, process_set, copied=True), "sparse_allreduce", name, tuple
+    )
 
     @functools.cache
     def result() -> Tensor:
@@ -201,7 +244,9 @@ def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """A handle that yields the ranks' tensors, joined along the first dimension."""
-    return _start(operations.allgather([tensor], process_set), "allgather", name, _ONLY)
+    return _start(
+        operations.allgather([tensor], process_set, copied=True), "allgather", name, _ONLY
+    )
 
 
 @never_compiled
@@ -210,7 +255,10 @@ def grouped_allgather_async(
 ) -> int:
     """A handle that yields a tuple of the gathered tensors."""
     return _start(
-        operations.allgather(list(tensors), process_set), "grouped_allgather", name, tuple
+        operations.allgather(list(tensors), process_set, copied=True),
+        "grouped_allgather",
+        name,
+        tuple,
     )
 
 
@@ -222,9 +270,8 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Overwrite `tensor` with the root's and return it."""
-    return operations.broadcast([tensor], root_rank, process_set, in_place=True).run(
-        "broadcast", name
-    )[0]
+    operation = operations.broadcast([tensor], root_rank, process_set, in_place=True)
+    return _only_changed(operation.run("broadcast", name))
 
 
 @never_compiled
@@ -235,7 +282,8 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields a copy of the root's tensor."""
-    return _start(operations.broadcast([tensor], root_rank, process_set), "broadcast", name, _ONLY)
+    operation = operations.broadcast([tensor], root_rank, process_set, copied=True)
+    return _start(operation, "broadcast", name, _ONLY)
 
 
 @never_compiled
@@ -246,8 +294,8 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields `tensor`, overwritten with the root's."""
-    operation = operations.broadcast([tensor], root_rank, process_set, in_place=True)
-    return _start(operation, "broadcast", name, _ONLY)
+    operation = operations.broadcast([tensor], root_rank, process_set, in_place=True, copied=True)
+    return _start(operation, "broadcast", name, _only_changed)
 
 
 @never_compiled
@@ -258,7 +306,8 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields the received rows and how many came from each rank."""
-    return _start(operations.alltoall(tensor, splits, process_set), "alltoall", name, tuple)
+    operation = operations.alltoall(tensor, splits, process_set, copied=True)
+    return _start(operation, "alltoall", name, tuple)
 
 
 @never_compiled
@@ -272,7 +321,7 @@ def reducescatter_async(
 ) -> int:
     """A handle that yields this rank's rows of the reduced tensor."""
     operation = operations.reducescatter(
-        [tensor], op, prescale_factor, postscale_factor, process_set
+        [tensor], op, prescale_factor, postscale_factor, process_set, copied=True
     )
     return _start(operation, "reducescatter", name, _ONLY)
 
@@ -288,6 +337,6 @@ def grouped_reducescatter_async(
 ) -> int:
     """A handle that yields a tuple with this rank's rows of each reduced tensor."""
     operation = operations.reducescatter(
-        list(tensors), op, prescale_factor, postscale_factor, process_set
+        list(tensors), op, prescale_factor, postscale_factor, process_set, copied=True
     )
     return _start(operation, "grouped_reducescatter", name, tuple)

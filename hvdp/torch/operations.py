@@ -1,4 +1,8 @@
-"""Collectives on torch tensors, as operations to start and finish. Autograd is not involved."""
+"""Collectives on torch tensors, as operations to start and finish. Autograd is not involved.
+
+With `copied`, an operation works on copies, so its caller may do anything to the tensors while it
+is in flight. If a tensor cannot be sent, the operation fails on all ranks when it is awaited.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,10 @@ from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import Request
 from hvdp.torch import device_operations
+from hvdp.torch.aliasing import shared, write_back
 from hvdp.torch.device import gpu_for
-from hvdp.torch.tensors import is_plain, plain_copy, to_array, to_tensor, view
+from hvdp.torch.refusals import fault, readable, refusal
+from hvdp.torch.tensors import is_plain, plain_copy, to_tensor, view
 
 Tensors = Sequence[torch.Tensor]
 
@@ -38,34 +44,52 @@ def _device(tensors: Tensors) -> str:
 
 
 def _same_shape(
-    tensors: Tensors, in_place: bool
+    tensors: Tensors, in_place: bool, copied: bool
 ) -> tuple[list[Array], list[Array], Callable[[Any], Tensors]]:
     """The sources, the outs and the finisher of a collective that keeps shapes."""
-    sources, outs, results, staged = [], [], [], []
-    for tensor in tensors:
+    sources, outs, results = [], [], []
+    staged: list[tuple[int, torch.Tensor, torch.Tensor]] = []
+    # Memory that is given twice would be reduced twice, so it travels in copies.
+    overlaps = shared(tensors) if in_place and len(tensors) > 1 else ()
+    for at, tensor in enumerate(tensors):
         plain = is_plain(tensor)
-        result = tensor if in_place else torch.empty_like(tensor)
-        if plain:
+        if plain and not copied and at not in overlaps:
             source = view(tensor)
+            result = tensor if in_place else torch.empty_like(tensor)
             out = source if in_place else view(result)
+        elif plain and not in_place:
+            result = readable(tensor).detach().clone()
+            source = out = view(result)
         else:
-            copy = plain_copy(tensor)
+            copy = plain_copy(readable(tensor))
+            result = tensor if in_place else torch.empty_like(tensor)
             source = out = view(copy)
-            staged.append((result, copy))
+            staged.append((at, result, copy))
         sources.append(source)
         outs.append(out)
         results.append(result)
 
     def finish(_: Any) -> Tensors:
-        for result, copy in staged:
-            result.data.copy_(copy)
+        if staged:
+            write_back(staged, overlaps)
         return results
 
     return sources, outs, finish
 
 
+def _arrays(tensors: Tensors, copied: bool) -> list[Array]:
+    return [
+        view(tensor if is_plain(tensor) and not copied else plain_copy(readable(tensor)))
+        for tensor in tensors
+    ]
+
+
 def _on_devices(devices: Sequence[torch.device]) -> Callable[[Any], Tensors]:
     return lambda outs: [to_tensor(out).to(to) for out, to in zip(outs, devices, strict=True)]
+
+
+def _refused(lane: Lane, tensors: Tensors, error: Exception) -> Operation:
+    return Operation(lane, refusal(tensors, error), tuple)
 
 
 def allreduce(
@@ -75,12 +99,16 @@ def allreduce(
     postscale: float,
     process_set: ProcessSet,
     in_place: bool = False,
+    copied: bool = False,
 ) -> Operation:
     lane, device = runtime.lane(process_set), _device(tensors)
-    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-        how = (op, prescale, postscale)
-        return Operation(lane, *device_operations.allreduce(lane, gpu, tensors, in_place, *how))
-    sources, outs, finish = _same_shape(tensors, in_place)
+    try:
+        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+            how = (in_place, copied, op, prescale, postscale)
+            return Operation(lane, *device_operations.allreduce(lane, gpu, tensors, *how))
+        sources, outs, finish = _same_shape(tensors, in_place, copied)
+    except Exception as error:
+        return _refused(lane, tensors, error)
     request = Allreduce(lane, sources, outs, op, prescale, postscale, device)
     return Operation(lane, request, finish)
 
@@ -91,46 +119,74 @@ def broadcast(
     process_set: ProcessSet,
     in_place: bool = False,
     names: Sequence[str] | None = None,
+    copied: bool = False,
 ) -> Operation:
     lane, device = runtime.lane(process_set), _device(tensors)
-    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-        how = (root_rank, names)
-        return Operation(lane, *device_operations.broadcast(lane, gpu, tensors, in_place, *how))
-    sources, outs, finish = _same_shape(tensors, in_place)
+    try:
+        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+            how = (in_place, copied, root_rank, names)
+            return Operation(lane, *device_operations.broadcast(lane, gpu, tensors, *how))
+        sources, outs, finish = _same_shape(tensors, in_place, copied)
+    except Exception as error:
+        return _refused(lane, tensors, error)
     request = Broadcast(lane, sources, outs, root_rank, device, names)
     return Operation(lane, request, finish)
 
 
-def allgather(tensors: Tensors, process_set: ProcessSet) -> Operation:
+def allgather(tensors: Tensors, process_set: ProcessSet, copied: bool = False) -> Operation:
     lane, device = runtime.lane(process_set), _device(tensors)
-    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-        return Operation(lane, *device_operations.allgather(gpu, tensors))
-    request = Allgather([to_array(tensor) for tensor in tensors], device)
+    try:
+        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+            return Operation(lane, *device_operations.allgather(gpu, tensors, copied))
+        request = Allgather(_arrays(tensors, copied), device)
+    except Exception as error:
+        return _refused(lane, tensors, error)
     return Operation(lane, request, _on_devices([tensor.device for tensor in tensors]))
 
 
-def alltoall(tensor: torch.Tensor, splits: Any, process_set: ProcessSet) -> Operation:
+def alltoall(
+    tensor: torch.Tensor, splits: Any, process_set: ProcessSet, copied: bool = False
+) -> Operation:
     """Finishes with the output and the received splits."""
     lane, device = runtime.lane(process_set), _device([tensor])
-    splits_device = torch.device("cpu")
-    if isinstance(splits, torch.Tensor):
-        if splits.dtype != torch.int32:
-            raise ValueError(f"`splits` must be a list or an int32 tensor, not {splits.dtype}.")
-        splits, splits_device = to_array(splits), splits.device
-    if device != "cpu" and (gpu := gpu_for(lane.engine, [tensor])):
-        parts = device_operations.alltoall(lane, gpu, tensor, splits, splits_device)
-        return Operation(lane, *parts)
-    request = Alltoall(lane, to_array(tensor), splits, device)
+    given, splits_device = [tensor], torch.device("cpu")
+    try:
+        if isinstance(splits, torch.Tensor):
+            if splits.dtype != torch.int32:
+                raise ValueError(f"`splits` must be a list or an int32 tensor, not {splits.dtype}.")
+            given.append(splits)
+            splits, splits_device = _arrays([splits], False)[0], splits.device
+        if device != "cpu" and (gpu := gpu_for(lane.engine, [tensor])):
+            parts = device_operations.alltoall(lane, gpu, tensor, copied, splits, splits_device)
+            return Operation(lane, *parts)
+        (array,) = _arrays([tensor], copied)
+    except Exception as error:
+        return _refused(lane, given, error)
+    request = Alltoall(lane, array, splits, device)
     return Operation(lane, request, _on_devices([tensor.device, splits_device]))
 
 
 def reducescatter(
-    tensors: Tensors, op: int, prescale: float, postscale: float, process_set: ProcessSet
+    tensors: Tensors,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+    copied: bool = False,
 ) -> Operation:
     lane, device = runtime.lane(process_set), _device(tensors)
-    if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-        how = (op, prescale, postscale)
-        return Operation(lane, *device_operations.reducescatter(lane, gpu, tensors, *how))
-    arrays = [to_array(tensor) for tensor in tensors]
+    try:
+        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+            how = (copied, op, prescale, postscale)
+            return Operation(lane, *device_operations.reducescatter(lane, gpu, tensors, *how))
+        arrays = _arrays(tensors, copied)
+    except Exception as error:
+        return _refused(lane, tensors, error)
     request = Reducescatter(lane, arrays, op, prescale, postscale, device)
     return Operation(lane, request, _on_devices([tensor.device for tensor in tensors]))
+
+
+def refuse(tensors: Tensors, process_set: ProcessSet, kind: str, name: str | None) -> None:
+    """Raise on all ranks if a tensor cannot be read, for callers that read it before sending."""
+    if any(map(fault, tensors)):
+        _refused(runtime.lane(process_set), tensors, ValueError()).run(kind, name)

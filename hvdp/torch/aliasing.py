@@ -1,0 +1,102 @@
+"""Finds tensors that share memory, and writes results into tensors of any kind."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from hvdp.torch.refusals import explain, start_of
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _span(tensor: Tensor) -> int:
+    """How many elements lie from the first to the last, gaps included."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The indices of each set of two or more tensors whose ranges of memory are connected."""
+    sets: list[list[int]] = []
+    end = 0
+    for start, at in sorted([(start_of(tensor), at) for at, tensor in enumerate(tensors)]):
+        if start and (length := _span(tensors[at]) * tensors[at].itemsize):
+            if start >= end:
+                sets.append([])
+            sets[-1].append(at)
+            end = max(end, start + length)
+    return sorted(sorted(members) for members in sets if len(members) > 1)
+
+
+def shared(tensors: Sequence[Tensor]) -> set[int]:
+    return {at for members in overlapping(tensors) for at in members}
+
+
+def identity(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that show the same values from the same memory."""
+    place = start_of(tensor) or id(tensor)
+    return place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def checksum(tensor: Tensor) -> int:
+    """A sum of the bits, which costs one read on the tensor's own device."""
+    values = tensor.detach().resolve_conj().resolve_neg()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    integer = _INTEGERS[values.itemsize]
+    return int(values.view(integer).sum(dtype=integer))
+
+
+def mark_changed(tensors: Iterable[Tensor]) -> None:
+    """Have autograd refuse a graph that saved the old values, as after any in-place operation."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+def _agree(held: Tensor, result: Tensor) -> bool:
+    """Two sums of the same numbers may be rounded differently, by their places in a transfer."""
+    held, result = held.detach().cpu(), result.cpu()
+    if not (result.is_floating_point() or result.is_complex()):
+        return torch.equal(held, result)
+    wide = torch.complex128 if result.is_complex() else torch.float64
+    slack, result = 4 * torch.finfo(result.dtype).eps, result.to(wide)
+    largest = float(result.abs().nan_to_num(0, 0).max())
+    return torch.allclose(held.to(wide), result, 0, slack * largest, equal_nan=True)
+
+
+def write_back(staged: Sequence[tuple[int, Tensor, Tensor]], overlaps: Collection[int]) -> None:
+    """Copy results into tensors. `staged` holds each one's index in the call, itself and those.
+
+    Memory that stands for several elements must be given one value, or this raises.
+    """
+    doubtful = []
+    for at, tensor, result in staged:
+        what = f"Tensor {at + 1} of this collective"
+        problem = explain(what, tensor)
+        if not problem and (tensor.shape, tensor.dtype) != (result.shape, result.dtype):
+            problem = f"{what} has changed its shape or dtype."
+        if problem:
+            raise ValueError(f"{problem} Leave a tensor alone until synchronize() has returned.")
+        if not result.numel():
+            continue
+        # torch refuses to write to an expanded tensor, so each element is written only once.
+        once = tuple(slice(None if step else 1) for step in tensor.stride())
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data[once].copy_(result[once])
+        if (
+            at in overlaps
+            or _span(tensor) < tensor.numel()
+            or tensor.data[once].shape != result.shape
+        ):
+            doubtful.append((what, tensor, result))
+    for what, tensor, result in doubtful:
+        if not _agree(tensor, result):
+            raise ValueError(
+                f"{what} cannot hold its result, since elements that share memory on this rank "
+                "got different values. Tie or expand tensors alike on all ranks, or clone() them."
+            )

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from hvdp.core import replicas, runtime
+from hvdp.core import runtime
 from hvdp.core.calls import allgather_object, broadcast_object
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.torch import operations
-from hvdp.torch.tensors import to_array
+from hvdp.torch.nested import is_dense
+from hvdp.torch.parameters import broadcast_parameters, check_replicas
+from hvdp.torch.spread_state import whole
 
 __all__ = [
     "allgather_object",
@@ -23,66 +25,6 @@ __all__ = [
     "broadcast_parameters",
     "check_replicas",
 ]
-
-
-def _is_dense(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
-    )
-
-
-def _named(params: Any, caller: str = "broadcast_parameters") -> list[tuple[str, Any]]:
-    if isinstance(params, torch.nn.Module):
-        params = params.state_dict()
-    if isinstance(params, Mapping):
-        return sorted(
-            ((str(key), value) for key, value in params.items()), key=lambda item: item[0]
-        )
-    problem = ValueError(
-        f"{caller} takes model.state_dict(), model.named_parameters() or "
-        f"model.parameters(), not this {type(params).__name__}."
-    )
-    if not isinstance(params, Iterable) or isinstance(params, torch.Tensor):
-        raise problem
-    named = []
-    for index, item in enumerate(params):
-        pair = (f"{index:08}", item) if isinstance(item, torch.Tensor) else item
-        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[1], torch.Tensor)):
-            raise problem
-        named.append((str(pair[0]), pair[1]))
-    return sorted(named, key=lambda item: item[0])
-
-
-def broadcast_parameters(
-    params: Any, root_rank: int, process_set: ProcessSet = global_process_set
-) -> None:
-    """Overwrite the tensors of a state dict or an iterable with the root's. All ranks call."""
-    named = [(name, value) for name, value in _named(params) if isinstance(value, torch.Tensor)]
-    for name, tensor in named:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{name!r} has no shape yet. Run one forward pass, then broadcast.")
-    dense = [(name, tensor) for name, tensor in named if _is_dense(tensor)]
-    names, tensors = [name for name, _ in dense], [tensor for _, tensor in dense]
-    operation = operations.broadcast(tensors, root_rank, process_set, in_place=True, names=names)
-    operation.run("broadcast_parameters", None)
-    for name, tensor in named:
-        if not _is_dense(tensor):
-            with torch.no_grad():
-                tensor.copy_(broadcast_object(tensor, root_rank, name, process_set))
-
-
-def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
-    """Raise on all members, naming parameters and ranks, unless they are equal bit for bit.
-
-    All members call. Buffers, which may rightly differ, count only in a `model.state_dict()`.
-    """
-    given = model.named_parameters() if isinstance(model, torch.nn.Module) else model
-    arrays = (
-        (name, to_array(value.int_repr() if value.is_quantized else value.detach().to_dense()))
-        for name, value in _named(given, "check_replicas")
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
-    )
-    replicas.compare(arrays, process_set)
 
 
 @dataclass
@@ -121,15 +63,19 @@ def broadcast_optimizer_state(
             "otherwise use optimizer.load_state_dict(hvd.broadcast_object(optimizer.state_dict()))."
         )
     groups = optimizer.param_groups
-    sizes = allgather_object([len(group["params"]) for group in groups], None, process_set)
+    is_spread = any(whole(entry) is None for entry in optimizer.state.values())
+    report = ([len(group["params"]) for group in groups], is_spread and runtime.rank() == root_rank)
+    sizes, are_spread = zip(*allgather_object(report, None, process_set), strict=True)
     if any(other != sizes[0] for other in sizes):
         raise ValueError(
             "The ranks' optimizers differ in the sizes of their parameter groups: "
             f"{who_sent(dict(zip(process_set.ranks or (), sizes, strict=True)))}."
         )
+    if any(are_spread):  # the root's state then lies on all ranks
+        optimizer._hvdp.update.consolidate(optimizer)  # type: ignore[attr-defined]
     params = [param for group in groups for param in group["params"]]
     # Each entry is a dict to fill, and the parameter whose device and strides its tensors follow.
-    mine = [(dict(optimizer.state.get(param, {})), param) for param in params]
+    mine = [(dict(whole(optimizer.state.get(param)) or {}), param) for param in params]
     mine += [({k: v for k, v in group.items() if k != "params"}, params[0]) for group in groups]
     shared = {k: v for k, v in optimizer.state.items() if not isinstance(k, torch.Tensor)}
     mine.append((shared, params[0]))
@@ -152,7 +98,7 @@ def broadcast_states(
     tensors: list[torch.Tensor] = []
 
     def blank(value: Any, _: Any) -> Any:
-        if not _is_dense(value):
+        if not is_dense(value):
             return value
         tensors.append(value)
         return _Blank(tuple(value.shape), value.dtype, value.is_cpu)
@@ -160,7 +106,7 @@ def broadcast_states(
     def fill(param: torch.Tensor, value: Any, old: Any) -> Any:
         if not isinstance(value, _Blank):
             return value
-        if not (_is_dense(old) and old.shape == value.shape and old.dtype == value.dtype):
+        if not (is_dense(old) and old.shape == value.shape and old.dtype == value.dtype):
             device = "cpu" if value.on_cpu else param.device
             like = param if param.shape == value.shape else torch.empty(value.shape, device="meta")
             old = torch.empty_like(like, dtype=value.dtype, device=device)

@@ -1,17 +1,17 @@
 """`shard_optimizer=True`: each rank updates its share of the weights, and then they are gathered.
 
-The optimizer's groups show pieces of the parameters only while its own step runs. Its state is
-either whole, in `optimizer.state` as usual, or spread over the ranks' pieces.
+The optimizer's groups show pieces of the parameters only while its own step runs. Each entry of
+`optimizer.state` is either whole, as usual, or a `SpreadState`. Each step spreads what is whole.
 """
 
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -20,11 +20,17 @@ from torch.optim import Optimizer
 from hvdp.core import calls
 from hvdp.core.gradients import GradientExchange
 from hvdp.core.lane import Lane
-from hvdp.errors import HorovodInternalError
+from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.torch import operations
+from hvdp.torch.aliasing import checksum, mark_changed, overlapping
 from hvdp.torch.functions import broadcast_states
 from hvdp.torch.large_batch import LAMB, LARS
+from hvdp.torch.nested import digest
+from hvdp.torch.refusals import fault
+from hvdp.torch.spread_state import Share, SpreadState, State, refuse_access, whole
+from hvdp.torch.update_check import describe, parameters_of
 from hvdp.torch.updates import Update
+from hvdp.torch.verdicts import gather, sides
 from hvdp.transport.base import even_counts
 
 _SPLIT_FROM_ELEMENTS = 1 << 16
@@ -68,45 +74,71 @@ def _may_split_tensors(optimizer: Optimizer) -> bool:
     )
 
 
-@dataclass(eq=False)
-class _Share:
-    """The elements of one parameter that one rank updates."""
-
-    param: Tensor
-    owner: int
-    span: slice | None
-    """None for all of them, in their own shape."""
-    pieces: list[slice | None] = field(default_factory=list)
-    states: list[dict[str, Any]] = field(default_factory=list)
-    views: list[Tensor] = field(default_factory=list)
-
-
 def _part(tensor: Tensor, span: slice | None) -> Tensor:
     return tensor if span is None else tensor.reshape(-1)[span]
 
 
-def _share_out(params: Sequence[Tensor], size: int, may_split: bool) -> list[_Share]:
-    shares, loads = [], [0] * size
+class _Traits(NamedTuple):
+    """What holds for a parameter on every rank."""
+
+    may_split: bool
+    is_trained: bool
+    is_cpu: bool
+
+
+def _share_out(
+    params: Sequence[Tensor], size: int, traits: Sequence[_Traits], tied: Sequence[Sequence[int]]
+) -> list[list[Share]]:
+    """Each parameter's shares. Those on one memory go to one rank, so that their updates add up."""
+    plan: list[list[Share]] = [[] for _ in params]
+    loads, owners = [0] * size, dict[int, int]()
+    leaders = {at: members[0] for members in tied for at in members}
     # Frozen parameters go last, so that they do not unbalance those that are trained.
-    for param in sorted(params, key=lambda param: (not param.requires_grad, -param.numel())):
-        count = param.numel()
-        if may_split and count >= _SPLIT_FROM_ELEMENTS and param.is_contiguous():
+    for at in sorted(
+        range(len(params)), key=lambda i: (not traits[i].is_trained, -params[i].numel())
+    ):
+        param, count = params[at], params[at].numel()
+        if count >= _SPLIT_FROM_ELEMENTS and traits[at].may_split and at not in leaders:
             counts = even_counts(count, size)
-            step = _PIECE_ELEMENTS if param.is_cpu else count
+            step = _PIECE_ELEMENTS if traits[at].is_cpu else count
             for owner, end in enumerate(accumulate(counts)):
                 span = slice(end - counts[owner], end)
                 starts = range(span.start, end, step)
-                pieces: list[slice | None] = [slice(at, min(at + step, end)) for at in starts]
-                shares.append(_Share(param, owner, span, pieces))
+                pieces: list[slice | None] = [slice(low, min(low + step, end)) for low in starts]
+                plan[at].append(Share(param, owner, span, pieces))
         else:
-            owner = loads.index(min(loads))
+            owner = owners.setdefault(leaders.get(at, at), loads.index(min(loads)))
             loads[owner] += count + _TENSOR_COST_ELEMENTS
-            shares.append(_Share(param, owner, None, [None]))
-    return shares
+            plan[at].append(Share(param, owner, None, [None]))
+    return plan
 
 
-def _is_per_element(value: Any, shape: Sequence[int]) -> bool:
+def _is_per_element(value: object, shape: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and value.shape == shape
+
+
+def _summary(entry: object) -> Hashable:
+    """Equal on ranks that hold the same entry, or pieces of the same."""
+    state = whole(entry)
+    if not isinstance(state, dict):
+        return entry.number if isinstance(entry, SpreadState) else digest(state, "state")
+    sums = {
+        key: value if fault(value) else (tuple(value.shape), checksum(value))
+        for key, value in state.items()
+    }
+    return digest(sums, "state")
+
+
+def _spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
+    """What is still spread. An entry that was cleared becomes the dict that it stands for."""
+    spread = {}
+    for param, entry in list(optimizer.state.items()):
+        if isinstance(entry, SpreadState):
+            if entry.whole is None:
+                spread[param] = entry
+            else:
+                optimizer.state[param] = entry.whole
+    return spread
 
 
 class ShardedUpdate(Update):
@@ -117,103 +149,199 @@ class ShardedUpdate(Update):
             "join() cannot be used with shard_optimizer=True, since a rank that has run out of "
             "data would leave its share of the weights behind. Give all ranks equally many batches."
         )
-        self._shares: list[_Share] = []
-        """Empty while the state is whole."""
-        self._mine: list[list[_Share]] = []
-        self._params: list[list[Tensor]] = []
-        self._addresses: list[int] = []
-        self._place = (0, 1)
-
-    def _is_spread(self, optimizer: Optimizer) -> bool:
-        # State that was put there since, as by a broadcast, is newer than the pieces.
-        return bool(self._shares) and not any(optimizer.state.values())
+        self._lane: Lane | None = None
+        """On which the state was spread, until it is consolidated."""
+        self._spreads = 0
+        self._entries: dict[Tensor, SpreadState] = {}
+        self._unshown: set[Tensor] = set()
+        """The parameters that have no state yet, and so no entry in `optimizer.state`."""
+        self._shares: list[Share] = []
+        self._mine: dict[Tensor, Share] = {}
+        self._copied: list[tuple[weakref.ref[Tensor], int]] = []
+        """The tensors of the whole state that the script still holds, and their versions."""
 
     def require_whole(self, optimizer: Optimizer) -> None:
-        if self._is_spread(optimizer):
-            raise RuntimeError(
-                "With shard_optimizer=True this rank holds only its share of the state. Call "
-                "optimizer.consolidate_state_dict() on every rank first."
-            )
+        if _spread_entries(optimizer):
+            refuse_access()
 
     def forget(self) -> None:
-        self._shares, self._mine = [], []
+        self._entries, self._shares, self._mine, self._copied = {}, [], {}, []
 
-    def _check_place(self, lane: Lane | None) -> None:
-        if self._place != ((0, 1) if lane is None else (lane.rank, lane.size)):
+    def _check_place(self, optimizer: Optimizer, lane: Lane | None) -> None:
+        place = (0, 1) if lane is None else (lane.rank, lane.size)
+        if any(entry.place != place for entry in _spread_entries(optimizer).values()):
             raise HorovodInternalError(
                 "The ranks have changed since the optimizer's state was sharded, so part of it is "
                 "lost. Call consolidate_state_dict() before shutdown(), or load a checkpoint."
             )
 
+    def _has_stale_write(self) -> bool:
+        alive = [(tensor, at) for held, at in self._copied if (tensor := held()) is not None]
+        self._copied = [(weakref.ref(tensor), at) for tensor, at in alive]
+        return any(tensor._version != at for tensor, at in alive)
+
+    def _require_same_state(self, optimizer: Optimizer, lane: Lane) -> None:
+        self._check_place(optimizer, lane)
+        params = parameters_of(optimizer)
+        numbers = sorted(entry.number for entry in _spread_entries(optimizer).values())
+        mine = (*(_summary(optimizer.state.get(param)) for param in params), tuple(numbers))
+        everyone = gather(lane, f"{self.exchange.name}.state", (self._has_stale_write(), mine))
+        if writers := [rank for rank, (wrote, _) in everyone.items() if wrote]:
+            self._copied = []
+            raise MismatchError(
+                f"Rank {writers[0]} has changed a tensor of the optimizer's state from before the "
+                "last step, which shard_optimizer=True no longer uses. Call "
+                "consolidate_state_dict() on every rank, and take it from optimizer.state again."
+            )
+        for at in range(len(mine)):
+            if ranks := sides({rank: each[at : at + 1] for rank, (_, each) in everyone.items()}):
+                whose = (
+                    describe(optimizer, params[at]) if at < len(params) else "a former parameter"
+                )
+                raise MismatchError(
+                    f"The optimizer's state for {whose}, differs between {ranks}, and with "
+                    "shard_optimizer=True each holds a part of it. Clear, edit or load it on all "
+                    "ranks alike, or call consolidate_state_dict() on every rank before the edit "
+                    "and hvd.broadcast_optimizer_state() after it."
+                )
+
     def consolidate(self, optimizer: Optimizer) -> None:
         lane = self.exchange.bind()
-        if self._is_spread(optimizer):
-            self._check_place(lane)
-            assert lane is not None
-            states: dict[Tensor, list[dict[str, Any]]] = defaultdict(list)
-            for owner, root in enumerate(lane.ranks):
-                shares = [share for share in self._shares if share.owner == owner]
-                held = [
-                    (state, view if owner == lane.rank else share.param)
-                    for share in shares
-                    for state, view in zip(share.states, share.views, strict=True)
-                ]
-                received = iter(broadcast_states(held, root, self.exchange.process_set))
-                for share in shares:
-                    states[share.param] += [next(received) for _ in share.pieces]
-            for param, parts in states.items():
-                if parts[0]:
-                    optimizer.state[param] = _joined(param, parts)
+        self._check_place(optimizer, lane)
+        # Also a rank that has cleared its entries takes part, or the others would wait for it.
+        if lane is not None and (lane is self._lane or _spread_entries(optimizer)):
+            spread = bool(_spread_entries(optimizer))
+            if any(gather(lane, f"{self.exchange.name}.spread", spread).values()):
+                self._require_same_state(optimizer, lane)
+                self._join(optimizer, lane, _spread_entries(optimizer).values())
+        self._lane = None
         self.forget()
 
-    def _spread(self, optimizer: Optimizer, lane: Lane) -> None:
-        self._params = [list(group["params"]) for group in optimizer.param_groups]
-        self._place, self._addresses = (lane.rank, lane.size), []
-        params = [param for group in self._params for param in group]
-        self._shares = _share_out(params, lane.size, self._may_split)
-        mine = {share.param: share for share in self._shares if share.owner == lane.rank}
-        self._mine = [[mine[p] for p in group if p in mine] for group in self._params]
-        for share in self._shares:
-            whole = optimizer.state.get(share.param, {}) if share.owner == lane.rank else {}
-            share.states = [_state_of_piece(whole, share.param, span) for span in share.pieces]
-        optimizer.state.clear()
+    def _join(self, optimizer: Optimizer, lane: Lane, entries: Collection[SpreadState]) -> None:
+        """Make these entries whole."""
+        ordered = sorted({id(e): e for e in entries}.values(), key=lambda entry: entry.number)
+        parts: dict[Share, list[State]] = {}
+        for owner, root in enumerate(lane.ranks if ordered else ()):
+            shares = [share for entry in ordered for share in entry.shares if share.owner == owner]
+            held = [(state, share.param) for share in shares for state in share.states]
+            received = iter(broadcast_states(held, root, self.exchange.process_set))
+            parts.update({share: [next(received) for _ in share.pieces] for share in shares})
+        for entry in ordered:
+            entry.become(_joined(entry.shape, [p for s in entry.shares for p in parts.pop(s)]))
+        _spread_entries(optimizer)
+        for param in [param for param, state in optimizer.state.items() if whole(state) == {}]:
+            del optimizer.state[param]
+
+    def _is_edited(self, optimizer: Optimizer) -> bool:
+        state = optimizer.state
+        for param, entry in self._entries.items():
+            found = state.get(param)
+            if entry.whole is not None or (
+                found is not entry and not (param in self._unshown and whole(found) == {})
+            ):
+                return True
+        return not self._entries or self._has_stale_write()
+
+    def _plan(self, params: Sequence[Tensor], lane: Lane) -> list[list[Share]]:
+        """The same on all ranks, although one may have restrided or frozen a parameter."""
+        tied = tuple(map(tuple, overlapping(params)))
+        mine = [(p.is_contiguous() and self._may_split, p.requires_grad, p.is_cpu) for p in params]
+        everyone = gather(lane, f"{self.exchange.name}.plan", (tied, mine))
+        if ranks := sides({rank: each for rank, (each, _) in everyone.items()}):
+            raise MismatchError(
+                f"Which parameters share memory differs between {ranks}, so they cannot share a "
+                "step. With shard_optimizer=True, tie the same parameters on every rank."
+            )
+        by_param = zip(*(traits for _, traits in everyone.values()), strict=True)
+        agreed = [_Traits(*map(all, zip(*traits, strict=True))) for traits in by_param]
+        return _share_out(params, lane.size, agreed, tied)
 
     def _follow(self, optimizer: Optimizer, lane: Lane) -> None:
-        """Catch up with parameters that were added, or whose memory has moved."""
-        ids = [list(map(id, group["params"])) for group in optimizer.param_groups]
-        if ids != [list(map(id, group)) for group in self._params]:
-            self.consolidate(optimizer)
-        if not self._is_spread(optimizer):
-            self._spread(optimizer, lane)
-        self._check_place(lane)
-        addresses = [param.data_ptr() for group in self._params for param in group]
-        if addresses != self._addresses:
-            self._addresses = addresses
-            for share in self._shares:
-                share.views = [_part(share.param.detach(), span) for span in share.pieces]
+        """Catch up with the state and the parameters, of which some rank has changed something."""
+        self._require_same_state(optimizer, lane)
+        params, spread = parameters_of(optimizer), _spread_entries(optimizer)
+        plan = self._plan(params, lane)
+        kept = {
+            param: entry
+            for param, shares in zip(params, plan, strict=True)
+            if (entry := spread.get(param)) is not None
+            and (entry.shares[0].param is param and entry.shape == param.shape)
+            and [(s.owner, s.pieces) for s in entry.shares] == [(s.owner, s.pieces) for s in shares]
+        }
+        self._join(optimizer, lane, [spread[p] for p in params if p in spread and p not in kept])
+        self._lane, self._entries, self._unshown = lane, {}, set()
+        for param, shares in zip(params, plan, strict=True):
+            found = optimizer.state.get(param)
+            if isinstance(found, SpreadState):
+                self._entries[param] = found
+            else:
+                self._entries[param] = self._spread(optimizer, lane, shares, found or {})
+        self._shares = [share for entry in self._entries.values() for share in entry.shares]
+        self._mine = {share.param: share for share in self._shares if share.owner == lane.rank}
+        for share in self._mine.values():
+            share.views = [_part(share.param.detach(), span) for span in share.pieces]
+
+    def _spread(
+        self, optimizer: Optimizer, lane: Lane, shares: list[Share], state: State
+    ) -> SpreadState:
+        param = shares[0].param
+        for share in shares:
+            mine = state if share.owner == lane.rank else {}
+            share.states = [_state_of_piece(mine, param, span) for span in share.pieces]
+        self._spreads += 1
+        entry = SpreadState(shares, self._spreads, (lane.rank, lane.size))
+        if state:
+            optimizer.state[param] = entry  # type: ignore[assignment]
+        else:
+            self._unshown.add(param)
+        tensors = [t for t in state.values() if isinstance(t, Tensor) and not t.is_inference()]
+        self._copied += [(weakref.ref(tensor), tensor._version) for tensor in tensors]
+        return entry
 
     def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
         if lane is None:
-            if self._is_spread(optimizer):
-                self._check_place(lane)
+            self._check_place(optimizer, lane)
             local_step()
             return
-        self._follow(optimizer, lane)
-        used = [share for share in self._shares if share.param.grad is not None]
-        if any(share.param.grad.is_sparse for share in used):  # type: ignore[union-attr]
+        grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
+        # 0 stands for no gradient, 1 for a dense one and 2 for any other.
+        kinds = bytes([0 if g is None else 1 if g.layout is torch.strided else 2 for g in grads])
+        is_edited = self._is_edited(optimizer)
+        changed, notes = self.check.run(optimizer, lane, self.exchange.name, is_edited, kinds)
+        if changed:
+            try:
+                self._follow(optimizer, lane)
+            except BaseException:
+                self.check.forget()
+                raise
+        if ranks := sides(notes):
+            raise MismatchError(
+                f"Which parameters have a dense gradient differs between {ranks}, so they cannot "
+                "share this step. Set or clear gradients alike on all ranks."
+            )
+        if 2 in kinds:
             raise ValueError(
                 "Sparse gradients cannot be sharded. Build the embedding with sparse=False, or "
                 "give it to another optimizer."
             )
+        for param in [param for param in self._unshown if param.grad is not None]:
+            optimizer.state[param] = self._entries[param]  # type: ignore[assignment]
+            self._unshown.remove(param)
         self._step_on_pieces(optimizer, local_step)
+        self._gather_weights(lane)
+        self.check.updated()
+
+    def _gather_weights(self, lane: Lane) -> None:
+        used = [share for share in self._shares if share.param.grad is not None]
         gathers = []
         for owner, root in enumerate(lane.ranks):
-            tensors = [_part(s.param, s.span) for s in used if s.owner == owner]
-            gather = operations.broadcast(tensors, root, self.exchange.process_set, in_place=True)
-            calls.start(lane, gather.request, self.exchange.name, f"weights{owner}", wake=False)
-            gathers.append(gather)
-        for gather in gathers:
-            gather.finish(calls.wait(gather.request))
+            tensors = [_part(s.param.detach(), s.span) for s in used if s.owner == owner]
+            send = operations.broadcast(tensors, root, self.exchange.process_set, in_place=True)
+            calls.start(lane, send.request, self.exchange.name, f"weights{owner}", wake=False)
+            gathers.append(send)
+        for send in gathers:
+            send.finish(calls.wait(send.request))
+        mark_changed(share.param for share in used if share.owner != lane.rank and not share.span)
 
     def _step_on_pieces(self, optimizer: Optimizer, local_step: Callable[[], Any]) -> None:
         groups = optimizer.param_groups
@@ -221,9 +349,9 @@ class ShardedUpdate(Update):
         state: dict[Tensor, Any] = defaultdict(dict)
         try:
             optimizer.state = state  # type: ignore[assignment]
-            for group, shares in zip(groups, self._mine, strict=True):
+            for group, params in zip(groups, whole_params, strict=True):
                 group["params"] = pieces = []
-                for share in shares:
+                for share in filter(None, map(self._mine.get, params)):
                     if (grad := share.param.grad) is not None:
                         for view, span in zip(share.views, share.pieces, strict=True):
                             view.grad = _part(grad, span)
@@ -238,24 +366,28 @@ class ShardedUpdate(Update):
                 view.grad = None
 
 
-def _state_of_piece(whole: dict[str, Any], param: Tensor, span: slice | None) -> dict[str, Any]:
-    if span is None:
-        return dict(whole)
+def _state_of_piece(state: State, param: Tensor, span: slice | None) -> State:
+    """A copy, so that the script's own writes to the whole state can be told from the steps'."""
     return {
-        key: _part(value, span).clone()
-        if _is_per_element(value, param.shape)
-        else copy.deepcopy(value)
-        for key, value in whole.items()
+        key: copy.deepcopy(value)
+        if not isinstance(value, Tensor)
+        else _part(value.detach(), span if _is_per_element(value, param.shape) else None).clone()
+        for key, value in state.items()
     }
 
 
-def _joined(param: Tensor, parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _joined(shape: torch.Size, parts: Sequence[dict[str, Any]]) -> State:
     """Counters are the same in every piece, and everything else has a value for each element."""
     if len(parts) == 1:
         return parts[0]
     return {
-        key: torch.cat([part[key] for part in parts]).view(param.shape)
-        if isinstance(value, Tensor) and value.ndim
+        key: torch.cat([part[key] for part in parts]).view(shape)
+        if isinstance(value, Tensor) and value.ndim == 1 and _adds_up(parts, key, shape)
         else value
         for key, value in parts[0].items()
     }
+
+
+def _adds_up(parts: Sequence[dict[str, Any]], key: str, shape: torch.Size) -> bool:
+    """False for a tensor of the script's own, which every piece has whole."""
+    return sum(part[key].numel() for part in parts) == shape.numel()

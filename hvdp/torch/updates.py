@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdp.compression import Compression
@@ -15,6 +15,7 @@ from hvdp.core.gradients import GradientExchange
 from hvdp.core.lane import Lane
 from hvdp.core.ops import Adasum
 from hvdp.torch.collectives import grouped_allreduce
+from hvdp.torch.update_check import UpdateCheck, parameters_of
 
 
 class Update:
@@ -22,6 +23,7 @@ class Update:
 
     def __init__(self, exchange: GradientExchange) -> None:
         self.exchange = exchange
+        self.check = UpdateCheck()
 
     def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
         raise NotImplementedError
@@ -51,8 +53,15 @@ class AdasumUpdate(Update):
         self._compression = compression or Compression.none
 
     def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
-        groups = optimizer.param_groups if lane is not None else []
-        params: list[Tensor] = [p for group in groups for p in group["params"] if p.requires_grad]
+        if lane is None:
+            local_step()
+            return
+        params = parameters_of(optimizer)
+        # A frozen parameter is stepped too, on a rank that has set its gradient by hand.
+        mine = bytes([param.requires_grad or param.grad is not None for param in params])
+        _, notes = self.check.run(optimizer, lane, self.exchange.name, False, mine)
+        moving = map(any, zip(*notes.values(), strict=True))
+        params = list(itertools.compress(params, moving))
         before = [param.detach().clone() for param in params]
         local_step()
         if not params:
@@ -67,3 +76,4 @@ class AdasumUpdate(Update):
             )
             torch._foreach_add_(before, changes)
             torch._foreach_copy_(params, before)
+        self.check.updated()

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
 
-from hvdp.core import calls, runtime
+from hvdp.core import runtime
 from hvdp.core.process_sets import global_process_set
 from hvdp.elastic.handlers import CopyingHandler, StateHandler
 from hvdp.elastic.state import ObjectState
+from hvdp.torch import model_state
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
 
@@ -49,19 +52,61 @@ class _ScalerStateHandler(_StateDictHandler):
         getattr(self.value, "_per_optimizer_states", {}).clear()
 
 
+class _EpochHandler(CopyingHandler):
+    """For a `DistributedSampler`, whose rank and size are each rank's own."""
+
+    def __init__(self, value: DistributedSampler[int]) -> None:
+        is_known = runtime.current() is not None
+        place = (runtime.rank(), runtime.size()) if is_known else None
+        self._follows_job = place == (value.rank, value.num_replicas)
+        super().__init__(value)
+
+    def read(self) -> int:
+        return self.value.epoch
+
+    def write(self, content: int | DistributedSampler[int]) -> None:
+        sampler = self.value
+        if self._follows_job and runtime.current() is not None:
+            options = (sampler.shuffle, sampler.seed, sampler.drop_last)
+            place = (runtime.size(), runtime.rank())
+            if place != (sampler.num_replicas, sampler.rank):
+                DistributedSampler.__init__(sampler, sampler.dataset, *place, *options)
+        # An older commit holds the whole sampler.
+        sampler.set_epoch(content.epoch if isinstance(content, DistributedSampler) else content)
+
+
 class ModelStateHandler(_StateDictHandler):
+    """The copy is a state dict. What that leaves out is in its attributes, as torch's own is."""
+
+    def read(self) -> Any:
+        content = super().read()
+        if isinstance(content, OrderedDict):
+            slots = model_state.slots(self.value)
+            vars(content)["forms"] = {name: model_state.form_of(s) for name, s in slots.items()}
+            vars(content)["unsaved"] = {
+                name: tensor.detach().clone()
+                for name, slot in slots.items()
+                if slot.kind != "persistent" and (tensor := slot.get()) is not None
+            }
+        return content
+
     def write(self, content: Any) -> None:
-        self.value.load_state_dict(content)
+        if hasattr(content, "forms"):
+            model_state.fit(self.value, content.forms, ("persistent", "transient", "derived"))
+        loaded = copy.copy(content)
+        for name, value in content.items():
+            if name.endswith(model_state.EXTRA):
+                loaded[name] = copy.deepcopy(value)  # a layer may keep it, and change it later
+        self.value.load_state_dict(loaded)
+        slots = model_state.slots(self.value)
+        for name, saved in getattr(content, "unsaved", {}).items():
+            if name in slots:
+                model_state.overwrite(slots[name], saved)
         self.value.zero_grad()  # or the failed step's gradients would add to the next one's
 
     def sync(self) -> None:
-        content = self.value.state_dict()
-        broadcast_parameters(content, 0)
-        extras = {key: item for key, item in content.items() if not torch.is_tensor(item)}
-        extras = calls.broadcast_object(extras, 0, "elastic.extra_state")
-        # Loaded back, since a module may hand out copies of what it holds.
-        content.update(extras)
-        self.write(content)
+        broadcast_parameters(self.value, 0)
+        self.value.zero_grad()
 
 
 class OptimizerStateHandler(_StateDictHandler):
@@ -127,6 +172,8 @@ class TorchState(ObjectState):
                 return handler(value)
         if _has_state_dict(value):
             return _StateDictHandler(value)
+        if isinstance(value, DistributedSampler):
+            return _EpochHandler(value)
         items = value.values() if isinstance(value, dict) else value
         if isinstance(value, dict | list | tuple) and any(map(_has_state_dict, items)):
             raise ValueError(
@@ -145,3 +192,5 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             if isinstance(handler.value, ElasticSampler):
                 handler.value.reset()
+            elif isinstance(handler, _EpochHandler):
+                handler.write(handler.read())

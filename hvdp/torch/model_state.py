@@ -1,0 +1,208 @@
+"""Knows where a module keeps state besides its parameters, and how to replace that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from hvdp.torch.aliasing import write_back
+from hvdp.torch.live_modules import live
+from hvdp.torch.nested import digest, is_dense
+from hvdp.torch.refusals import fault, start_of
+
+EXTRA = "_extra_state"
+_owners: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+"""Tried first, since a script may broadcast at every step and the search is slow."""
+
+
+class Slot(NamedTuple):
+    """A place in a layer that holds a tensor or None, and that is no parameter."""
+
+    layer: nn.Module
+    key: str
+    kind: str
+    """A buffer is "persistent" or "transient", and a computed weight is "derived"."""
+
+    def get(self) -> Tensor | None:
+        return getattr(self.layer, self.key, None)
+
+
+Form = tuple[str, Tensor | None, str, dict[str, int]]
+"""What a slot holds, without the values. It is a plain tuple because commits store it.
+
+That is its kind, a like tensor on the meta device, the type of its device ("none" for None, and
+"other" if it is not dense), and the attributes that may record its length, as a cache's do.
+"""
+
+
+def _prefixed(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, layer in model.named_modules(remove_duplicate=False):
+        yield (f"{name}." if name else ""), layer
+
+
+def slots(model: nn.Module) -> dict[str, Slot]:
+    found = {}
+    for prefix, layer in _prefixed(model):
+        for key in dict(layer._buffers.items()):  # TorchScript's cannot be iterated
+            kind = "transient" if key in layer._non_persistent_buffers_set else "persistent"
+            found[prefix + key] = Slot(layer, key, kind)
+        # These hooks compute a weight before each forward pass, and it may be read before that.
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
+                key = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+                found[prefix + key] = Slot(layer, key, "derived")
+    return found
+
+
+def attributes(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that layers hold without telling torch, and that are part of no graph."""
+    known = slots(model)
+    return {
+        prefix + key: value
+        for prefix, layer in _prefixed(model)
+        for key, value in vars(layer).items()
+        if not fault(value) and value.is_leaf and prefix + key not in known
+    }
+
+
+def _sizes(layer: nn.Module, tensor: Tensor | None) -> dict[str, int]:
+    numbers = {key: value for key, value in vars(layer).items() if type(value) is int}
+    return {
+        key: n for key, n in numbers.items() if (n <= 0 if tensor is None else n in tensor.shape)
+    }
+
+
+def form_of(slot: Slot) -> Form:
+    tensor = slot.get()
+    if tensor is None or not is_dense(tensor) or is_lazy(tensor):
+        device = "none" if tensor is None else "other"
+        return slot.kind, None, device, _sizes(slot.layer, None)
+    like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return slot.kind, like, tensor.device.type, _sizes(slot.layer, tensor)
+
+
+def fit(model: nn.Module, forms: Mapping[str, Form], kinds: tuple[str, ...]) -> None:
+    """Add, remove and reshape the slots of these kinds, until they can take such tensors."""
+    mine, layers = slots(model), dict(_prefixed(model))
+    for name, slot in mine.items():
+        if name not in forms and slot.kind in kinds and slot.kind != "derived":
+            slot.layer._buffers.pop(slot.key, None)
+    for name, (kind, new, device, sizes) in forms.items():
+        key = name.rpartition(".")[2]
+        layer = layers.get(name.removesuffix(key))
+        if layer is None or kind not in kinds or (kind == "derived" and name not in mine):
+            continue  # the models differ in more than state, which whoever fills them reports
+        if key not in layer._buffers and kind != "derived":
+            vars(layer).pop(key, None)
+            layer.register_buffer(key, None, persistent=kind == "persistent")
+        old = getattr(layer, key)
+        if device == "other" or _fits(old, new):
+            continue
+        if new is not None:
+            near = [old, *layer.parameters(), *model.parameters(), *model.buffers()]
+            devices = (t.device for t in near if t is not None and t.device.type == device)
+            new = torch.zeros(new.shape, dtype=new.dtype, device=next(devices, device))
+        for attribute in _sizes(layer, old).keys() & sizes.keys():
+            setattr(layer, attribute, sizes[attribute])
+        setattr(layer, key, new)
+
+
+def _fits(old: Tensor | None, like: Tensor | None) -> bool:
+    if old is None or like is None:
+        return old is like
+    return is_lazy(old) or (is_dense(old) and (old.shape, old.dtype) == (like.shape, like.dtype))
+
+
+def overwrite(slot: Slot, value: Tensor) -> None:
+    """In place if it can be, since the layer may hold views of the tensor."""
+    old = slot.get()
+    if old is not None and is_dense(value) and not is_lazy(old) and _fits(old, value):
+        write_back([(0, old, value)], ())
+    else:
+        setattr(slot.layer, slot.key, value.clone())
+
+
+def has_own_loading(model: nn.Module) -> bool:
+    """Whether a layer may derive something in `load_state_dict`."""
+    return any(
+        not type(layer)._load_from_state_dict.__module__.startswith("torch.nn.")
+        or not type(layer).load_state_dict.__module__.startswith("torch.")
+        or layer._load_state_dict_post_hooks
+        or any(not _is_stock(hook) for hook in layer._load_state_dict_pre_hooks.values())
+        for layer in model.modules()
+    )
+
+
+def _is_stock(hook: object) -> bool:
+    return getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.nn.")
+
+
+def _place(value: object) -> int:
+    return start_of(value) if isinstance(value, Tensor) and not fault(value) else 0
+
+
+def owner_of(content: Mapping[str, object]) -> nn.Module | None:
+    """The module whose present `state_dict()` this is, if there is exactly one."""
+    layers = list(getattr(content, "_metadata", ()))
+    children = [name for name in layers if name and "." not in name]
+
+    def matching(models: Iterable[nn.Module]) -> list[nn.Module]:
+        return [
+            model
+            for model in models
+            if [name for name, child in model._modules.items() if child is not None] == children
+            and _is_state_of(model, content)
+        ]
+
+    if not layers:
+        return None
+    # Only shared memory proves that a model is the one, without a look at all the others.
+    known = [model for model in _owners.values() if any(map(_place, model.parameters()))]
+    owners = matching(known) or matching(live(nn.Module))
+    return _owners.setdefault(id(owners[0]), owners[0]) if len(owners) == 1 else None
+
+
+def _is_state_of(model: nn.Module, content: Mapping[str, object]) -> bool:
+    held = dict(model.named_parameters(remove_duplicate=False))
+    held |= {name: slot.get() for name, slot in slots(model).items()}  # type: ignore[misc]
+    common = [name for name in held if name in content]
+    # This comes first, since the state_dict() of an unrelated model may have effects.
+    if any(_place(held[name]) != _place(content[name]) for name in common):
+        return False
+    if not common and any(True for _ in model.parameters()):
+        return False
+    try:
+        theirs = model.state_dict()
+        return list(theirs) == list(content) and all(
+            (_place(value) and _place(value) == _place(content[name]))
+            or digest(value, name) == digest(content[name], name)
+            for name, value in theirs.items()
+        )
+    except Exception:
+        return False  # it is not the model that has just given its state
+
+
+def with_originals(tensor: Tensor) -> list[Tensor]:
+    """A sparse or quantized tensor, and the parameters and buffers that it was detached from.
+
+    `copy_` gives such a tensor new indices or a new scale, which those would not see.
+    """
+
+    def place(each: Tensor) -> int:
+        if each.layout != tensor.layout or each.dtype != tensor.dtype:
+            return 0
+        return (each._values() if each.is_sparse else each).untyped_storage()._cdata
+
+    if not (tensor.is_sparse or tensor.is_quantized):
+        return [tensor]
+    layers = live(nn.Module)
+    held = [t for layer in layers for t in (*layer.parameters(False), *layer.buffers(False))]
+    return [tensor, *(each for each in held if each is not tensor and place(each) == place(tensor))]

@@ -1,0 +1,94 @@
+"""What `optimizer.state` holds for a parameter whose state is spread over the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+State = dict[str, object]
+
+
+@dataclass(eq=False)
+class Share:
+    """The elements of one parameter that one rank updates."""
+
+    param: Tensor
+    owner: int
+    span: slice | None
+    """None for all of them, in their own shape."""
+    pieces: list[slice | None]
+    states: list[State] = field(default_factory=list)
+    views: list[Tensor] = field(default_factory=list)
+
+
+def refuse_access() -> NoReturn:
+    raise RuntimeError(
+        "With shard_optimizer=True this rank holds only its share of the state. Call "
+        "optimizer.consolidate_state_dict() on every rank first."
+    )
+
+
+class SpreadState:
+    """Owns this rank's pieces, so whoever deletes or replaces the entry does so to the state.
+
+    It can be cleared, and is a dict from then on. Every other use raises. It is no `Mapping`,
+    because Lightning walks through those when it moves an optimizer to another device.
+    """
+
+    def __init__(self, shares: list[Share], number: int, place: tuple[int, int]) -> None:
+        self.shares, self.shape = shares, torch.Size(shares[0].param.shape)
+        self.number = number
+        """The same on all ranks, which can so tell whether they hold pieces of one state."""
+        self.place = place
+        """This rank's index, and the number of ranks."""
+        self.whole: State | None = None
+
+    def become(self, state: State) -> None:
+        self.whole, self.shares = state, []
+
+    def clear(self) -> None:
+        if self.whole is None:
+            self.become({})
+        self._dict().clear()
+
+    def _dict(self) -> State:
+        return refuse_access() if self.whole is None else self.whole
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        if name.startswith("_") or not hasattr(dict, name):
+            raise AttributeError(name)
+        return getattr(self._dict(), name)
+
+    def __getitem__(self, key: str) -> object:
+        return self._dict()[key]
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self._dict()[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._dict()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dict())
+
+    def __len__(self) -> int:
+        return len(self._dict())
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self._dict() == other
+
+    def __reduce__(self) -> tuple[type, tuple[State]]:
+        return dict, (self._dict(),)
+
+    def __repr__(self) -> str:
+        spread = "<spread over the ranks until consolidate_state_dict()>"
+        return spread if self.whole is None else repr(self.whole)
+
+
+def whole(entry: object) -> object:
+    """An entry of `optimizer.state` as it would be without sharding, or None if it is spread."""
+    return entry.whole if isinstance(entry, SpreadState) else {} if entry is None else entry

@@ -1,0 +1,161 @@
+"""Makes sure that all ranks begin an update of their weights from the same point.
+
+Such an update leaves every rank with the same changes. A rank with other weights or options would
+therefore spoil the result without making the replicas differ any further.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from hvdp.core.lane import Lane
+from hvdp.core.mismatch import who_sent
+from hvdp.errors import MismatchError
+from hvdp.torch.aliasing import checksum
+from hvdp.torch.refusals import explain, fault
+from hvdp.torch.tensors import to_array
+from hvdp.torch.verdicts import gather, raise_problems, sides
+
+_PROBES = 4  # of each weight; they show a change through `.data`, which has no version
+_HOW_NOT_WHAT = ("foreach", "fused", "capturable")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Each parameter once, except those that no step could change in their present form."""
+    params = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    return [
+        param
+        for param in params.values()
+        if not is_lazy(param)
+        and (param.requires_grad or param.grad is not None or not fault(param))
+        and not param.is_inference()
+    ]
+
+
+def describe(optimizer: Optimizer, param: Tensor) -> str:
+    for number, group in enumerate(optimizer.param_groups):
+        for index, member in enumerate(group["params"]):
+            if member is param:
+                return f"parameter {index} of group {number}, of shape {tuple(param.shape)}"
+    return "a parameter that is in no group"
+
+
+def _plain(option: object) -> Hashable:
+    if type(option) in (float, bool, int, str, type(None)):
+        return option
+    if isinstance(option, list | tuple):
+        return tuple(map(_plain, option))
+    if isinstance(option, Tensor):
+        return _plain(option.tolist())
+    return float(option) if isinstance(option, numbers.Real) else type(option).__name__
+
+
+def _options(optimizer: Optimizer) -> dict[str, Hashable]:
+    keys = [key for key in optimizer.defaults if key not in _HOW_NOT_WHAT]
+    return {
+        f"{key!r} of group {number}": _plain(group.get(key))
+        for number, group in enumerate(optimizer.param_groups)
+        for key in keys
+    }
+
+
+def _memory(param: Tensor) -> Hashable:
+    """Changes when the parameter moves. It is only ever compared."""
+    try:
+        return id(param), param.data_ptr(), param.shape, param.stride(), param.dtype
+    except RuntimeError:
+        return None
+
+
+def _probe(param: Tensor) -> Tensor:
+    values = param.detach()
+    values = values.view(-1) if values.is_contiguous() else values[(0,) * (values.ndim - 1)]
+    return values[:: len(values) // _PROBES + 1]
+
+
+class UpdateCheck:
+    """The ordinary step costs one small message. All is compared once anything has changed."""
+
+    def __init__(self) -> None:
+        self._lane: Lane | None = None
+        self._params: list[Tensor] = []
+        self._memory: list[Hashable] = []
+        self._versions: list[int] = []
+        self._probes: list[Tensor] = []
+
+    def _sample(self) -> bytes:
+        values = to_array(torch.cat(self._probes)).tobytes() if self._probes else b""
+        return hashlib.sha256(values).digest()[:8]
+
+    def run(
+        self, optimizer: Optimizer, lane: Lane, name: str, is_edited: bool, note: bytes
+    ) -> tuple[bool, dict[int, bytes]]:
+        """Returns whether any rank has moved a parameter or `is_edited`, and the ranks' notes."""
+        params = self._params = parameters_of(optimizer)
+        memory, problem = list(map(_memory, params)), ""
+        if moved := memory != self._memory or lane is not self._lane:
+            for param in filter(fault, params):
+                problem = explain(f"The optimizer's {describe(optimizer, param)},", param) or ""
+            # Reading a GPU's values would make every step wait for it.
+            readable = [p for p in params if p.is_cpu and p.requires_grad and not problem]
+            self._memory, self._probes = [], list(map(_probe, readable))
+        written = self._versions != [param._version for param in params]
+        mine = (problem, _options(optimizer), moved or is_edited, written, self._sample(), note)
+        everyone = gather(lane, f"{name}.update", mine)
+        problems, options, edits, writes, samples, notes = (
+            dict(zip(everyone, column, strict=True))
+            for column in zip(*everyone.values(), strict=True)
+        )
+        raise_problems(problems)
+        _require_same_options(options)
+        if any(edits.values()) or any(writes.values()) or sides(samples):
+            _require_same_weights(optimizer, params, lane, name)
+        self._memory, self._lane = memory, lane
+        return any(edits.values()), notes
+
+    def updated(self) -> None:
+        self._versions = [param._version for param in self._params]
+
+    def forget(self) -> None:
+        """The next `run` reports a change again, since its caller has not caught up with it."""
+        self._memory = []
+
+
+def _require_same_options(options: Mapping[int, Mapping[str, Hashable]]) -> None:
+    first = next(iter(options.values()))
+    for other in options.values():
+        for key in sorted({*first, *other}) if other != first else ():
+            if first.get(key) != other.get(key):
+                sent = who_sent({rank: each.get(key) for rank, each in options.items()})
+                raise MismatchError(
+                    f"The ranks' optimizers differ in the option {key}: {sent}. No weight has "
+                    "changed. Set options, and step or restore schedulers, alike on all ranks."
+                )
+
+
+def _require_same_weights(
+    optimizer: Optimizer, params: Sequence[Tensor], lane: Lane, name: str
+) -> None:
+    mine = tuple((tuple(p.shape), checksum(p) if p.requires_grad else None) for p in params)
+    everyone = gather(lane, f"{name}.weights", mine)
+    if sides(counts := {rank: len(each) for rank, each in everyone.items()}):
+        raise MismatchError(
+            f"The ranks' optimizers differ in their numbers of parameters: {who_sent(counts)}. "
+            "Add and remove parameters on all ranks."
+        )
+    for at, param in enumerate(params):
+        shapes = {rank: each[at][0] for rank, each in everyone.items()}
+        sums = {rank: each[at][1] for rank, each in everyone.items() if each[at][1] is not None}
+        if ranks := sides(shapes) or sides(sums):
+            raise MismatchError(
+                f"The optimizer's {describe(optimizer, param)}, differs between {ranks} before "
+                "the step, and no weight has changed. Call hvd.broadcast_parameters() before the "
+                "first step and after loading a checkpoint, and edit weights alike on all ranks."
+            )

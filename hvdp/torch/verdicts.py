@@ -1,0 +1,52 @@
+"""Turns what one rank has found into the same error on all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from hvdp.core import calls
+from hvdp.core.collectives import Gather
+from hvdp.core.lane import Lane
+from hvdp.core.request import name_ranks
+from hvdp.errors import HorovodInternalError
+
+T = TypeVar("T")
+
+
+def gather(lane: Lane, name: str, value: T) -> dict[int, T]:
+    """The members' plain values by global rank, without those in `join()`. All members call."""
+    values = calls.run(lane, Gather(value), name, None)
+    return {rank: each for rank, each in zip(lane.ranks, values, strict=True) if each is not None}
+
+
+def raise_problems(problems: Mapping[int, str]) -> None:
+    """`problems` is by global rank, and empty for a rank that has none."""
+    if first := next(filter(None, problems.values()), None):
+        ranks = name_ranks(rank for rank, problem in problems.items() if problem == first)
+        raise ValueError(f"On {ranks}: {first}")
+
+
+@contextmanager
+def together(lane: Lane, name: str) -> Iterator[None]:
+    """If the block fails on any member, all raise. No collective may follow a failure inside."""
+    problem, cause = "", None
+    try:
+        yield
+    except HorovodInternalError:
+        raise  # which all members have got
+    except Exception as error:
+        problem, cause = str(error) if type(error) is ValueError else repr(error), error
+    try:
+        raise_problems(gather(lane, name, problem))
+    except ValueError as error:
+        raise error from cause
+
+
+def sides(values: Mapping[int, object]) -> str | None:
+    """'rank 0 and ranks 1-2', if the ranks' values differ."""
+    groups: dict[object, list[int]] = {}
+    for rank, value in values.items():
+        groups.setdefault(value, []).append(rank)
+    return " and ".join(map(name_ranks, groups.values())) if len(groups) > 1 else None

@@ -22,6 +22,7 @@ from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.torch.feedback import attach
 from hvdp.torch.sharding import ShardedUpdate
 from hvdp.torch.sync import GradientSync
+from hvdp.torch.sync_batch_norm import adopt_for
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 from hvdp.torch.updates import AdasumUpdate, Update
 from hvdp.torch.wiring import Wiring, given_names, parameter_names
@@ -269,4 +270,5 @@ def DistributedOptimizer(
     assert isinstance(optimizer, _Distributed)
     optimizer._hvdp = Wiring(sync, names, update)
     optimizer.set_backward_passes_per_step(passes)
+    adopt_for(optimizer, names, process_set)
     return optimizer

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import gc
+import sys
 
 from torch import nn
+
+_when_unused: dict[frozenset[int], int] = {}
+"""For the ids of some classes, the fewest references that they had while there was no instance."""
 
 
 def _family(kind: type) -> set[type]:
@@ -13,14 +17,20 @@ def _family(kind: type) -> set[type]:
 
 def live(*kinds: type[nn.Module]) -> list[nn.Module]:
     """Every module of these classes. That takes a pass over all objects, so it is for set-up."""
+    family: set[type] = set().union(*map(_family, kinds))
+    # Each instance refers to its class, so classes without a new reference have no new instance.
+    key, references = frozenset(map(id, family)), sum(map(sys.getrefcount, family))
+    if _when_unused.get(key) == references:
+        return []
     # The collector does not show frozen objects, and scripts freeze them to spare forked workers.
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     try:
-        # Each instance refers to its class, and for a few classes that search is the quicker.
-        family = set().union(*map(_family, kinds))
         objects = gc.get_objects() if nn.Module in kinds else gc.get_referrers(*family)
     finally:
         if was_frozen:
             gc.freeze()
-    return [each for each in objects if type(each) in family and "_modules" in vars(each)]
+    found = [each for each in objects if type(each) in family]
+    if not found:
+        _when_unused[key] = min(references, _when_unused.get(key, references))
+    return [each for each in found if "_modules" in vars(each)]

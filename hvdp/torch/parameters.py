@@ -21,7 +21,7 @@ from hvdp.torch.aliasing import checksum, identity, mark_changed
 from hvdp.torch.model_state import EXTRA
 from hvdp.torch.nested import digest, is_dense
 from hvdp.torch.refusals import explain, fault
-from hvdp.torch.sync_batch_norm import adopt_in
+from hvdp.torch.sync_batch_norm import adopt_beside, adopt_in
 from hvdp.torch.tensors import never_compiled, to_array
 from hvdp.torch.verdicts import gather, raise_problems, sides, together
 
@@ -219,10 +219,17 @@ class _Broadcast:
 
 def _held(model: nn.Module, kinds: tuple[str, ...]) -> dict[str, Tensor]:
     held: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    for name, slot in model_state.slots(model).items():
-        if slot.kind in kinds and (tensor := slot.get()) is not None:
+    slots = model_state.slots(model)
+    for name, slot in slots.items():
+        tensor = slot.get()
+        is_own = slot.kind == "transient" and nested.is_random(tensor)
+        if slot.kind in kinds and tensor is not None and not is_own:
             held[name] = tensor
-    return held
+    if "transient" in kinds:
+        return held
+    # A state dict was given, and what the model keeps out of that may be each rank's own.
+    listed = {*model.state_dict(), *(name for name in slots if slots[name].kind == "derived")}
+    return {name: tensor for name, tensor in held.items() if name in listed}
 
 
 def _load(model: nn.Module, values: Mapping[str, object]) -> bool:
@@ -251,11 +258,14 @@ def broadcast_parameters(
     """
     named = [] if isinstance(params, nn.Module) else _named(params, _NAME)
     call = _Broadcast(root_rank, process_set)
-    model = model_state.owner_of(params) if isinstance(params, Mapping) else None
-    model = params if isinstance(params, nn.Module) else model
+    model = params if isinstance(params, nn.Module) else None
+    if isinstance(params, Mapping) and call.lane.size > 1:
+        model = model_state.owner_of(params)
     everyone = gather(call.lane, _NAME + ".form", (model is not None, model is params)).values()
-    if model is not None and call.lane.size > 1:
+    if model is not None:
         adopt_in(model, process_set)
+    else:
+        adopt_beside((value for _, value in named), process_set)
     if model is None or not all(has_model for has_model, _ in everyone):
         call.entries(list(params.state_dict().items()) if isinstance(params, nn.Module) else named)
         return

@@ -7,7 +7,6 @@ The optimizer's groups show pieces of the parameters only while its own step run
 from __future__ import annotations
 
 import copy
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import accumulate
@@ -27,7 +26,7 @@ from hvdp.torch.functions import broadcast_states
 from hvdp.torch.large_batch import LAMB, LARS
 from hvdp.torch.nested import digest
 from hvdp.torch.refusals import fault
-from hvdp.torch.spread_state import Share, SpreadState, State, refuse_access, whole
+from hvdp.torch.spread_state import Original, Share, SpreadState, State, refuse_access, whole
 from hvdp.torch.update_check import describe, parameters_of
 from hvdp.torch.updates import Update
 from hvdp.torch.verdicts import gather, sides
@@ -157,8 +156,8 @@ class ShardedUpdate(Update):
         """The parameters that have no state yet, and so no entry in `optimizer.state`."""
         self._shares: list[Share] = []
         self._mine: dict[Tensor, Share] = {}
-        self._copied: list[tuple[weakref.ref[Tensor], int]] = []
-        """The tensors of the whole state that the script still holds, and their versions."""
+        self._copied: list[Original] = []
+        """What the script still holds of the state from before it was spread."""
 
     def require_whole(self, optimizer: Optimizer) -> None:
         if _spread_entries(optimizer):
@@ -176,9 +175,10 @@ class ShardedUpdate(Update):
             )
 
     def _has_stale_write(self) -> bool:
-        alive = [(tensor, at) for held, at in self._copied if (tensor := held()) is not None]
-        self._copied = [(weakref.ref(tensor), at) for tensor, at in alive]
-        return any(tensor._version != at for tensor, at in alive)
+        if any(original.was_written() for original in self._copied):
+            return True
+        self._copied = [original for original in self._copied if original.is_held()]
+        return False
 
     def _require_same_state(self, optimizer: Optimizer, lane: Lane) -> None:
         self._check_place(optimizer, lane)
@@ -189,7 +189,7 @@ class ShardedUpdate(Update):
         if writers := [rank for rank, (wrote, _) in everyone.items() if wrote]:
             self._copied = []
             raise MismatchError(
-                f"Rank {writers[0]} has changed a tensor of the optimizer's state from before the "
+                f"Rank {writers[0]} has changed the optimizer's state as it was before the "
                 "last step, which shard_optimizer=True no longer uses. Call "
                 "consolidate_state_dict() on every rank, and take it from optimizer.state again."
             )
@@ -292,10 +292,9 @@ class ShardedUpdate(Update):
         entry = SpreadState(shares, self._spreads, (lane.rank, lane.size))
         if state:
             optimizer.state[param] = entry  # type: ignore[assignment]
+            self._copied.append(Original(state))
         else:
             self._unshown.add(param)
-        tensors = [t for t in state.values() if isinstance(t, Tensor) and not t.is_inference()]
-        self._copied += [(weakref.ref(tensor), tensor._version) for tensor in tensors]
         return entry
 
     def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
@@ -314,6 +313,7 @@ class ShardedUpdate(Update):
             except BaseException:
                 self.check.forget()
                 raise
+            self._copied = [original for original in self._copied if original.is_held()]
         if ranks := sides(notes):
             raise MismatchError(
                 f"Which parameters have a dense gradient differs between {ranks}, so they cannot "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -92,3 +94,33 @@ class SpreadState:
 def whole(entry: object) -> object:
     """An entry of `optimizer.state` as it would be without sharding, or None if it is spread."""
     return entry.whole if isinstance(entry, SpreadState) else {} if entry is None else entry
+
+
+class Original:
+    """A whole entry that has been spread. The script may still hold it, and write to it in vain."""
+
+    def __init__(self, state: State) -> None:
+        self._state: State | None = state
+        self._items = self._identities()
+        tensors = [t for t in state.values() if isinstance(t, Tensor) and not t.is_inference()]
+        self._versions = [(weakref.ref(tensor), tensor._version) for tensor in tensors]
+
+    def _identities(self) -> list[tuple[str, int]]:
+        return [(key, id(value)) for key, value in (self._state or {}).items()]
+
+    def _references(self) -> int:
+        return sys.getrefcount(self._state)
+
+    def was_written(self) -> bool:
+        if self._state is not None and self._identities() != self._items:
+            return True
+        return any((t := held()) is not None and t._version != at for held, at in self._versions)
+
+    def is_held(self) -> bool:
+        """Lets go of the dict once nothing else has it, since it cannot be referred to weakly."""
+        if self._references() <= _UNHELD:
+            self._state = None
+        return self._state is not None or any(held() is not None for held, _ in self._versions)
+
+
+_UNHELD = Original({})._references()

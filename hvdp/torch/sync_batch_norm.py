@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsIndex, TypeVar
 
 import torch
@@ -24,6 +24,7 @@ from hvdp.core.ops import Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.torch.collectives import reduce_all
 from hvdp.torch.live_modules import live
+from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.tensors import never_compiled
 
 __all__ = ["SyncBatchNorm"]
@@ -241,7 +242,7 @@ def _layers_beside(belongs: Callable[[Tensor], bool]) -> list[nn.Module]:
 
 
 def _adopt(layer: nn.Module, process_set: ProcessSet) -> None:
-    if not isinstance(layer, _Synchronized):
+    if not isinstance(layer, _Synchronized) and runtime.size() > 1:
         layer.__class__ = _mixed(_Adopted, type(layer))
     if isinstance(layer, _Adopted):
         layer.process_set = process_set
@@ -254,14 +255,24 @@ def adopt_in(model: nn.Module, process_set: ProcessSet) -> None:
             _adopt(layer, process_set)
 
 
+def adopt_beside(values: Iterable[object], process_set: ProcessSet) -> None:
+    """The same for the models that these tensors come from."""
+    tensors = [value for value in values if isinstance(value, Tensor) and not fault(value)]
+    places = set(map(start_of, tensors)) - {0}
+    for layer in _layers_beside(lambda tensor: not fault(tensor) and start_of(tensor) in places):
+        adopt_in(layer, process_set)
+
+
 def adopt_for(optimizer: Optimizer, names: Mapping[Tensor, str], process_set: ProcessSet) -> None:
     """Make the `nn.SyncBatchNorm` layers work in the model that `optimizer` trains."""
-    if runtime.size() == 1:
-        return
     for layer in _layers_beside(names.__contains__):
         _adopt(layer, process_set)
-        if (weight := layer._parameters.get("weight")) is not None and weight in names:
+        # Only the members are sure to wrap this optimizer. A job of one may get more of them.
+        is_ours = getattr(layer, "process_set", process_set) is process_set
+        if is_ours and (weight := layer._parameters.get("weight")) is not None and weight in names:
             vars(layer)["_sync_name"] = names[weight]
+    if runtime.size() == 1:
+        return
     is_first = True
 
     @never_compiled
@@ -270,7 +281,7 @@ def adopt_for(optimizer: Optimizer, names: Mapping[Tensor, str], process_set: Pr
         for layer in _layers_beside(params.__contains__):
             if not isinstance(layer, _Synchronized):
                 _adopt(layer, process_set)
-                if not layer._is_local():  # type: ignore[operator]
+                if isinstance(layer, _Adopted) and not layer._is_local():
                     raise ValueError(
                         "A torch.nn.SyncBatchNorm was added after DistributedOptimizer(), and has "
                         "used only this rank's batch. Add it before, or use "

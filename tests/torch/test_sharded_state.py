@@ -44,11 +44,6 @@ def restride(model, optimizer):
     model[2].weight.data = model[2].weight.data.T.contiguous().T
 
 
-def restride_on_one_rank(model, optimizer):
-    if hasattr(optimizer, "_hvdp") and hvd.rank() == 1:
-        model[2].weight.data = nn.functional.pad(model[2].weight.data, (0, 5))[:, :-5]
-
-
 def swap_data(model, optimizer):
     for param in model.parameters():
         param.data = param.data * 0.9
@@ -70,7 +65,7 @@ EDITS = {
         edit.__name__: edit
         for edit in (
             *(replace, set_one, put_back, scale_when_whole, broadcast_state),
-            *(restride, restride_on_one_rank, swap_data),
+            *(restride, swap_data),
         )
     },
 }
@@ -84,6 +79,20 @@ def test_an_edit_gives_the_unsharded_weights(edit):
         for steps in (range(2), range(2, 3), range(3, 5)):
             train(world, model, optimizer, steps)
             EDITS[edit](model, optimizer)
+        return model
+
+    check(loop, 3)
+
+
+def test_one_rank_may_restride_a_parameter_before_the_step():
+    def loop(world):
+        model = network()
+        optimizer = world.wrap(adam(model), model, shard_optimizer=True)
+        train(world, model, optimizer, range(2))
+        world.loss(model, 2).backward()
+        if 1 in world.ranks:
+            optimizer.register_step_pre_hook(lambda *_: restride(model, optimizer))
+        optimizer.step()
         return model
 
     check(loop, 3)
@@ -132,11 +141,14 @@ def test_reading_or_writing_spread_state_names_the_remedy():
         optimizer.consolidate_state_dict()
         held = state["exp_avg"]
         assert held is optimizer.state[model[2].weight]["exp_avg"]
-        train(world, model, optimizer, [2])
-        if hvd.rank() == 1:
-            held.zero_()
-        with pytest.raises(RuntimeError, match=r"Rank 1 has changed .*consolidate_state_dict"):
-            optimizer.step()
+        for late_edit in (lambda _: held.zero_(), dict.clear):
+            train(world, model, optimizer, [2])
+            if hvd.rank() == 1:
+                late_edit(state)
+            with pytest.raises(RuntimeError, match=r"Rank 1 has changed .*consolidate_state_dict"):
+                optimizer.step()
+            optimizer.consolidate_state_dict()
+            state = optimizer.state[model[2].weight]
 
     on_ranks(3, run)
 

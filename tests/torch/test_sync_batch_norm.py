@@ -136,3 +136,17 @@ def test_what_would_stay_local_is_refused():
             train(world, model, optimizer)
 
     on_ranks(2, run)
+
+
+def test_torchs_layer_works_in_a_compiled_model():
+    def loop(world):
+        model = nn.Sequential(nn.Linear(6, 2), nn.SyncBatchNorm(2)).double()
+        nn.init.eye_(model[0].weight), nn.init.zeros_(model[0].bias)
+        optimizer = world.wrap(sgd(model), model)
+        if not world.distributed:
+            return train(world, model, optimizer), model.eval()(World(2).batch(0)[0])
+        train(world, torch.compile(model, backend="eager"), optimizer)
+        whole = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+        return model.eval(), whole(World(2).batch(0)[0])
+
+    check(loop, tolerance=1e-9)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.amp import GradScaler
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
@@ -86,7 +87,9 @@ class ModelStateHandler(_StateDictHandler):
             vars(content)["unsaved"] = {
                 name: tensor.detach().clone()
                 for name, slot in slots.items()
-                if slot.kind != "persistent" and (tensor := slot.get()) is not None
+                if slot.kind != "persistent"
+                and (tensor := slot.get()) is not None
+                and not is_lazy(tensor)
             }
         return content
 

@@ -7,6 +7,8 @@ import sys
 import warnings
 from datetime import datetime
 
+from hvdp.environ import switch
+
 LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 
 
@@ -14,7 +16,7 @@ def log(level: str, text: str) -> None:
     wanted = os.environ.get("HOROVOD_LOG_LEVEL", "WARNING").upper()
     if LEVELS.index(level) < LEVELS.index(wanted if wanted in LEVELS else "WARNING"):
         return
-    hidden = os.environ.get("HOROVOD_LOG_HIDE_TIME", "0") not in ("", "0")
+    hidden = switch("HOROVOD_LOG_HIDE_TIME")
     stamp = "" if hidden else f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}: "
     stream = sys.stdout if LEVELS.index(level) <= LEVELS.index("INFO") else sys.stderr
     stream.write(f"[{stamp}{level[0]} hvdp] {text}\n")

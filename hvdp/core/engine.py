@@ -182,7 +182,8 @@ class Engine:
             if self._said_goodbye:
                 return
             self._said_goodbye = True
-        rounds = {self._lane_keys[set_id]: lane.rounds for set_id, lane in self.lanes.items()}
+        lanes = list(self.lanes.items())  # another thread may be adding or removing a set
+        rounds = {self._lane_keys[set_id]: lane.rounds for set_id, lane in lanes}
         with suppress(PeerError):
             record = json.dumps({"reason": reason, "rounds": rounds})
             self.job.put(f"goodbye/{self.job.rank}", record.encode())

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hvdp.core.arrays import GPU
 from hvdp.core.request import Request, label
 from hvdp.core.timeline import Timeline
 from hvdp.log import notice
+from hvdp.transport.nccl import NcclTransport
 
 if TYPE_CHECKING:
     from hvdp.core.engine import Engine
@@ -53,6 +55,14 @@ def _describe(request: Request) -> tuple[str, dict[str, Any]]:
     if "compression" in fields:
         args["compression"] = fields["compression"]
     return ("adasum" if fields.get("op") == "Adasum" else kind).upper(), args
+
+
+def _route(request: Request, began: float) -> str:
+    """Even where NCCL is in use, Adasum and some compressors take GPU tensors through the host."""
+    host = request.lane.transport
+    link = host.companions.get(GPU) if getattr(request, "device", None) else None
+    by_nccl = isinstance(link, NcclTransport) and _EPOCH + link.last_launch >= began
+    return "NCCL" if by_nccl else host.name
 
 
 class Tracer:
@@ -113,7 +123,7 @@ class Tracer:
     def ran(self, request: Request, began: float, ended: float) -> None:
         lane = request.lane
         if self._recording and lane.rank == 0:
-            via = "NCCL" if getattr(request, "device", None) else lane.transport.name
+            via = _route(request, began)
             what = (lane.set_id, label(request.key), lane.rounds, via, *_describe(request))
             self._records.append((_RAN, began, ended, *what))
 

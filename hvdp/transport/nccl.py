@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class NcclTransport(StagedTransport):
         self._byte = nccl.DataType.Uint8
         self._ops = {combine: nccl.RedOp[name] for combine, name in _OPS.items()}
         self._comm = Communicator(device, host._still_waiting, on_error)
+        self.last_launch = -math.inf
+        """When NCCL was last given work, by `time.perf_counter`."""
 
     def open(self) -> None:
         """All ranks call, inside `device.side()`."""
@@ -57,12 +60,17 @@ class NcclTransport(StagedTransport):
         self._comm.close()
         super().close()
 
+    def _launch(self, calls: Sequence[Call]) -> None:
+        if calls:
+            self.last_launch = time.perf_counter()
+        self._comm.launch(calls)
+
     def _spread(self, source: DeviceArray, out: DeviceArray, root: int) -> list[Call]:
         call = ("broadcast", source.pointer, out.pointer, out.nbytes, self._byte, root)
         return [call] if out.size else []
 
     def broadcast(self, array: Flat, root: int) -> None:
-        self._comm.launch(self._spread(array, array, root))
+        self._launch(self._spread(array, array, root))
 
     def allgather(self, source: Flat, out: Flat, counts: Sequence[int]) -> None:
         calls: list[Call] = []
@@ -71,13 +79,13 @@ class NcclTransport(StagedTransport):
         else:
             for root, part in enumerate(pieces(out, counts)):
                 calls += self._spread(source if root == self.rank else part, part, root)
-        self._comm.launch(calls)
+        self._launch(calls)
 
     def alltoall(self, source: Flat, out: Flat, counts: Sequence[Sequence[int]]) -> None:
         sent = pieces(source, counts[self.rank])
         received = pieces(out, [row[self.rank] for row in counts])
         received[self.rank][...] = sent[self.rank]
-        self._comm.launch(
+        self._launch(
             [
                 (name, part.pointer, part.nbytes, self._byte, peer)
                 for peer in range(self.size)
@@ -136,7 +144,7 @@ class NcclTransport(StagedTransport):
             self._scale_before(source, plan)
             calls.append(self._reduction("all_reduce", source, total, len(total), plan))
             totals.append((total, targets, plan))
-        self._comm.launch(calls)
+        self._launch(calls)
         for total, targets, plan in totals:
             self._scale_after(total, plan)
             if total is not targets[0]:
@@ -161,7 +169,7 @@ class NcclTransport(StagedTransport):
                 target = total if root == self.rank else part  # only the root's is written
                 if part.size:
                     calls.append((*self._reduction("reduce", part, target, len(part), how), root))
-        self._comm.launch(calls)
+        self._launch(calls)
         self._scale_after(total, how)
         out[...] = total
 

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 from hvdp.core import basics as hvd
-from hvdp.core import calls, runtime, tracer
+from hvdp.core import calls, ops, runtime, tracer
 from hvdp.core.autotune import Autotuner
 from hvdp.core.collectives import Allreduce
+from hvdp.core.device_requests import DeviceAllreduce
 from hvdp.core.settings import Autotune
 from hvdp.core.timeline import Timeline
+from tests.gpu import ranks, stand_in
 from tests.harness import horovodrun, on_ranks, run_command
 
 
@@ -131,3 +133,28 @@ def test_the_autotuner_finds_the_fastest_size_through_drift(best, tmp_path):
         tuner.stepped(size, now)
     sizes = [int(line.split(",")[0]) for line in log.read_text().splitlines()[1:]]
     assert tuner.choice == sizes[-1] == best and len(set(sizes)) == 5
+
+
+@pytest.mark.parametrize(("no_nccl", "route"), [("0", "NCCL"), ("1", "SHARED_MEMORY")])
+def test_nccl_is_named_only_where_it_carried_the_tensor(tmp_path_factory, no_nccl, route):
+    folder = tmp_path_factory.getbasetemp() / "timeline-stand-in"
+    if not folder.exists():
+        folder.mkdir()
+        stand_in.build(folder)
+    path = folder / f"{route}.json"
+
+    def run():
+        runtime.shutdown()
+        with mock.patch.dict(os.environ, HOROVOD_TIMELINE=str(path), HVDP_NO_NCCL=no_nccl):
+            runtime.init()
+            lane, gpu = runtime.lane(), ranks.driver_gpu()
+            for name in ("Sum", "Adasum"):
+                array = ranks.put(gpu, np.ones(5, "float32"))
+                request = DeviceAllreduce(lane, [array], [array], getattr(ops, name))
+                calls.run(lane, request, "allreduce", name)
+            calls.barrier()
+
+    ranks.on_pretend_gpus(folder, 2, run, torch=False)
+    _, found = rows(path)
+    assert f"{route}_ALLREDUCE" in [event.get("name") for event in found["allreduce.Sum"]]
+    assert "SHARED_MEMORY_ADASUM" in [event.get("name") for event in found["allreduce.Adasum"]]

@@ -1,0 +1,38 @@
+"""The engine's own book-keeping, and its log."""
+
+import re
+
+import pytest
+
+from hvdp.log import notice
+from tests.harness import on_threads
+
+
+def test_a_goodbye_survives_a_process_set_that_goes_meanwhile():
+    def run(engine):
+        class Vanishing(dict):
+            """Stands for a thread that removes a set while another one says goodbye."""
+
+            def __getitem__(self, set_id):
+                if lane := engine.lanes.pop(1, None):
+                    lane.close("It was removed.")
+                return super().__getitem__(set_id)
+
+        engine.add_set([0])
+        if engine.job.rank == 1:
+            return engine.job.get("goodbye/0", 0)
+        engine._lane_keys = Vanishing(engine._lane_keys)
+        engine.abandon(KeyboardInterrupt())
+
+    assert b"interrupted in a collective" in on_threads(2, run)[1]
+
+
+@pytest.mark.parametrize(
+    ("value", "stamped"),
+    [("", True), ("0", True), ("false", True), ("OFF", True), ("1", False), ("True", False)],
+)
+def test_the_log_hides_the_time_only_when_asked(value, stamped, monkeypatch, capsys):
+    monkeypatch.setenv("HOROVOD_LOG_HIDE_TIME", value)
+    notice("text")
+    stamp = r"[\d-]+ [\d:.]+: " if stamped else ""
+    assert re.fullmatch(rf"\[{stamp}W hvdp\] text\n", capsys.readouterr().err)

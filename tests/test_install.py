@@ -79,12 +79,20 @@ def test_the_wheel_is_pure_and_typed(wheel):
     assert not any(name.startswith(("horovod/", "tests/")) for name in names)
 
 
+def test_mpi4py_comes_with_each_mpi_extra_and_not_without(wheel):
+    (found,) = importlib.metadata.distributions(path=[str(wheel)])
+    markers = [line.partition(";")[2].strip() for line in found.requires if "mpi4py" in line]
+    assert sorted(markers) == [f'extra == "{name}"' for name in ("mpi", "mpich", "openmpi")]
+
+
 def test_install_from_git_first_and_torch_second(repository, tmp_path):
     environment = Environment(tmp_path)
     environment.pip("install", "--no-compile", f"git+{repository.as_uri()}")
     report = environment.run("horovodrun", "--check-build")
     assert "[ ] PyTorch" in report and "[ ] MPI" in report and "[ ] Gloo" in report
+    assert "hvdp[openmpi]" in report
     assert "hvdp[torch]" in environment.run("python", "-c", SCRIPT, succeed=False)
+    assert not list(environment.site.glob("mpi4py*"))  # Lightning would import it, and fail
     environment.lend_torch()
     report = environment.run("horovodrun", "--check-build")
     assert "[X] PyTorch" in report and "[ ] MPI" in report and "[X] Gloo" in report

@@ -17,6 +17,7 @@ import sys
 import time
 from pathlib import Path
 
+from hvdp import memfd
 from hvdp.control import network, stacks, wire
 from hvdp.control.environment import python_command
 from hvdp.control.memory import OomKills
@@ -29,11 +30,11 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 @functools.cache
 def allow_stack_dumps() -> tuple[int, str] | None:
     """In a rank: has a signal write all stacks to a file. Returns its descriptor and name."""
-    if not hasattr(os, "memfd_create") or signal.getsignal(_STACK_SIGNAL) != signal.SIG_DFL:
+    if not hasattr(signal, "SIGRTMAX") or signal.getsignal(_STACK_SIGNAL) != signal.SIG_DFL:
         return None
     name = f"hvdp-stacks-{secrets.token_hex(8)}"
     try:
-        descriptor = os.memfd_create(name)
+        descriptor = memfd.create(name)
     except OSError:
         return None
     faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=True)
@@ -62,7 +63,7 @@ class Lookout:
 
 
 def _read_stack(pid: int, file: tuple[int, str], receiver: int, thread: int) -> list[str]:
-    path = Path(f"/proc/{pid}/fd/{file[0]}")
+    path = Path(memfd.path(pid, file[0]))
     # In another container the same number would be some other process.
     if file[1] not in os.readlink(path) or not Path(f"/proc/{pid}/task/{receiver}").exists():
         return []

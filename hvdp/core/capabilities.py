@@ -7,7 +7,7 @@ import subprocess
 import sys
 from functools import cache
 
-from hvdp.control.mpi import loaded_module
+from hvdp.control.mpi import loaded_module, why_missing
 from hvdp.transport.nccl_communicator import version_or_problem
 
 __all__ = [
@@ -25,13 +25,16 @@ _LOAD_MPI = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
 
 @cache
 def mpi_built(verbose: bool = False) -> bool:
-    """Whether mpi4py finds an MPI library."""
+    """Whether mpi4py is installed and finds an MPI library. `verbose` says what is missing."""
     if loaded_module():
         return True
     # In another process, so that this one is still free to start MPI in its own way.
     output = None if verbose else subprocess.DEVNULL
     command = [sys.executable, "-c", _LOAD_MPI]
-    return subprocess.run(command, stdout=output, stderr=output, check=False).returncode == 0
+    found = subprocess.run(command, stdout=output, stderr=output, check=False).returncode == 0
+    if verbose and not found:
+        print(f"MPI is not available: {why_missing()}.")
+    return found
 
 
 def gloo_built(verbose: bool = False) -> bool:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from hvdp import memfd
 from hvdp._version import HOROVOD_VERSION, __version__
 from hvdp.launch.errors import LaunchError
 from hvdp.launch.mpirun import find_mpirun
@@ -44,7 +45,7 @@ def describe_build(verbose: bool = False) -> str:
     names = [*_TRIALS, "MPI"]
     with ThreadPoolExecutor(len(names)) as pool:
         problems = dict(zip(names, pool.map(_problem, names), strict=True))
-    problems["Shared memory"] = None
+    problems["Shared memory"] = memfd.problem()
     lines = [f"Horovod v{HOROVOD_VERSION}:"]
     for title, entries in _LISTS.items():
         lines += ["", f"Available {title}:"]
@@ -52,6 +53,8 @@ def describe_build(verbose: bool = False) -> str:
             problem = problems.get(name, "not offered")
             reason = f"  ({problem})" if problem and verbose else ""
             lines.append(f"    [{' ' if problem else 'X'}] {name}{reason}")
+    if problems["MPI"] and not verbose:
+        lines += ["", f"For --mpi, {problems['MPI']}."]
     return "\n".join([*lines, "", f"Provided by hvdp {__version__}."])
 
 

@@ -9,6 +9,8 @@ import os
 import time
 from functools import partial
 
+from hvdp import memfd
+
 SEMAPHORE_BYTES = 128  # two cache lines, so that neighbours are not prefetched together
 _TOKEN_BYTES = 16
 
@@ -23,9 +25,7 @@ class Segment:
 
     @classmethod
     def create(cls, nbytes: int) -> Segment:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("it needs Linux")
-        descriptor = os.memfd_create("hvdp")
+        descriptor = memfd.create("hvdp")
         os.ftruncate(descriptor, nbytes + _TOKEN_BYTES)
         segment = cls(descriptor, nbytes)
         segment.memory[-_TOKEN_BYTES:] = os.urandom(_TOKEN_BYTES)
@@ -33,7 +33,7 @@ class Segment:
 
     def ticket(self) -> bytes:
         """What `attach` needs. It is valid until `seal`."""
-        path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        path = memfd.path(os.getpid(), self._descriptor)
         token = self.memory[-_TOKEN_BYTES:].hex()
         return json.dumps([path, len(self.memory) - _TOKEN_BYTES, token]).encode()
 

@@ -14,7 +14,28 @@ SECRET = "HOROVOD_SECRET_KEY"
 OWN_ADDRESS = "HVDP_ADDRESS"
 STARTED_BY_MPI = "HVDP_STARTED_BY_MPI"
 
-MPI_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
+ENV_LAUNCHER = "env://"
+"""Whatever sets PyTorch's four variables and no more, such as Kubeflow's PyTorchJob."""
+
+MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("MVP_COMM_WORLD_RANK", "MVP_COMM_WORLD_SIZE"),
+    ("MPIRUN_RANK", "MPIRUN_NPROCS"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+)
+MPI_RANK_VARIABLES = ("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_ID")
+"""These launchers do not say how many ranks there are, so only MPI can."""
+
+_ENV_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_RANKS = (
+    *("HOROVOD_RANK", "RANK", "SLURM_PROCID"),
+    *MPI_RANK_VARIABLES,
+    *(rank for rank, _ in MPI_VARIABLES),
+)
+_SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PALS_LOCAL_SIZE")
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers batch scripts and salloc's shells from here
 
 
 @dataclass(frozen=True)
@@ -48,7 +69,7 @@ def place_ranks(hosts: Sequence[str]) -> list[Placement]:
 
 @dataclass(frozen=True)
 class Launcher:
-    kind: str  # "horovodrun", "torchrun", "mpirun", "srun", or "" for none
+    kind: str  # "horovodrun", "torchrun", "mpirun", "srun", ENV_LAUNCHER, or "" for none
     rank: int
     size: int
 
@@ -65,13 +86,16 @@ def read_pair(rank_name: str, size_name: str) -> tuple[int, int]:
 
 def get_env_rank_and_size() -> tuple[int, int]:
     """The rank and size that a launcher announced, before `init()`; (0, 1) without one."""
-    for names in (("HOROVOD_RANK", "HOROVOD_SIZE"), *MPI_VARIABLES):
-        if any(name in os.environ for name in names):
-            try:
+    try:
+        if "HOROVOD_RANK" in os.environ or "HOROVOD_SIZE" in os.environ:
+            return read_pair("HOROVOD_RANK", "HOROVOD_SIZE")
+        for names in MPI_VARIABLES:
+            if any(name in os.environ for name in names):
                 return read_pair(*names)
-            except ValueError as error:
-                raise RuntimeError(str(error)) from None
-    return 0, 1
+        launcher = detect_launcher()
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
+    return (launcher.rank, launcher.size) if launcher else (0, 1)
 
 
 def detect_launcher() -> Launcher | None:
@@ -81,19 +105,70 @@ def detect_launcher() -> Launcher | None:
         return Launcher("horovodrun", *read_pair("HOROVOD_RANK", "HOROVOD_SIZE"))
     if "TORCHELASTIC_RUN_ID" in env:
         return Launcher("torchrun", *read_pair("RANK", "WORLD_SIZE"))
-    # A batch script has SLURM_PROCID too, but only a task started by srun has this.
-    in_step = "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env
-    for rank_name, size_name in MPI_VARIABLES:
-        if size_name in env:
-            return Launcher("mpirun", *read_pair(rank_name, size_name))
-    if in_step:
-        return Launcher("srun", *read_pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
-    if env.get("HOROVOD_SIZE", "1") != "1" and "PMIX_RANK" not in env:
+    launcher = _mpirun_or_srun()
+    if launcher and launcher.size > 1:
+        return launcher
+    if launcher is None and "PMIX_RANK" in env:
+        return None
+    if launcher is None and env.get("HOROVOD_SIZE", "1") != "1":
         raise ValueError(
             f"HOROVOD_SIZE is {env['HOROVOD_SIZE']}, but hvdp's launcher did not start this "
             "process. Use the horovodrun that hvdp installs (`python -m hvdp run`)."
         )
+    # A single task may be a shell or a script that has started several ranks by itself.
+    return _env_launcher() or launcher
+
+
+def _mpirun_or_srun() -> Launcher | None:
+    for rank_name, size_name in MPI_VARIABLES:
+        if size_name in os.environ:
+            return Launcher("mpirun", *read_pair(rank_name, size_name))
+    # A batch script has SLURM_PROCID too, but only a task started by srun has both.
+    if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PROCID" in os.environ:
+        return Launcher("srun", *read_pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
     return None
+
+
+def _env_launcher() -> Launcher | None:
+    size = os.environ.get("WORLD_SIZE", "")
+    if size in ("", "-1", "0", "1"):
+        return None
+    if missing := [name for name in _ENV_VARIABLES if not os.environ.get(name)]:
+        raise ValueError(
+            f"WORLD_SIZE is {size}, but the ranks cannot meet without {' and '.join(missing)}. "
+            f"Set {', '.join(_ENV_VARIABLES)} on every rank, or unset WORLD_SIZE to run alone."
+        )
+    return Launcher(ENV_LAUNCHER, *read_pair("RANK", "WORLD_SIZE"))
+
+
+def read_master() -> tuple[str, int]:
+    """Where rank 0 of an `ENV_LAUNCHER` job is to be found."""
+    port = os.environ["MASTER_PORT"]
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"MASTER_PORT={port!r} is not a port. Choose one from 1 to 65535.")
+    return os.environ["MASTER_ADDR"].strip("[]"), int(port)
+
+
+def _count(name: str) -> int:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else 0
+
+
+def require_alone() -> None:
+    """For a process that is about to be a job of one: raises if a launcher has said otherwise."""
+    sizes = list(_SIZES)
+    steps = [_count(name) for name in ("SLURM_STEP_ID", "SLURM_STEPID") if name in os.environ]
+    if "SLURM_STEP_NUM_TASKS" not in os.environ and steps and steps[0] < _FIRST_SPECIAL_STEP:
+        sizes.append("SLURM_NTASKS")
+    names = [name for name in sizes if _count(name) > 1] + list(filter(_count, _RANKS))
+    if names:
+        said = " and ".join(f"{name}={os.environ[name]}" for name in names)
+        raise ValueError(
+            f"With {said}, this process is one of several ranks, but it cannot find the others "
+            "and would train alone. Start the job with horovodrun, torchrun, srun or the mpirun "
+            f"of the library that mpi4py loads, or set {', '.join(_ENV_VARIABLES)} on every "
+            f"rank. To run alone, unset {' and '.join(names)}."
+        )
 
 
 def endpoint_variables(endpoint: Endpoint) -> dict[str, str]:

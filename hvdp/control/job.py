@@ -16,7 +16,17 @@ from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.control import environment, exits, member, mpi, network, rendezvous, stacks, wire
+from hvdp.control import (
+    environment,
+    exits,
+    master,
+    member,
+    mpi,
+    network,
+    rendezvous,
+    stacks,
+    wire,
+)
 from hvdp.control.environment import Launcher
 from hvdp.control.limits import Limits
 from hvdp.control.link import Link
@@ -115,6 +125,7 @@ class Job:
             error = _error_in_flight()
             self._tell("goodbye", **({"during": _describe(error)} if error else {}))
             self._link.close()
+            master.release_rank()
 
     def _tell(self, op: str, **fields: Any) -> None:
         if self._link:
@@ -131,12 +142,9 @@ def join_job(comm: Any = None) -> Job:
     backend = environment.read_backend()
     launcher = environment.detect_launcher()
     by_mpi = _started_by_mpi(launcher, wanted=backend == "mpi" or mpi.is_communicator(comm))
-    if launcher is None and by_mpi:
-        world = mpi.start_world(None)
-        launcher = Launcher("mpirun", world.rank, world.size)
-    launcher = launcher or Launcher("", 0, 1)
+    launcher = _with_known_size(launcher, by_mpi)
     worker, place = member.current(), None
-    if launcher.size > 1 or worker:
+    if launcher.size > 1 or launcher.kind == "horovodrun":
         _install_exit_hooks(by_mpi)
     if worker is None:
         ranks = _ranks(comm, launcher)
@@ -169,6 +177,18 @@ def join_job(comm: Any = None) -> Job:
     )
 
 
+def _with_known_size(launcher: Launcher | None, by_mpi: bool) -> Launcher:
+    """A job of one comes about only if no launcher has said otherwise, or if one asked for it."""
+    asked_for = launcher is not None and launcher.kind != "srun"
+    if launcher is None and by_mpi:
+        world = mpi.start_world(None)
+        launcher = Launcher("mpirun", world.rank, world.size)
+    launcher = launcher or Launcher("", 0, 1)
+    if launcher.size == 1 and not asked_for:
+        environment.require_alone()
+    return launcher
+
+
 def _meet(
     launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], limits: Limits
 ) -> tuple[Link, wire.Message]:
@@ -178,7 +198,7 @@ def _meet(
     with contextlib.ExitStack() as stack:
         with _warning_of_delay(launcher, ranks, limits):
             endpoint = stack.enter_context(
-                rendezvous.find_coordinator(launcher, ranks, host, mpi_comm)
+                rendezvous.find_coordinator(launcher, ranks, host, mpi_comm, limits)
             )
         link = Link(endpoint)
         try:
@@ -209,9 +229,12 @@ def _warning_of_delay(
 
 
 def _started_by_mpi(launcher: Launcher | None, *, wanted: bool) -> bool:
-    if launcher is None or launcher.kind == "srun":
-        # A launcher that speaks only PMIx does not say how many ranks there are.
+    if launcher is None:
+        return wanted or any(name in os.environ for name in environment.MPI_RANK_VARIABLES)
+    if launcher.kind == "srun":
         return wanted or "PMIX_RANK" in os.environ
+    if launcher.kind == environment.ENV_LAUNCHER:
+        return wanted  # and start_world() then checks that MPI sees as many ranks
     if launcher.kind == "mpirun" or environment.STARTED_BY_MPI in os.environ:
         return True
     if launcher.size > 1 and (wanted or (launcher.kind == "horovodrun" and mpi.loaded_module())):

@@ -137,9 +137,14 @@ class Listener:
     """Calls `serve` on a thread of its own for each connection that proves the secret."""
 
     def __init__(
-        self, secret: bytes, serve: Callable[[wire.SignedChannel], None], *, outside: bool
+        self,
+        secret: bytes,
+        serve: Callable[[wire.SignedChannel], None],
+        *,
+        outside: bool,
+        port: int = 0,
     ) -> None:
-        self._socket = _listen(outside)
+        self._socket = _listen(outside, port)
         self.port: int = self._socket.getsockname()[1]
         self._secret = secret
         self._serve = serve
@@ -181,12 +186,12 @@ class Listener:
             self._serve(channel)
 
 
-def _listen(outside: bool) -> socket.socket:
+def _listen(outside: bool, port: int) -> socket.socket:
     if outside and socket.has_dualstack_ipv6():
         return socket.create_server(
-            ("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
         )
-    return socket.create_server(("" if outside else LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    return socket.create_server(("" if outside else LOOPBACK, port), backlog=socket.SOMAXCONN)
 
 
 def _hang_up(sock: socket.socket) -> None:

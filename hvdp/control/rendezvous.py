@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdp.control import environment
-from hvdp.control.coordinator import LATE_SECONDS
+from hvdp.control import environment, master
 from hvdp.control.environment import Launcher
+from hvdp.control.limits import Limits
 from hvdp.control.network import Endpoint
 from hvdp.control.watcher import start_watcher
+from hvdp.errors import PeerError
 
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
@@ -24,7 +25,7 @@ _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must ou
 
 @contextlib.contextmanager
 def find_coordinator(
-    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any]
+    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any], limits: Limits
 ) -> Iterator[Endpoint]:
     """The first of `ranks` starts a watcher where needed. Leave the block once all have joined."""
     if launcher.kind == "horovodrun":
@@ -34,7 +35,8 @@ def find_coordinator(
     elif launcher.kind == "torchrun":
         yield _through_torch_store(launcher, ranks)
     else:
-        with _through_file(launcher, ranks) as endpoint:
+        through = _through_master if launcher.kind == environment.ENV_LAUNCHER else _through_file
+        with through(launcher, ranks, limits) as endpoint:
             yield endpoint
 
 
@@ -72,18 +74,61 @@ def _through_torch_store(launcher: Launcher, ranks: list[int]) -> Endpoint:
     key = _meeting_name(ranks, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
     if launcher.rank == ranks[0]:
         outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
+        outside &= launcher.kind == "torchrun" or not master.is_on_loopback()
         store.set(key, json.dumps(start_watcher(len(ranks), outside=outside).to_message()))
     return Endpoint.from_message(json.loads(store.get(key)))
 
 
+def _torch_world_size() -> int:
+    """0 unless the script has started torch.distributed."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 0
+
+
 @contextlib.contextmanager
-def _through_file(launcher: Launcher, ranks: list[int]) -> Iterator[Endpoint]:
+def _through_master(launcher: Launcher, ranks: list[int], limits: Limits) -> Iterator[Endpoint]:
+    address, port = environment.read_master()
+    master.hold_rank(launcher)
+    if _torch_stores or _torch_world_size() == launcher.size:
+        yield _through_torch_store(launcher, ranks)  # which has the port already
+        return
+    if 0 not in ranks:
+        raise ValueError(
+            f"init(comm={ranks}) leaves out rank 0, at whose MASTER_ADDR the ranks meet. Include "
+            "it, use a process set, or start the job with horovodrun."
+        )
+    meeting = _meeting_name(ranks)
+    if launcher.rank == 0:
+        with master.announce(launcher, meeting, len(ranks)) as endpoint:
+            yield endpoint
+        return
+    yield _retry(
+        lambda: master.ask(launcher, meeting),
+        launcher.rank,
+        f"for rank 0 to call hvd.init() and listen at {address}:{port}",
+        "Every rank needs the same MASTER_PORT, and rank 0's host as MASTER_ADDR.",
+        limits,
+    )
+
+
+@contextlib.contextmanager
+def _through_file(launcher: Launcher, ranks: list[int], limits: Limits) -> Iterator[Endpoint]:
     """srun without MPI offers no channel, but Slurm's nodes nearly always share a home folder."""
     folder = Path(os.environ.get("HVDP_RENDEZVOUS_DIR") or Path.home() / ".cache" / "hvdp")
     step = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
     path = folder / _meeting_name(ranks, *step, "SLURM_RESTART_COUNT")
     if launcher.rank != ranks[0]:
-        yield _read_when_written(path, launcher.rank)
+        yield _retry(
+            lambda: _read_file(path),
+            launcher.rank,
+            f"for the first rank to write {path}",
+            "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, or "
+            "use `srun --mpi=pmix`.",
+            limits,
+            FileNotFoundError,
+        )
         return
     endpoint = start_watcher(len(ranks), outside=os.environ.get("SLURM_STEP_NUM_NODES") != "1")
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -97,23 +142,34 @@ def _through_file(launcher: Launcher, ranks: list[int]) -> Iterator[Endpoint]:
         path.unlink(missing_ok=True)
 
 
-def _read_when_written(path: Path, rank: int) -> Endpoint:
-    start, warn_after = time.monotonic(), LATE_SECONDS
+def _read_file(path: Path) -> Endpoint:
+    # Listing the folder makes an NFS client forget that the file was missing.
+    if path.name not in os.listdir(path.parent):
+        raise FileNotFoundError("there is no such file")
+    if path.stat().st_uid != os.getuid():
+        raise PermissionError(f"{path} belongs to another user, so it is not trusted.")
+    return Endpoint.from_message(json.loads(path.read_text()))
+
+
+def _retry(
+    attempt: Callable[[], Endpoint],
+    rank: int,
+    awaited: str,
+    advice: str,
+    limits: Limits,
+    not_yet: type[OSError] = OSError,
+) -> Endpoint:
+    """No coordinator exists yet that could warn of the delay or end it, so each rank does."""
+    start, warn_after = time.monotonic(), limits.warning or 1.0
     while True:
-        # Listing the folder makes an NFS client forget that the file was missing.
-        with contextlib.suppress(FileNotFoundError):
-            if path.name in os.listdir(path.parent):
-                if path.stat().st_uid != os.getuid():
-                    raise PermissionError(f"{path} belongs to another user, so it is not trusted.")
-                return Endpoint.from_message(json.loads(path.read_text()))
-        waited = time.monotonic() - start
-        if waited > warn_after:
+        try:
+            return attempt()
+        except not_yet as error:
+            waited, reason = time.monotonic() - start, error.strerror or error
+        text = f"rank {rank} has waited {waited:.0f} s {awaited} ({reason}). {advice}"
+        if limits.check and 0 < limits.shutdown < waited:
+            raise PeerError(text)
+        if limits.check and waited > warn_after:
             warn_after *= 2
-            print(
-                f"hvdp: rank {rank} has waited {waited:.0f} s for the first rank to write {path}. "
-                "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, "
-                "or use `srun --mpi=pmix`.",
-                file=sys.stderr,
-                flush=True,
-            )
+            print(f"hvdp: {text}", file=sys.stderr, flush=True)
         time.sleep(min(0.02 + waited / 20, 1.0))

@@ -44,7 +44,38 @@ def reduce():
     lane = engine.lanes[0]
     values = np.full(1 << 20, engine.job.rank + 1, np.float32)
     (total,) = calls.run(lane, Allreduce(lane, [values], op=ops.Sum), "allreduce", "values")
-    report(engine.job, totals=np.unique(total).tolist())
+    report(engine.job, totals=np.unique(total).tolist(), transport=lane.transport.name)
+
+
+def beside_torch():
+    """torch.distributed takes MASTER_PORT after hvdp has had it, before it, and gives it back."""
+    import torch.distributed
+
+    describe()
+    torch.distributed.init_process_group("gloo")
+    describe()
+    torch.distributed.destroy_process_group()
+    describe()
+
+
+def parent():
+    """Children inherit the rank's variables. One of them starts a job of its own."""
+    job = join_job()
+    launcher = ["-m", "hvdp", "run", "-np", "2", sys.executable]
+    again, nested = (
+        subprocess.run([sys.executable, *words], capture_output=True, text=True)
+        for words in ([__file__, "describe"], [*launcher, __file__, "describe"])
+    )
+    report(job, again=again.stderr.splitlines()[-1], nested=nested.stdout.count('"size": 2'))
+    job.close()
+
+
+def abandon():
+    """Rank 1 fails while the others wait for it."""
+    job = join_job()
+    if job.rank == 1:
+        raise KeyError("no such sample")
+    job.get("never", 1)
 
 
 def fail(how):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,13 +11,24 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import horovodrun, run_command
+from tests.harness import ROOT, horovodrun, run_command
 
 RANK = str(Path(__file__).with_name("rank.py"))
+_HIDE = """
+from importlib.machinery import PathFinder
+find_spec = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in {} else find_spec(name, *rest)
+"""
 
 
 def launch(*words, python=sys.executable, **options):
     return run_command(horovodrun(*words, python=python), **options)
+
+
+def hiding(folder, *packages, setup=""):
+    """Variables under which every Python, at any depth, lacks these packages and runs `setup`."""
+    (folder / "sitecustomize.py").write_text(_HIDE.format(packages) + setup)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
 
 
 def last_line(done):

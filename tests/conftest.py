@@ -14,6 +14,7 @@ _SHARING_POOLS = {
         "compression/test_adapters",
         "jax/",
         "keras/",
+        "launch/test_hints",
         "large_batch/test_evaluation",
         "large_batch/test_keras",
         "release/",

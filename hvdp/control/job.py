@@ -19,6 +19,7 @@ from hvdp._version import __version__
 from hvdp.control import (
     environment,
     exits,
+    hints,
     master,
     member,
     mpi,
@@ -302,6 +303,7 @@ def _describe(error: BaseException) -> dict[str, Any]:
     text = "".join(traceback.format_exception_only(error)).strip()
     if len(text) > 2000:  # frameworks put the original error last
         text = f"{text[:1000]} ... {text[-1000:]}"
+    text += hints.for_error(error)
     frames = traceback.extract_tb(error.__traceback__)
     where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
     # TensorFlow and JAX pass on a callback's exception as text inside one of their own.

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import dataclass
 
+from hvdp.control import hints
 from hvdp.control.memory import OUT_OF_MEMORY
 
 # Lower is more telling. Among equals the earliest wins.
@@ -44,7 +45,7 @@ class Verdict:
         if out_of_memory:
             text += f"; {OUT_OF_MEMORY}"
         elif code > 0 and last_words:
-            text += f"; its last words: {last_words}"
+            text += f"; its last words: {last_words}{hints.for_message(last_words)}"
         own = AFTER_PEER if "PeerError: " in last_words else OWN_FAULT
         self._symptoms[rank] = Symptom(KILLED if code < 0 or out_of_memory else own, text, rank)
 

@@ -1,0 +1,101 @@
+"""Remedies for errors that hvdp did not raise, which the launcher adds to its last line.
+
+Each function returns the words to append, or nothing. A wrong hint is worse than none, so only
+what Keras 2 is known to have had counts; a misspelt name does not.
+"""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from types import ModuleType
+
+from hvdp.control.mpi import EXTRAS_ADVICE
+
+_KERAS_2 = (
+    " -- The script uses Keras 2's interface, which Keras 3 dropped. Install the extra "
+    "hvdp[tf-keras], set TF_USE_LEGACY_KERAS=1, and take Keras from `tensorflow.keras`."
+)
+
+_DROPPED_MODULE_NAMES = (
+    "batch_get_value|batch_set_value|experimental|get_session|get_value|ImageDataGenerator|"
+    "learning_phase|legacy|set_learning_phase|set_session|set_value"
+)
+_KERAS_MODULE = r"'(tensorflow\.)?keras(\.[\w.]+)?'"
+# These messages can only come from Keras 3.
+_TELLING = re.compile(
+    rf"module {_KERAS_MODULE} has no attribute '({_DROPPED_MODULE_NAMES})'"
+    rf"|cannot import name '({_DROPPED_MODULE_NAMES})' from {_KERAS_MODULE}"
+    r"|No module named 'tensorflow\.keras\.(layers\.|optimizers\.)?experimental"
+    r"|keyword argument '(experimental_run_tf_function|(experimental_aggregate|skip)_gradients\w*)'"
+    r"|`keras\.optimizers\.legacy` is not supported in Keras 3"
+    r"|is not available with Keras 3"
+    r"|Keras 3 has no global variables"
+    r"|`save_format` argument is deprecated in Keras 3"
+    r"|must end in `\.(keras|weights\.h5)`"
+    r"|Invalid filepath extension for saving"
+)
+# Other libraries could give these too.
+_LIKELY = re.compile(
+    r"Trainer\.(compile|fit|predict)\(\) got an unexpected keyword argument "
+    r"'(max_queue_size|sample_weight_mode|use_multiprocessing|workers)'"
+    r"|ModelCheckpoint\.__init__\(\) got an unexpected keyword argument 'period'"
+    r"|Argument(s|\(s\)) not recognized: \{'(lr|max_queue_size|use_multiprocessing|workers)'"
+    r"|passed to BatchNormalization: \{'(fused|renorm|virtual_batch_size)'"
+)
+# By the name of the class under `keras`.
+_DROPPED_ATTRIBUTES = {
+    "Optimizer": "compute_gradients get_scaled_loss get_unscaled_gradients lr minimize",
+    "Model": "evaluate_generator fit_generator predict_generator",
+    "Layer": "input_shape output_shape",
+    "Metric": "reset_states",
+    "Variable": "initializer read_value ref",
+}
+
+
+def for_message(text: str) -> str:
+    """From an error's message alone, which is all there is if the rank had not called init()."""
+    if "No module named 'mpi4py'" in text and EXTRAS_ADVICE not in text:
+        return f" -- {EXTRAS_ADVICE}."
+    return _KERAS_2 if _TELLING.search(text) else ""
+
+
+def for_error(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error))
+    keras = sys.modules.get("keras")
+    if keras is None or not hasattr(keras, "ops"):
+        return for_message(text)
+    if keras.backend.backend() != "tensorflow":
+        return ""  # tf-keras is no remedy on another backend
+    if _LIKELY.search(text) or _lacks_attribute(error, text, keras) or _misfired(error, text):
+        return _KERAS_2
+    return for_message(text)
+
+
+def _lacks_attribute(error: BaseException, text: str, keras: ModuleType) -> bool:
+    found = re.search(r"'(\w+)' object has no attribute '(\w+)'", text)
+    if found is None:
+        return False
+    bases = [getattr(keras, k) for k, v in _DROPPED_ATTRIBUTES.items() if found[2] in v.split()]
+    if (owner := getattr(error, "obj", None)) is not None:
+        return isinstance(owner, tuple(bases))
+    # A tf.function raises the error anew, with only its text.
+    return any(kind.__name__ == found[1] for base in bases for kind in _descendants(base))
+
+
+def _descendants(kind: type[object]) -> Iterator[type[object]]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _descendants(child)
+
+
+def _misfired(error: BaseException, text: str) -> bool:
+    """Two calls that still exist fail with a message that says nothing of Keras."""
+    frames = traceback.extract_tb(error.__traceback__)
+    # A tf.function quotes the failing line in its message.
+    quoted = re.findall(r'^ +File ".*\n(.*)', text, re.MULTILINE) if "in user code" in text else []
+    line = quoted[-1] if quoted else (frames[-1].line or "") if frames else ""
+    if "'list' object is not callable" in text:
+        return ".variables()" in line
+    in_set_value = any(each.name == "set_value" and "keras" in each.filename for each in frames)
+    return in_set_value and "'str' object has no attribute 'name'" in text

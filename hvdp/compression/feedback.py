@@ -6,7 +6,7 @@ import copy
 import math
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -197,6 +197,13 @@ class CodecReducer(Reducer):
 
     def discard(self) -> None:
         self.memory.discard()
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.memory.staged.pop(name, None)
+
+    def undo(self, names: Iterable[str]) -> None:
+        self.memory.undo(names)
 
     def state_dict(self) -> dict[str, Any]:
         return {"compression": self.description, **self.memory.save()}

@@ -79,6 +79,7 @@ class Memory:
         """The committed residuals that nothing else refers to."""
         self._spares: dict[str, Tensor] = {}
         self._seen: set[str] = set()
+        self._earlier: dict[str, Entry | None] = {}
         self._spoiled = False
         self._gathered_at: list[int] = []
 
@@ -87,6 +88,14 @@ class Memory:
         if self._spoiled and not self._seen.isdisjoint(names):
             self.discard()  # a loss scaler skipped the step, and nothing told us
         self._seen.update(names)
+        self._earlier.update(zip(names, map(self.staged.get, names), strict=True))
+
+    def undo(self, names: Iterable[str]) -> None:
+        """Put back what was staged for these tensors before their last reduction."""
+        for name in names:
+            self.staged.pop(name, None)
+            if (entry := self._earlier.pop(name, None)) is not None:
+                self.staged[name] = entry
 
     def buffer(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Room for a tensor's next residual. New pages would cost as much as a codec's work."""
@@ -113,7 +122,7 @@ class Memory:
         self.discard()
 
     def discard(self) -> None:
-        self.staged, self._seen, self._spoiled = {}, set(), False
+        self.staged, self._earlier, self._seen, self._spoiled = {}, {}, set(), False
 
     def settle(self, transport: Transport, summing: bool) -> None:
         """Make the ranks' entries one whole, after a start, a load or a change of ranks.

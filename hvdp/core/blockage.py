@@ -8,7 +8,8 @@ status in every round of negotiation.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 _LONG_SECONDS = 0.1
 _STABLE_SECONDS = 0.5
 
-Status = tuple[int, int] | None
-"""The process set that a rank is blocked in, and the number of that wait."""
+Status = tuple[int, int, bool] | None
+"""The process set that a rank is blocked in, the number of that wait, and its `yields_first`."""
 
 
 class Wait(NamedTuple):
@@ -31,6 +32,8 @@ class Wait(NamedTuple):
     """What to withdraw if no rank can move."""
     number: int
     since: float
+    yields_first: bool
+    """Whether it is withdrawn while the other ranks' soft waits go on."""
 
 
 class Blockage:
@@ -47,16 +50,27 @@ class Blockage:
         self._count = 0
         self._seen: tuple[Sequence[Status], float] = ((), 0.0)
 
-    def wait(self, request: Request, soft: Sequence[Request] = ()) -> None:
+    def wait(
+        self, request: Request, soft: Sequence[Request] = (), yields_first: bool = False
+    ) -> None:
         thread = threading.get_ident()
         self._count += 1
-        wait = self.waits[thread] = Wait(request, soft, self._count, monotonic())
+        wait = self.waits[thread] = Wait(request, soft, self._count, monotonic(), yields_first)
         try:
             request.lane.wait(request)
         finally:
             self.waits.pop(thread, None)
         if self._engine.tracer and thread == self.trainer:
             self._engine.tracer.waited(request, monotonic() - wait.since)
+
+    @contextmanager
+    def as_trainer(self) -> Iterator[None]:
+        """Inside, this thread's waits count, since the training thread is waiting for it."""
+        trainer, self.trainer = self.trainer, threading.get_ident()
+        try:
+            yield
+        finally:
+            self.trainer = trainer
 
     def status(self) -> Status:
         wait = self.waits.get(self.trainer)
@@ -65,7 +79,7 @@ class Blockage:
         lane = wait.request.lane
         if lane.executing:
             return None
-        return lane.set_id, wait.number
+        return lane.set_id, wait.number, wait.yields_first
 
     def is_long(self) -> bool:
         """Whether to take part in every set's rounds, just to say that this rank is blocked."""
@@ -90,6 +104,8 @@ class Blockage:
             stuck = monotonic() - self._seen[1] > _STABLE_SECONDS
         wait = self.waits.get(self.trainer)
         mine = statuses[lane.rank]
-        if stuck and wait is not None and mine is not None and mine[1] == wait.number:
+        if not stuck or wait is None or mine is None or mine[1] != wait.number:
+            return
+        if wait.yields_first or not any(status and status[2] for status in statuses):
             for request in wait.soft:
                 request.lane.withdraw(request)

@@ -28,6 +28,10 @@ class Slot(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    @property
+    def is_plain(self) -> bool:
+        return self.axes is None and self.device == "cpu" and "complex" not in self.dtype
+
 
 def plan_buckets(
     slots: Sequence[Slot], order: Iterable[int], bucket_bytes: int, groups: Groups = None

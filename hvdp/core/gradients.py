@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -19,14 +20,17 @@ from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.reducer import Reducer
-from hvdp.core.replicas import EarlyCheck
+from hvdp.core.replicas import ReplicaCheck
 from hvdp.core.request import Key, Request, Signature, label
 from hvdp.errors import MismatchError
 from hvdp.transport.base import Transport
 from hvdp.transport.reduction import Reduction, scale
 
 # Places in a bucket's note, which is a plain tuple for marshal's sake. The sample is optional.
-_STEPS, _FRESH, _SHAPES, _EXTRA, _REDUCER, _FOLLOWED, _SAMPLE = range(7)
+_STEPS, _FRESH, _SHAPES, _EXTRA, _REDUCER, _FOLLOWED, _PROGRESS, _REMARK, _SAMPLE = range(9)
+
+# How far the backward pass that made a bucket has come. Each takes one byte in a note.
+ENDED, RUNNING, FAILED = None, True, False
 
 
 class Sparse(NamedTuple):
@@ -40,7 +44,7 @@ class Bucket(Request):
     """Reduces those gradients of a bucket that are fresh on some rank; the others add zeros.
 
     Yields a list with an array, a `Sparse` or None for each slot. Afterwards `extras` holds
-    what each rank, joined ones aside, passed as `extra`.
+    what each of `senders`, the ranks that have not joined, passed as `extra`.
     """
 
     kind = "gradients"
@@ -48,6 +52,10 @@ class Bucket(Request):
     joinable = True
     device: Any = None
     """The GPU that reduces it, if any. Then `hand_over` comes before any use of the results."""
+    skipped = False
+    """Whether nothing was reduced, because a rank's backward pass had failed."""
+    provisional = False
+    """Whether it was reduced while a rank's backward pass could still fail."""
 
     def __init__(
         self,
@@ -64,10 +72,12 @@ class Bucket(Request):
         """
         self.signature = exchange.signatures[number]
         self.number = number
+        self.indices = exchange.buckets[number]
         self.slots = exchange.bucket_slots[number]
         self.gradients = gradients
         self.sparse = sparse or {}
         self.extras: list[Any] = []
+        self.senders: list[int] = []
         self.sparse_dims: dict[int, int] = {}
         """The positions that were sparse on every rank, and how many axes their indices span."""
         self._exchange = exchange
@@ -83,7 +93,19 @@ class Bucket(Request):
             extra,
             exchange.reducer.note(),
             number < len(exchange.buckets) - 1 and not exchange.on_gpu[number],
+            ENDED,
+            None,
         )
+
+    def annotate(self, progress: bool | None, remark: str | None = None) -> None:
+        """Say how far this rank's pass has come, and why it may be here without the others.
+
+        It has no effect once the note has left, so ranks act only on the notes that they receive.
+        """
+        self.note = (*self.note[:_PROGRESS], progress, remark, *self.note[_SAMPLE:])
+
+    def keep_sources(self, positions: Sequence[int]) -> None:
+        """Called before a provisional reduction, for adapters that reduce in place."""
 
     def is_followed(self, notes: Sequence[Any]) -> bool:
         return self._exchange.reducer.reentrant and any(note and note[_FOLLOWED] for note in notes)
@@ -110,8 +132,13 @@ class Bucket(Request):
         exchange = self._exchange
         present = self._check_steps(notes)
         self.extras = [note[_EXTRA] for note in present]
-        if not exchange.early_check.done and self.number == 0:
+        self.senders = [rank for rank, note in zip(self.lane.ranks, notes, strict=True) if note]
+        if self.number == 0:
             self._compare_weights(notes)
+        progress = {note[_PROGRESS] for note in present}
+        if FAILED in progress:
+            self.skipped, self.nbytes = True, 0
+            return [None] * len(self.slots)
         wanted = dense = 0
         for _, fresh, shapes, *_ in present:
             wanted |= fresh
@@ -129,6 +156,9 @@ class Bucket(Request):
         exchange.reducer.agree([note[_REDUCER] for note in present], notes[transport.rank] is None)
         if wanted != -1 and self.lane.engine.tracer:
             self.nbytes = sum(self.slots[at].nbytes for at in positions)
+        if RUNNING in progress:
+            self.provisional = True
+            self.keep_sources(positions)
         how = exchange.reduction(transport.size)
         uniform = all(note and note[_FRESH] == wanted and not note[_SHAPES] for note in notes)
         results = self.results(positions, self.reduce(transport, positions, how, uniform))
@@ -171,10 +201,15 @@ class Bucket(Request):
                 for rank, note in zip(self.lane.ranks, notes, strict=True)
                 if note is not None
             }
+            remarks = (note[_REMARK] for note in present if note[_REMARK])
+            cause = next(
+                remarks,
+                "All ranks must run equally many backward passes and steps. Put a backward pass "
+                "that only some ranks run under `with optimizer.no_sync():`.",
+            )
             raise MismatchError(
                 f"The ranks' step counts have parted in {label(self.key)!r}: {who_sent(steps)}. "
-                "All ranks must run equally many backward passes and steps. Put a backward pass "
-                "that only some ranks run under `with optimizer.no_sync():`."
+                + cause
             )
         return present
 
@@ -254,19 +289,25 @@ class GradientExchange:
         self.reducer = reducer or Reducer()
         self.sparse_as_dense = bool(sparse_as_dense)
         self.steps = 0
-        self.early_check = EarlyCheck()
+        self.generation = 0
+        """Grows whenever the ranks start counting anew: after `init()` or an uneven `join()`."""
+        self.early_check = ReplicaCheck()
         self.refuses_join = ""
         """Why `join()` must not be called while this exists, if so."""
         self.slots: Sequence[Slot] = ()
         self.buckets: list[list[int]] = []
         """Indices into `slots`. The list is replaced whenever the layout changes."""
         self.bucket_slots: list[list[Slot]] = []
+        self.bucket_sizes: list[list[int]] = []
+        """The bytes of each of those slots."""
+        self.is_plain: list[bool] = []
+        """For each bucket, whether all its gradients are real, on the host and in C order."""
         self.on_gpu: list[bool] = []
         """For each bucket, whether any of its gradients is."""
         self.signatures: list[Signature] = []
         self.learned: dict[int, None] = {}
         """The slots whose gradients have been seen, in the order in which they appear."""
-        self._label = label
+        self._label, self._part = label, ""
         self.name = ""
         self._renamable = False
         self._order: Sequence[int] = ()
@@ -300,10 +341,22 @@ class GradientExchange:
             self.bucket_bytes = bucket_bytes
             self._plan()
 
+    def alone(self, index: int) -> GradientExchange:
+        """A copy whose only bucket holds one gradient, and matches no bucket of this exchange."""
+        single = copy.copy(self)
+        single._part, single.early_check = f"parameter{index}_", ReplicaCheck()
+        single._use_buckets([[index]])
+        return single
+
     def _plan(self) -> None:
         order = self.learned or self._order
-        self.buckets = plan_buckets(self.slots, order, self.bucket_bytes, self._groups)
+        self._use_buckets(plan_buckets(self.slots, order, self.bucket_bytes, self._groups))
+
+    def _use_buckets(self, buckets: list[list[int]]) -> None:
+        self.buckets = buckets
         self.bucket_slots = [[self.slots[index] for index in bucket] for bucket in self.buckets]
+        self.bucket_sizes = [[slot.nbytes for slot in slots] for slots in self.bucket_slots]
+        self.is_plain = [all(slot.is_plain for slot in slots) for slots in self.bucket_slots]
         self.on_gpu = [any(slot.device == GPU for slot in slots) for slots in self.bucket_slots]
         how = (ops.OP_NAMES[self.op], self.predivide, self.reducer.description)
         self.signatures = [
@@ -321,13 +374,18 @@ class GradientExchange:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
             self._joins, self.steps, self.learned = engine.uneven_joins, 0, {}
             self.bucket_bytes = engine.bucket_bytes * self.reducer.bucket_factor
+            self.generation += 1
             self.reducer.discard()
+            self.early_check.restart()
             self._plan()
         set_id = self.process_set.process_set_id
         if set_id not in engine.sets and self.process_set.mpi_comm is None:
             runtime.lane(self.process_set)  # raises, and says how to register it
         lane = engine.lanes.get(-1 if set_id is None else set_id)
-        return lane if lane is not None and lane.size > 1 else None
+        if lane is None or lane.size == 1:
+            return None
+        lane.refuse_forked_child()
+        return lane
 
     def _claim_name(self, engine: Engine) -> None:
         set_id = self.process_set.process_set_id
@@ -348,16 +406,14 @@ class GradientExchange:
         bucket.patient = (
             lane.transport.processor_bound and lane.engine.crowded and bucket.device is None
         )
-        check = self.early_check
-        if (
-            check.read
-            and not bucket.number
-            and (sample := check.sample(lane, self.steps, self.slots))
-        ):
-            bucket.note += (sample,)
-        lane.submit(bucket, f"{self.name}.bucket{bucket.number}", wake=wake)
+        if not bucket.number:
+            self.early_check.take(lane, self.steps, self.slots)
+            if samples := self.early_check.outgoing():
+                bucket.note += (samples,)
+        lane.submit(bucket, f"{self.name}.{self._part}bucket{bucket.number}", wake=wake)
 
     def commit(self) -> None:
+        self.early_check.raise_if_diverged()
         self.steps += 1
         self.reducer.commit()
         engine = self._engine and self._engine()

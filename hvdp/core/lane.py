@@ -48,6 +48,8 @@ class Lane:
         """Rounds that this rank has seen through, the work that they released included."""
         self.executing = False
         self.failure: str | None = None
+        self.forked = False
+        """Whether this is the copy in a forked child, which shares its parent's connections."""
         self.negotiator = Negotiator(self.ranks, self.rank, engine.settings.cache_capacity)
         self._channels = Channels(self, connect, self._notify)
         self._unsent: list[Request] = []
@@ -66,8 +68,16 @@ class Lane:
         self._submitters = engine.blockage.submitters
         transport.on_slow = engine.blockage.tick
 
+    def refuse_forked_child(self) -> None:
+        if self.forked:
+            raise HorovodInternalError(
+                "A collective was called in a forked child, such as a DataLoader worker. "
+                "Only the process that called init() can communicate."
+            )
+
     def submit(self, request: Request, name: str, unnamed: bool = False, wake: bool = True) -> None:
         """Queue `request`. A caller that will wait at once passes `wake=False`."""
+        self.refuse_forked_child()
         request.lane = self
         self._submitters.add(threading.get_ident())
         with self._lock:
@@ -100,6 +110,7 @@ class Lane:
 
     def wait(self, request: Request) -> None:
         """Return when `request` is done, successfully or not."""
+        self.refuse_forked_child()
         me = threading.get_ident()
         with self._lock:
             while self._driver is not None and not request.done:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hvdp.core.arrays import Array
@@ -64,6 +64,12 @@ class Reducer:
 
     def discard(self) -> None:
         """Those results were thrown away."""
+
+    def forget(self, names: Iterable[str]) -> None:
+        """The results for these gradients were thrown away."""
+
+    def undo(self, names: Iterable[str]) -> None:
+        """The last reduction of these gradients will be repeated, as if it had not happened."""
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's committed state as host arrays and plain values; empty if it keeps none."""

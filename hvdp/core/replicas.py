@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from hvdp.control.limits import switch
 from hvdp.core import runtime
-from hvdp.core.arrays import Array, contiguous, flat
+from hvdp.core.arrays import GPU, Array, contiguous, flat
 from hvdp.core.buckets import Slot
 from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
@@ -22,11 +23,18 @@ from hvdp.transport.base import as_bytes
 SAMPLED = 4
 """How many values of each weight the automatic check compares."""
 _AFTER_STEPS = 2  # scripts may broadcast after the first
-_TOLERANCE = 1e-2  # a GPU may round an update differently on each rank, even to bfloat16
+_LONGEST_INTERVAL = 128
+_TOLERANCE = 1e-3
+_GPU_TOLERANCE = 1e-2  # a GPU may round an update differently on each rank, even to bfloat16
 _MOST_NAMED = 20
 _REMEDY = (
     "Broadcast the weights from one rank at the start, after loading a checkpoint and after "
     "join(): broadcast_parameters, broadcast_variables or BroadcastGlobalVariablesCallback."
+)
+_USUAL_CAUSES = (
+    "Something changes them on each rank's own data or random numbers: a gradient changed after it "
+    "was reduced, an update outside step(), a learning rate or optimizer state that differs, or a "
+    "checkpoint loaded on one rank and not broadcast."
 )
 
 
@@ -72,51 +80,123 @@ def _between(sides: Iterable[Sequence[int]]) -> str:
     return " and ".join(map(name_ranks, sides))
 
 
-class EarlyCheck:
-    """Warns, once, if an optimizer's weights differ between ranks early in training.
+def describe_difference(samples: Mapping[int, bytes], slots: Sequence[Slot]) -> str:
+    """Which weights differ between which ranks, if any do. `samples` is by global rank."""
+    if {len(each) for each in samples.values()} != {4 * SAMPLED * len(slots)}:
+        return ""  # the buckets report models that differ in form
+    rows = np.stack([np.frombuffer(each, np.float32) for each in samples.values()])
+    values = rows.reshape(len(samples), len(slots), SAMPLED)
+    is_coarse = [slot.device == GPU or slot.dtype.endswith("16") for slot in slots]
+    tolerance = np.where(is_coarse, _GPU_TOLERANCE, _TOLERANCE)[:, None]
+    with np.errstate(all="ignore"):
+        size = np.fmax.reduce(np.abs(values), axis=(0, 2), keepdims=True)
+        apart = (np.abs(values - values[0]) > tolerance * size).any(axis=2)
+    names = [slot.name for slot, odd in zip(slots, apart.any(axis=0), strict=True) if odd]
+    if not names:
+        return ""
+    ranks = [rank for rank, odd in zip(samples, apart.any(axis=1), strict=True) if odd]
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    sides = _between([[min(samples)], ranks])
+    return f"{', '.join(map(repr, names[:3]))}{more} differ between {sides}"
 
-    A few values of each weight travel in the note of one bucket, so no collective is added.
+
+def pack_sample(weights: Sequence[Any]) -> bytes:
+    """The first values of each weight, which is None or something that NumPy can read."""
+    values = np.full((len(weights), SAMPLED), np.nan, np.float32)
+    for row, weight in zip(values, weights, strict=True):
+        if weight is not None:
+            head = np.real(np.asarray(weight).flat[:SAMPLED])
+            row[: len(head)] = head
+    return values.tobytes()
+
+
+class ReplicaCheck:
+    """Compares a few values of an optimizer's weights, after steps 2, 4, ... 128, 256, 384, ...
+
+    They travel in the note of one bucket, so no collective is added. Replicas that were never
+    equal lack a broadcast, and get a warning. Replicas that were equal and part get an error.
     """
+
+    done = False
 
     def __init__(self) -> None:
         self.read: Callable[[int], Any] | None = None
         """Gives at least the first `SAMPLED` values of a slot's weight, or None."""
-        self.done = False
+        self.suspect = ""
+        """What the loop has done that is likely to be the cause, if the replicas part."""
+        self._warned = False
+        self.restart()
 
-    def sample(self, lane: Lane, steps: int, slots: Sequence[Slot]) -> bytes | None:
-        if self.read is None or steps < _AFTER_STEPS or lane.engine.broadcast_to_come:
-            return None
-        values = np.full((len(slots), SAMPLED), np.nan, np.float32)
-        try:
-            for index, row in enumerate(values):
-                if (weight := self.read(index)) is not None:
-                    head = np.real(np.asarray(weight).flat[:SAMPLED])
-                    row[: len(head)] = head
-        except Exception as error:  # advice must never stop the training
-            log("INFO", f"The replicas are not compared, since a weight is unreadable: {error}")
-            self._finish()
-            return None
-        return values.tobytes()
+    def restart(self) -> None:
+        """Forget what was seen, since the ranks or the weights are no longer the same ones."""
+        self._samples: list[list[Any]] = []
+        self._taken_at = -1
+        self._was_equal = False
+        self._failure = ""
 
-    def judge(self, lane: Lane, samples: Mapping[int, bytes], slots: Sequence[Slot]) -> None:
-        """`samples` is by global rank, from those ranks that sent one. The first of them warns."""
-        self._finish()
-        if min(samples) != lane.engine.job.rank or len(set(map(len, samples.values()))) > 1:
+    def excuse(self) -> None:
+        """The ranks have stepped on their own gradients on purpose, as in local SGD."""
+        self.restart()
+        self._warned = True
+
+    def skip(self, steps: int) -> None:
+        """Take no sample after so many steps, since the weights may rightly differ then."""
+        self._taken_at = steps
+
+    def take(self, lane: Lane, steps: int, slots: Sequence[Slot]) -> None:
+        """Sample the weights as they are after so many steps, if that is due and not done."""
+        is_due = steps & (steps - 1) == 0 or steps % _LONGEST_INTERVAL == 0
+        if not is_due or steps == self._taken_at or self.read is None:
             return
-        rows = np.stack([np.frombuffer(each, np.float32) for each in samples.values()])
-        values = rows.reshape(len(samples), -1, SAMPLED)
-        with np.errstate(all="ignore"):
-            size = np.fmax.reduce(np.abs(values), axis=(0, 2), keepdims=True)
-            apart = (np.abs(values - values[0]) > _TOLERANCE * size).any(axis=2)
-        names = [slot.name for slot, odd in zip(slots, apart.any(axis=0), strict=False) if odd]
-        if names:
-            ranks = [rank for rank, odd in zip(samples, apart.any(axis=1), strict=True) if odd]
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            notice(
-                f"The ranks are training different models: {', '.join(map(repr, names[:3]))}{more} "
-                f"differ between {_between([[min(samples)], ranks])}. {_REMEDY} "
-                "hvd.check_replicas(model) compares every value."
-            )
+        self._taken_at = steps
+        if lane.engine.broadcast_to_come:
+            return
+        try:
+            weights = list(map(self.read, range(len(slots))))
+        except Exception as error:  # a check must never be what stops the training
+            log("INFO", f"The replicas are not compared, since a weight is unreadable: {error}")
+            return
+        # An array may be a view of the weight, which is about to change.
+        self._samples.append([w.copy() if isinstance(w, np.ndarray) else w for w in weights])
 
-    def _finish(self) -> None:
-        self.done, self.read = True, None
+    def outgoing(self) -> tuple[bytes, ...]:
+        """The samples to send. The first ones wait, since they only tell what the cause is."""
+        if self._taken_at < _AFTER_STEPS:
+            return ()
+        return tuple(map(pack_sample, self._samples))
+
+    def judge(self, lane: Lane, sent: Mapping[int, Sequence[bytes]], slots: Sequence[Slot]) -> None:
+        """`sent` has each `outgoing`, by global rank. Runs on the thread that runs the bucket."""
+        self._samples = []
+        if len(sent) < 2 or len(set(map(len, sent.values()))) > 1:
+            return
+        *earlier, latest = (
+            describe_difference(dict(zip(sent, samples, strict=True)), slots)
+            for samples in zip(*sent.values(), strict=True)
+        )
+        parted = self._was_equal or not all(earlier)
+        self._was_equal = not latest
+        if not latest:
+            return
+        if parted:
+            text = f"The replicas were equal, and have diverged: {latest}. "
+            text += self.suspect or _USUAL_CAUSES
+            if not switch("HVDP_ALLOW_DIVERGENCE"):
+                self._failure = f"{text} If that is intended, set HVDP_ALLOW_DIVERGENCE=1."
+                self._warned = True
+                return
+        else:
+            text = f"The ranks are training different models: {latest}. {_REMEDY}"
+        if not self._warned and min(sent) == lane.engine.job.rank:
+            notice(f"{text} hvd.check_replicas(model) compares every value.")
+        self._warned = True
+
+    def dismiss(self) -> None:
+        """Another error has named the cause."""
+        self._failure = ""
+
+    def raise_if_diverged(self) -> None:
+        """Call after the buckets, since a rank in `join()` serves them without judging."""
+        failure, self._failure = self._failure, ""
+        if failure:
+            raise MismatchError(failure)

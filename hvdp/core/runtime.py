@@ -17,7 +17,7 @@ from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.settings import Settings
 from hvdp.core.tracer import Tracer
-from hvdp.errors import HorovodInternalError, NotInitializedError
+from hvdp.errors import NotInitializedError
 
 _engine: Engine | None = None
 _forked = False
@@ -39,11 +39,6 @@ def current() -> Engine | None:
 
 def lane(process_set: ProcessSet = global_process_set) -> Lane:
     """The lane of a set that this rank is in."""
-    if _forked:
-        raise HorovodInternalError(
-            "A collective was called in a forked child, such as a DataLoader worker. "
-            "Only the process that called init() can communicate."
-        )
     running = engine()
     set_id = getattr(process_set, "process_set_id", None)
     if set_id in running.lanes:
@@ -152,6 +147,8 @@ def shutdown() -> None:
 def _after_fork() -> None:
     global _forked, _lock
     _forked, _lock = _engine is not None, threading.RLock()
+    for inherited in _engine.lanes.values() if _engine else ():
+        inherited.forked = True
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from hvdp.compression.catalogue import warn_if_slow
 from hvdp.compression.feedback import CodecReducer
@@ -76,32 +75,15 @@ class _LossScale:
         return self._scale
 
 
-def _before_accumulating(reducer: CodecReducer, name: str, param: Any, _: Any) -> None:
-    """A reduced gradient that was cleared through the model takes its residual with it."""
-    if name in reducer.memory.staged and ((grad := param().grad) is None or not grad.any()):
-        reducer.memory.staged.pop(name, None)
-
-
 class _Attachment:
-    def __init__(self, reducer: CodecReducer, names: Callable[[], Mapping[Tensor, str]]) -> None:
-        self.handles: list[RemovableHandle] = []
-        self._reducer, self._names = reducer, names
-        self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    def __init__(self, reducer: CodecReducer) -> None:
+        self._reducer = reducer
         self._scale = _LossScale()
         reducer.loss_scale = self._scale  # type: ignore[method-assign]
-
-    def watch_parameters(self) -> None:
-        for param, name in self._names().items():
-            ready = param.requires_grad and not torch.nn.parameter.is_lazy(param)
-            if ready and id(param) not in self._watched:
-                self._watched[id(param)] = param
-                hook = partial(_before_accumulating, self._reducer, name, weakref.ref(param))
-                self.handles.append(param.register_hook(unserializable_hook(hook)))
 
     @never_compiled
     def stepping(self, *_: Any) -> None:
         self._scale.stepping()
-        self.watch_parameters()
 
     def saving(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
         # As tensors, since torch.load refuses NumPy's arrays by default.
@@ -113,10 +95,8 @@ class _Attachment:
             self._scale.resumed()
 
 
-def attach(
-    optimizer: Optimizer, exchange: GradientExchange, names: Callable[[], Mapping[Tensor, str]]
-) -> None:
-    """Call once for each wrapping. `names` gives the parameters that are served at present."""
+def attach(optimizer: Optimizer, exchange: GradientExchange) -> None:
+    """Call once for each wrapping."""
     reducer = exchange.reducer
     if isinstance(reducer, CodecReducer) and isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
@@ -127,11 +107,9 @@ def attach(
         handle.remove()
     if isinstance(reducer, CodecReducer):
         warn_if_slow(reducer.codec, adaptive="eps" in optimizer.defaults)
-        attachment = _Attachment(reducer, names)
-        attachment.watch_parameters()
-        attachment.handles += [
+        attachment = _Attachment(reducer)
+        _attached[optimizer] = [
             optimizer.register_step_pre_hook(attachment.stepping),
             optimizer.register_state_dict_post_hook(attachment.saving),
             optimizer.register_load_state_dict_pre_hook(attachment.loading),
         ]
-        _attached[optimizer] = attachment.handles

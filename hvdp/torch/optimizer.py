@@ -89,13 +89,13 @@ class _Distributed(Optimizer):
     def _reduce(self, syncs: Sequence[GradientSync]) -> None:
         for sync in syncs:
             if not self._hvdp.skipping:
-                sync.synchronize()
+                sync.synchronize(stepping=True)
             sync.await_stragglers()
 
     @never_compiled
-    def _stepped(self, syncs: Sequence[GradientSync]) -> None:
+    def _stepped(self, syncs: Sequence[GradientSync], updated: bool = True) -> None:
         for sync in syncs:
-            sync.stepped()
+            sync.stepped(updated)
 
     def _with_reduction(self, closure: Callable[[], Any], syncs: Sequence[GradientSync]) -> Any:
         calls = 0
@@ -103,7 +103,7 @@ class _Distributed(Optimizer):
         def reduced_closure() -> Any:
             nonlocal calls
             if calls:
-                self._stepped(syncs)
+                self._stepped(syncs, updated=False)
             calls += 1
             loss = closure()
             self._reduce(syncs)
@@ -263,7 +263,7 @@ def DistributedOptimizer(
     sync.paused += op == Adasum  # for good; it only keeps other optimizers off the gradients
     if isinstance(optimizer, _Distributed) and optimizer._hvdp.update is not None:
         optimizer._hvdp.update.consolidate(optimizer)
-    attach(optimizer, exchange, lambda: sync.names or names)
+    attach(optimizer, exchange)
     if not isinstance(optimizer, _Distributed):
         optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
         _follow_new_class(optimizer)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from hvdp.core.arrays import Array, aligned_empty
 from hvdp.core.buckets import Slot
@@ -26,18 +24,10 @@ class Packing(NamedTuple):
     array: Array
     """The memory of `places`."""
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether `tensors` may be read and written by address."""
-        return (
-            all(map(attrgetter("is_cpu"), tensors))
-            and all(map(Tensor.is_contiguous, tensors))
-            and list(map(attrgetter("nbytes"), tensors)) == self.sizes
-        )
-
-    def pack(self, tensors: Sequence[Tensor]) -> list[int]:
-        """Returns what `unpack` needs. The caller keeps `tensors` alive."""
+    def pack(self, addresses: Sequence[int]) -> list[int]:
+        """Takes the checked address of each gradient in the bucket. Returns what `unpack` needs."""
         # Numbers rather than views, of which so many would set off the garbage collector.
-        starts = [address - FIRST_ADDRESS for address in map(Tensor.data_ptr, tensors)]
+        starts = [addresses[at] - FIRST_ADDRESS for at in self.small]
         for start, size, place in zip(starts, self.sizes, self.places, strict=True):
             place[:] = MEMORY[start : start + size]
         return starts
@@ -58,12 +48,12 @@ class Packer:
 
     def __init__(self) -> None:
         self._buffer = aligned_empty((_BUFFER_BYTES,), np.dtype(np.uint8))
-        self._known: dict[int, tuple[Sequence[Slot], Sequence[int], Plan]] = {}
+        self._known: dict[str, tuple[Sequence[Slot], Sequence[int], Plan]] = {}
 
-    def plan(self, number: int, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
-        known = self._known.get(number)
+    def plan(self, name: str, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
+        known = self._known.get(name)
         if known is None or known[0] is not slots or known[1] != positions:
-            known = self._known[number] = (slots, positions, self._lay_out(slots, positions))
+            known = self._known[name] = (slots, positions, self._lay_out(slots, positions))
         return known[2]
 
     def _lay_out(self, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
@@ -72,8 +62,7 @@ class Packer:
         filled: dict[str, int] = {}
         for at in positions:
             dtype, size = slots[at].dtype, slots[at].nbytes
-            plain = slots[at].axes is None and "complex" not in dtype  # may be lazily conjugate
-            if not (plain and 0 < size < _SMALL_BYTES):
+            if not 0 < size < _SMALL_BYTES:
                 large.append(at)
                 continue
             if dtype not in latest or filled[dtype] + size > _BUFFER_BYTES:

@@ -151,10 +151,12 @@ def view(tensor: torch.Tensor) -> Array:
     return np.ndarray(tensor.shape, dtype, memory)
 
 
-def flat_view(tensor: torch.Tensor, dtype: np.dtype[Any], count: int) -> Array:
-    """A faster `view` for a caller that knows the tensor well."""
-    memory = _Memory.from_address(tensor.data_ptr() or 1)
-    memory.owner = tensor  # a transfer that was abandoned may still write to it
+def flat_view(start: int, owner: torch.UntypedStorage, dtype: np.dtype[Any], count: int) -> Array:
+    """A faster `view`, of memory that `address` or `locate` has found."""
+    if not count:
+        return np.empty(0, dtype)
+    memory = _Memory.from_address(start)
+    memory.owner = owner  # a transfer that was abandoned may still write to it
     return np.ndarray(count, dtype, memory)
 
 

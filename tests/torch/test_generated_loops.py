@@ -1,0 +1,12 @@
+"""Random training loops give one process's weights."""
+
+import pytest
+
+from tests.torch import generator
+
+
+@pytest.mark.parametrize("job", range(len(generator.JOBS)))
+@pytest.mark.parametrize("first", [0, 40])
+def test_generated_loops_match_one_process(first, job):
+    for seed in range(first + job, first + 40, len(generator.JOBS)):
+        generator.check_seed(seed)

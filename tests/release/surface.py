@@ -42,6 +42,7 @@ _HOOKS = ("__call__", "__iter__", "__len__", "_iterate", "_process_batch")
 _INTERNAL = {"distribution"}
 # Users are handed these, and never construct them.
 _HANDED_OUT = ("hvdp.compression.Group", "hvdp.compression.Gradient")
+_PASSING_ON = ["self", "*args", "**kwargs"]
 _NOT_VARIABLES = ("CYCLE_START", "STRICT_SPREAD", "TCP_")
 
 
@@ -130,6 +131,17 @@ def look_up(module, name):
             finally:
                 adapter.shutdown()
     return value
+
+
+def present(module, name, old):
+    """`describe` for a frozen name. A method that only passes on has its base's arguments."""
+    found = describe(look_up(module, name))
+    if found == old or found != _PASSING_ON:
+        return found
+    owner, _, method = name.rpartition(".")
+    bases = [base for base in look_up(module, owner).__mro__ if method in vars(base)]
+    inherited = (describe(getattr(base, method)) for base in bases)
+    return next((each for each in inherited if each != _PASSING_ON), found)
 
 
 def names(module):

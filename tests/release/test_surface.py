@@ -34,11 +34,11 @@ def test_public_names_keep_their_arguments(release, key, frozen):
     broken = {}
     for name, old in frozen.items():
         try:
-            value = surface.look_up(key, name)
+            new = surface.present(key, name, old)
         except AttributeError as error:
             broken[name] = str(error)
         else:
-            broken[name] = surface.breakage(old, surface.describe(value))
+            broken[name] = surface.breakage(old, new)
     assert {name: why for name, why in broken.items() if why} == {}
     if key.startswith("hvdp."):
         alias = importlib.import_module(key.replace("hvdp", "horovod", 1))

@@ -12,6 +12,7 @@ import jax
 from hvdp.core import runtime
 from hvdp.elastic import ObjectState, State, run_fn
 from hvdp.jax.bridge import settle
+from hvdp.jax.leaves import is_nnx
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
 
@@ -36,11 +37,15 @@ class _Leaves:
 
 
 def _structure(value: Any) -> Any:
-    """None unless `value` is a pytree with a JAX array in it."""
+    """None unless `value` is a pytree with a JAX array in it, which its leaves can rebuild."""
     try:
         leaves, structure = jax.tree.flatten(value)
     except (TypeError, ValueError):  # a dict whose keys cannot be sorted
         return None
+    nodes = jax.tree.leaves(value, lambda node: is_nnx(node, "Variable"))
+    variables = [id(node) for node in nodes if is_nnx(node, "Variable")]
+    if len(set(variables)) < len(variables):
+        return None  # rebuilding would untie them
     return structure if any(isinstance(leaf, jax.Array) for leaf in leaves) else None
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hvdp.jax.compat import PyTree
-
-_SUMMED = 1 << 16  # the first so many values of each leaf
 
 
 def is_key(leaf: object) -> bool:
@@ -28,6 +27,12 @@ def is_sparse(node: object) -> bool:
     return sparse is not None and isinstance(node, sparse.JAXSparse)
 
 
+def is_nnx(node: object, *kinds: str) -> bool:
+    """Whether this is one of those classes of Flax NNX, which hvdp does not depend on."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, tuple(getattr(nnx, kind) for kind in kinds))
+
+
 def named_leaves(
     tree: PyTree, is_leaf: Callable[[object], bool] | None = None
 ) -> list[tuple[str, PyTree]]:
@@ -35,18 +40,19 @@ def named_leaves(
     return [(jax.tree_util.keystr(path), leaf) for path, leaf in paths]
 
 
-def checksum(tree: PyTree) -> jax.Array:
-    """A uint32 that is the same for trees whose arrays begin with the same values."""
+def checksum(tree: PyTree, most: int = sys.maxsize) -> jax.Array:
+    """A uint32 that tells trees apart by their arrays, or by about `most` values of each."""
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray))
-    return _checksum([leaf for leaf in arrays if not is_float0(leaf) and not is_key(leaf)])
+    return _checksum([leaf for leaf in arrays if not is_float0(leaf) and not is_key(leaf)], most)
 
 
-@jax.jit
-def _checksum(arrays: Sequence[jax.Array]) -> jax.Array:
+@partial(jax.jit, static_argnums=1)
+def _checksum(arrays: Sequence[jax.Array], most: int) -> jax.Array:
     total = jnp.uint32(1)
     for array in arrays:
-        head = jax.lax.stop_gradient(array).reshape(-1)[:_SUMMED].real.astype(jnp.float32)
-        bits = jax.lax.bitcast_convert_type(head, jnp.uint32)
+        # An odd stride does not stay in one column of a matrix whose width is a power of two.
+        some = jax.lax.stop_gradient(array).reshape(-1)[:: (array.size // most) | 1]
+        bits = jax.lax.bitcast_convert_type(some.real.astype(jnp.float32), jnp.uint32)
         # Round numbers differ only in their high bits, which a product would push out.
         bits ^= bits >> 15
         odd = jnp.arange(1, 2 * len(bits), 2, dtype=jnp.uint32)

@@ -18,14 +18,9 @@ from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.jax.bridge import is_traced, settle
 from hvdp.jax.collectives import broadcast, gather_values
 from hvdp.jax.compat import PyTree
-from hvdp.jax.leaves import is_float0, is_key, named_leaves
+from hvdp.jax.leaves import is_float0, is_key, is_nnx, named_leaves
 from hvdp.jax.optimizer import AccumulationState
 from hvdp.log import notice
-
-
-def _is_nnx(node: object, *kinds: str) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(node, tuple(getattr(nnx, kind) for kind in kinds))
 
 
 def _is_local_batch_norm(node: object) -> bool:
@@ -51,9 +46,9 @@ def _own_parts(tree: PyTree, totals: bool) -> set[int]:
         if isinstance(node, AccumulationState):
             counts = [len(jax.tree.leaves(part)) for part in node]
             return [False] * counts[0] + [totals] * counts[1] + [False] * counts[2]
-        return [_is_nnx(node, "RngState")] * len(jax.tree.leaves(node))
+        return [is_nnx(node, "RngState")] * len(jax.tree.leaves(node))
 
-    nodes = jax.tree.leaves(tree, lambda x: _is_window(x) or _is_nnx(x, "RngState"))
+    nodes = jax.tree.leaves(tree, lambda x: _is_window(x) or is_nnx(x, "RngState"))
     return {at for at, own in enumerate(own for node in nodes for own in mark(node)) if own}
 
 
@@ -106,7 +101,7 @@ def _without_modules(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     """A tree with NNX's objects as their state, and the way back, which keeps variables tied."""
 
     def is_module(node: object) -> bool:
-        return _is_nnx(node, "Module", "Optimizer")
+        return is_nnx(node, "Module", "Optimizer")
 
     nodes, structure = jax.tree.flatten(tree, is_module)
     modules = {at: node for at, node in enumerate(nodes) if is_module(node)}

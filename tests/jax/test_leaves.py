@@ -132,3 +132,12 @@ def test_an_nnx_model_keeps_its_ties_and_its_own_random_streams():
         hvd.check_replicas(each)
         assert each.second.kernel is each.first.kernel and epoch == each.norm.mean[0] == 1
         assert each.dropout.rngs.key[...] == Model(hvd.rank()).dropout.rngs.key[...]
+
+
+@two_ranks
+def test_an_elastic_state_keeps_variables_tied():
+    state = hvd.elastic.JaxState(model=Model(hvd.rank()))
+    for act in (state.sync, state.commit, state.restore):
+        act()
+        assert state.model.second.kernel is state.model.first.kernel
+    same(state.model.first.kernel, Model(0).first.kernel)

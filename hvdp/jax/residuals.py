@@ -23,11 +23,12 @@ from hvdp.compression.feedback import CodecReducer, Users
 from hvdp.core.arrays import Array
 from hvdp.core.pipeline import Pipeline
 from hvdp.errors import MismatchError
-from hvdp.jax.bridge import Callback, is_inexact
+from hvdp.jax.bridge import Callback, is_inexact, is_traced
 from hvdp.jax.compat import PyTree
 from hvdp.jax.gradients import reduce_for_state
 from hvdp.jax.leaves import checksum
 
+_SUMMED = 1 << 12  # values of each leaf
 _REMEMBERED_STEPS = 10_000
 _IDLE_STEPS = 1_000
 _OWN_OPTIMIZER = "Give each network a DistributedOptimizer of its own."
@@ -56,8 +57,8 @@ def _has_arrays(tree: PyTree) -> bool:
 
 def _marks(state: PyTree, params: PyTree) -> jax.Array:
     none = jnp.uint32(0)
-    weights = none if params is None else checksum(params)
-    return jnp.stack([checksum(state) if _has_arrays(state) else none, weights])
+    weights = none if params is None else checksum(params, _SUMMED)
+    return jnp.stack([checksum(state, _SUMMED) if _has_arrays(state) else none, weights])
 
 
 def _likeness(one: Sequence[int], other: Sequence[int]) -> int:
@@ -134,14 +135,15 @@ class Residuals:
         """How many `init` has made, by label."""
 
     def init(self, state: PyTree, params: PyTree) -> PyTree:
-        """Takes note of a new state. The first one stays exactly as it is."""
+        """Takes note of a new state. The first one stays exactly as it is, as do traced ones."""
         if not jax.tree.leaves(params):
             return state  # optax.tree_map_params only wants to see its structure
         label = 0
-        if self._labelling and not _has_arrays(state):
-            state, _ = _relabelled(state, uuid.uuid4().int)
-            _, label = _relabelled(state, 0)
-        self._labelling = True
+        if not is_traced(()):  # a traced reset must give the type of the state that it replaces
+            if self._labelling and not _has_arrays(state):
+                state, _ = _relabelled(state, uuid.uuid4().int)
+                _, label = _relabelled(state, 0)
+            self._labelling = True
 
         def note(values: Array) -> None:
             marks = _Marks(*values.tolist())

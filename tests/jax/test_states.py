@@ -103,6 +103,21 @@ def test_a_reset_or_a_step_back_drops_what_was_owed(momentum, passes):
 
 
 @momenta
+@two_ranks
+def test_a_reset_inside_the_compiled_step(momentum):
+    optimizer = make(momentum)
+
+    def step(network, given):
+        (weight, state), (gradient, resets) = network, given
+        state = jax.lax.cond(resets, lambda: optimizer.init(weight), lambda: state)
+        return stepper(optimizer)((weight, state), gradient), None
+
+    given = gradients(0), np.arange(4) == 2
+    (found, _), _ = jax.lax.scan(step, (START, optimizer.init(START)), given)
+    same(found, alone(momentum, given[0][2:], alone(momentum, given[0][:2])[0])[0])
+
+
+@momenta
 @pytest.mark.parametrize("edited", ["weights", "state", "both"])
 @two_ranks
 def test_edits_between_steps_keep_what_is_owed(momentum, edited):

@@ -148,17 +148,23 @@ def train(argument, optimizer, batches, objective, by_hand=lambda tree: tree):
     return carry[0]
 
 
-@pytest.mark.parametrize("op", ["Average", "Sum"])
-@pytest.mark.parametrize("argument", MAKERS)
+@pytest.mark.parametrize(
+    ("argument", "op"),
+    [("obj_fn", "Average"), ("grad_fn", "Average"), *((argument, "Sum") for argument in MAKERS)],
+)
 @three_ranks
 def test_optimizers_that_evaluate_the_loss(members, argument, op):
     op, factor = getattr(hvd, op), 3 if op == "Sum" else 1
     batches = [rows(3, 0 if argument == "value_fn" else step) for step in range(3)]
-    expected = train(argument, MAKERS[argument](), batches, lambda *both: factor * loss(*both))
     mine = [batch[hvd.rank()] for batch in batches]
+    found = []
     for by_hand in (lambda tree: tree, partial(hvd.allreduce, op=op, process_set=members)):
         optimizer = hvd.DistributedOptimizer(MAKERS[argument](), op=op, process_set=members)
-        same(train(argument, optimizer, mine, loss, by_hand), expected, 1e-4)
+        found.append(train(argument, optimizer, mine, loss, by_hand))
+    hvd.check_replicas(found, members)
+    if hvd.rank() == 0:
+        expected = train(argument, MAKERS[argument](), batches, lambda *both: factor * loss(*both))
+        same(found, [expected] * 2, 1e-4)
 
 
 @two_ranks

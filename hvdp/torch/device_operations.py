@@ -6,7 +6,7 @@ rank's GPU, travels in a copy on that GPU.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from hvdp.core.device_requests import (
     OnDevice,
 )
 from hvdp.core.lane import Lane
-from hvdp.torch.aliasing import shared, write_back
+from hvdp.torch.aliasing import write_back
 from hvdp.torch.device import TorchDevice, copy_to, lies_on
 from hvdp.torch.refusals import readable
 from hvdp.torch.tensors import to_tensor
@@ -28,6 +28,8 @@ from hvdp.transport.device import DeviceArray
 
 Tensors = Sequence[torch.Tensor]
 Parts = tuple[OnDevice, Callable[[Any], Tensors]]
+Way = tuple[bool, bool, Collection[int]]
+"""Whether in place, whether on copies, and the indices of the tensors that share memory."""
 
 
 def _arrays(gpu: TorchDevice, tensors: Tensors, copied: bool) -> list[DeviceArray]:
@@ -38,14 +40,10 @@ def _arrays(gpu: TorchDevice, tensors: Tensors, copied: bool) -> list[DeviceArra
 
 
 def _same_shape(
-    gpu: TorchDevice,
-    tensors: Tensors,
-    in_place: bool,
-    copied: bool,
-    make: Callable[[Any, Any], OnDevice],
+    gpu: TorchDevice, tensors: Tensors, way: Way, make: Callable[[Any, Any], OnDevice]
 ) -> Parts:
     sources, outs, results, staged = [], [], [], []
-    overlaps = shared(tensors) if in_place and len(tensors) > 1 else ()
+    in_place, copied, overlaps = way
     for at, tensor in enumerate(map(readable, tensors)):
         result = tensor if in_place else torch.empty_like(tensor)
         if lies_on(tensor, gpu) and not copied and at not in overlaps:
@@ -78,20 +76,12 @@ def _made_by(request: OnDevice, gpu: TorchDevice, tensors: Tensors) -> Parts:
     return request, finish
 
 
-def allreduce(
-    lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, copied: bool, *how: Any
-) -> Parts:
-    return _same_shape(
-        gpu, tensors, in_place, copied, lambda *both: DeviceAllreduce(lane, *both, *how)
-    )
+def allreduce(lane: Lane, gpu: TorchDevice, tensors: Tensors, way: Way, *how: Any) -> Parts:
+    return _same_shape(gpu, tensors, way, lambda *both: DeviceAllreduce(lane, *both, *how))
 
 
-def broadcast(
-    lane: Lane, gpu: TorchDevice, tensors: Tensors, in_place: bool, copied: bool, *how: Any
-) -> Parts:
-    return _same_shape(
-        gpu, tensors, in_place, copied, lambda *both: DeviceBroadcast(lane, *both, *how)
-    )
+def broadcast(lane: Lane, gpu: TorchDevice, tensors: Tensors, way: Way, *how: Any) -> Parts:
+    return _same_shape(gpu, tensors, way, lambda *both: DeviceBroadcast(lane, *both, *how))
 
 
 def allgather(gpu: TorchDevice, tensors: Tensors, copied: bool) -> Parts:

@@ -75,6 +75,7 @@ def broadcast_optimizer_state(
         optimizer._hvdp.update.consolidate(optimizer)  # type: ignore[attr-defined]
     params = [param for group in groups for param in group["params"]]
     # Each entry is a dict to fill, and the parameter whose device and strides its tensors follow.
+    mine: list[tuple[dict[Any, Any], torch.Tensor]]
     mine = [(dict(whole(optimizer.state.get(param)) or {}), param) for param in params]
     mine += [({k: v for k, v in group.items() if k != "params"}, params[0]) for group in groups]
     shared = {k: v for k, v in optimizer.state.items() if not isinstance(k, torch.Tensor)}

@@ -41,7 +41,7 @@ def _start(operation: Operation, kind: str, name: str | None, shape: Callable[[A
     request = calls.start(operation.lane, operation.request, kind, name)
     if isinstance(request, Refusal):
         calls.wait(request)  # raises at the call that was given the tensor
-    handle, delivered = next(_numbers), []
+    handle, delivered = next(_numbers), list[object]()
 
     def result() -> Any:
         if not delivered:
@@ -220,7 +220,7 @@ def sparse_allreduce_async(
     if tensor.layout is not torch.sparse_coo:
         if tensor.layout is torch.strided:
             operations.refuse([tensor], process_set, "sparse_allreduce", name)
-        tensor = tensor.detach().to_sparse_coo()  # type: ignore[no-untyped-call]
+        tensor = tensor.detach().to_sparse_coo()
     shape = torch.tensor(tensor.shape, device=tensor.device).unsqueeze(0)
     parts = [tensor._indices().T, tensor._values(), shape]
     handle = _start(

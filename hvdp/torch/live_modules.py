@@ -7,6 +7,7 @@ import sys
 
 from torch import nn
 
+_FROZEN_BY_PYTHON = 5000  # at most; importing torch alone makes many times more objects
 _when_unused: dict[frozenset[int], int] = {}
 """For the ids of some classes, the fewest references that they had while there was no instance."""
 
@@ -23,8 +24,8 @@ def live(*kinds: type[nn.Module]) -> list[nn.Module]:
     if _when_unused.get(key) == references:
         return []
     # The collector does not show frozen objects, and scripts freeze them to spare forked workers.
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
+    if was_frozen := gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        gc.unfreeze()
     try:
         objects = gc.get_objects() if nn.Module in kinds else gc.get_referrers(*family)
     finally:

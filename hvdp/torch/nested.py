@@ -82,9 +82,16 @@ def _parts(tensor: Tensor) -> list[Tensor]:
     if tensor.is_mkldnn:
         return [tensor.to_dense()]
     if tensor.layout is not torch.strided:
-        entries = tensor.to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
+        entries = tensor.to_sparse_coo().coalesce()
         return [entries.indices(), entries.values(), torch.tensor(tensor.shape)]
     return [tensor]
+
+
+class _Digester(cloudpickle.Pickler):
+    """For an opaque value, such as a packed weight. A tensor's own pickle holds its address."""
+
+    def persistent_id(self, item: object) -> str | None:
+        return digest(item, "state").hex() if isinstance(item, Tensor) else None
 
 
 def _content(path: str, leaf: object) -> Iterator[bytes]:
@@ -104,7 +111,8 @@ def _content(path: str, leaf: object) -> Iterator[bytes]:
         yield leaf.__qualname__.encode()  # its pickle may differ between processes
     else:
         try:
-            yield cloudpickle.dumps(leaf)
+            _Digester(stream := io.BytesIO()).dump(leaf)
+            yield stream.getvalue()
         except (TypeError, pickle.PicklingError):
             yield type(leaf).__qualname__.encode()  # such as a lock, which holds no state
 

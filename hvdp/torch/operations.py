@@ -6,7 +6,7 @@ is in flight. If a tensor cannot be sent, the operation fails on all ranks when 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,13 +44,11 @@ def _device(tensors: Tensors) -> str:
 
 
 def _same_shape(
-    tensors: Tensors, in_place: bool, copied: bool
+    tensors: Tensors, in_place: bool, copied: bool, overlaps: Collection[int]
 ) -> tuple[list[Array], list[Array], Callable[[Any], Tensors]]:
     """The sources, the outs and the finisher of a collective that keeps shapes."""
     sources, outs, results = [], [], []
     staged: list[tuple[int, torch.Tensor, torch.Tensor]] = []
-    # Memory that is given twice would be reduced twice, so it travels in copies.
-    overlaps = shared(tensors) if in_place and len(tensors) > 1 else ()
     for at, tensor in enumerate(tensors):
         plain = is_plain(tensor)
         if plain and not copied and at not in overlaps:
@@ -101,12 +99,22 @@ def allreduce(
     in_place: bool = False,
     copied: bool = False,
 ) -> Operation:
-    lane, device = runtime.lane(process_set), _device(tensors)
+    lane = runtime.lane(process_set)
     try:
+        if len(tensors) == 1 and not copied and is_plain(tensor := tensors[0]):
+            # The commonest call is so short that the general way would add to it noticeably.
+            source = view(tensor)
+            results = [tensor if in_place else torch.empty_like(tensor)]
+            out = source if in_place else view(results[0])
+            request = Allreduce(lane, [source], [out], op, prescale, postscale)
+            return Operation(lane, request, lambda _: results)
+        device = _device(tensors)
+        # Memory that is given twice would be reduced twice, so it travels in copies.
+        overlaps = shared(tensors) if in_place and len(tensors) > 1 else ()
         if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-            how = (in_place, copied, op, prescale, postscale)
+            how = ((in_place, copied, overlaps), op, prescale, postscale)
             return Operation(lane, *device_operations.allreduce(lane, gpu, tensors, *how))
-        sources, outs, finish = _same_shape(tensors, in_place, copied)
+        sources, outs, finish = _same_shape(tensors, in_place, copied, overlaps)
     except Exception as error:
         return _refused(lane, tensors, error)
     request = Allreduce(lane, sources, outs, op, prescale, postscale, device)
@@ -120,13 +128,16 @@ def broadcast(
     in_place: bool = False,
     names: Sequence[str] | None = None,
     copied: bool = False,
+    tied_alike: bool = False,
 ) -> Operation:
+    """`tied_alike` promises that tensors share memory here only as they do on the root."""
     lane, device = runtime.lane(process_set), _device(tensors)
     try:
+        overlaps = shared(tensors) if in_place and len(tensors) > 1 and not tied_alike else ()
         if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-            how = (in_place, copied, root_rank, names)
+            how = ((in_place, copied, overlaps), root_rank, names)
             return Operation(lane, *device_operations.broadcast(lane, gpu, tensors, *how))
-        sources, outs, finish = _same_shape(tensors, in_place, copied)
+        sources, outs, finish = _same_shape(tensors, in_place, copied, overlaps)
     except Exception as error:
         return _refused(lane, tensors, error)
     request = Broadcast(lane, sources, outs, root_rank, device, names)

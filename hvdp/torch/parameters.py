@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, MutableMapping
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization.fake_quantize import FakeQuantizeBase
+from torch.ao.quantization.observer import ObserverBase
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
@@ -29,6 +31,7 @@ Parameters = nn.Module | Mapping[str, object] | Iterable[Tensor] | Iterable[tupl
 Named = list[tuple[str, object]]
 
 _NAME = "broadcast_parameters"
+_OBSERVERS = (_NormBase, ObserverBase, FakeQuantizeBase)
 _STATISTICS = {"running", "moving", "tracked", "mean", "var"}
 """Words in the name of a buffer that each rank fills from its own batches."""
 _mentioned: set[str] = set()
@@ -287,7 +290,7 @@ def _compared(model: nn.Module, process_set: ProcessSet) -> Named:
     named: dict[str, object] = dict(model.named_parameters())
     slots = model_state.slots(model)
     for name, (layer, key, kind) in slots.items():
-        is_statistic = isinstance(layer, _NormBase) or _STATISTICS & set(key.split("_"))
+        is_statistic = isinstance(layer, _OBSERVERS) or _STATISTICS & set(key.split("_"))
         is_shared = isinstance(layer, _NormBase) and vars(layer).get("process_set") is process_set
         tensor = getattr(layer, key, None)
         if kind != "derived" and (is_shared or not is_statistic) and not nested.is_random(tensor):
@@ -308,9 +311,11 @@ def check_replicas(model: Parameters, process_set: ProcessSet = global_process_s
     `model.state_dict()`. Random generators never do.
     """
     lane, problem = runtime.lane(process_set), ""
-    is_model = isinstance(model, nn.Module)
-    named = _compared(model, process_set) if is_model else _named(model, "check_replicas")
-    named = [(name, value) for name, value in _in_order(named) if not is_lazy(value)]
+    if isinstance(model, nn.Module):
+        named = _compared(model, process_set)
+    else:
+        named = _named(model, "check_replicas")
+    named = [(n, v) for n, v in _in_order(named) if not (isinstance(v, Tensor) and is_lazy(v))]
     try:
         _require_readable(named)
         digests = {

@@ -29,7 +29,7 @@ _REMEDIES = {
     _QUANTIZED: "Pass dequantize() or int_repr(), or use broadcast_object.",
     _META: "It has no values. Give it memory first, as with module.to_empty().",
     _WRAPPER: "Pass the plain tensor that it stands for, such as a DTensor's to_local().",
-    _NO_MEMORY: "Its memory was freed, as by untyped_storage().resize_(0). Restore it first.",
+    _NO_MEMORY: "Restore its storage if that was freed, and communicate outside vmap and torch.func.",
     _DTYPE: "Convert the tensor first.",
 }
 
@@ -62,7 +62,7 @@ def fault(value: object) -> str | None:
 
 def start_of(tensor: Tensor) -> int:
     """The checked address. XLA's tensors have none and still copy well, so they count as 0."""
-    return address(tensor) if tensor.is_cpu or not tensor.is_xla else 0
+    return address(tensor) if tensor.is_cpu or tensor.device.type != "xla" else 0
 
 
 def explain(what: str, value: object) -> str | None:

@@ -25,7 +25,7 @@ from hvdp.torch.aliasing import checksum, mark_changed, overlapping
 from hvdp.torch.functions import broadcast_states
 from hvdp.torch.large_batch import LAMB, LARS
 from hvdp.torch.nested import digest
-from hvdp.torch.refusals import fault
+from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.spread_state import Original, Share, SpreadState, State, refuse_access, whole
 from hvdp.torch.update_check import describe, parameters_of
 from hvdp.torch.updates import Update
@@ -116,13 +116,15 @@ def _is_per_element(value: object, shape: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and value.shape == shape
 
 
-def _summary(entry: object) -> Hashable:
+def _summary(entry: SpreadState | State | None) -> Hashable:
     """Equal on ranks that hold the same entry, or pieces of the same."""
     state = whole(entry)
     if not isinstance(state, dict):
         return entry.number if isinstance(entry, SpreadState) else digest(state, "state")
     sums = {
-        key: value if fault(value) else (tuple(value.shape), checksum(value))
+        key: (tuple(value.shape), checksum(value))
+        if isinstance(value, Tensor) and not fault(value)
+        else value
         for key, value in state.items()
     }
     return digest(sums, "state")
@@ -244,9 +246,19 @@ class ShardedUpdate(Update):
 
     def _plan(self, params: Sequence[Tensor], lane: Lane) -> list[list[Share]]:
         """The same on all ranks, although one may have restrided or frozen a parameter."""
-        tied = tuple(map(tuple, overlapping(params)))
+        tied = overlapping(params)
+        ties = tuple(
+            (
+                at,
+                members[0],
+                start_of(params[at]) - start_of(params[members[0]]),
+                params[at].stride(),
+            )
+            for members in tied
+            for at in members
+        )
         mine = [(p.is_contiguous() and self._may_split, p.requires_grad, p.is_cpu) for p in params]
-        everyone = gather(lane, f"{self.exchange.name}.plan", (tied, mine))
+        everyone = gather(lane, f"{self.exchange.name}.plan", (ties, mine))
         if ranks := sides({rank: each for rank, (each, _) in everyone.items()}):
             raise MismatchError(
                 f"Which parameters share memory differs between {ranks}, so they cannot share a "
@@ -291,7 +303,7 @@ class ShardedUpdate(Update):
         self._spreads += 1
         entry = SpreadState(shares, self._spreads, (lane.rank, lane.size))
         if state:
-            optimizer.state[param] = entry  # type: ignore[assignment]
+            optimizer.state[param] = entry
             self._copied.append(Original(state))
         else:
             self._unshown.add(param)
@@ -325,18 +337,21 @@ class ShardedUpdate(Update):
                 "give it to another optimizer."
             )
         for param in [param for param in self._unshown if param.grad is not None]:
-            optimizer.state[param] = self._entries[param]  # type: ignore[assignment]
+            optimizer.state[param] = self._entries[param]
             self._unshown.remove(param)
         self._step_on_pieces(optimizer, local_step)
-        self._gather_weights(lane)
+        with torch.no_grad():
+            self._gather_weights(lane)
         self.check.updated()
 
     def _gather_weights(self, lane: Lane) -> None:
         used = [share for share in self._shares if share.param.grad is not None]
         gathers = []
         for owner, root in enumerate(lane.ranks):
-            tensors = [_part(s.param.detach(), s.span) for s in used if s.owner == owner]
-            send = operations.broadcast(tensors, root, self.exchange.process_set, in_place=True)
+            tensors = [_part(s.param, s.span) for s in used if s.owner == owner]
+            send = operations.broadcast(
+                tensors, root, self.exchange.process_set, in_place=True, tied_alike=True
+            )
             calls.start(lane, send.request, self.exchange.name, f"weights{owner}", wake=False)
             gathers.append(send)
         for send in gathers:

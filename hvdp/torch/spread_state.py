@@ -91,7 +91,7 @@ class SpreadState:
         return spread if self.whole is None else repr(self.whole)
 
 
-def whole(entry: object) -> object:
+def whole(entry: SpreadState | State | None) -> State | None:
     """An entry of `optimizer.state` as it would be without sharding, or None if it is spread."""
     return entry.whole if isinstance(entry, SpreadState) else {} if entry is None else entry
 

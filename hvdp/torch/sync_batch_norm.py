@@ -158,19 +158,19 @@ class _Converted(_Synchronized):
 
 
 @functools.cache
-def _mixed(mixin: type[_Synchronized], base: type[nn.Module]) -> type[nn.Module]:
+def _mixed(mixin: type, base: type) -> type[nn.Module]:
     namespace: dict[str, object] = {"__module__": __name__}
     if issubclass(base, LazyModuleMixin) and base.cls_to_become is not None:
         namespace["cls_to_become"] = _converted(base.cls_to_become)
     return type(base.__name__, (mixin, base), namespace)
 
 
-def _converted(base: type[nn.Module]) -> type[nn.Module]:
+def _converted(base: type) -> type[nn.Module]:
     if issubclass(base, _Adopted):
         base = base.__bases__[1]
     if issubclass(base, _Synchronized):
         return base
-    return SyncBatchNorm if base in _STOCK else _mixed(_Converted, base)
+    return SyncBatchNorm if base in _STOCK else _mixed(_Converted, base)  # type: ignore[arg-type]
 
 
 def _new_converted(base: type[nn.Module]) -> nn.Module:
@@ -243,7 +243,7 @@ def _layers_beside(belongs: Callable[[Tensor], bool]) -> list[nn.Module]:
 
 def _adopt(layer: nn.Module, process_set: ProcessSet) -> None:
     if not isinstance(layer, _Synchronized) and runtime.size() > 1:
-        layer.__class__ = _mixed(_Adopted, type(layer))
+        layer.__class__ = _mixed(_Adopted, layer.__class__)  # type: ignore[arg-type]
     if isinstance(layer, _Adopted):
         layer.process_set = process_set
 
@@ -276,7 +276,7 @@ def adopt_for(optimizer: Optimizer, names: Mapping[Tensor, str], process_set: Pr
     is_first = True
 
     @never_compiled
-    def find_late_layers(optimizer: Optimizer, *_: object) -> None:
+    def find_late_layers(optimizer: Optimizer) -> None:
         params = {param for group in optimizer.param_groups for param in group["params"]}
         for layer in _layers_beside(params.__contains__):
             if not isinstance(layer, _Synchronized):
@@ -288,10 +288,10 @@ def adopt_for(optimizer: Optimizer, names: Mapping[Tensor, str], process_set: Pr
                         "hvd.SyncBatchNorm.convert_sync_batchnorm(model)."
                     )
 
-    def before_step(*args: Optimizer) -> None:
+    def before_step(optimizer: Optimizer, *_: object) -> None:
         nonlocal is_first
         if is_first:
             is_first = False
-            find_late_layers(*args)
+            find_late_layers(optimizer)
 
     optimizer.register_step_pre_hook(before_step)

@@ -85,6 +85,15 @@ def quantized(_):
     return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)), {nn.Linear})
 
 
+class QuantizedRecurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(4, 4)), {nn.LSTM})
+
+    def forward(self, x):
+        return self.inner(x[:, None])[0][:, 0]
+
+
 LAYERS = {
     "extra state": Extra,
     "another shape": lambda seed: Buffered(torch.randn(seed + 2)),
@@ -101,6 +110,7 @@ LAYERS = {
     "tied": tied,
     "scripted": lambda _: torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))),
     "quantized": quantized,
+    "quantized recurrent": lambda _: QuantizedRecurrent(),
     "not persistent": lambda seed: Buffered(torch.randn(3) if seed else None, persistent=False),
 }
 
@@ -180,15 +190,18 @@ class Noisy(nn.Module):
 
 def test_generators_and_running_statistics_stay_each_ranks_own(capsys):
     def run():
-        model = nn.ModuleList([Noisy(hvd.rank()), nn.BatchNorm1d(4)])
+        model = nn.ModuleList(
+            [Noisy(hvd.rank()), nn.BatchNorm1d(4), torch.ao.quantization.FakeQuantize()]
+        )
         model.labels = torch.arange(2) + hvd.rank()
         hvd.broadcast_parameters(model, 0)
         assert model[0].level == 0 and model[0].draw() == Noisy(hvd.rank()).draw()
         assert model.labels[0] == hvd.rank()
         hvd.check_replicas(model.state_dict())
         loss = model[1](X * hvd.rank()).square().sum()
+        model[2](X * hvd.rank())
         hvd.check_replicas(model)
-        with pytest.raises(hvd.HorovodInternalError, match="running_mean"):
+        with pytest.raises(hvd.HorovodInternalError, match=r"1\.running_mean"):
             hvd.check_replicas(model.state_dict())
         hvd.broadcast_parameters(model, 0)
         loss.backward()

@@ -131,9 +131,9 @@ def overwrite(slot: Slot, value: Tensor) -> None:
 
 
 def has_own_loading(model: nn.Module) -> bool:
-    """Whether a layer may derive something in `load_state_dict`."""
+    """Whether a layer that is not torch's own may derive something in `load_state_dict`."""
     return any(
-        not type(layer)._load_from_state_dict.__module__.startswith("torch.nn.")
+        not type(layer)._load_from_state_dict.__module__.startswith("torch.")
         or not type(layer).load_state_dict.__module__.startswith("torch.")
         or layer._load_state_dict_post_hooks
         or any(not _is_stock(hook) for hook in layer._load_state_dict_pre_hooks.values())

@@ -29,7 +29,7 @@ _REMEDIES = {
     _QUANTIZED: "Pass dequantize() or int_repr(), or use broadcast_object.",
     _META: "It has no values. Give it memory first, as with module.to_empty().",
     _WRAPPER: "Pass the plain tensor that it stands for, such as a DTensor's to_local().",
-    _NO_MEMORY: "Restore its storage if that was freed, and communicate outside vmap and torch.func.",
+    _NO_MEMORY: "Restore its storage if that was freed, and communicate outside torch.func.",
     _DTYPE: "Convert the tensor first.",
 }
 

@@ -58,3 +58,13 @@ def make_reducer(
         f"compression={compression!r} is not a member of hvd.Compression, a "
         "hvdp.compression.Codec, or an object with compress() and decompress()."
     )
+
+
+def succeeding(old: Reducer, new: Reducer) -> Reducer:
+    """`new`, which takes over from a reducer with the same description what is owed to the weights.
+
+    A loop may well make its compressor anew for every step, along with its tape.
+    """
+    if isinstance(old, CodecReducer) and isinstance(new, CodecReducer):
+        new.memory = old.memory
+    return new

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdp.core import runtime
 from hvdp.core.arrays import Array, flat
 from hvdp.core.buckets import Slot
 from hvdp.core.mismatch import who_sent
@@ -108,10 +109,12 @@ class PairReducer(Reducer):
             contexts.append(context)
         layouts = transport.exchange(str([(a.dtype.name, a.shape) for a in arrays]).encode())
         if len(set(layouts)) > 1:
+            # A transport counts the members of its process set from 0.
+            ranks = map(int, transport.exchange(str(runtime.rank()).encode()))
             raise MismatchError(
                 f"{self.description}.compress must give the same dtype and shape on all ranks, "
                 f"but for {[slot.name for slot in slots]} "
-                f"{who_sent(dict(enumerate(map(bytes.decode, layouts))))}."
+                f"{who_sent(dict(zip(ranks, map(bytes.decode, layouts), strict=True)))}."
             )
         flats = [flat(array) for array in arrays]
         transport.allreduce(flats, flats, how)

@@ -7,10 +7,12 @@ function that was traced once keeps working when the job is re-initialised at an
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -29,7 +31,7 @@ from hvdp.core.devices import claimed
 from hvdp.core.gradients import Bucket, GradientExchange, Sparse
 from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.recycling import RecyclingBucket, Spares
+from hvdp.core.recycling import Attempt, RecyclingBucket, Spares
 from hvdp.core.reducer import Reducer
 from hvdp.transport.device import DeviceArray
 from hvdp.transport.reduction import scale
@@ -45,6 +47,8 @@ class Tag:
         """Where a tape has reduced a gradient that no optimizer has used yet."""
         self.pipelines: dict[Hashable, Pipeline] = {}
         """Those of the tapes whose first source this is; tapes are made anew for every step."""
+        self.owner: Callable[[], object] | None = None
+        """Gives the variable's layer or None, once that has been sought."""
 
     @staticmethod
     def of(variable: Any) -> Tag:
@@ -86,6 +90,8 @@ class Distribution:
     average_passes: bool = False
     local: set[Tag] = field(default_factory=set)
     pipelines: dict[Hashable, Pipeline] = field(default_factory=dict)
+    compression: object = None
+    """The user's object that `make_reducer` works from, where pipelines outlive their settings."""
     applying: bool = False
     """Set while an optimizer works on reduced gradients, since its methods call each other."""
 
@@ -154,27 +160,33 @@ class Pipeline:
         return self._round
 
     def begin(
-        self, final: bool = True, due: bool | None = None, loss_scale: float | None = None
+        self,
+        final: bool = True,
+        due: bool | None = None,
+        loss_scale: float | None = None,
+        first: bool = False,
     ) -> Round:
         """Start a round. Unless it is `final`, an optimizer may be handed its results next.
 
-        With `due`, gradients add up until it is true, whatever `passes` is.
+        With `due`, gradients add up until it is true, whatever `passes` is. `first` says that the
+        optimizer is at the start of such a window, as it is after its state has been reset.
         """
-        if self._round is not None:
+        attempt = 0
+        if self._round is not None:  # it failed before `finish`
             self._round.abandon()
+            attempt = self._round.attempt + 1
         engine = runtime.engine()
         lane = self.exchange.bind(engine)
         era = (weakref.ref(engine), engine.uneven_joins)
-        if era != self._era:
+        if era != self._era or first:
             # Ranks that are new, or that sat out some steps, are in no window.
             self._era, self.passes, self.totals = era, 0, {}
         adding = due is not None or self.how.passes > 1
         if due is None:
-            self.passes = (self.passes + 1) % self.how.passes
-            due = self.passes == 0
+            due = self.passes + 1 == self.how.passes
         if loss_scale is not None:
             vars(self.exchange.reducer)["loss_scale"] = lambda: loss_scale
-        self._round = Round(self, lane, final, adding, due)
+        self._round = Round(self, lane, final, adding, due, attempt)
         return self._round
 
     def finish(self) -> tuple[list[Gradient], bool]:
@@ -188,107 +200,184 @@ class Pipeline:
         """A whole round, for gradients that are all at hand. Takes the arguments of `begin`."""
         current = self.begin(*settings, **named)
         for number, part in enumerate(self.parts):
-            current.start(number, [gradients[at] for at in part], wake=False)
+            current.start(number, [gradients[at] for at in part], early=False)
         return self.finish()
 
 
 class Round:
-    """Every part is started once, in any order and from any thread."""
+    """Every part is started once, in any order and from any thread.
+
+    A rank's backward pass may fail after some of its buckets were reduced. Its next round is then
+    another attempt at the same step, and each bucket says which attempt it belongs to. A rank keeps
+    one bucket back until `finish`, so that no other rank can complete a step on a failed attempt.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, lane: Lane | None, final: bool, adding: bool, due: bool
+        self,
+        pipeline: Pipeline,
+        lane: Lane | None,
+        final: bool,
+        adding: bool,
+        due: bool,
+        attempt: int,
     ) -> None:
-        self.due = due
+        self.due, self.attempt = due, attempt
+        self.release: Callable[[], None] = lambda: None
+        """Frees what an adapter holds for this round, should it be abandoned."""
         self._pipeline, self._final, self._adding = pipeline, final, adding
         self._lane = lane if due else None
         self._results: list[Gradient] = [None] * len(pipeline.slots)
-        self._buckets: list[Bucket] = []
-        self._owned: dict[int, Sequence[int]] = {}
+        self._buckets: dict[int, Bucket] = {}
+        self._owned: dict[int, Container[int]] = {}
+        self._started = itertools.count(1)
+        # A list, since a bucket that is still queued when `finish` begins should tell of that.
+        self._extra = list(Attempt(lane.rank if lane else 0, attempt))
         self._suspects: set[int] = set()
         """Positions whose gradients may have been reduced by a tape."""
-        if self._lane is not None:
-            for at, tag in enumerate(pipeline.tags):
-                if final and tag.reduced_on() is lane:
-                    self._suspects.add(at)
-                tag.reduced_on = (lambda: None) if final else weakref.ref(self._lane)
+        self._settled: set[int] = set()
+        """Those of them that turned out to be equal on all ranks."""
+        if self._lane is not None and final:
+            self._suspects = {
+                at for at, tag in enumerate(pipeline.tags) if tag.reduced_on() is lane
+            }
 
     def start(
         self,
         number: int,
         gradients: Sequence[Gradient],
-        wake: bool = True,
-        owned: Sequence[int] = (),
+        early: bool = True,
+        owned: Container[int] = (),
     ) -> None:
-        """Only the gradients at the `owned` positions within the part may be overwritten."""
-        pipeline = self._pipeline
-        self._owned[number] = owned
-        for at, gradient in zip(pipeline.parts[number], gradients, strict=True):
-            self._results[at] = self._add_up(at, gradient) if self._adding else gradient
+        """An `early` bucket leaves at once, while the backward pass goes on.
+
+        Only the gradients at the `owned` positions within the part may be overwritten.
+        """
+        pipeline, summing = self._pipeline, self._adding and self.due
+        part, is_bucket = pipeline.parts[number], number < len(pipeline.exchange.buckets)
+        self._owned[number] = range(len(part)) if summing else owned
+        for index, (at, gradient) in enumerate(zip(part, gradients, strict=True)):
+            if is_bucket:
+                _require_size(pipeline.slots[at], gradient)
+            self._results[at] = self._total(at, gradient, index in owned) if summing else gradient
         if self._lane is None:
             return
-        if number == len(pipeline.exchange.buckets):
+        if not is_bucket:
             if pipeline.how.scale_local:
-                for at in pipeline.parts[number]:
+                for at in part:
                     self._results[at] = _divided(self._results[at], self._lane.size)
-        elif not self._suspects:
-            self._send(self._lane, number, (), wake)
+        elif early and not self._suspects and next(self._started) < len(pipeline.exchange.buckets):
+            self._send(self._lane, number, wake=True)
 
-    def _add_up(self, at: int, gradient: Gradient) -> Gradient:
+    def _total(self, at: int, gradient: Gradient, owned: bool) -> Gradient:
+        """The sum over the window. The earlier passes' sum is kept, as this one may yet fail."""
         assert not isinstance(gradient, Sparse)
-        totals, how = self._pipeline.totals, self._pipeline.how
-        if gradient is not None and at in totals:
+        pipeline = self._pipeline
+        terms = [term for term in (gradient, pipeline.totals.get(at)) if term is not None]
+        if not terms:
+            return None
+        slot = pipeline.slots[at]
+        in_place = owned and terms[0] is gradient and gradient.flags.writeable
+        total = terms[0] if in_place else pipeline.spares.take(slot).reshape(slot.shape)
+        if len(terms) == 2:
             with np.errstate(all="ignore"):
-                totals[at] += gradient
-        elif gradient is not None:
-            totals[at] = _copy(gradient)
-        if not self.due or at not in totals:
-            return gradient
-        if how.average_passes:
-            scale(flat(totals[at]), 1.0, how.passes)
-        return totals.pop(at)
+                np.add(terms[0], terms[1], out=total)
+        elif not in_place:
+            total[...] = terms[0]
+        if pipeline.how.average_passes:
+            scale(flat(total), 1.0, pipeline.how.passes)
+        return total
 
-    def _send(self, lane: Lane, number: int, settled: Iterable[int], wake: bool) -> None:
-        exchange = self._pipeline.exchange
-        given = [
-            None if at in settled else self._results[at] for at in self._pipeline.parts[number]
-        ]
+    def _count_pass(self) -> None:
+        pipeline = self._pipeline
+        if self.due:
+            pipeline.passes, pipeline.totals = 0, {}
+            return
+        pipeline.passes += 1
+        for at, gradient in enumerate(self._results):
+            assert not isinstance(gradient, Sparse)
+            if gradient is not None and at in pipeline.totals:
+                with np.errstate(all="ignore"):
+                    pipeline.totals[at] += gradient
+            elif gradient is not None:
+                pipeline.totals[at] = _copy(gradient)
+
+    def _send(self, lane: Lane, number: int, wake: bool = False) -> None:
+        exchange, part = self._pipeline.exchange, self._pipeline.parts[number]
+        given = [None if at in self._settled else self._results[at] for at in part]
         sparse = {at: each for at, each in enumerate(given) if isinstance(each, Sparse)}
         dense = [None if at in sparse else each for at, each in enumerate(given)]
         if exchange.on_gpu[number]:
             bucket: Bucket = DeviceBucket(
-                claimed(lane.engine), exchange, number, dense, None, sparse
+                claimed(lane.engine), exchange, number, dense, sparse=sparse, extra=self._extra
             )
         else:
             memory = (self._pipeline.spares, self._owned[number])
-            bucket = RecyclingBucket(*memory, exchange, number, dense, sparse=sparse)
+            bucket = RecyclingBucket(
+                *memory, exchange, number, dense, sparse=sparse, extra=self._extra
+            )
         exchange.start(lane, bucket, wake)
-        self._buckets.append(bucket)
+        self._buckets[number] = bucket
 
-    def _send_unsettled(self, lane: Lane) -> None:
+    def _find_settled(self, lane: Lane) -> set[int]:
         """A tape's result, however it was transformed since, is equal on all ranks."""
-        exchange = self._pipeline.exchange
         mine = tuple(
             fingerprint(_on_host(gradient)) if gradient is None or at in self._suspects else False
             for at, gradient in enumerate(self._results)
         )
-        everyone = calls.run(lane, Gather(mine), exchange.name, "agreement")
+        # A deadlock report quotes this name if only some ranks have changed a tape's gradients.
+        everyone = calls.run(lane, Gather(mine), self._pipeline.exchange.name, "changed_after_tape")
         columns = zip(*(each for each in everyone if each is not None), strict=True)
-        settled = {at for at, column in enumerate(columns) if match(column)}
-        for number in range(len(exchange.buckets)):
-            if not settled.issuperset(self._pipeline.parts[number]):
-                self._send(lane, number, settled, wake=False)
+        return {at for at, column in enumerate(columns) if match(column)}
+
+    def _exchange(self, lane: Lane, numbers: Iterable[int]) -> None:
+        """Send these buckets, and wait for all that were sent."""
+        for number in numbers:
+            self._send(lane, number)
+        for _, bucket in sorted(self._buckets.items()):
+            calls.wait(bucket)
+
+    def _stale(self, lane: Lane) -> list[int]:
+        """The buckets that hold gradients of an attempt that some rank has since given up."""
+        attempts = {}
+        for number, bucket in self._buckets.items():
+            sent = {rank: attempt for rank, attempt, _, _ in bucket.extras}
+            # A rank that is missing has called join(), which ends all of its attempts.
+            attempts[number] = [sent.get(rank, math.inf) for rank in range(lane.size)]
+        latest = [max(column) for column in zip(*attempts.values(), strict=True)]
+        return [number for number, seen in attempts.items() if seen != latest]
+
+    def _reduce(self, lane: Lane) -> None:
+        pipeline = self._pipeline
+        numbers: Sequence[int] = range(len(pipeline.exchange.buckets))
+        if self._suspects:
+            self._settled = self._find_settled(lane)
+            numbers = [n for n in numbers if not self._settled.issuperset(pipeline.parts[n])]
+        self._extra[:] = Attempt(lane.rank, self.attempt, finished=True)
+        self._exchange(lane, [number for number in numbers if number not in self._buckets])
+        while stale := self._stale(lane):
+            self._extra[:] = Attempt(lane.rank, self.attempt, finished=True, repeated=True)
+            self._exchange(lane, stale)
+        if any(Attempt(*each).repeated for b in self._buckets.values() for each in b.extras):
+            # The ranks are in step again, but a compressor remembers the gradients that were void.
+            pipeline.exchange.reducer.discard()
+            self._exchange(lane, numbers)
+        for number, bucket in self._buckets.items():
+            for at, result in zip(pipeline.parts[number], bucket.result, strict=True):
+                if result is not None:
+                    self._results[at] = result
+            if bucket.device is not None:
+                bucket.hand_over([r for r in bucket.result if isinstance(r, DeviceArray)])
 
     def finish(self) -> list[Gradient]:
-        if self._lane is not None and self._suspects:
-            self._send_unsettled(self._lane)
+        if self._adding:
+            self._count_pass()
+        if self._lane is None:
+            return self._results
+        reduced_on = (lambda: None) if self._final else weakref.ref(self._lane)
+        for tag in self._pipeline.tags:
+            tag.reduced_on = reduced_on
         try:
-            for bucket in sorted(self._buckets, key=lambda bucket: bucket.number):
-                part = self._pipeline.parts[bucket.number]
-                for at, result in zip(part, calls.wait(bucket), strict=True):
-                    if result is not None:
-                        self._results[at] = result
-                if bucket.device is not None:
-                    bucket.hand_over([r for r in bucket.result if isinstance(r, DeviceArray)])
+            self._reduce(self._lane)
         except Exception:
             self.abandon()  # ranks with different models may not even have equally many buckets
             raise
@@ -298,11 +387,27 @@ class Round:
 
     def abandon(self) -> None:
         """Take back what is in flight, after a step that failed halfway."""
-        for bucket in self._buckets:
+        for bucket in self._buckets.values():
             bucket.lane.withdraw(bucket)
-        for bucket in self._buckets:
+        for bucket in self._buckets.values():
             bucket.lane.wait(bucket)
         self._pipeline.exchange.reducer.discard()
+        self.release()
+
+
+def _require_size(slot: Slot, gradient: Gradient) -> None:
+    if gradient is None:
+        return
+    got, expected = (
+        (gradient.values.shape, (len(gradient.indices), *slot.shape[1:]))
+        if isinstance(gradient, Sparse)
+        else (gradient.shape, slot.shape)
+    )
+    if got != expected and math.prod(got) != math.prod(expected):
+        raise ValueError(
+            f"The gradient of variable {slot.name!r} has shape {got}, but should have {expected}. "
+            "Pair each gradient with its own variable, and broadcast it to that shape."
+        )
 
 
 def _on_host(gradient: Any) -> Gradient:

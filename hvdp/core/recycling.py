@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,19 @@ from hvdp.core.gradients import Bucket
 
 LARGE_BYTES = 128 << 10  # the allocator reuses smaller blocks by itself
 _SPARES = 2  # a framework may let go of one step's results only during the next
+
+
+class Attempt(NamedTuple):
+    """What a rank says in each of a round's buckets."""
+
+    rank: int
+    """Its index in the process set."""
+    number: int
+    """How many of its backward passes have failed in this step."""
+    finished: bool = False
+    """Whether this one has ended, and so can no longer fail."""
+    repeated: bool = False
+    """Whether it sends the bucket again, because another rank's pass has failed."""
 
 
 class Spares:
@@ -37,7 +50,10 @@ class Spares:
 
 
 class RecyclingBucket(Bucket):
-    """Reduces the gradients at the `owned` positions where they lie, and others into spares."""
+    """Reduces the gradients at the `owned` positions where they lie, and others into spares.
+
+    While the bucket may have to be sent again, all go into spares. Its `extra` is an `Attempt`.
+    """
 
     def __init__(self, spares: Spares, owned: Container[int], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,9 +61,12 @@ class RecyclingBucket(Bucket):
 
     def load(self, positions: Sequence[int]) -> tuple[list[Array], list[Array]]:
         sources, outs = [], []
+        attempts = [Attempt(*extra) for extra in self.extras]
+        sure = sum(each.finished and not each.number for each in attempts) == self.lane.size
+        owned = self._owned if sure else ()
         for at in positions:
             gradient = self.gradients[at]
-            in_place = at in self._owned and gradient is not None and gradient.flags.writeable
+            in_place = at in owned and gradient is not None and gradient.flags.writeable
             out = flat(gradient) if in_place else self._spares.take(self.slots[at])
             if gradient is None:
                 out[...] = 0

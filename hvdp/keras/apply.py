@@ -35,11 +35,12 @@ def _reduce_ordinary(
         return reduce(how, gradients, variables, **settings)
     # Keras adds up zeros until the update, and then the reduced sum. Were it shown local
     # gradients, one rank alone might find an overflow.
-    due = ops.equal(ops.mod(ops.add(_counter(optimizer), 1), steps), 0)
+    position = ops.mod(_counter(optimizer), steps)
+    due = ops.equal(position, steps - 1)
     gradients = _each(lambda g: ops.convert_to_tensor(g, sparse=False), gradients)
     if scaled:  # the scale may change before the sum is complete
         gradients = _each(lambda g: g / ops.cast(scale, g.dtype), gradients)
-    totals, _ = reduce(how, gradients, variables, due=due)
+    totals, _ = reduce(how, gradients, variables, due=due, first=ops.equal(position, 0))
     if scaled:
         totals = _each(lambda g: g * ops.cast(scale, g.dtype), totals)
     return _each(lambda g: ops.where(due, g, ops.zeros_like(g)), totals), True

@@ -6,6 +6,7 @@ require("tensorflow", extra="tensorflow")
 
 from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.core.evaluation import average_metrics, shard
+from hvdp.errors import StepAbortedError
 from hvdp.tensorflow.compression import Compression
 from hvdp.tensorflow.functions import (
     BroadcastGlobalVariablesHook,
@@ -87,6 +88,7 @@ __all__ = [
     "PartialDistributedGradientTape",
     "ProcessSet",
     "Product",
+    "StepAbortedError",
     "Sum",
     "SyncBatchNormalization",
     "add_process_set",

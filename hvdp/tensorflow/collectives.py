@@ -34,8 +34,7 @@ def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> l
     results = []
     for each, values, indices in zip(slices, parts[::2], parts[1::2], strict=True):
         if op == Average:
-            size = tf.cast(tf.size(ranks), values.dtype)
-            values = tf.truncatediv(values, size) if size.dtype.is_integer else values / size
+            values = values / tf.cast(tf.size(ranks), values.dtype)  # integers become floats
         results.append(tf.IndexedSlices(values, indices, each.dense_shape))
     return results
 

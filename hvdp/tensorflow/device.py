@@ -1,12 +1,11 @@
 """Carries GPU tensors past the callbacks of `bridge`, which can only see the host.
 
-An op on the GPU puts the tensors aside and yields a ticket, the callback exchanges that for
-arrays and its results for another ticket, and a last op on the GPU makes tensors of those.
+An op on the GPU puts the tensors on a shelf as arrays, the callback takes them and puts its results
+there, and a last op on the GPU makes tensors of those. The ops are ordered by a token.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,14 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from hvdp.core import lending, runtime
+from hvdp.core.arrays import Array
 from hvdp.tensorflow import bridge
 from hvdp.transport.cuda import gpu_count
 from hvdp.transport.device import DeviceArray
 
 DEVICE_TYPE = "GPU"
-
-_aside: dict[int, Sequence[Any]] = {}
-_tickets = itertools.count()
 
 
 def available() -> bool:
@@ -55,36 +52,43 @@ def _on_gpu(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequenc
     return outs
 
 
-def put_aside(values: Sequence[Any]) -> np.int64:
-    ticket = next(_tickets)
-    _aside[ticket] = values
-    return np.int64(ticket)
+class Shelf:
+    """Belongs to one call in a graph. What a failed step leaves on it goes with the next step."""
 
+    def __init__(self) -> None:
+        self._values: Sequence[DeviceArray | Array] = ()
 
-def take(ticket: Any) -> Sequence[Any]:
-    return _aside.pop(int(ticket))
+    def put(self, values: Sequence[DeviceArray | Array]) -> np.int64:
+        """Returns the token."""
+        self._values = values
+        return np.int64(0)
 
+    def take(self) -> Sequence[Any]:
+        values, self._values = self._values, ()
+        return values
 
-def lend(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """A ticket, for which `take` gives the tensors' `DeviceArray`s."""
+    def clear(self) -> None:
+        self._values = ()
 
-    def function(*given: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.constant(put_aside(_borrow(given)))]
+    def lend(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        """A token, after which `take` gives the tensors' `DeviceArray`s."""
 
-    return _on_gpu(function, [tf.stop_gradient(tensor) for tensor in tensors], [tf.int64])[0]
+        def function(*given: tf.Tensor) -> list[tf.Tensor]:
+            return [tf.constant(self.put(_borrow(given)))]
 
+        return _on_gpu(function, [tf.stop_gradient(tensor) for tensor in tensors], [tf.int64])[0]
 
-def fetch(ticket: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
-    """Tensors on the GPU with the values that were put aside."""
+    def fetch(self, token: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+        """Tensors on the GPU with the values that were put here."""
 
-    def function(number: tf.Tensor) -> list[tf.Tensor]:
-        values = take(number)
-        # Nothing has seen these yet, so they may be written to.
-        outs = [tf.zeros(value.shape, dtype) for value, dtype in zip(values, dtypes, strict=True)]
-        lending.deliver(values, _borrow(outs))
-        return outs
+        def function(_: tf.Tensor) -> list[tf.Tensor]:
+            values = self.take()
+            # Nothing has seen these yet, so they may be written to.
+            outs = [tf.zeros(v.shape, dtype) for v, dtype in zip(values, dtypes, strict=True)]
+            lending.deliver(values, _borrow(outs))
+            return outs
 
-    return list(_on_gpu(function, [ticket], dtypes))
+        return list(_on_gpu(function, [token], dtypes))
 
 
 def collective_call(
@@ -98,10 +102,12 @@ def collective_call(
     if not (available() and lending.lendable(dtype.name for dtype in dtypes)):
         return bridge.blocking_call(function, [*tensors, *more_inputs], [*dtypes, *more_dtypes])
 
-    def with_tickets(ticket: Any, *more: Any) -> list[Any]:
-        results = function(*take(ticket), *more)
-        return [put_aside(results[: len(dtypes)]), *results[len(dtypes) :]]
+    shelf = Shelf()
 
-    inputs = [lend(tensors), *more_inputs]
-    ticket, *rest = bridge.blocking_call(with_tickets, inputs, [tf.int64, *more_dtypes])
-    return [*fetch(ticket, dtypes), *rest]
+    def through_shelf(_: Array, *more: Array) -> list[Any]:
+        results = function(*shelf.take(), *more)
+        return [shelf.put(results[: len(dtypes)]), *results[len(dtypes) :]]
+
+    inputs = [shelf.lend(tensors), *more_inputs]
+    token, *rest = bridge.blocking_call(through_shelf, inputs, [tf.int64, *more_dtypes])
+    return [*shelf.fetch(token, dtypes), *rest]

@@ -7,6 +7,7 @@ its gradients exist, which overlaps the backward pass; one waits for them all.
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdp.compression.catalogue import succeeding
 from hvdp.core import lending
 from hvdp.core.arguments import choose_groups
 from hvdp.core.arrays import GPU, Array
@@ -23,10 +25,13 @@ from hvdp.core.pipeline import Distribution, Gradient, Pipeline, slot_name
 from hvdp.core.recycling import LARGE_BYTES
 from hvdp.core.replicas import SAMPLED
 from hvdp.errors import MismatchError
+from hvdp.keras.sync_batch_norm import refuse_unsynchronized
 from hvdp.tensorflow import bridge, device
+from hvdp.tensorflow.operations import dense
 from hvdp.tensorflow.variables import is_variable, native, tag_of
 
 _uses = itertools.count(1)
+_introduced: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 
 def distribution(
@@ -35,7 +40,8 @@ def distribution(
     chosen: Any = choose_groups(num_groups, groups, is_variable)
     if isinstance(chosen, list):
         chosen = [list(map(tag_of, group)) for group in chosen]
-    return Distribution(label, partial(bridge.reducer_for, compression), groups=chosen, **settings)
+    make_reducer = partial(bridge.reducer_for, compression)
+    return Distribution(label, make_reducer, groups=chosen, compression=compression, **settings)
 
 
 def _slot(position: int, gradient: Any, variable: Any, generic: bool) -> Slot:
@@ -54,7 +60,7 @@ def _prepared(how: Distribution, gradient: Any, make_dense: bool) -> Any:
     if gradient is None:
         return None
     if not isinstance(gradient, tf.IndexedSlices) or how.sparse_as_dense or make_dense:
-        return tf.convert_to_tensor(gradient)
+        return dense(gradient)
     if how.passes > 1:
         raise ValueError(
             "IndexedSlices cannot add up over backward_passes_per_step. Pass sparse_as_dense=True."
@@ -118,9 +124,28 @@ def _slices(indices: tf.Tensor, values: tf.Tensor, slot: Slot, sent: Any) -> tf.
     return tf.IndexedSlices(values, tf.cast(indices, sent.indices.dtype), sent.dense_shape)
 
 
-def _opener(pipeline: Pipeline, final: bool, names: Sequence[str]) -> Any:
+def _use_compressor(pipeline: Pipeline, how: Distribution) -> None:
+    """Tapes share a pipeline, yet two compressors of one class may do different things."""
+    if how.compression is not pipeline.how.compression:
+        exchange = pipeline.exchange
+        pipeline.how, exchange.reducer = how, succeeding(exchange.reducer, how.make_reducer())
+
+
+def _opener(
+    pipeline: Pipeline,
+    how: Distribution,
+    final: bool,
+    names: Sequence[str],
+    shelves: Sequence[device.Shelf],
+) -> Any:
+    def release() -> None:
+        for shelf in shelves:
+            shelf.clear()
+
     def begin(*values: Array) -> int:
-        pipeline.begin(final, **{n: v.item() for n, v in zip(names, values, strict=True)})
+        _use_compressor(pipeline, how)
+        settings = {name: value.item() for name, value in zip(names, values, strict=True)}
+        pipeline.begin(final, **settings).release = release
         return 0
 
     return begin
@@ -141,25 +166,27 @@ def _starter(
     widths: Sequence[int],
     lent: Sequence[int],
     owned: Sequence[int],
+    shelf: device.Shelf,
 ) -> Any:
     def start(_: Array, *arrays: Array) -> int:
         given = dict(zip(pipeline.parts[number], _from_arrays(widths, arrays), strict=True))
         if lent:
-            given.update(zip(lent, device.take(arrays[-1]), strict=True))
+            given.update(zip(lent, shelf.take(), strict=True))
         pipeline.round.start(number, list(given.values()), owned=owned)
         return 0
 
     return start
 
 
-def _finisher(pipeline: Pipeline, widths: Sequence[int], lent: Sequence[int]) -> Any:
+def _finisher(
+    pipeline: Pipeline, widths: Sequence[int], lent: Sequence[int], shelf: device.Shelf
+) -> Any:
     def finish(_: Array) -> list[Any]:
         results, due = pipeline.finish()
-        arrays: list[Any] = [np.bool_(due)]
-        if lent:
-            arrays.append(device.put_aside([results[at] for at in lent]))
-            for at in lent:
-                results[at] = None
+        arrays: list[Any] = []
+        on_gpu: list[Any] = [results[at] for at in lent]
+        for at in lent:
+            results[at] = None
         for slot, width, result in zip(pipeline.slots, widths, results, strict=True):
             if isinstance(result, Sparse) and width:
                 arrays += [result.indices.ravel(), result.values]
@@ -173,13 +200,17 @@ def _finisher(pipeline: Pipeline, widths: Sequence[int], lent: Sequence[int]) ->
                     f"The gradient of variable {slot.name!r} is None in this rank's graph but not "
                     "on every rank. Pass unconnected_gradients='zero' to tape.gradient."
                 )
-        return arrays
+        return [np.bool_(due), *([shelf.put(on_gpu)] if lent else []), *arrays]
 
     return finish
 
 
 def _in_graph(
-    pipeline: Pipeline, gradients: Sequence[Any], final: bool, settings: dict[str, Any]
+    pipeline: Pipeline,
+    how: Distribution,
+    gradients: Sequence[Any],
+    final: bool,
+    settings: dict[str, Any],
 ) -> tuple[list[Any], Any]:
     everything = _tensors(gradients)
     lent, gradients = _lent(pipeline, gradients)
@@ -188,8 +219,10 @@ def _in_graph(
     notes = bridge.Notes.of(tf.compat.v1.get_default_graph())
     after_tape = final and notes.has_tape and not tf.inside_function()
     notes.has_tape |= not final
+    shelves = [device.Shelf() for _ in range(len(pipeline.parts) + 1)]  # the last is for results
+    begin = _opener(pipeline, how, final, list(settings), shelves)
     with tf.control_dependencies(everything if after_tape else []):
-        opened = bridge.quick_call(_opener(pipeline, final, list(settings)), [*settings.values()])
+        opened = bridge.quick_call(begin, [*settings.values()])
     started = []
     for number, part in enumerate(pipeline.parts):
         on_gpu = [at for at in part if at in lent]
@@ -198,18 +231,20 @@ def _in_graph(
             if widths[at] == 1 and pipeline.slots[at].nbytes >= LARGE_BYTES:
                 given[index] = _exclusive(given[index], pipeline.slots[at], opened * (at + 1))
                 owned.append(index)
-        start = _starter(pipeline, number, [widths[at] for at in part], on_gpu, owned)
+        shelf = shelves[number]
+        start = _starter(pipeline, number, [widths[at] for at in part], on_gpu, owned, shelf)
         inputs = [opened, *_tensors(given)]
         if on_gpu:
-            inputs.append(device.lend([lent[at] for at in on_gpu]))
+            with tf.control_dependencies([opened]):  # which clears the shelves of a failed step
+                inputs.append(shelf.lend([lent[at] for at in on_gpu]))
         started.append(bridge.quick_call(start, inputs, stateful=False))
     dtypes = [tf.bool, tf.int64] if lent else [tf.bool]
     dtypes += [tensor.dtype.base_dtype for tensor in _tensors(gradients)]
-    finish = _finisher(pipeline, widths, list(lent))
+    finish = _finisher(pipeline, widths, list(lent), shelves[-1])
     outs = iter(bridge.blocking_call(finish, [tf.stack(started)], dtypes, ordered=True))
     due, results = next(outs), []
     due.set_shape([])
-    fetched = device.fetch(next(outs), [each.dtype for each in lent.values()]) if lent else []
+    fetched = shelves[-1].fetch(next(outs), [g.dtype for g in lent.values()]) if lent else []
     for slot, width, sent in zip(pipeline.slots, widths, gradients, strict=True):
         if width == 2:
             results.append(_slices(next(outs), next(outs), slot, sent))
@@ -224,13 +259,20 @@ def _in_graph(
 
 
 def _eagerly(
-    pipeline: Pipeline, gradients: Sequence[Any], final: bool, settings: dict[str, Any]
+    pipeline: Pipeline,
+    how: Distribution,
+    gradients: Sequence[Any],
+    final: bool,
+    settings: dict[str, Any],
 ) -> tuple[list[Any], bool]:
+    _use_compressor(pipeline, how)
+    shelf = device.Shelf()
     lent, on_host = _lent(pipeline, gradients)
     arrays = list(map(bridge.to_array, _tensors(on_host)))
     given = list(_from_arrays(_widths(on_host), arrays))
     if any(pipeline.exchange.on_gpu):  # even with nothing to lend, since this claims the GPU
-        for at, array in zip(lent, device.take(device.lend(list(lent.values()))), strict=True):
+        shelf.lend(list(lent.values()))
+        for at, array in zip(lent, shelf.take(), strict=True):
             given[at] = array
     values = {name: bridge.to_array(value).item() for name, value in settings.items()}
     reduced, due = bridge.translated(partial(pipeline.run, given, final, **values))
@@ -242,27 +284,32 @@ def _eagerly(
             indices, rows = bridge.to_tensor(after.indices.ravel()), bridge.to_tensor(after.values)
             results.append(_slices(indices, rows, slot, sent))
         elif slot.device == GPU:
-            results += device.fetch(device.put_aside([after]), [tf.as_dtype(slot.dtype)])
+            results += shelf.fetch(shelf.put([after]), [tf.as_dtype(slot.dtype)])
         else:
             results.append(bridge.to_tensor(after))
     return results, due
 
 
-def _first_values(variables: Sequence[Any], position: int) -> Array:
+def _first_values(variables: Sequence[weakref.ref[tf.Variable]], position: int) -> Array | None:
     """Also for a callback, which thus adds no op to the graph."""
-    variable = native(variables[position])
+    variable = variables[position]()
+    if variable is None:
+        return None
     with bridge.eager_mode():
         value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
         return bridge.to_array(tf.reshape(value, [-1])[:SAMPLED])
 
 
-def _showing(pipeline: Pipeline, variables: Sequence[Any]) -> Pipeline:
-    # Only its session can read a v1 graph's variable.
-    if (
-        not pipeline.exchange.early_check.done
-        and tf.compat.v1.executing_eagerly_outside_functions()
-    ):
-        pipeline.show_weights(partial(_first_values, list(variables)))
+def _knowing(pipeline: Pipeline, variables: Sequence[Any]) -> Pipeline:
+    """Does what is needed once for each pipeline."""
+    if pipeline in _introduced:
+        return pipeline
+    if pipeline.exchange.bind() is not None:
+        refuse_unsynchronized(v for v in variables if tag_of(v) not in pipeline.how.local)
+    if tf.compat.v1.executing_eagerly_outside_functions():  # or only a session could read them
+        # A tape's pipeline lives as long as its first variable, and must not keep the others.
+        pipeline.show_weights(partial(_first_values, [weakref.ref(native(v)) for v in variables]))
+    _introduced.add(pipeline)
     return pipeline
 
 
@@ -296,9 +343,10 @@ def reduce_gradients(
     settings = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
     run = _eagerly if tf.executing_eagerly() else _in_graph
     if not device.available():
-        return run(_showing(how.pipeline(slots, tags, use), variables), gradients, final, settings)
+        pipeline = _knowing(how.pipeline(slots, tags, use), variables)
+        return run(pipeline, how, gradients, final, settings)
     placed = lending.gpu_slots(how, slots, tags, narrow=not adding)
     narrowed = [_cast(each, slot.dtype) for each, slot in zip(gradients, placed, strict=True)]
-    pipeline = _showing(how.pipeline(placed, tags, use), variables)
-    results, due = run(pipeline, narrowed, final, settings)
+    pipeline = _knowing(how.pipeline(placed, tags, use), variables)
+    results, due = run(pipeline, how, narrowed, final, settings)
     return [_cast(each, slot.dtype) for each, slot in zip(results, slots, strict=True)], due

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from hvdp.core import calls, ops, placed, runtime
 from hvdp.core.arrays import Array
@@ -67,6 +68,12 @@ class Call(NamedTuple):
 
 
 def dense(value: Any) -> tf.Tensor:
+    if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+        remedy = "tf.sparse.to_dense(x)" if isinstance(value, tf.SparseTensor) else "x.to_tensor()"
+        raise ValueError(
+            f"A collective takes dense tensors and IndexedSlices, not a {type(value).__name__}. "
+            f"Pass {remedy}, or use broadcast_object or allgather_object."
+        )
     tensor = tf.convert_to_tensor(value)
     dtype = tensor.dtype
     if not (dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool):
@@ -101,7 +108,15 @@ def tie(inputs: Tensors, outs: Tensors, rule: Callable[[Tensors, list[int]], Ten
         return list(rule(filled, which))
 
     attach = tf.custom_gradient(lambda *_: ([outs[at] for at in which], backward))
-    tied = dict(zip(which, attach(*(inputs[at] for at in which)), strict=True))
+    sources = [inputs[at] for at in which]
+    if tf.executing_eagerly():
+        results = attach(*sources)
+    else:
+        # In a graph, forward mode ignores a custom gradient, and would take the tangent for zero.
+        with record.stop_recording():
+            results = attach(*sources)
+        record.record_operation("hvdp", results, sources, backward)
+    tied = dict(zip(which, results, strict=True))
     return [tied.get(at, out) for at, out in enumerate(outs)]
 
 
@@ -156,7 +171,7 @@ def alltoall(call: Call, tensor: tf.Tensor, splits: tf.Tensor | None) -> Tensors
     received.set_shape([None])
 
     def rule(grads: Tensors, _: list[int]) -> Tensors:
-        returned = alltoall(call.backward(), grads[0], received)[0]
+        returned = alltoall(call.backward(), tf.cast(grads[0], tensor.dtype), received)[0]
         unsent = tf.zeros_like(tensor)[tf.shape(returned)[0] :]
         return _shaped([tf.concat([returned, unsent], 0)], [tensor], True)
 

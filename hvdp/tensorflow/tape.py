@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -18,6 +18,44 @@ from hvdp.tensorflow.operations import Call
 from hvdp.tensorflow.variables import is_variable, tag_of, unwrapped
 
 __all__ = ["DistributedGradientTape", "PartialDistributedGradientTape"]
+
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+
+
+def _values(gradient: Gradient) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _differentiable(
+    how: Distribution, local: Sequence[Gradient], reduced: Sequence[Gradient]
+) -> list[Gradient]:
+    """`reduced`, through which an outer tape reaches the `local` gradients that went into it."""
+
+    def rule(grads: operations.Tensors, which: list[int]) -> operations.Tensors:
+        is_member = how.process_set.included()
+        call = Call.named("tape.grad", None, None, False, how.process_set)
+        results = list(operations.allreduce(call, grads, how.op) if is_member else grads)
+        for index, at in enumerate(which):
+            is_gathered = isinstance(reduced[at], tf.IndexedSlices)
+            if is_gathered and is_member:
+                # The gathered rows are in rank order, so label them to find this rank's own.
+                me = how.process_set.rank()
+                labels = tf.fill(tf.shape(local[at].indices), me)
+                rows = Call.named("tape.rows", None, None, False, how.process_set)
+                (labels,) = operations.allgather(rows, [labels])
+                results[index] = tf.gather(results[index], tf.where(tf.equal(labels, me))[:, 0])
+            elif isinstance(local[at], tf.IndexedSlices) and not is_gathered:
+                results[index] = tf.gather(results[index], local[at].indices)
+        return results
+
+    tied = operations.tie(list(map(_values, local)), list(map(_values, reduced)), rule)
+    return [
+        tf.IndexedSlices(values, each.indices, each.dense_shape)
+        if isinstance(each, tf.IndexedSlices)
+        else values
+        for each, values in zip(reduced, tied, strict=True)
+    ]
 
 
 class _DistributedTape(tf.GradientTape):
@@ -66,6 +104,21 @@ class _DistributedTape(tf.GradientTape):
         gradients.mark_reduced(self.distribution, results)
         return tf.nest.pack_sequence_as(sources, results)
 
+    @unconverted
+    def jacobian(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        """Reduced as by `gradient`, but once, since a collective cannot be vectorised."""
+        leaves = tf.nest.flatten(sources)
+        results = self._wrapped.jacobian(target, list(map(unwrapped, leaves)), *args, **kwargs)
+        reduced = [
+            None if result is None else self._reduce_alone(result, leaf, at)
+            for at, (result, leaf) in enumerate(zip(results, leaves, strict=True))
+        ]
+        return tf.nest.pack_sequence_as(sources, reduced)
+
+    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """Local, since each of its rows belongs to one of this rank's samples."""
+        return self._wrapped.batch_jacobian(*args, **kwargs)
+
     def _fuse(self, local: Sequence[Any], variables: Sequence[Any], generic: bool) -> list[Any]:
         how = self.distribution
         how.pipelines = tag_of(variables[0]).pipelines
@@ -73,18 +126,9 @@ class _DistributedTape(tf.GradientTape):
         shared = [
             at
             for at, (before, after) in enumerate(zip(local, results, strict=True))
-            if isinstance(before, tf.Tensor)
-            and after is not before
-            and not self._is_local(variables[at])
+            if before is not None and after is not before and not self._is_local(variables[at])
         ]
-
-        def rule(grads: operations.Tensors, _: list[int]) -> operations.Tensors:
-            if not how.process_set.included():
-                return grads
-            call = Call.named("tape.grad", None, None, False, how.process_set)
-            return operations.allreduce(call, grads, how.op)
-
-        tied = operations.tie([local[at] for at in shared], [results[at] for at in shared], rule)
+        tied = _differentiable(how, [local[at] for at in shared], [results[at] for at in shared])
         for at, gradient in zip(shared, tied, strict=True):
             results[at] = gradient
         return results

@@ -121,7 +121,35 @@ def tensorflow_training(traced, compression):
         support.close(step(*batch), [[0.5] * 2, [0.5] * 2, [0] * 2])
     tolerance = 1e-5 if compression == "none" else 1e-3
     support.all_close(variables, support.one_process(3, momentum=0), tolerance)
-    assert not hvd.device._aside
+    assert not shelved()
+
+
+def shelved():
+    from hvdp.keras.compat import instances
+    from hvdp.tensorflow.device import Shelf
+
+    return [value for shelf in instances(Shelf) for value in shelf._values]
+
+
+def tensorflow_failed_steps():
+    import tensorflow as tf
+
+    import hvdp.tensorflow as hvd
+
+    shared, rare = tf.Variable(1.0), tf.Variable(1.0)
+
+    def step(lopsided):
+        with tf.GradientTape() as tape:
+            loss = shared + (0 if lopsided and hvd.rank() else rare)
+        return hvd.DistributedGradientTape(tape).gradient(loss, [shared, rare])[0]
+
+    step = tf.function(step, autograph=False)
+    for _ in range(3):
+        refused = pytest.raises(tf.errors.FailedPreconditionError, match="unconnected_gradients")
+        with refused if hvd.rank() else contextlib.nullcontext():
+            step(True)
+        assert not shelved()
+    support.close(step(False), 1)
 
 
 def jax_collectives():
@@ -176,3 +204,7 @@ def test_collectives(on_nccl, framework):
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])
 def test_training_equals_one_process(on_nccl, framework, traced, compression):
     on_nccl(framework, globals()[f"{framework}_training"], traced, compression)
+
+
+def test_failed_tensorflow_steps_leave_no_gradients_behind(on_nccl):
+    on_nccl("tensorflow", tensorflow_failed_steps)

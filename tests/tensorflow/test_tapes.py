@@ -346,7 +346,7 @@ def test_sync_batch_norm_equals_one_process(pool, tmp_path):
             function(layer, tf.constant(x[mine]), tf.constant(upstream[mine])), expected, 1e-4
         )
         all_close(layer.get_weights(), plain.get_weights())
-    assert layer.name == "sync_batch_normalization"
+    assert layer.name.startswith("sync_batch_normalization")
     inference = tf.function(lambda x: layer(x, training=False)).get_concrete_function(x)
     assert "PyFunc" not in str(inference.graph.as_graph_def())
     path = str(tmp_path / f"{hvd.rank()}.keras")

@@ -1,0 +1,133 @@
+"""Batch normalisation whose statistics cover the batches of all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from types import MethodType
+from typing import Any
+
+from hvdp.core.ops import Sum
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.keras.compat import Layer, owners
+from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
+
+__all__ = ["SyncBatchNormalization"]
+
+_Base: Any = keras.layers.BatchNormalization
+_NAME = "sync_batch_norm"
+
+
+def _in_one_pass(
+    layer: Layer, inputs: Any, mask: Any, axes: Sequence[int], mean: Any, variance: Any
+) -> tuple[Any, Any]:
+    """On TensorFlow. In float64 the sum of squares survives a mean that is far from zero."""
+    import tensorflow as tf
+
+    from hvdp.tensorflow.bridge import graphs
+    from hvdp.tensorflow.collectives import allreduce
+
+    if mask is None:
+        count = tf.cast(tf.size(inputs, tf.int64) // tf.size(mean, tf.int64), tf.float64)
+    else:
+        counted = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
+        count = tf.reshape(tf.math.count_nonzero(counted, axes, dtype=tf.float64), [-1])
+    first, spread = (tf.reshape(tf.cast(each, tf.float64), [-1]) for each in (mean, variance))
+    moments = tf.stack([tf.ones_like(first), first, spread + first * first])
+    moments = tf.where(count > 0, count * moments, tf.zeros_like(moments))
+    # A graph numbers these as it meets them. Keras's names depend on what else a rank has built.
+    name = _NAME if tf.executing_eagerly() else f"{_NAME}@{len(graphs())}"
+    options = {"ignore_name_scope": True, "process_set": layer._hvdp_process_set}
+    total, first, second = tf.unstack(allreduce(moments, op=Sum, name=name, **options), 3)
+    first = tf.math.divide_no_nan(first, total)
+    spread = tf.maximum(tf.math.divide_no_nan(second, total) - first * first, 0)
+    first, spread = (tf.reshape(each, tf.shape(mean)) for each in (first, spread))
+    return tf.cast(first, mean.dtype), tf.cast(spread, variance.dtype)
+
+
+def _in_two_passes(
+    layer: Layer, inputs: Any, mask: Any, axes: Sequence[int], mean: Any, variance: Any
+) -> tuple[Any, Any]:
+    """On the other backends, which may have no float64, the squares are taken about the mean."""
+    ops, shape = keras.ops, mean.shape
+
+    def summed(value: Any) -> Any:
+        return backend().collective(
+            "allreduce", value, op=Sum, name=_NAME, process_set=layer._hvdp_process_set
+        )
+
+    mean, variance = ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
+    if mask is None:
+        count = ops.ones_like(mean) * (ops.size(inputs) // len(mean))
+    else:
+        counted = ops.broadcast_to(ops.expand_dims(ops.cast(mask, "bool"), -1), inputs.shape)
+        count = ops.sum(ops.cast(counted, mean.dtype), axes)
+    mean, variance = (ops.where(count > 0, each, 0) for each in (mean, variance))
+    sums = summed(ops.stack([count, count * mean]))
+    total = ops.maximum(sums[0], 1)
+    joint = sums[1] / total
+    spread = summed(count * (variance + (mean - joint) ** 2)) / total
+    return ops.reshape(joint, shape), ops.reshape(spread, shape)
+
+
+def _joint_moments(layer: Layer, local: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """`local` is Keras's own `_moments`, which the other arguments are for."""
+    package = package_of(layer)
+    # Keras 3 passes (mask), and tf-keras (axes, keep_dims, mask=...).
+    if is_keras_3(package):
+        axes, mask = layer._reduction_axes, kwargs.get("mask", args[0] if args else None)
+    else:
+        axes, mask = args[0], kwargs.get("mask")
+    join = _in_one_pass if package.backend.backend() == "tensorflow" else _in_two_passes
+    mean, variance = local(inputs, *args, **kwargs)
+    return backend(package).uncompiled(join)(layer, inputs, mask, list(axes), mean, variance)
+
+
+@keras.utils.register_keras_serializable("hvdp")
+class SyncBatchNormalization(_Base):
+    """Like `BatchNormalization` on the joined batches, which may differ in size.
+
+    In training, every rank must run the forward and the backward pass. Inference is local.
+    """
+
+    _hvdp_process_set = global_process_set
+
+    def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
+        if fused or fused is None:
+            raise ValueError("SyncBatchNormalization cannot be fused; pass fused=False.")
+        kwargs.pop("synchronized", None)  # which asks for tf.distribute's replicas
+        super().__init__(**kwargs, **({} if is_keras_3(keras) else {"fused": False}))
+        self.supports_jit = keras.backend.backend() != "tensorflow"
+
+    def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return _joint_moments(self, super()._moments, inputs, *args, **kwargs)
+
+
+def _asks(layer: Layer) -> bool:
+    return getattr(layer, "synchronized", False) is True and hasattr(layer, "_moments")
+
+
+def _synchronized_moments(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+    return _joint_moments(layer, MethodType(type(layer)._moments, layer), *args, **kwargs)
+
+
+def synchronize(layers: Iterable[Layer], process_set: ProcessSet = global_process_set) -> bool:
+    """Make `BatchNormalization(synchronized=True)` span the ranks. Returns whether any is new.
+
+    Keras means the replicas of `tf.distribute` by that flag, and so would leave the layer local.
+    """
+    new = [layer for layer in layers if _asks(layer) and not hasattr(layer, "_hvdp_process_set")]
+    for layer in new:
+        moments = MethodType(_synchronized_moments, layer)
+        vars(layer).update(_moments=moments, _hvdp_process_set=process_set, supports_jit=False)
+    return bool(new)
+
+
+def refuse_unsynchronized(variables: Iterable[Any]) -> None:
+    """Raise if one of these belongs to a layer that `synchronize` has not reached in time."""
+    for layer in owners(v for v in variables if "gamma" in v.name or "beta" in v.name):
+        if _asks(layer) and not hasattr(layer, "_hvdp_process_set"):
+            raise ValueError(
+                f"Layer {layer.name!r} has synchronized=True, but has normalised by this rank's "
+                "batch alone. Use hvd.SyncBatchNormalization in its place, or build the model and "
+                "call hvd.broadcast_variables(model, 0) before the first step."
+            )

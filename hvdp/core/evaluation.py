@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import runtime
+from hvdp.core.arrays import Array
 from hvdp.core.calls import allgather_object
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
@@ -138,6 +139,12 @@ def average_metrics(
     for rank, theirs in everyone.items():
         if isinstance(theirs, str):
             raise ValueError(f"average_metrics: on rank {rank}, {theirs}.")
+    means = weighted_means(everyone)
+    return means if isinstance(metrics, Mapping) else means[None]
+
+
+def weighted_means(everyone: Mapping[int, tuple[float, Mapping[Any, Array]]]) -> dict[Any, Any]:
+    """From each rank's weight and values. A key is averaged over the ranks that have it."""
     means = {}
     for key in dict.fromkeys(key for _, values in everyone.values() for key in values):
         terms = {r: (w, values[key]) for r, (w, values) in everyone.items() if w and key in values}
@@ -147,4 +154,4 @@ def average_metrics(
         total = sum(w for w, _ in terms.values())
         mean = sum(w * value for w, value in terms.values()) / total if total else math.nan
         means[key] = mean if np.ndim(mean) else float(mean)
-    return means if isinstance(metrics, Mapping) else means[None]
+    return means

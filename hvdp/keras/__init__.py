@@ -39,6 +39,7 @@ from hvdp.core.basics import (
 )
 from hvdp.core.calls import allgather_object, broadcast_object
 from hvdp.core.evaluation import average_metrics, shard
+from hvdp.errors import StepAbortedError
 from hvdp.keras import callbacks, elastic
 from hvdp.keras.functions import (
     allgather,
@@ -50,6 +51,7 @@ from hvdp.keras.functions import (
 )
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from hvdp.keras.sync_batch_norm import SyncBatchNormalization
 
 __all__ = [
     "LAMB",
@@ -65,7 +67,9 @@ __all__ = [
     "ProcessSet",
     "Product",
     "ScaledWarmup",
+    "StepAbortedError",
     "Sum",
+    "SyncBatchNormalization",
     "add_process_set",
     "allgather",
     "allgather_object",

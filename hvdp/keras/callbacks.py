@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hvdp.core import calls, runtime
+from hvdp.core.evaluation import weighted_means
 from hvdp.core.pipeline import Tag
-from hvdp.keras import variables
+from hvdp.keras import compat, layer_state, resume, variables
 from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
-from hvdp.keras.hooks import innermost
+from hvdp.keras.hooks import distribution_of, innermost, synchronize_model
 from hvdp.keras.state import optimizer_variables
+from hvdp.log import notice
 
 __all__ = [
     "BestModelCheckpoint",
@@ -31,7 +34,7 @@ class _Callback(keras.callbacks.Callback):
     """Also serves a tf-keras model in a program whose default is Keras 3."""
 
     def _implements_train_batch_hooks(self) -> bool:
-        return not isinstance(self, MetricAverageCallback)
+        return not isinstance(self, MetricAverageCallback | _Last)
 
     def _implements_test_batch_hooks(self) -> bool:
         return False
@@ -40,10 +43,23 @@ class _Callback(keras.callbacks.Callback):
         return False
 
 
-class BroadcastGlobalVariablesCallback(_Callback):
-    """Gives every rank the root's weights and optimizer state, once.
+class _Last(_Callback):
+    """Runs once, when all the other callbacks of `fit` have begun."""
 
-    What exists on all ranks is sent before the first batch, and everything again after it.
+    def __init__(self, callbacks: list[Any], action: Callable[[], None]) -> None:
+        super().__init__()
+        self._callbacks, self._action = callbacks, action
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._callbacks.remove(self)
+        self._action()
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
+    """Gives every rank the root's weights, other state of layers and optimizer state, once.
+
+    What exists on all ranks is sent before the first batch, and everything again after it. In each
+    `fit`, all ranks resume where the root's `BackupAndRestore` does.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -51,6 +67,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
         self._local: set[Tag] = set()
+        self._before_first_epoch = False
         if not isinstance(local_variables, list | tuple):
             local_variables = [] if local_variables is None else [local_variables]
         for variable in local_variables:
@@ -62,15 +79,58 @@ class BroadcastGlobalVariablesCallback(_Callback):
 
     def _broadcast(self, with_optimizer: bool) -> None:
         model, tag_of = self.model, backend().tag_of
-        shared = [weight for weight in model.weights if tag_of(weight) not in self._local]
+        shared = [w for w in layer_state.shared_weights(model) if tag_of(w) not in self._local]
         if with_optimizer:
             shared += optimizer_variables(model.optimizer)
         variables.broadcast_variables(shared, self.root_rank, package_of(model))
+        layers = [layer for layer in compat.layers_of(model) if not self._is_local(layer)]
+        if layer_state.broadcast(layers, self.root_rank):
+            compat.retrace(model)
+
+    def _is_local(self, layer: compat.Layer) -> bool:
+        weights = filter(variables.is_variable, compat.own_weights(layer))
+        return not self._local.isdisjoint(map(backend().tag_of, weights))
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if self.broadcast_done:
-            return
-        runtime.engine().broadcast_to_come = True
+        model = self.model
+        if synchronize_model(model):
+            compat.retrace(model)
+        if not self.broadcast_done:
+            runtime.engine().broadcast_to_come = True
+            self._warn_if_local()
+            self._broadcast_what_exists()
+        if fit := compat.running("fit", self):
+            # BackupAndRestore may be listed after this callback, and so have yet to restore.
+            listed, send = fit["callbacks"].callbacks, self._broadcast_what_exists
+            follow = partial(resume.follow_root, model, listed, self.root_rank, send)
+            listed.append(_Last(listed, follow))
+            self._before_first_epoch = True
+
+    def _warn_if_local(self) -> None:
+        model = self.model
+        step = getattr(model.train_step, "__func__", None)
+        is_plain = step is package_of(model).Model.train_step and not distribution_of(
+            model.optimizer
+        )
+        if is_plain and runtime.size() > 1:
+            notice(
+                f"The optimizer of {model.name!r} on rank {runtime.rank()} does not reduce, so the "
+                "ranks will train different models. Wrap it in hvd.DistributedOptimizer, also "
+                "after making it anew with from_config() or keras.models.load_model()."
+            )
+
+    def _check_first_epoch(self, epoch: int | None) -> None:
+        if self._before_first_epoch:
+            self._before_first_epoch = False
+            resume.require_one_epoch(epoch)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._check_first_epoch(epoch)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._check_first_epoch(None)
+
+    def _broadcast_what_exists(self) -> None:
         model = self.model
         if not _same_everywhere(len(model.weights) if model.built else None) or not model.built:
             return
@@ -101,23 +161,50 @@ def _numeric(value: Any) -> Any:
     return None if array.dtype.kind in "OSU" else array.astype(np.float64)
 
 
-class MetricAverageCallback(_Callback):
-    """Replaces each of an epoch's metrics by its mean over the ranks that have it.
+def _samples_seen(model: compat.Layer) -> float:
+    """By the count behind the mean loss; 0 if a custom step keeps none."""
+    counts = [m.count for m in model.metrics if m.name == "loss" and hasattr(m, "count")]
+    return float(variables.read(counts[:1], package_of(model))[0]) if counts else 0.0
 
-    List it before the callbacks that read metrics, so that all ranks decide alike.
+
+def _means(logs: dict[str, Any], samples: float, counted: str) -> dict[str, Any]:
+    """The metrics whose names begin with `counted` are weighted by the ranks' `samples`."""
+    mine = {key: array for key in logs if (array := _numeric(logs[key])) is not None}
+    everyone = dict(enumerate(calls.allgather_object((samples, mine), "keras.metrics")))
+    alike = weighted_means({rank: (1.0, metrics) for rank, (_, metrics) in everyone.items()})
+    known = {key for count, metrics in everyone.values() for key in metrics if count}
+    weighted = weighted_means(everyone)
+    return alike | {key: weighted[key] for key in known if key.startswith(counted)}
+
+
+class MetricAverageCallback(_Callback):
+    """Replaces each metric of an epoch, or of `evaluate`, by its mean over the ranks that have it.
+
+    In validation and evaluation, a rank counts by its number of samples. List this before the
+    callbacks that read metrics, so that all ranks decide alike.
     """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
+        self._validated = 0.0
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
-        mine = {key: array for key in logs if (array := _numeric(logs[key])) is not None}
-        everyone = calls.allgather_object(mine, "keras.metrics")
-        for key in dict.fromkeys(key for metrics in everyone for key in metrics):
-            mean = np.mean([metrics[key] for metrics in everyone if key in metrics], axis=0)
-            logs[key] = mean if mean.ndim else float(mean)
+        samples, self._validated = self._validated, 0.0
+        logs.update(_means(logs, samples, "val_"))
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        evaluate, fit = compat.running("evaluate", self), compat.running("fit", self)
+        samples = _samples_seen(self.model) if evaluate else 0.0
+        if fit and (not evaluate or evaluate["callbacks"] is fit["callbacks"]):
+            self._validated = samples  # perhaps on some ranks only, so it waits for the epoch's end
+            return
+        means = _means(logs, samples, "")
+        logs.update(means)
+        if evaluate:
+            evaluate["logs"].update(means)  # callbacks get a copy of what it returns
 
 
 def _velocities(optimizer: Any) -> list[Any]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from hvdp.compression import Compression
 from hvdp.core import replicas
 from hvdp.core.ops import Average, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.keras import variables
+from hvdp.keras import layer_state, variables
+from hvdp.keras.compat import is_vocabulary, layers_of, owners
 from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
 
 
@@ -51,15 +53,20 @@ def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any
 def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
     """Raise, naming weights and ranks, unless they are equal on all members, bit for bit.
 
-    Takes a model, whose trainable weights count, or a list such as `model.weights`.
+    Takes a model or a list of weights. A model's vocabularies and derived state count too, but
+    not what follows each rank's own data, such as the statistics of a plain `BatchNormalization`.
     """
-    listed = isinstance(model, list | tuple)
-    weights, package = (model, keras) if listed else (model.trainable_weights, package_of(model))
+    if isinstance(model, list | tuple):
+        weights, layers, package = list(model), owners(model), keras
+    else:
+        weights, layers = layer_state.compared_weights(model), layers_of(model)
+        package = package_of(model)
     arrays = (
         (getattr(weight, "path", weight.name), variables.read([weight], package)[0])
         for weight in weights
+        if not is_vocabulary(weight)
     )
-    replicas.compare(arrays, process_set)
+    replicas.compare(chain(arrays, layer_state.named_digests(layers)), process_set)
 
 
 def broadcast_global_variables(root_rank: int) -> None:

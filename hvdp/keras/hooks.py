@@ -9,11 +9,16 @@ to look for a distributed optimizer inside.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hvdp.core.pipeline import Distribution
+from hvdp.core.process_sets import global_process_set
+from hvdp.keras.compat import Layer, layers_of
+from hvdp.keras.flavour import is_keras_3, package_of
+from hvdp.keras.sync_batch_norm import synchronize
 
 Hook = Callable[..., Any]
 """Takes the settings, the optimizer, its original method, and that method's arguments."""
@@ -24,7 +29,7 @@ def innermost(optimizer: Any) -> Any:
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
-    how = vars(innermost(optimizer)).get("distribution")
+    how = getattr(innermost(optimizer), "__dict__", {}).get("distribution")
     return how if isinstance(how, Distribution) else None
 
 
@@ -62,6 +67,32 @@ def hook_class(kind: type, hooks: dict[str, Hook], uncompiled: Any) -> None:
         for name, hook in hooks.items():
             setattr(kind, name, _hooked(getattr(kind, name), hook, uncompiled))
         kind._hvdp_hooked = True  # type: ignore[attr-defined]
+
+
+def synchronize_model(model: Layer) -> bool:
+    """`synchronize` over the ranks that its optimizer reduces over."""
+    how, layers = distribution_of(model.optimizer), layers_of(model)
+    changed = synchronize(layers, how.process_set if how else global_process_set)
+    if is_keras_3(package_of(model)) and any("_moments" in vars(layer) for layer in layers):
+        model.jit_compile = False  # as compile() would have chosen, had it known
+    return changed
+
+
+@functools.cache
+def hook_models(kind: Any) -> None:
+    """A model's compiled step must follow its optimizer, which may be wrapped anew at any time."""
+    original = kind.make_train_function
+
+    @functools.wraps(original)
+    def make_train_function(model: Layer, force: bool = False) -> Any:
+        if how := distribution_of(model.optimizer):
+            settings = (weakref.ref(how), len(how.local))
+            if force or model.train_function is None or vars(model).get("_hvdp_traced") != settings:
+                synchronize_model(model)
+                vars(model)["_hvdp_traced"], force = settings, True
+        return original(model, force)
+
+    kind.make_train_function = make_train_function
 
 
 class _Variables(list[Any]):

@@ -31,6 +31,7 @@ def distribute(optimizer: Any, how: Distribution) -> Any:
     package, inner = _package(optimizer), hooks.innermost(optimizer)
     module = "hvdp.keras.apply" if is_keras_3(package) else "hvdp.keras.apply_legacy"
     importlib.import_module(module).install(inner, how)
+    hooks.hook_models(package.Model)
 
     def register_local_var(var: Any) -> None:
         """Leave this variable's gradient unreduced."""

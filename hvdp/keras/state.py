@@ -6,7 +6,8 @@ from typing import Any
 
 from hvdp.compression.codec import Codec
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler, require_shapes
-from hvdp.keras import variables
+from hvdp.keras import layer_state, variables
+from hvdp.keras.compat import layers_of, retrace
 from hvdp.keras.flavour import is_keras_3, package_of
 from hvdp.keras.hooks import distribution_of, innermost
 
@@ -26,10 +27,13 @@ class _VariablesHandler(CopyingHandler):
 
 
 class _ModelHandler(_VariablesHandler):
-    """Each rank keeps the state of its own random generators."""
+    """Its content is the weights, and then a list of the layers' other state if they have any.
+
+    Each rank keeps the state of its own random generators.
+    """
 
     def shared(self) -> list[Any]:
-        return list(self.value.weights)
+        return list(filter(variables.is_fixed, self.value.weights))
 
     def _generators(self) -> list[Any]:
         weights = set(map(id, self.value.weights))
@@ -40,7 +44,14 @@ class _ModelHandler(_VariablesHandler):
     def read(self) -> Any:
         if hasattr(self.value, "jax_state_sync"):
             self.value.jax_state_sync()  # during fit(), the variables are empty
-        return super().read()
+        states = layer_state.read(layers_of(self.value))
+        return super().read() + ([states] if states else [])
+
+    def write(self, content: Any) -> None:
+        states = content[-1] if content and isinstance(content[-1], list) else None
+        super().write(content if states is None else content[:-1])
+        if layer_state.write(layers_of(self.value), states):
+            retrace(self.value)
 
     def save(self) -> None:
         super().save()

@@ -19,6 +19,11 @@ def is_variable(value: Any) -> bool:
     return hasattr(value, "assign") and hasattr(value, "shape")
 
 
+def is_fixed(weight: Any) -> bool:
+    """tf-keras also has weights of any length, and stand-ins for vocabularies."""
+    return is_variable(weight) and getattr(weight.shape, "is_fully_defined", lambda: True)()
+
+
 def tag_of(variable: Any) -> Tag:
     if not is_variable(variable):
         raise ValueError(f"Expected a variable, but got a {type(variable).__name__}.")

@@ -1,7 +1,11 @@
+import contextlib
+import io
+
 import numpy as np
 import pytest
 
 import hvdp.keras as hvd
+from hvdp.errors import MismatchError
 from hvdp.keras import callbacks
 from hvdp.keras.flavour import keras
 from tests.adapters import support
@@ -117,3 +121,65 @@ def test_best_model_checkpoint(pool, tmp_path):
     checkpoint.filepath = tmp_path / f"{hvd.rank()}.keras"
     fit(model, my_batches(1), epochs=3, callbacks=[callbacks.MetricAverageCallback(), checkpoint])
     all_close(keras.models.load_model(checkpoint.filepath).get_weights(), support.one_process(1))
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.mark.parametrize("who", ["root", "all"])
+@ranks
+def test_all_ranks_resume_where_the_backup_does(pool, who, tmp_path):
+    def interrupt(epoch, logs):
+        if epoch == 2:
+            raise Interrupted
+
+    def train(*more):
+        backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+        listed = [callbacks.BroadcastGlobalVariablesCallback(1), *more]
+        listed += [backup] * (who == "all" or hvd.rank() == 1)
+        model = compiled()
+        return model, fit(model, my_batches(2), epochs=3, callbacks=listed)
+
+    with pytest.raises(Interrupted):
+        train(keras.callbacks.LambdaCallback(on_epoch_begin=interrupt))
+    hvd.allgather_object("the backup is written")
+    model, history = train()
+    assert history.epoch == [2]
+    all_close(model.get_weights(), support.one_process(0, batches=support.joined_batches(2) * 3))
+
+
+@ranks
+def test_an_initial_epoch_that_only_the_root_knows(pool):
+    model, listed = compiled(), [callbacks.BroadcastGlobalVariablesCallback(0)]
+    for epoch in (1, 2):  # at 2, the root has nothing left to do
+        options = {"epochs": 2, "initial_epoch": 0 if hvd.rank() else epoch, "callbacks": listed}
+        if pool == "tf-keras":
+            assert fit(model, my_batches(1), **options).epoch == list(range(epoch, 2))
+        else:
+            with pytest.raises(MismatchError, match=r"different epochs.*sent 0.*initial_epoch"):
+                fit(model, my_batches(1), **options)
+
+
+@ranks
+def test_evaluation_of_uneven_shares_equals_one_process(pool):
+    model, (x, y) = keras_model(support.weights()), support.joined_batches(1)[0]
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse", metrics=["mae"])
+    expected, seen = model.evaluate(x[1:], y[1:], verbose=0), []
+    listed = [callbacks.MetricAverageCallback(), keras.callbacks.Callback()]
+    listed[1].on_test_end = lambda logs: seen.append(logs["loss"])
+    share = hvd.shard((x[1:], y[1:]))
+    close(model.evaluate(*share, verbose=0, callbacks=listed), expected)
+    close(model.evaluate(*share, verbose=0, callbacks=listed, return_dict=True)["mae"], expected[1])
+    close(seen, expected[0])
+    history = fit(model, my_batches(1), validation_data=share, callbacks=listed).history
+    close(history["val_mae"], expected[1])
+
+
+@ranks
+def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_pointed_out(pool):
+    model = compiled()
+    model.compile(type(model.optimizer).from_config(model.optimizer.get_config()), "mse")
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        fit(model, my_batches(1), callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert f"on rank {hvd.rank()} does not reduce" in said.getvalue()

@@ -278,8 +278,7 @@ def test_a_default_compile_with_a_gpu_serves_custom_steps_and_sync_batch_norm():
     from hvdp.tensorflow import SyncBatchNormalization
 
     custom = with_custom_step(distributed_tape=True)
-    # Named, since earlier tests on this pool have made more models on some ranks than on others.
-    normed = keras.Sequential([keras_model(support.weights()), SyncBatchNormalization()], name="n")
+    normed = keras.Sequential([keras_model(support.weights()), SyncBatchNormalization()])
     with as_if_with_a_gpu():
         custom.compile(sgd())
         normed.compile(hvd.DistributedOptimizer(sgd()), "mse")
@@ -361,3 +360,26 @@ def test_only_the_backend_in_use_is_loaded(pool):
     trained(hvd.DistributedOptimizer(sgd()), my_batches(1))
     adapters = {name for name in ("tensorflow", "torch", "jax") if f"hvdp.{name}" in sys.modules}
     assert adapters == {pool}
+
+
+@ranks
+def test_wrapping_an_optimizer_after_its_step_was_compiled(pool):
+    model, batches = trained(sgd(), support.joined_batches(3)[:1]), my_batches(3)
+    model.train_on_batch(*batches[0])  # so that it has been traced for this shape too
+    for op, factor in ((hvd.Average, 1), (hvd.Sum, hvd.size())):
+        model.set_weights(support.weights())
+        for variable in model.optimizer.variables[-4:]:
+            variable.assign(np.zeros(variable.shape, np.float32))
+        hvd.DistributedOptimizer(model.optimizer, op=op)
+        fit(model, batches)
+        check(model, one_process(3, factor), 1e-4)
+
+
+@keras_3
+@ranks
+def test_resetting_the_optimizer_discards_a_partial_sum(pool):
+    optimizer = hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2))
+    model = trained(optimizer, my_batches(1))
+    optimizer._iterations.assign(0)
+    fit(model, my_batches(2))
+    check(model, one_process(2, 1 / 2, passes=2))

@@ -39,6 +39,7 @@ from hvdp.core.basics import (
 )
 from hvdp.core.calls import allgather_object, broadcast_object
 from hvdp.core.evaluation import average_metrics, shard
+from hvdp.errors import StepAbortedError
 from hvdp.keras.functions import (
     allgather,
     allreduce,
@@ -49,6 +50,7 @@ from hvdp.keras.functions import (
 )
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.keras.optimizer import PartialDistributedOptimizer, load_model
+from hvdp.keras.sync_batch_norm import SyncBatchNormalization
 from hvdp.tensorflow.keras import callbacks, elastic
 from hvdp.tensorflow.keras.optimizer import DistributedOptimizer
 
@@ -66,7 +68,9 @@ __all__ = [
     "ProcessSet",
     "Product",
     "ScaledWarmup",
+    "StepAbortedError",
     "Sum",
+    "SyncBatchNormalization",
     "add_process_set",
     "allgather",
     "allgather_object",

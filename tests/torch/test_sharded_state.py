@@ -49,6 +49,11 @@ def swap_data(model, optimizer):
         param.data = param.data * 0.9
 
 
+def swap_tensors(model, optimizer):
+    optimizer.zero_grad()
+    torch.utils.swap_tensors(model[2].weight, nn.Parameter(model[2].weight.detach() * 0.9))
+
+
 def broadcast_state(model, optimizer):
     if hasattr(optimizer, "_hvdp"):
         hvd.broadcast_optimizer_state(optimizer, 1)
@@ -65,7 +70,7 @@ EDITS = {
         edit.__name__: edit
         for edit in (
             *(replace, set_one, put_back, scale_when_whole, broadcast_state),
-            *(restride, swap_data),
+            *(restride, swap_data, swap_tensors),
         )
     },
 }

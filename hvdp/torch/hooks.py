@@ -183,5 +183,5 @@ class Hooks:
             param = self._params[index]
             self._identities[index] = _identity(param)
             # The old tables stay on the Python object, but autograd no longer reads them.
-            param._post_accumulate_grad_hooks = param._backward_hooks = None
+            param._post_accumulate_grad_hooks, param._backward_hooks = OrderedDict(), OrderedDict()
             self._attach(index)

@@ -98,11 +98,17 @@ class Window:
         return self._has_unequal or any(r.leftovers or r.void for r in self.reports.values())
 
     @property
+    def have_met(self) -> bool:
+        """Whether the last round found the ranks at one place, as far as that can be told."""
+        closing = len(self.ranks("closing"))
+        return closing == len(self.reports) or not (closing or self.is_irregular)
+
+    @property
     def is_complete(self) -> bool:
         """Whether no rank can have more to send in this step, short of repeating itself."""
         if self.is_irregular:
             return all(report.stepping for report in self.reports.values())
-        return all(report.closing or report.full for report in self.reports.values())
+        return self.have_met and all(each.closing or each.full for each in self.reports.values())
 
     def ranks(self, field: str) -> list[int]:
         """Those whose last report has this field set."""
@@ -176,8 +182,8 @@ class Window:
         if CLEARED in kinds and any(not edit or edit[0] == HOOKED for edit in edits.values()):
             ranks = [rank for rank, kind in editors.items() if kind == CLEARED]
             raise self._aborted(ranks, f"alone cleared the reduced gradient of {name!r}")
-        if reduced and self.ranks("stepping") and len(self.ranks("closing")) < len(self.reports):
-            raise self._aborted(editors, f"changed the gradient of {name!r} before the last pass")
+        if 0 < len(self.ranks("stepping")) < len(self.reports):
+            raise self._aborted(editors, f"changed the gradient of {name!r} before all had theirs")
         is_mixed_in = IN_PLACE in kinds or (REPLACED in kinds and reduced)
         if self._exchange.op == Sum and is_mixed_in:
             raise _ambiguous(name, "was changed after its reduction, and differs between ranks")

@@ -426,9 +426,10 @@ class GradientSync:
         while self._fresh or not rounds.took_part or rounds.must_continue:
             self._close(lane, stepping)
         if not stepping:
-            # Ranks that were still in backward() compare their old gradients when they come here.
-            while (rounds.ledger.stale or rounds.must_continue) and self._close(lane, False, True):
-                pass
+            # A rank that was still in backward() may have more to send when it gets here.
+            while rounds.must_continue or not rounds.window.have_met:
+                if not self._close(lane, stepping=False, soft=True):
+                    break
             rounds.ledger.watch()
 
     def await_stragglers(self) -> None:

@@ -1,5 +1,6 @@
 """The PyTorch adapter on GPU tensors. The same code on CPU tensors is the judge."""
 
+import contextlib
 import importlib.util
 import os
 import time
@@ -337,3 +338,41 @@ def test_keras_gradients_on_torch_stay_on_the_gpu(pretending):
         return ranks.transport_name()
 
     assert pretending(3, run) == ["NCCL"] * 3
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
+def test_a_pass_that_raises_on_one_rank_is_taken_back(gpus, op):
+    def run_out_of_memory(model, optimizer, x):
+        def hook(_):
+            time.sleep(0.2)
+            if x.is_cuda:
+                raise MemoryError
+            # Any exception in a pass on the pretend device ends the process, even without hvdp.
+            sync = optimizer._hvdp.sync
+            sync.abandon_pass(sync._pass_number)
+
+        hidden = model[0](x).detach().requires_grad_() * 1
+        hidden.register_hook(hook)
+        with contextlib.suppress(MemoryError):
+            model[1:](hidden).sum().backward()
+
+    def loop(world, where):
+        model = loops.mlp().to(where)
+        optimizer = world.wrap(loops.sgd(model), model, op=op)
+        share = 1 / 3 if op == hvd.Sum and world.distributed else 1
+        for step in range(3):
+            x, y = (part.to(where) for part in world.batch(step))
+            optimizer.zero_grad()
+            if world.ranks == [1]:
+                run_out_of_memory(model, optimizer, x)
+                model.zero_grad(set_to_none=step == 1)
+            ((model(x) - y).square().mean() * share).backward()
+            optimizer.step()
+        return [param.detach() for param in model.parameters()]
+
+    expected = loop(loops.World(3), "cpu")
+
+    def run():
+        same(loop(loops.World(3, hvd.rank()), place()), expected, 1e-10)
+
+    gpus(3, with_small_buckets(run))

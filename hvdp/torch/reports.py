@@ -86,7 +86,7 @@ class Window:
         self._failed: set[int] = set()
         self._edited_early: set[int] = set()
         self._exchange = exchange
-        self._has_unequal = False
+        self._has_unequal = self._had_pass = False
 
     @property
     def is_irregular(self) -> bool:
@@ -121,6 +121,7 @@ class Window:
         if self.ranks("void"):
             return None
         self._edited_early.update(self.ranks("edited_early"))
+        self._had_pass |= not all(report.closing for report in reports.values())
         self._check_counts()
         findings = Findings([], [], [])
         seeing = {rank: each for rank, each in reports.items() if rank not in self.blind}
@@ -191,7 +192,7 @@ class Window:
             findings.unequal.append(index)
 
     def _check_guesses(self, name: str, kinds: set[int], values: Sequence[Fingerprint]) -> None:
-        if len(values) < 2 or len(self.ranks("closing")) == len(self.reports):
+        if len(values) < 2 or not self._had_pass:  # a loop without backward() sets each rank's term
             return
         if SHARE in kinds and match(values):
             raise _ambiguous(name, "was given the same values on all ranks after the last step")

@@ -167,6 +167,7 @@ def make_step(pick, plan, size):
             step.idle = set(some_ranks(0.15))
     if plan.op == hvd.Sum and step.clear == "halve":  # without a pass, that is refused as ambiguous
         step.idle = set()
+    step.synchronize |= plan.op == hvd.Sum and not is_cleared and "replace" in step.edit  # likewise
     # A rank that is short of passes has unreduced gradients, unless it has none at all.
     holds_some = step.preset or not is_cleared
     is_short = any(each.then == "go on" for each in step.failures.values())

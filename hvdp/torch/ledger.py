@@ -63,6 +63,7 @@ class Ledger:
     def settle(self, index: int, grad: Tensor) -> None:
         self.reduced.add(index)
         if not self.repeatable:
+            self._outlived_step.discard(index)
             vars(grad).pop(_STEPPED, None)
             setattr(grad, _REDUCED, True)
 
@@ -176,6 +177,10 @@ class Ledger:
                 values = self._fingerprint(index, grad)
                 if not _is_zero(values):
                     self.edits[index] = (kind, values)
+
+    def found_none(self, index: int) -> None:
+        """The parameter has no gradient, so its next one is not from the last step."""
+        self._outlived_step.discard(index)
 
     def find_unreduced(self, local: Container[int], after_pass: bool) -> list[int]:
         """The gradients that no hook saw, being set by hand or left from the last step."""

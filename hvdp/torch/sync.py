@@ -199,7 +199,9 @@ class GradientSync:
         if rounds.ledger.reduced and not self._in_pass and not rounds.ledger.repeatable:
             with self._lock:
                 self._examine_before_pass(())
-        if rounds.params[index].grad is not None:
+        if rounds.params[index].grad is None:
+            rounds.ledger.found_none(index)
+        else:
             rounds.before_accumulating(index, self._bucket_of[index], lane.size)
 
     def _examine_before_pass(self, unseen: Sequence[int]) -> None:

@@ -131,6 +131,18 @@ def test_under_sum_a_doubtful_gradient_from_the_last_step_is_refused(how):
     on_ranks(3, run)
 
 
+def test_under_sum_equal_terms_are_not_taken_for_a_gradient_from_the_last_step():
+    def run():
+        (weight,), optimizer = trained({"op": hvd.Sum, "backward_passes_per_step": 2})
+        weight.grad = None
+        for _ in range(2):
+            weight.sum().backward()
+        optimizer.step()
+        return weight.unique().tolist()
+
+    assert on_ranks(3, run) == [[-15]] * 3
+
+
 def test_clipping_before_the_reduction_is_announced_once(capsys):
     def run():
         weights, optimizer = trained({"backward_passes_per_step": 2})

@@ -144,9 +144,8 @@ class Pipeline:
 
     def show_weights(self, read: Callable[[int], Any]) -> None:
         """`read` gives the first values at a position, or None, for the check of the replicas."""
-        check, shared = self.exchange.early_check, self._shared
-        if not check.done:
-            check.read = lambda index: read(shared[index])
+        shared = self._shared
+        self.exchange.early_check.read = lambda index: read(shared[index])
 
     def _groups(self, shared: Sequence[int]) -> Groups:
         if isinstance(self.how.groups, int | None):

@@ -117,8 +117,6 @@ class ReplicaCheck:
     equal lack a broadcast, and get a warning. Replicas that were equal and part get an error.
     """
 
-    done = False
-
     def __init__(self) -> None:
         self.read: Callable[[int], Any] | None = None
         """Gives at least the first `SAMPLED` values of a slot's weight, or None."""

@@ -17,7 +17,9 @@ from torch.optim import Optimizer
 
 from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
+from hvdp.environ import switch
 from hvdp.errors import MismatchError
+from hvdp.log import notice
 from hvdp.torch.aliasing import checksum
 from hvdp.torch.refusals import explain, fault
 from hvdp.torch.tensors import to_array
@@ -89,6 +91,19 @@ class UpdateCheck:
         self._memory: list[Hashable] = []
         self._versions: list[int] = []
         self._probes: list[Tensor] = []
+        self._were_equal: set[str] = set()
+        self._warned: set[str] = set()
+
+    def _judge(self, what: str, difference: str, lane: Lane) -> None:
+        """What was never equal gets a warning, since a script may broadcast after a first step."""
+        if not difference:
+            self._were_equal.add(what)
+        elif what in self._were_equal and not switch("HVDP_ALLOW_DIVERGENCE"):
+            raise MismatchError(f"{difference} No weight has changed in this step.")
+        elif what not in self._warned:
+            self._warned.add(what)
+            if lane.rank == 0:
+                notice(difference)
 
     def _sample(self) -> bytes:
         values = to_array(torch.cat(self._probes)).tobytes() if self._probes else b""
@@ -114,9 +129,11 @@ class UpdateCheck:
             for column in zip(*everyone.values(), strict=True)
         )
         raise_problems(problems)
-        _require_same_options(options)
-        if any(edits.values()) or any(writes.values()) or sides(samples):
-            _require_same_weights(optimizer, params, lane, name)
+        self._judge("options", _option_difference(options), lane)
+        # Weights that were never equal are compared again only once their samples agree.
+        differed = "weights" not in self._were_equal
+        if any(edits.values()) or any(writes.values()) or bool(sides(samples)) != differed:
+            self._judge("weights", _weight_difference(optimizer, params, lane, name), lane)
         self._memory, self._lane = memory, lane
         return any(edits.values()), notes
 
@@ -128,21 +145,22 @@ class UpdateCheck:
         self._memory = []
 
 
-def _require_same_options(options: Mapping[int, Mapping[str, Hashable]]) -> None:
+def _option_difference(options: Mapping[int, Mapping[str, Hashable]]) -> str:
     first = next(iter(options.values()))
     for other in options.values():
         for key in sorted({*first, *other}) if other != first else ():
             if first.get(key) != other.get(key):
                 sent = who_sent({rank: each.get(key) for rank, each in options.items()})
-                raise MismatchError(
-                    f"The ranks' optimizers differ in the option {key}: {sent}. No weight has "
-                    "changed. Set options, and step or restore schedulers, alike on all ranks."
+                return (
+                    f"The ranks' optimizers differ in the option {key}: {sent}. Set options, and "
+                    "step or restore schedulers, alike on all ranks."
                 )
+    return ""
 
 
-def _require_same_weights(
+def _weight_difference(
     optimizer: Optimizer, params: Sequence[Tensor], lane: Lane, name: str
-) -> None:
+) -> str:
     mine = tuple((tuple(p.shape), checksum(p) if p.requires_grad else None) for p in params)
     everyone = gather(lane, f"{name}.weights", mine)
     if sides(counts := {rank: len(each) for rank, each in everyone.items()}):
@@ -151,11 +169,17 @@ def _require_same_weights(
             "Add and remove parameters on all ranks."
         )
     for at, param in enumerate(params):
-        shapes = {rank: each[at][0] for rank, each in everyone.items()}
-        sums = {rank: each[at][1] for rank, each in everyone.items() if each[at][1] is not None}
-        if ranks := sides(shapes) or sides(sums):
+        if sides(shapes := {rank: each[at][0] for rank, each in everyone.items()}):
             raise MismatchError(
-                f"The optimizer's {describe(optimizer, param)}, differs between {ranks} before "
-                "the step, and no weight has changed. Call hvd.broadcast_parameters() before the "
-                "first step and after loading a checkpoint, and edit weights alike on all ranks."
+                f"The optimizer's {describe(optimizer, param)}, has another shape on some ranks: "
+                f"{who_sent(shapes)}. Build the same model on all ranks."
             )
+    for at, param in enumerate(params):
+        sums = {rank: each[at][1] for rank, each in everyone.items() if each[at][1] is not None}
+        if ranks := sides(sums):
+            return (
+                f"The optimizer's {describe(optimizer, param)}, differs between {ranks} before "
+                "the step. Call hvd.broadcast_parameters() before the first step and after "
+                "loading a checkpoint, and edit weights alike on all ranks."
+            )
+    return ""

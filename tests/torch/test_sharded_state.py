@@ -1,6 +1,8 @@
 """What a script does to the state, the options and the weights between sharded or Adasum steps."""
 
+import contextlib
 import copy
+import io
 from collections import defaultdict
 
 import pytest
@@ -219,3 +221,22 @@ def test_adasum_keeps_replicas_equal_whatever_one_rank_does_to_its_own_state():
         assert not torch.equal(model[0].bias, network()[0].bias)
 
     on_ranks(3, run)
+
+
+@pytest.mark.parametrize("options", [{"shard_optimizer": True}, {"op": hvd.Adasum}], ids=str)
+def test_a_script_may_broadcast_after_its_first_step(options):
+    def run():
+        world, model = World(hvd.size(), hvd.rank()), network()
+        model[2].weight.data.add_(hvd.rank())
+        optimizer = world.wrap(adam(model), model, **options)
+        optimizer.param_groups[0]["lr"] *= 1 + hvd.rank()
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            train(world, model, optimizer, range(2))
+        hvd.broadcast_parameters(model, 0)
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        train(world, model, optimizer, range(2, 4))
+        hvd.check_replicas(model)
+        return said.getvalue()
+
+    said = on_ranks(3, run)[0]
+    assert said.count("hvd.broadcast_parameters()") == said.count("option 'lr'") == 1

@@ -108,4 +108,6 @@ class Blockage:
             return
         if wait.yields_first or not any(status and status[2] for status in statuses):
             for request in wait.soft:
+                senders = request.lane.negotiator.table.get(request.key, ())
+                request.absent = [r for at, r in enumerate(request.lane.ranks) if at not in senders]
                 request.lane.withdraw(request)

@@ -42,6 +42,8 @@ class Request:
     """Whether it should stay out of the background while the rank is busy computing."""
     done = False
     withdrawn = False
+    absent: Sequence[int] = ()
+    """The global ranks that had not submitted it, when a soft wait gave it up."""
     result: Any = None
     error: BaseException | None = None
 

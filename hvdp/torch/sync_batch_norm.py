@@ -9,8 +9,10 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import SupportsIndex, TypeVar
+from contextlib import nullcontext
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +21,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from hvdp.core import runtime
+from hvdp.core import calls, runtime
 from hvdp.core.ops import Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.torch.collectives import reduce_all
+from hvdp.core.request import name_ranks
+from hvdp.errors import StepAbortedError
+from hvdp.torch import operations
 from hvdp.torch.live_modules import live
 from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.tensors import never_compiled
@@ -31,6 +35,38 @@ __all__ = ["SyncBatchNorm"]
 
 M = TypeVar("M", bound=nn.Module)
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """A differentiable sum whose backward pass gives up if another rank's has raised.
+
+    The statistics' gradient needs every rank. So all ranks then have one failed backward pass,
+    and a loop that retries or skips such a batch stays in step.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, moments: Tensor, name: str | None, process_set: ProcessSet) -> Tensor:
+        operation = operations.allreduce([moments], Sum, 1.0, 1.0, process_set)
+        ctx.name, ctx.process_set = name, process_set
+        ctx.is_trainer = operation.lane.engine.blockage.trainer == threading.get_ident()
+        return operation.run("sync_batch_norm", name)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():  # a second derivative is to come
+            return _SumOverRanks.apply(gradient, ctx.name, ctx.process_set), None, None
+        lane, request, finish = operations.allreduce([gradient], Sum, 1.0, 1.0, ctx.process_set)
+        # A numbered call would leave the ranks that gave it up one number ahead.
+        calls.start(lane, request, "sync_batch_norm.grad", ctx.name or "unnamed", wake=False)
+        with lane.engine.blockage.as_trainer() if ctx.is_trainer else nullcontext():
+            lane.engine.blockage.wait(request, [request])
+        if request.withdrawn:
+            raise StepAbortedError(
+                "The step was aborted, and no weight has changed. SyncBatchNorm needs every "
+                f"rank's backward pass, and that of {name_ranks(request.absent)} has raised or was "
+                "left out. Catch hvd.StepAbortedError where the loop catches that failure."
+            )
+        return finish(calls.wait(request))[0], None, None
 
 
 def _statistics(
@@ -46,7 +82,7 @@ def _statistics(
     # In float64 the sum of squares survives a mean that is far from zero.
     variance, mean = variance.double(), mean.double()
     moments = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
-    (moments,) = reduce_all([moments], "sync_batch_norm", name, process_set, Sum)
+    moments = _SumOverRanks.apply(moments, name, process_set)
     total = moments[0, 0].item()
     mean = moments[1] / total
     variance = (moments[2] / total - mean * mean).clamp(min=0)

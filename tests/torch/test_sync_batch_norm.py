@@ -150,3 +150,36 @@ def test_torchs_layer_works_in_a_compiled_model():
         return model.eval(), whole(World(2).batch(0)[0])
 
     check(loop, tolerance=1e-9)
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("then", ["retry", "skip"])
+def test_a_pass_that_fails_on_one_rank_between_the_layers_fails_on_all(then, named):
+    def out_of_memory(_):
+        raise MemoryError
+
+    def loop(world):
+        torch.manual_seed(0)
+        norm = hvd.SyncBatchNorm if world.distributed else nn.BatchNorm1d
+        layers = [norm(8, affine=named), nn.Linear(8, 8), norm(8, affine=named), nn.Linear(8, 2)]
+        model = nn.Sequential(nn.Linear(6, 8), *layers).double()
+        optimizer = world.wrap(sgd(model), model)
+        for step in range(5):
+            if step % 2:
+                x, y = world.batch(step)
+                hidden = model[:3](x)
+                if 1 in world.ranks:
+                    hidden.register_hook(out_of_memory)
+                error, text = (
+                    (MemoryError, None) if 1 in world.ranks else (hvd.StepAbortedError, "rank 1 ")
+                )
+                with pytest.raises(error, match=text):
+                    (model[3:](hidden) - y).square().mean().backward()
+                if then == "skip":
+                    continue
+            optimizer.zero_grad()
+            world.loss(model, step).backward()
+            optimizer.step()
+        return model
+
+    check(loop, 3, tolerance=1e-9)

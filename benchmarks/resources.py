@@ -76,7 +76,7 @@ def memory_growth(steps: int = 10_000) -> dict[str, object]:
     return {f"growth over {steps} steps MB": marks[1] - marks[0]}
 
 
-def crowded() -> dict[str, object]:
+def oversubscribed() -> dict[str, object]:
     """With twice the ranks on the same cores, twice the time is what the work alone would take."""
     models.start_torch_distributed()
     tensor = torch.zeros(256)
@@ -103,7 +103,7 @@ def main() -> None:
     args = timing.parser(__doc__).parse_args()
     if timing.is_rank():
         hvd.init()
-        parts = (extra_memory, memory_growth, idle) if hvd.size() == 2 else (crowded,)
+        parts = (extra_memory, memory_growth, idle) if hvd.size() == 2 else (oversubscribed,)
         timing.report([{k: v for part in parts for k, v in part().items()}], args.json)
         return
     # A fixed threshold gives large tensors back to the system, so that peaks are comparable.

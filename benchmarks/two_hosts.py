@@ -38,7 +38,7 @@ def variant(compression: str | None = None, ddp_mb: int | None = None) -> Callab
 
 
 def measure(rate: str, ddp_sizes: list[int], turns: int) -> list[dict[str, object]]:
-    link = HostTrials(runtime.lane()).measure(16 << 20)  # as `hvdp check` does
+    link = HostTrials(runtime.communicator()).measure(16 << 20)  # as `hvdp check` does
     variants = {"alone": variant()}
     for name in COMPRESSION:
         variants[name] = variant(name)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import TypeVar
 
-from hvdp.core.capabilities import ccl_built, ddl_built, gloo_built, mpi_built, nccl_built
+from hvdp.adapter.capabilities import ccl_built, ddl_built, gloo_built, mpi_built, nccl_built
 from hvdp.frameworks import require
 from hvdp.transport.base import even_counts
 

@@ -1,4 +1,4 @@
-"""The values that `compression=` takes, and the reducer behind each."""
+"""The values that `compression=` takes, and the hook behind each."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdp.compression.codec import Codec
-from hvdp.compression.feedback import CodecReducer
+from hvdp.compression.feedback import CodecHook
+from hvdp.compression.hooks import CastHook, PairHook
 from hvdp.compression.onebit import OneBit
 from hvdp.compression.pairs import BF16Compressor, FP16Compressor, NoneCompressor
 from hvdp.compression.powersgd import PowerSGD
-from hvdp.compression.reducers import CastReducer, PairReducer
 from hvdp.compression.topk import TopK
 from hvdp.core import runtime
 from hvdp.core.arrays import Array
-from hvdp.core.reducer import Reducer
+from hvdp.gradients.hook import CommHook
 from hvdp.log import notice
 
 
@@ -39,32 +39,32 @@ def warn_if_slow(compression: Any, adaptive: bool) -> None:
         )
 
 
-def make_reducer(
+def make_hook(
     compression: Any, to_tensor: Callable[[Array], Any], to_array: Callable[[Any], Array]
-) -> Reducer:
-    """A reducer for one optimizer. The conversions serve a user's own pair of functions."""
+) -> CommHook:
+    """A hook for one optimizer. The conversions serve a user's own pair of functions."""
     kind = compression if isinstance(compression, type) else type(compression)
     if compression is None or kind is NoneCompressor:
-        return Reducer()
+        return CommHook()
     if kind is FP16Compressor:
-        return CastReducer("float16")
+        return CastHook("float16")
     if kind is BF16Compressor:
-        return CastReducer("bfloat16")
+        return CastHook("bfloat16")
     if issubclass(kind, Codec):
-        return CodecReducer(compression() if compression is kind else compression)
+        return CodecHook(compression() if compression is kind else compression)
     if hasattr(compression, "compress") and hasattr(compression, "decompress"):
-        return PairReducer(compression, to_tensor, to_array)
+        return PairHook(compression, to_tensor, to_array)
     raise ValueError(
         f"compression={compression!r} is not a member of hvd.Compression, a "
         "hvdp.compression.Codec, or an object with compress() and decompress()."
     )
 
 
-def succeeding(old: Reducer, new: Reducer) -> Reducer:
-    """`new`, which takes over from a reducer with the same description what is owed to the weights.
+def succeeding(old: CommHook, new: CommHook) -> CommHook:
+    """`new`, which takes over from a hook with the same description what is owed to the weights.
 
     A loop may well make its compressor anew for every step, along with its tape.
     """
-    if isinstance(old, CodecReducer) and isinstance(new, CodecReducer):
+    if isinstance(old, CodecHook) and isinstance(new, CodecHook):
         new.memory = old.memory
     return new

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hvdp.compression.codec import Codec
-from hvdp.compression.feedback import CodecReducer, Users, check_version
-from hvdp.compression.memory import VERSION
+from hvdp.compression.feedback import CodecHook, Users, check_version
+from hvdp.compression.residuals import VERSION
 from hvdp.core import calls, runtime
 from hvdp.core.collectives import Alltoall, root_index
-from hvdp.core.gradients import GradientExchange
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients.reducer import GradientReducer
 from hvdp.transport.base import split
 
 __all__ = ["compression_state", "load_compression_state"]
@@ -23,23 +23,23 @@ def _gather(value: Any, to: int | None, process_set: ProcessSet) -> list[Any]:
     """Every member's value on rank `to`, or on all; elsewhere nothing."""
     if to is None:
         return calls.allgather_object(value, "compression_state", process_set)
-    lane = runtime.lane(process_set)
-    root = root_index(lane, to)
+    comm = runtime.communicator(process_set)
+    root = root_index(comm, to)
     data = np.frombuffer(pickle.dumps(value, 5), np.uint8)
-    splits = [len(data) * (rank == root) for rank in range(lane.size)]
-    joined, lengths = calls.run(lane, Alltoall(lane, data, splits), "compression_state", None)
+    splits = [len(data) * (rank == root) for rank in range(comm.size)]
+    joined, lengths = calls.run(comm, Alltoall(comm, data, splits), "compression_state", None)
     return [pickle.loads(part.data) for part in split(joined, lengths.tolist()) if len(part)]
 
 
-def consolidate(exchange: GradientExchange, to: int | None = 0) -> None:
+def consolidate(reducer: GradientReducer, to: int | None = 0) -> None:
     """Until the next step, `state_dict()` on rank `to` has every rank's state. All members call.
 
     With `to=None` every rank's has.
     """
-    reducer = exchange.reducer
-    if isinstance(reducer, CodecReducer) and exchange.bind() is not None:
-        saved = _gather(reducer.memory.save(alone=True), to, exchange.process_set)
-        reducer.memory.hold_all(saved)
+    hook = reducer.hook
+    if isinstance(hook, CodecHook) and reducer.bind() is not None:
+        saved = _gather(hook.memory.save(alone=True), to, reducer.process_set)
+        hook.memory.hold_all(saved)
 
 
 def _users(compression: Any) -> Users:
@@ -62,7 +62,7 @@ def compression_state(
     Rank `to` (None: every rank) gets NumPy arrays and plain values, and the others None.
     """
     users = _users(compression)
-    ranks = _gather([reducer.state_dict() for reducer in users.live()], to, process_set)
+    ranks = _gather([hook.state_dict() for hook in users.live()], to, process_set)
     if not ranks:
         return None
     states = [
@@ -83,5 +83,5 @@ def load_compression_state(compression: Any, state: dict[str, Any]) -> None:
         raise ValueError(f"Expected a result of compression_state, not a {type(state).__name__}.")
     check_version(state)
     users.pending = list(state["users"])
-    for reducer in users.live():
-        reducer.load_state_dict(users.pending.pop(0) if users.pending else {})
+    for hook in users.live():
+        hook.load_state_dict(users.pending.pop(0) if users.pending else {})

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-import pickle
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,10 @@ import numpy as np
 from hvdp.compression.arrays import Tensor, ops_for
 from hvdp.compression.codec import Codec, Gradient
 from hvdp.compression.group import Group
-from hvdp.compression.memory import VERSION, Entry, Memory
+from hvdp.compression.residuals import VERSION, Entry, Residuals
 from hvdp.core.arrays import Array
-from hvdp.core.buckets import Slot
-from hvdp.core.reducer import Reducer
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.hook import CommHook
 from hvdp.log import notice
 from hvdp.transport.base import Transport
 from hvdp.transport.reduction import Reduction
@@ -34,114 +33,109 @@ def check_version(state: dict[str, Any]) -> None:
 
 
 class Users:
-    """The reducers that have used a codec, in order, and saved states for those still to come.
+    """The hooks that have used a codec, in order, and saved states for those still to come.
 
     Tapes and optax transformations have no state of their own through which to reach them.
     """
 
     def __init__(self) -> None:
         self.pending: list[dict[str, Any]] = []
-        self._reducers: list[weakref.ref[CodecReducer]] = []
+        self._hooks: list[weakref.ref[CodecHook]] = []
 
     @staticmethod
     def of(codec: Codec) -> Users:
         return vars(codec).setdefault("_users", Users())
 
-    def add(self, reducer: CodecReducer) -> None:
-        self._reducers = [*map(weakref.ref, self.live()), weakref.ref(reducer)]
+    def add(self, hook: CodecHook) -> None:
+        self._hooks = [*map(weakref.ref, self.live()), weakref.ref(hook)]
         if self.pending:
-            reducer.load_state_dict(self.pending.pop(0))
+            hook.load_state_dict(self.pending.pop(0))
 
-    def live(self) -> list[CodecReducer]:
-        return [reducer for reference in self._reducers if (reducer := reference()) is not None]
+    def live(self) -> list[CodecHook]:
+        return [hook for reference in self._hooks if (hook := reference()) is not None]
 
     def __reduce__(self) -> Any:
         return Users, ()  # a copy of a codec has its settings only
 
 
-class CodecReducer(Reducer):
+class CodecHook(CommHook):
     """Adds what the codec left unsent to the next step's gradient."""
 
     lossless = False
+    keeps_state = True
     bucket_factor = 8
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
         self.description = repr(codec)
-        self.memory = Memory()
-        self._accepted: dict[Slot, bool] = {}
-        self._notes: Sequence[Any] = ()
-        self._joined = self._used = False
+        self.memory = Residuals()
+        self._accepted: dict[TensorSpec, bool] = {}
+        self._loss_scale: Callable[[], float] = lambda: 1.0
+        self._used = False
 
     def runs_on(self, device: Any) -> bool:
         return self.codec.on_device and device.xp is not None
 
-    def compresses(self, slot: Slot) -> bool:
-        if slot not in self._accepted:
-            fits = slot.dtype in _REAL_FLOATS and slot.nbytes > 0
-            self._accepted[slot] = fits and bool(self.codec.accepts(slot.name, slot.shape))
-        return self._accepted[slot]
+    def compresses(self, spec: TensorSpec) -> bool:
+        if spec not in self._accepted:
+            fits = spec.dtype in _REAL_FLOATS and spec.nbytes > 0
+            self._accepted[spec] = fits and bool(self.codec.accepts(spec.name, spec.shape))
+        return self._accepted[spec]
 
-    def bytes_sent(self, slot: Slot, ranks: int) -> float:
-        if self.compresses(slot):
-            return self.codec.bytes_sent(slot.shape, ranks)
-        return super().bytes_sent(slot, ranks)
+    def use_loss_scale(self, read: Callable[[], float]) -> None:
+        self._loss_scale = read
 
-    def note(self) -> Any:
+    def metadata(self) -> object:
         if not self._used:
             self._used = True
             Users.of(self.codec).add(self)
-        return self.memory.steps, self.memory.size, self.loss_scale()
-
-    def agree(self, notes: Sequence[Any], joined: bool) -> None:
-        self._notes, self._joined = notes, joined
+        return self.memory.steps, self.memory.size, self._loss_scale()
 
     def reduce(
         self,
         transport: Transport,
-        slots: Sequence[Slot],
+        specs: Sequence[TensorSpec],
         sources: Sequence[Array],
         outs: Sequence[Array],
-        how: Reduction,
+        reduction: Reduction,
+        metadata: Sequence[Any],
     ) -> None:
         memory = self.memory
         memory.ops = ops_for(transport, outs[0], memory.ops)
-        # Whatever decides which collectives follow comes from the notes, which all ranks share.
-        notes, self._notes = self._notes, ()
-        notes = notes or list(map(pickle.loads, transport.exchange(pickle.dumps(self.note()))))
-        steps, sizes, scales = zip(*notes, strict=True)
+        # Whatever decides which collectives follow comes from metadata that all ranks share.
+        steps, sizes, scales = zip(*filter(None, metadata), strict=True)
         if set(sizes) != {transport.size}:
-            memory.settle(transport, summing=how.divisor == 1)
+            memory.settle(transport, summing=reduction.divisor == 1)
         memory.steps, scale = max(steps), scales[0]
-        memory.begin([slot.name for slot in slots])
+        memory.begin([spec.name for spec in specs])
         if memory.steps < self.codec.warmup_steps:
-            transport.allreduce(sources, outs, how)
-        elif not self._compress(transport, slots, sources, outs, how, scale):
+            transport.allreduce(sources, outs, reduction)
+        elif not self._compress(transport, specs, sources, outs, reduction, scale):
             memory.spoil()
-        if self._joined:
-            memory.commit(scale)  # it takes no steps, but must not send a residual twice
+        if metadata[transport.rank] is None:
+            memory.commit(scale)  # a joined rank takes no steps, but must not send a residual twice
 
     def _compress(
         self,
         transport: Transport,
-        slots: Sequence[Slot],
+        specs: Sequence[TensorSpec],
         sources: Sequence[Array],
         outs: Sequence[Array],
-        how: Reduction,
+        reduction: Reduction,
         scale: float,
     ) -> bool:
         """Returns whether all results are finite, which is the same on all ranks."""
         ops = self.memory.ops
         given, results = list(map(ops.tensor, sources)), list(map(ops.tensor, outs))
-        coded = [at for at, slot in enumerate(slots) if self.compresses(slot)]
-        dense = [at for at, slot in enumerate(slots) if not self.compresses(slot)]
-        riding = [at for at in dense if slots[at].dtype == "float32"]
-        apart = [at for at in dense if slots[at].dtype != "float32"]
-        transport.allreduce([sources[at] for at in apart], [outs[at] for at in apart], how)
+        coded = [at for at, spec in enumerate(specs) if self.compresses(spec)]
+        dense = [at for at, spec in enumerate(specs) if not self.compresses(spec)]
+        riding = [at for at in dense if specs[at].dtype == "float32"]
+        apart = [at for at in dense if specs[at].dtype != "float32"]
+        transport.allreduce([sources[at] for at in apart], [outs[at] for at in apart], reduction)
 
         gradients, squares = [], ops.empty([len(coded)])
         for index, at in enumerate(coded):
-            gradients.append(self._prepare(slots[at], given[at], results[at], scale))
+            gradients.append(self._prepare(specs[at], given[at], results[at], scale))
             value = gradients[-1].value.reshape(-1)
             squares[index] = value @ value
         # Signs and selections would hide an overflow from the other ranks; the squares show it.
@@ -152,24 +146,24 @@ class CodecReducer(Reducer):
             self.codec.exchange(gradients, group)
         *means, squares = group._averaged_riders()
 
-        factor = how.prescale * how.postscale * transport.size / how.divisor
+        factor = reduction.prescale * reduction.postscale * transport.size / reduction.divisor
         for at, mean in zip(riding, means, strict=True):
             ops.xp.multiply(mean, factor, out=results[at])
         finite = np.isfinite(ops.to_host(squares))
         for at, gradient, is_finite in zip(coded, gradients, finite, strict=True):
-            self._finish(slots[at], gradient, results[at], factor if is_finite else math.nan)
-        unchecked = dense + [at for at in coded if slots[at].dtype == "float16"]
+            self._finish(specs[at], gradient, results[at], factor if is_finite else math.nan)
+        unchecked = dense + [at for at in coded if specs[at].dtype == "float16"]
         checks = [ops.xp.isfinite(results[at]).all() for at in unchecked]
         return bool(finite.all()) and all(checks)
 
-    def _prepare(self, slot: Slot, source: Tensor, out: Tensor, scale: float) -> Gradient:
+    def _prepare(self, spec: TensorSpec, source: Tensor, out: Tensor, scale: float) -> Gradient:
         memory, ops = self.memory, self.memory.ops
         # A tensor that is reduced again before a step holds its first result, and goes on from it.
-        entry = memory.staged.get(slot.name) or memory.committed.get(slot.name)
-        if entry is None or tuple(entry.shape) != slot.shape:
-            entry = Entry(slot.shape, None, {})
-        value = memory.buffer(slot.name, slot.shape).reshape(-1)
-        if slot.dtype != "float32":
+        entry = memory.staged.get(spec.name) or memory.committed.get(spec.name)
+        if entry is None or tuple(entry.shape) != spec.shape:
+            entry = Entry(spec.shape, None, {})
+        value = memory.buffer(spec.name, spec.shape).reshape(-1)
+        if spec.dtype != "float32":
             out = ops.empty([len(source)])
             ops.cast(source, out)
             source = out
@@ -181,19 +175,19 @@ class CodecReducer(Reducer):
                 residual = residual * (scale / entry.scale)
             ops.xp.add(source, residual, out=value)
         state = {key: copy.deepcopy(ops.adopt(item)) for key, item in entry.state.items()}
-        return Gradient(slot.name, value.reshape(slot.shape), out.reshape(slot.shape), state)
+        return Gradient(spec.name, value.reshape(spec.shape), out.reshape(spec.shape), state)
 
-    def _finish(self, slot: Slot, gradient: Gradient, out: Tensor, factor: float) -> None:
+    def _finish(self, spec: TensorSpec, gradient: Gradient, out: Tensor, factor: float) -> None:
         result = gradient.out.reshape(-1)
         if factor != 1:
             result *= factor
-        if slot.dtype != "float32":
+        if spec.dtype != "float32":
             self.memory.ops.cast(result, out)
         residual = gradient.value if self.codec.error_feedback else None
-        self.memory.staged[slot.name] = Entry(slot.shape, residual, gradient.state)
+        self.memory.staged[spec.name] = Entry(spec.shape, residual, gradient.state)
 
     def commit(self) -> None:
-        self.memory.commit(self.loss_scale())
+        self.memory.commit(self._loss_scale())
 
     def discard(self) -> None:
         self.memory.discard()

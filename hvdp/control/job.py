@@ -17,11 +17,11 @@ from typing import Any
 
 from hvdp._version import __version__
 from hvdp.control import (
+    elastic_client,
     environment,
     exits,
     hints,
     master,
-    member,
     mpi,
     network,
     rendezvous,
@@ -144,7 +144,7 @@ def join_job(comm: Any = None) -> Job:
     launcher = environment.detect_launcher()
     by_mpi = _started_by_mpi(launcher, wanted=backend == "mpi" or mpi.is_communicator(comm))
     launcher = _with_known_size(launcher, by_mpi)
-    worker, place = member.current(), None
+    worker, place = elastic_client.current(), None
     if launcher.size > 1 or launcher.kind == "horovodrun":
         _install_exit_hooks(by_mpi)
     if worker is None:

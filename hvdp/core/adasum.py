@@ -53,7 +53,7 @@ def _weights(products: Array) -> Array:
 
 
 def allreduce(
-    transport: Transport, sources: Sequence[Array], outs: Sequence[Array], how: Reduction
+    transport: Transport, sources: Sequence[Array], outs: Sequence[Array], reduction: Reduction
 ) -> None:
     """Combine each flat source separately into its out, which may be the same array."""
     products = [_partial_products(transport, source).ravel() for source in sources]
@@ -61,5 +61,5 @@ def allreduce(
     for source, out, total in zip(sources, outs, products, strict=True):
         weight = _weights(total.reshape(transport.size, -1))[transport.rank]
         out[...] = source
-        scale(out, float(weight) * how.prescale * how.postscale)
+        scale(out, float(weight) * reduction.prescale * reduction.postscale)
     transport.allreduce(outs, outs, Reduction(), ordered=True)

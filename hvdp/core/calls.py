@@ -10,7 +10,7 @@ import numpy as np
 
 from hvdp.core import runtime
 from hvdp.core.collectives import Allgather, Broadcast, Gather, root_index
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.request import Request
 from hvdp.errors import MismatchError
@@ -19,31 +19,27 @@ from hvdp.transport.base import split
 R = TypeVar("R", bound=Request)
 
 
-def start(lane: Lane, request: R, kind: str, name: str | None, wake: bool = True) -> R:
+def start(comm: Communicator, request: R, kind: str, name: str | None, wake: bool = True) -> R:
     """Submit as `<kind>.<name>`. Unnamed calls are numbered for each kind and process set."""
     if name is None:
-        lane.submit(request, kind + ".noname", True, wake)
+        comm.submit(request, kind + ".noname", True, wake)
     else:
-        lane.submit(request, f"{kind}.{name}", False, wake)
+        comm.submit(request, f"{kind}.{name}", False, wake)
     return request
 
 
 def wait(request: Request) -> Any:
-    return request.lane.engine.wait(request)
+    return request.comm.wait(request)
 
 
-def run(lane: Lane, request: Request, kind: str, name: str | None) -> Any:
+def run(comm: Communicator, request: Request, kind: str, name: str | None) -> Any:
     """Submit and wait."""
-    return lane.engine.wait(start(lane, request, kind, name, False))
+    return comm.wait(start(comm, request, kind, name, False))
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return when every member has called this, or `join()`."""
-    run(runtime.lane(process_set), Gather(), "barrier", None)
-
-
-def join() -> int:
-    return runtime.lane().engine.join()
+    run(runtime.communicator(process_set), Gather(), "barrier", None)
 
 
 def _serialise(obj: Any) -> tuple[bytes, Exception | None]:
@@ -65,15 +61,15 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The root's `obj`, on every member. All members call; the root gets its own object back."""
-    lane = runtime.lane(process_set)
-    is_root = root_index(lane, root_rank) == lane.rank
+    comm = runtime.communicator(process_set)
+    is_root = root_index(comm, root_rank) == comm.rank
     data, error = _serialise(obj) if is_root else (b"", None)
     length = np.array(len(data))
-    run(lane, Broadcast(lane, [length], [length], root_rank), "broadcast_object.size", name)
+    run(comm, Broadcast(comm, [length], [length], root_rank), "broadcast_object.size", name)
     if not length:
         raise error or _unpicklable("broadcast_object", root_rank)
     payload = np.frombuffer(data, np.uint8) if is_root else np.empty(int(length), np.uint8)
-    run(lane, Broadcast(lane, [payload], [payload], root_rank), "broadcast_object", name)
+    run(comm, Broadcast(comm, [payload], [payload], root_rank), "broadcast_object", name)
     return obj if is_root else pickle.loads(payload.data)
 
 
@@ -81,11 +77,11 @@ def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Every member's `obj`, in rank order. All members call."""
-    lane = runtime.lane(process_set)
+    comm = runtime.communicator(process_set)
     data, error = _serialise(obj)
     request = Allgather([np.frombuffer(data, np.uint8)])
-    (joined,) = run(lane, request, "allgather_object", name)
+    (joined,) = run(comm, request, "allgather_object", name)
     lengths = request.rows[0]
     if 0 in lengths:
-        raise error or _unpicklable("allgather_object", lane.ranks[lengths.index(0)])
+        raise error or _unpicklable("allgather_object", comm.ranks[lengths.index(0)])
     return [pickle.loads(part.data) for part in split(joined, lengths)]

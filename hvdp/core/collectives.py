@@ -1,32 +1,41 @@
-"""The collectives, as requests on contiguous arrays. Each takes a group of one or more arrays."""
+"""The collectives, as requests on contiguous arrays. Each takes a group of one or more arrays.
+
+A group lies wholly on the host or wholly on the rank's GPU. In the second case the request must be
+made under the stream that produced it, and `request.stream.wait()` comes before any use of a
+result. The argument `device` names where host arrays came from, which ranks must agree on.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 
 from hvdp.core import adasum, ops
 from hvdp.core.arrays import GPU, Array, aligned_empty, dtype_name, flat
-from hvdp.core.request import Key, Request, Signature, label
+from hvdp.core.request import KINDS, Context, Key, Request, Signature, label
 from hvdp.errors import HorovodInternalError, MismatchError
-from hvdp.transport.base import Transport, as_bytes, even_counts, split
+from hvdp.transport.base import Transport, even_counts
+from hvdp.transport.device import DeviceArray, on_host
 from hvdp.transport.reduction import fold, identity, is_integral, scale
-
-if TYPE_CHECKING:
-    from hvdp.core.lane import Lane
+from hvdp.transport.staged import StagedTransport, StreamOrder
 
 _INLINE_BYTES = 32 << 10
 """Up to this many bytes from all ranks together travel inside the negotiation messages."""
 
 
-def _layout(arrays: Sequence[Array]) -> tuple[Any, ...]:
+Arrays = Sequence[Any]
+"""Host arrays or `DeviceArray`s, which have the part of NumPy's interface that is used here."""
+
+
+def _layout(arrays: Arrays) -> tuple[Any, ...]:
     return tuple([(dtype_name(array.dtype), array.shape) for array in arrays])
 
 
-def _row_layout(arrays: Sequence[Array]) -> tuple[Any, ...]:
+def _row_layout(arrays: Arrays) -> tuple[Any, ...]:
     """A layout in which the first dimension is free."""
     return tuple(
         (dtype_name(array.dtype), ("any", *array.shape[1:]) if array.ndim else ())
@@ -34,7 +43,7 @@ def _row_layout(arrays: Sequence[Array]) -> tuple[Any, ...]:
     )
 
 
-def _require_rows(request: Request, arrays: Sequence[Array]) -> None:
+def _require_rows(request: Request, arrays: Arrays) -> None:
     if any(array.ndim == 0 for array in arrays):
         raise MismatchError(
             f"{label(request.key)!r} got a 0-d tensor, but {request.kind} works along the first "
@@ -46,10 +55,17 @@ def _row_size(array: Array) -> int:
     return math.prod(array.shape[1:])
 
 
-def _empty_like(array: Any, rows: int) -> Array:
-    """An array with `rows` such rows, on the same device."""
-    empty = aligned_empty if isinstance(array, np.ndarray) else array.device.empty
-    return empty((rows, *array.shape[1:]), array.dtype)
+def _empty_like(array: Any, rows: int | None = None) -> Any:
+    """An array on the same device, with the same shape or with so many of its rows."""
+    empty = array.device.empty if isinstance(array, DeviceArray) else aligned_empty
+    return empty(array.shape if rows is None else (rows, *array.shape[1:]), array.dtype)
+
+
+def _place(arrays: Arrays, device: str) -> tuple[StreamOrder | None, str]:
+    """A request's `stream`, and the device in its signature."""
+    if arrays and isinstance(arrays[0], DeviceArray):
+        return StreamOrder(arrays[0].device), GPU
+    return (StreamOrder(None) if device == GPU else None), device
 
 
 def gather_rows(transport: Transport, array: Array, rows: Sequence[int]) -> Array:
@@ -65,53 +81,60 @@ class Allreduce(Request):
     kind = "allreduce"
     fields = ("tensors", "op", "prescale_factor", "postscale_factor", "device")
     joinable = True
+    _own_factor = 1.0
 
     def __init__(
         self,
-        lane: Lane,
-        arrays: Sequence[Array],
-        outs: Sequence[Array] | None = None,
+        comm: Context,
+        arrays: Arrays,
+        outs: Arrays | None = None,
         op: int = ops.Average,
         prescale: float = 1.0,
         postscale: float = 1.0,
         device: str = "cpu",
     ) -> None:
+        self.stream, device = _place(arrays, device)
         prescale, postscale = float(prescale), float(postscale)
-        how = ops.reduction(op, lane.size, prescale, postscale)
+        reduction = ops.reduction(op, comm.size, prescale, postscale)
         layout = _layout(arrays)
         self.signature = (self.kind, layout, ops.OP_NAMES[op], prescale, postscale, device)
         if outs is None:
-            outs = [aligned_empty(array.shape, array.dtype) for array in arrays]
+            outs = list(map(_empty_like, arrays))
         if op == ops.Adasum:
             if any(is_integral(array.dtype) for array in arrays):
                 raise ValueError("op=Adasum needs floating tensors; convert them first.")
-        elif how.combine != "sum":
-            if how.combine != "product" and any(array.dtype.kind == "c" for array in arrays):
+        elif reduction.combine != "sum":
+            if reduction.combine != "product" and any(array.dtype.kind == "c" for array in arrays):
                 raise ValueError("Complex numbers have no order; reduce their abs() instead.")
             if prescale != 1.0:
-                # Scaled here, so that the neutral value from a joined rank is not.
-                arrays = self._prescaled(arrays, prescale)
-                how = how._replace(prescale=1.0)
-        self._arrays, self._outs, self._how = arrays, outs, how
+                # Each rank scales its own values, so that a joined rank's neutral one stays so.
+                self._own_factor, reduction = prescale, reduction._replace(prescale=1.0)
+        self._arrays, self._outs, self._reduction = arrays, outs, reduction
+        if self.stream is not None:
+            return  # it is never fused, since timing would decide how NCCL rounds the sums
+        if self._own_factor != 1.0:
+            arrays = self._arrays = [array.copy() for array in arrays]
+            for array in arrays:
+                scale(flat(array), prescale)
         nbytes = sum([array.nbytes for array in arrays])
-        if nbytes * lane.size <= _INLINE_BYTES and op != ops.Adasum and device != GPU:
-            self.note = tuple([array.tobytes() for array in arrays])
-        elif nbytes < lane.engine.settings.bucket_bytes:
-            self.fusion = how
+        if nbytes * comm.size <= _INLINE_BYTES and op != ops.Adasum:
+            self.metadata = tuple([array.tobytes() for array in arrays])
+        elif nbytes < comm.settings.bucket_bytes:
+            self.fusion = reduction
 
-    def _prescaled(self, arrays: Sequence[Array], factor: float) -> Sequence[Array]:
-        copies = [array.copy() for array in arrays]
-        for copy in copies:
-            scale(flat(copy), factor)
-        return copies
-
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
-        if self.note is None:
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
+        if self.stream is not None and self._own_factor != 1.0:
+            for array, out in zip(self._arrays, self._outs, strict=True):
+                out[...] = array
+                if out.size:
+                    out.device.scale(flat(out), self._own_factor)
+            self._arrays = self._outs
+        if self.metadata is None:
             self._reduce(transport, [self], ordered=False)
         else:
             for index, out in enumerate(self._outs):
-                parts = [np.frombuffer(note[index], out.dtype) for note in notes if note]
-                fold(parts, flat(out), self._how)
+                parts = [np.frombuffer(sent[index], out.dtype) for sent in metadata if sent]
+                fold(parts, flat(out), self._reduction)
         return self._outs
 
     @classmethod
@@ -122,27 +145,30 @@ class Allreduce(Request):
 
     @staticmethod
     def _reduce(transport: Transport, requests: Sequence[Allreduce], ordered: bool) -> None:
-        sources = [flat(array) for request in requests for array in request._arrays]
-        outs = [flat(out) for request in requests for out in request._outs]
-        how = requests[0]._how
-        if how.combine == "adasum":
-            adasum.allreduce(transport, sources, outs, how)
+        sources: Arrays = [flat(array) for request in requests for array in request._arrays]
+        outs: Arrays = [flat(out) for request in requests for out in request._outs]
+        reduction = requests[0]._reduction
+        if reduction.combine != "adasum":
+            transport.allreduce(sources, outs, reduction, ordered)
+        elif isinstance(transport, StagedTransport):
+            with on_host(sources, outs) as copies:
+                adasum.allreduce(transport.host, *copies, reduction)
         else:
-            transport.allreduce(sources, outs, how, ordered)
+            adasum.allreduce(transport, sources, outs, reduction)
 
     @classmethod
-    def stand_in(cls, lane: Lane, key: Key, signature: Signature) -> Request:
+    def shadow(cls, comm: Context, key: Key, signature: Signature) -> Request:
         _, layout, op_name, prescale, postscale, device = signature
-        if device == GPU:
-            from hvdp.core.device_requests import DeviceAllreduce  # which imports this module
-
-            return DeviceAllreduce.stand_in(lane, key, signature)
+        gpu = comm.gpu.device if device == GPU else None
         op = getattr(ops, op_name)
-        arrays = [np.zeros(shape, dtype) for dtype, shape in layout]
-        request = cls(lane, arrays, arrays, op, prescale, postscale, device)
-        for array in request._arrays:
-            array[...] = identity(request._how.combine, array.dtype)
-        return request
+        combine = ops.reduction(op, comm.size).combine
+        empty = aligned_empty if gpu is None else gpu.empty
+        with nullcontext() if gpu is None else gpu.side():
+            arrays = [empty(shape, np.dtype(dtype)) for dtype, shape in layout]
+            for array in arrays:
+                array[...] = identity(combine, array.dtype)
+        prescale = prescale if combine in ("sum", "adasum") else 1.0
+        return cls(comm, arrays, arrays, op, prescale, postscale, device)
 
 
 class Allgather(Request):
@@ -151,16 +177,17 @@ class Allgather(Request):
     kind = "allgather"
     fields = ("tensors", "device")
 
-    def __init__(self, arrays: Sequence[Array], device: str = "cpu") -> None:
+    def __init__(self, arrays: Arrays, device: str = "cpu") -> None:
+        self.stream, device = _place(arrays, device)
         self.signature = (self.kind, _row_layout(arrays), device)
-        self.note = tuple(len(array) if array.ndim else 0 for array in arrays)
+        self.metadata = tuple(len(array) if array.ndim else 0 for array in arrays)
         self.rows: list[tuple[int, ...]] = []
         self._arrays = arrays
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
         _require_rows(self, self._arrays)
-        self.rows = list(zip(*notes, strict=True))
-        if self.lane.engine.tracer:
+        self.rows = list(zip(*metadata, strict=True))
+        if self.comm.observer:
             pairs = zip(self._arrays, self.rows, strict=True)
             self.nbytes = sum(sum(rows) * _row_size(a) * a.dtype.itemsize for a, rows in pairs)
         return [
@@ -177,57 +204,49 @@ class Broadcast(Request):
 
     def __init__(
         self,
-        lane: Lane,
-        arrays: Sequence[Array],
-        outs: Sequence[Array] | None,
+        comm: Context,
+        arrays: Arrays,
+        outs: Arrays | None,
         root: int,
         device: str = "cpu",
         names: Sequence[str] | None = None,
     ) -> None:
-        self._root = root_index(lane, root)
+        self.stream, device = _place(arrays, device)
+        self._root = root_index(comm, root)
         layout = _layout(arrays)
         if names is not None:
             layout = tuple((*tensor, name) for tensor, name in zip(layout, names, strict=True))
         self.signature = (self.kind, layout, int(root), device)
         if outs is None:
-            outs = [aligned_empty(array.shape, array.dtype) for array in arrays]
+            outs = list(map(_empty_like, arrays))
         self._arrays, self._outs = arrays, outs
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
         is_root = transport.rank == self._root
         if is_root:
             for array, out in zip(self._arrays, self._outs, strict=True):
                 if out is not array:
                     out[...] = array
-        data = [as_bytes(flat(out)) for out in self._outs]
-        for run in transport.packs(data):
-            parts = [data[index] for index in run]
-            if len(parts) == 1:
-                transport.broadcast(parts[0], self._root)
-                continue
-            pack = np.concatenate(parts)
-            transport.broadcast(pack, self._root)
-            if not is_root:
-                for part, piece in zip(parts, split(pack, list(map(len, parts))), strict=True):
-                    part[...] = piece
+        transport.broadcast_all([flat(out) for out in self._outs], self._root)
         return self._outs
 
 
-def root_index(lane: Lane, root: int) -> int:
-    if root not in lane.ranks:
-        raise ValueError(f"root_rank={root!r} is not one of the process set's ranks {lane.ranks}.")
-    return lane.ranks.index(root)
+def root_index(comm: Context, root: int) -> int:
+    if root not in comm.ranks:
+        raise ValueError(f"root_rank={root!r} is not one of the process set's ranks {comm.ranks}.")
+    return comm.ranks.index(root)
 
 
 class Alltoall(Request):
-    """Yields `[output, received_splits]`."""
+    """Yields `[output, received_splits]`. The splits are always on the host."""
 
     kind = "alltoall"
     fields = ("tensors", "device")
 
-    def __init__(self, lane: Lane, array: Array, splits: Any = None, device: str = "cpu") -> None:
+    def __init__(self, comm: Context, array: Any, splits: Any = None, device: str = "cpu") -> None:
+        self.stream, device = _place([array], device)
         self.signature = (self.kind, _row_layout([array]), device)
-        self.note = self._rows_to_send(len(array), splits, lane.size) if array.ndim else ()
+        self.metadata = self._rows_to_send(len(array), splits, comm.size) if array.ndim else ()
         self._array = array
 
     @staticmethod
@@ -251,12 +270,12 @@ class Alltoall(Request):
             )
         return tuple(splits.tolist())
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
         array = self._array
         _require_rows(self, [array])
-        received = [note[transport.rank] for note in notes]
+        received = [splits[transport.rank] for splits in metadata]
         out = _empty_like(array, sum(received))
-        counts = [[rows * _row_size(array) for rows in note] for note in notes]
+        counts = [[rows * _row_size(array) for rows in splits] for splits in metadata]
         transport.alltoall(flat(array), flat(out), counts)
         return [out, np.array(received, np.int32)]
 
@@ -269,8 +288,8 @@ class Reducescatter(Request):
 
     def __init__(
         self,
-        lane: Lane,
-        arrays: Sequence[Array],
+        comm: Context,
+        arrays: Arrays,
         op: int = ops.Average,
         prescale: float = 1.0,
         postscale: float = 1.0,
@@ -281,18 +300,19 @@ class Reducescatter(Request):
                 f"reducescatter takes op=Average or op=Sum, not {ops.OP_NAMES.get(op, op)}. "
                 "Use allreduce and take a slice."
             )
+        self.stream, device = _place(arrays, device)
         prescale, postscale = float(prescale), float(postscale)
         self.signature = (self.kind, _layout(arrays), ops.OP_NAMES[op], prescale, postscale, device)
-        self._arrays, self._how = arrays, ops.reduction(op, lane.size, prescale, postscale)
+        self._arrays, self._reduction = arrays, ops.reduction(op, comm.size, prescale, postscale)
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
         _require_rows(self, self._arrays)
         outs = []
         for array in self._arrays:
             rows = even_counts(len(array), transport.size)
             out = _empty_like(array, rows[transport.rank])
             counts = [count * _row_size(array) for count in rows]
-            transport.reducescatter(flat(array), flat(out), counts, self._how)
+            transport.reducescatter(flat(array), flat(out), counts, self._reduction)
             outs.append(out)
         return outs
 
@@ -305,14 +325,17 @@ class Gather(Request):
     signature = ("gather",)
 
     def __init__(self, value: Any = None) -> None:
-        self.note = value
+        self.metadata = value
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
-        return notes
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
+        return metadata
 
     @classmethod
-    def stand_in(cls, lane: Lane, key: Key, signature: Signature) -> Request:
+    def shadow(cls, comm: Context, key: Key, signature: Signature) -> Request:
         return cls()
+
+
+Shadow = Callable[[Context, Key, Signature], Request]
 
 
 class Join(Request):
@@ -321,9 +344,13 @@ class Join(Request):
     kind = "join"
     signature = ("join",)
 
-    def __init__(self, on_complete: Callable[[], None]) -> None:
-        self._on_complete = on_complete
+    def __init__(self, shadows: Mapping[str, Shadow]) -> None:
+        """`shadows` serves the kinds of request whose shadow needs more than their signature."""
+        self._shadows = shadows
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
-        self._on_complete()
-        return notes[0]
+    def shadow_for(self, key: Key, signature: Signature) -> Request:
+        kind = signature[0]
+        return self._shadows.get(kind, KINDS[kind].shadow)(self.comm, key, signature)
+
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
+        return metadata[0]

@@ -1,138 +1,105 @@
-"""A rank's GPU: which transport each process set uses for it, and whose turn it is."""
+"""A rank's GPU: which transport each process set uses for it, and in which order they launch."""
 
 from __future__ import annotations
 
 import json
 import os
 import random
-import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import sleep
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hvdp.control.limits import switch
-from hvdp.control.network import LOOPBACK
 from hvdp.core.arrays import GPU
-from hvdp.core.request import name_ranks
+from hvdp.core.request import Context, Request, name_ranks
+from hvdp.environ import switch
 from hvdp.log import log, notice
+from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.nccl import NcclTransport
 from hvdp.transport.nccl_communicator import version_or_problem, version_text
-from hvdp.transport.staged import LoneTransport, StagedTransport
-
-if TYPE_CHECKING:
-    from hvdp.core.engine import Engine
-    from hvdp.core.lane import Lane
+from hvdp.transport.staged import DeviceState, LoneTransport, StagedTransport, StreamOrder
 
 _TURN_SECONDS = 0.002
 _backoff = random.Random()  # not the global generator, which users seed
 
 
-class _Seat:
-    def __init__(self) -> None:
-        self.device: Device | None = None
-        self.turn = threading.Lock()
-        self.world_launches = 0
-        self.notices: set[str] = set()
-
-
-_seats: weakref.WeakKeyDictionary[Engine, _Seat] = weakref.WeakKeyDictionary()
-
-
-def _seat(engine: Engine) -> _Seat:
-    return _seats.get(engine) or _seats.setdefault(engine, _Seat())
-
-
-def claimed(engine: Engine) -> Device | None:
-    """The one GPU through which this rank communicates, if it has one yet."""
-    return _seat(engine).device
-
-
-def claim(engine: Engine, device: Device) -> Device:
-    """Offer `device` for that role, and return the first that was offered."""
-    seat = _seat(engine)
-    seat.device = seat.device or device
-    return seat.device
-
-
-def settle(engine: Engine) -> None:
+def synchronize(gpu: DeviceState, communicators: Iterable[Context]) -> None:
     """Wait for the collectives that are queued on the GPU, and raise if any was aborted."""
-    device = claimed(engine)
-    if device is None:
+    if gpu.device is None:
         return
-    with device.side():
-        done = device.record()
+    with gpu.device.side():
+        done = gpu.device.record()
     done.synchronize()
-    for lane in list(engine.lanes.values()):
-        transport = lane.transport.companions.get(GPU)
+    for comm in communicators:
+        transport = comm.transport.children.get(GPU)
         if isinstance(transport, StagedTransport):
             transport.check()
 
 
 @contextmanager
-def launching(lane: Lane, device: Device | None) -> Iterator[StagedTransport | None]:
+def launching(request: Request, stream: StreamOrder) -> Iterator[Transport]:
     """The set's transport for device arrays, with the side stream current. All members enter.
 
-    It is None on a joined rank that has no GPU, which makes the same calls on host arrays.
+    A joined rank that has no GPU gets the host's transport, and makes the same calls on that.
     """
-    with _turn(lane):
+    comm, device = request.comm, stream.device
+    with _in_launch_order(comm):
         if device is None:
-            _obstacle(lane, None)
-            yield None
+            _obstacle(comm, None)
+            yield comm.transport
             return
         with device.side():
-            transport = lane.transport.companions.get(GPU)
-            yield transport if isinstance(transport, StagedTransport) else _connect(lane, device)
+            link = comm.transport.children.get(GPU)
+            link = link if isinstance(link, StagedTransport) else _connect(comm, device)
+            with stream.launching(link, request):
+                yield link
 
 
 @contextmanager
-def _turn(lane: Lane) -> Iterator[None]:
+def _in_launch_order(comm: Context) -> Iterator[None]:
     """NCCL can deadlock unless all GPUs meet their communicators' work in the same order.
 
     The world's launches are in order already. Another set launches only while all its members
-    hold their turn and have seen equally many of the world's.
+    hold their lock and have seen equally many of the world's.
     """
-    seat = _seat(lane.engine)
-    if lane.set_id == 0:
-        with seat.turn:
-            seat.world_launches += 1
+    gpu = comm.gpu
+    if comm.set_id == 0:
+        with gpu.launch_lock:
+            gpu.count_world_launch()
             yield
         return
     while True:
-        held = seat.turn.acquire(timeout=_TURN_SECONDS)
+        held = gpu.launch_lock.acquire(timeout=_TURN_SECONDS)
         try:
-            votes = lane.transport.exchange(b"%d" % seat.world_launches if held else b"")
+            votes = comm.transport.exchange(b"%d" % gpu.world_launches if held else b"")
             if held and len(set(votes)) == 1:
                 yield
                 return
         finally:
             if held:
-                seat.turn.release()
+                gpu.launch_lock.release()
         sleep(_backoff.uniform(0, _TURN_SECONDS))
 
 
-def _connect(lane: Lane, device: Device) -> StagedTransport:
-    host = lane.transport
-    if lane.size == 1:
+def _connect(comm: Context, device: Device) -> StagedTransport:
+    host = comm.transport
+    if comm.size == 1:
         transport: StagedTransport = LoneTransport(host, device)
     else:
-        obstacle, lasting = _obstacle(lane, device)
+        obstacle, lasting = _obstacle(comm, device)
         if not lasting:
             return StagedTransport(host, device)
         if obstacle:
             transport = StagedTransport(host, device)
         else:
-            if lane.engine.job.address == LOOPBACK:
+            if comm.gpu.is_on_one_host:
                 # Or NCCL would listen on an outside address, even on one host.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            transport = NcclTransport(host, device, lane.engine.abandon)
+            transport = NcclTransport(host, device, comm.abandon)
             transport.open()
-    host.companions[GPU] = transport
-    if lane.failure is not None:
-        transport.abort(lane.failure)
-    log("INFO", f"Rank {lane.engine.job.rank} uses for {device.name}: {transport.name}.")
+    host.adopt(GPU, transport)
+    log("INFO", f"Rank {comm.global_rank} uses for {device.name}: {transport.name}.")
     return transport
 
 
@@ -146,18 +113,16 @@ def _offer(device: Device | None) -> dict[str, Any] | None:
     return {"uuid": device.uuid, "nccl": nccl}
 
 
-def _obstacle(lane: Lane, device: Device | None) -> tuple[str, bool]:
+def _obstacle(comm: Context, device: Device | None) -> tuple[str, bool]:
     """What keeps the set from using NCCL, if anything, and whether that answer is final."""
-    answers = lane.transport.exchange(json.dumps(_offer(device)).encode())
-    offers = dict(zip(lane.ranks, map(json.loads, answers), strict=True))
+    answers = comm.transport.exchange(json.dumps(_offer(device)).encode())
+    offers = dict(zip(comm.ranks, map(json.loads, answers), strict=True))
     absent = [rank for rank, offer in offers.items() if offer is None]
     if absent:
         obstacle = f"{name_ranks(absent)} joined before using a GPU (call hvd.join(device=...))"
     else:
         obstacle = _disagreement(offers)
-    seat = _seat(lane.engine)
-    if obstacle and lane.rank == 0 and obstacle not in seat.notices:
-        seat.notices.add(obstacle)
+    if obstacle and comm.rank == 0 and comm.gpu.is_news(obstacle):
         notice(f"GPU tensors pass through the host, which is slower than NCCL, because {obstacle}.")
     return obstacle, not absent
 

@@ -1,7 +1,7 @@
 """Decides which requests are ready. It does no I/O.
 
-In each round every rank sends one message and receives them all. All ranks then apply the same
-messages to the same table, so they reach the same verdicts in the same order, with no hub.
+In each cycle every rank sends one message and receives them all. All ranks then apply the same
+messages to the same table, so they reach the same responses in the same order, with no hub.
 """
 
 from __future__ import annotations
@@ -17,19 +17,19 @@ JOIN: Key = ("join", -1)
 _MARSHAL_VERSION = 2  # the newest without back-references, which only cost time here
 
 
-class Verdict(NamedTuple):
+class Response(NamedTuple):
     key: Key
     signature: Signature
-    notes: list[Any]
+    metadata: list[Any]
     error: str | None
 
 
 class Outcome(NamedTuple):
-    verdicts: list[Verdict]
-    withdrawn: list[Key]
-    """This rank's withdrawals that came before a match."""
+    responses: list[Response]
+    cancelled: dict[Key, list[int]]
+    """This rank's cancellations that came before a match, each with the ranks that were absent."""
     news: bool
-    """Whether any rank announced or withdrew anything."""
+    """Whether any rank announced or cancelled anything."""
     blocked: list[Any]
     traces: list[Any]
 
@@ -47,7 +47,7 @@ class Negotiator:
         """Who has announced each request that is not ready yet."""
 
     def compose(
-        self, new: Iterable[Request], withdrawn: Sequence[Key], blocked: Any, trace: Any
+        self, new: Iterable[Request], cancelled: Sequence[Key], blocked: Any, trace: Any
     ) -> bytes:
         """A request is described in full the first time, and afterwards by a number."""
         entries = []
@@ -59,33 +59,38 @@ class Negotiator:
                 what = self._numbers.get(description, description)
                 if what is not description:
                     self._latest[name] = (request.signature, what)
-            entries.append((what, sequence, request.note))
-        message: Any = (entries, withdrawn, blocked, trace)
+            entries.append((what, sequence, request.metadata))
+        message: Any = (entries, cancelled, blocked, trace)
         return marshal.dumps(message, _MARSHAL_VERSION)
 
     def apply(self, messages: Sequence[bytes]) -> Outcome:
         table, described = self.table, self._described
         changed: dict[Key, None] = {}
-        withdrawn, blocked, traces, news = [], [], [], False
+        cancelled: dict[Key, list[int]] = {}
+        blocked, traces = [], []
+        cancellers: dict[Key, list[int]] = {}
         for rank, message in enumerate(messages):
-            entries, withdrawals, status, trace = marshal.loads(message)
+            entries, cancellations, status, trace = marshal.loads(message)
             blocked.append(status)
             traces.append(trace)
-            for what, sequence, note in entries:
+            for what, sequence, entry in entries:
                 name, signature = described[what] if type(what) is int else self._learn(what)
                 key = (name, sequence)
-                table.setdefault(key, {})[rank] = (signature, note)
+                table.setdefault(key, {})[rank] = (signature, entry)
                 changed[key] = None
-            for key in withdrawals:
-                news = True
-                if table.get(key, {}).pop(rank, None) and rank == self._rank:
-                    withdrawn.append(key)
+            for key in cancellations:
+                if table.get(key, {}).pop(rank, None):
+                    cancellers.setdefault(key, []).append(rank)
                 changed[key] = None
+        for key, ranks in cancellers.items():
+            if self._rank in ranks:
+                present = {*ranks, *table[key]}
+                cancelled[key] = [each for at, each in enumerate(self._ranks) if at not in present]
         if len(described) > self._capacity:
             described.clear()
             self._numbers.clear()
             self._latest.clear()
-        return Outcome(self._verdicts(changed), withdrawn, news or bool(changed), blocked, traces)
+        return Outcome(self._responses(changed), cancelled, bool(changed), blocked, traces)
 
     def _learn(self, description: tuple[str, Signature]) -> tuple[str, Signature]:
         number = self._numbers.setdefault(description, len(self._described))
@@ -93,27 +98,27 @@ class Negotiator:
             self._described.append(description)
         return self._described[number]
 
-    def _verdicts(self, changed: Iterable[Key]) -> list[Verdict]:
+    def _responses(self, changed: Iterable[Key]) -> list[Response]:
         table, size = self.table, len(self._ranks)
         joined = table.get(JOIN)
-        verdicts = []
+        responses = []
         for key in list(table) if joined else changed:
             senders = table.get(key)
             if not senders:
                 table.pop(key, None)
             elif key != JOIN and len(senders.keys() | joined if joined else senders) == size:
-                verdicts.append(self._judge(key, table.pop(key)))
+                responses.append(self._judge(key, table.pop(key)))
         if joined and len(joined) == size:
             last = self._ranks[next(reversed(table.pop(JOIN)))]
-            verdicts.append(Verdict(JOIN, ("join",), [last], None))
-        return verdicts
+            responses.append(Response(JOIN, ("join",), [last], None))
+        return responses
 
-    def _judge(self, key: Key, senders: dict[int, tuple[Signature, Any]]) -> Verdict:
-        notes: list[Any] = [None] * len(self._ranks)
+    def _judge(self, key: Key, senders: dict[int, tuple[Signature, Any]]) -> Response:
+        metadata: list[Any] = [None] * len(self._ranks)
         first: Signature = ()
         agreed = True
-        for rank, (signature, note) in senders.items():
-            notes[rank] = note
+        for rank, (signature, entry) in senders.items():
+            metadata[rank] = entry
             if not first:
                 first = signature
             elif signature is not first and signature != first:
@@ -122,10 +127,10 @@ class Negotiator:
         if not agreed:
             by_rank = {self._ranks[rank]: sent[0] for rank, sent in senders.items()}
             error = mismatch.describe(key, by_rank)
-        elif len(senders) < len(notes) and not KINDS[first[0]].joinable:
+        elif len(senders) < len(metadata) and not KINDS[first[0]].joinable:
             absent = [rank for index, rank in enumerate(self._ranks) if index not in senders]
             error = (
                 f"{label(key)!r} cannot run, because {name_ranks(absent)} called join(), which "
                 "stands in for reductions only. Call it before join(), or after, on all ranks."
             )
-        return Verdict(key, first, notes, error)
+        return Response(key, first, metadata, error)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hvdp.control.mpi import is_communicator
+from hvdp.errors import NotInitializedError
 
 __all__ = ["ProcessSet", "global_process_set"]
 
@@ -53,9 +54,9 @@ class ProcessSet:
         """Whether this rank is a member, or None while the members are unknown."""
         if not self.ranks:
             return None
-        from hvdp.core.runtime import engine  # which imports this module
-
-        return engine().job.rank in self.ranks
+        if global_process_set._global_rank is None:
+            raise NotInitializedError
+        return global_process_set._global_rank in self.ranks
 
     def __repr__(self) -> str:
         return (

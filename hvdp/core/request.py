@@ -1,14 +1,13 @@
-"""One rank's part in one collective, from submission to result."""
+"""One rank's part in one collective, and the interfaces through which it sees its surroundings."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+from hvdp.core.settings import Settings
 from hvdp.transport.base import Transport
-
-if TYPE_CHECKING:
-    from hvdp.core.lane import Lane
+from hvdp.transport.staged import DeviceState, StreamOrder
 
 Key = tuple[str, int]
 """A name, and for unnamed calls their number (otherwise -1)."""
@@ -21,8 +20,11 @@ class Request:
     """Subclasses say what ranks must agree on, and what to do once they have all arrived.
 
     `signature` is the kind followed by one value for each of `fields`; it must be equal on all
-    ranks. `note` may differ, and every rank receives all the notes. Both are made of plain
+    ranks. `metadata` may differ, and every rank receives that of all. Both are made of plain
     values (None, numbers, strings, bytes and tuples).
+
+    The caller owns a request until it submits it and once it is `done`. In between, only the
+    thread that makes progress on its communicator, or one of that thread's pool, may touch it.
     """
 
     kind: ClassVar[str]
@@ -30,20 +32,24 @@ class Request:
     joinable: ClassVar[bool] = False
     """Whether it goes ahead while some ranks are in `join()`."""
 
-    lane: Lane
-    key: Key
     signature: Signature
-    note: Any = None
+    metadata: Any = None
     fusion: Hashable = None
     """Requests that are ready together, and have the same value here, share one `run_fused`."""
+    stream: StreamOrder | None = None
+    """Set if it runs on the GPU. It is then `done` as soon as its work is on the side stream."""
     nbytes: int | None = None
     """What it moved, if the signature does not tell; for the timeline."""
-    patient = False
+    deferred = False
     """Whether it should stay out of the background while the rank is busy computing."""
+
+    # The communicator fills in the rest, as MPI fills in a request's status.
+    comm: Context
+    key: Key
     done = False
-    withdrawn = False
+    cancelled = False
     absent: Sequence[int] = ()
-    """The global ranks that had not submitted it, when a soft wait gave it up."""
+    """If it was cancelled, the global ranks that had not submitted it."""
     result: Any = None
     error: BaseException | None = None
 
@@ -51,16 +57,19 @@ class Request:
         if "kind" in vars(cls):
             KINDS[cls.kind] = cls
 
-    def run(self, transport: Transport, notes: Sequence[Any]) -> Any:
-        """Do the work. A joined rank's note is None.
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
+        """Do the work. `metadata` has an entry for each rank, which is None if that has joined.
 
         A `MismatchError` fails only this request, so it must be raised on all ranks or on
         none, and between collectives. Any other error ends the job.
         """
         raise NotImplementedError
 
-    def is_followed(self, notes: Sequence[Any]) -> bool:
-        """Whether more is about to come, and may run beside it. All ranks must answer alike."""
+    def can_overlap(self, metadata: Sequence[Any]) -> bool:
+        """Whether to run it in the pool, so that the request expected next can start meanwhile.
+
+        All ranks must give the same answer.
+        """
         return False
 
     @classmethod
@@ -68,9 +77,53 @@ class Request:
         raise NotImplementedError
 
     @classmethod
-    def stand_in(cls, lane: Lane, key: Key, signature: Signature) -> Request:
+    def shadow(cls, comm: Context, key: Key, signature: Signature) -> Request:
         """What a joined rank runs in place of the request that it never made."""
         raise NotImplementedError
+
+
+class Context(Protocol):
+    """What a request and the layers below the communicator may use of it."""
+
+    set_id: int
+    ranks: list[int]
+    rank: int
+    size: int
+    global_rank: int
+    settings: Settings
+    transport: Transport
+    """For host arrays."""
+    gpu: DeviceState
+    observer: Observer | None
+    cycles: int
+    executing: bool
+    failure: str | None
+
+    def wait(self, request: Request) -> Any: ...
+
+    def cancel(self, request: Request) -> None: ...
+
+    def fail(self, reason: str) -> None: ...
+
+    def abandon(self, error: BaseException) -> None: ...
+
+
+class Observer(Protocol):
+    """Is told what the communicators do. Any thread may call it."""
+
+    def submitted(self, request: Request) -> None: ...
+
+    def ran(self, request: Request, began: float, ended: float) -> None: ...
+
+    def waited(self, request: Request, seconds: float) -> None: ...
+
+    def stepped(self, name: str) -> None: ...
+
+    def outgoing(self, comm: Context) -> object:
+        """Plain values to add to this rank's next message."""
+
+    def incoming(self, comm: Context, sent: float, traces: Sequence[Any]) -> None:
+        """Takes every rank's `outgoing`, and the time at which this rank sent its own."""
 
 
 def label(key: Key) -> str:

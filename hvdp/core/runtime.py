@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hvdp.control.elastic_client import until_joined
 from hvdp.control.job import join_job
-from hvdp.control.member import until_joined
 from hvdp.control.mpi import is_communicator
+from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
-from hvdp.core.lane import Lane
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.settings import Settings
 from hvdp.core.tracer import Tracer
@@ -37,12 +37,12 @@ def current() -> Engine | None:
     return None if _forked else _engine
 
 
-def lane(process_set: ProcessSet = global_process_set) -> Lane:
-    """The lane of a set that this rank is in."""
+def communicator(process_set: ProcessSet = global_process_set) -> Communicator:
+    """The communicator of a set that this rank is in."""
     running = engine()
     set_id = getattr(process_set, "process_set_id", None)
-    if set_id in running.lanes:
-        return running.lanes[set_id]
+    if set_id in running.communicators:
+        return running.communicators[set_id]
     if set_id in running.sets:
         raise ValueError(
             f"Rank {running.job.rank} is not in {process_set}, so it cannot take part in its "
@@ -147,8 +147,8 @@ def shutdown() -> None:
 def _after_fork() -> None:
     global _forked, _lock
     _forked, _lock = _engine is not None, threading.RLock()
-    for inherited in _engine.lanes.values() if _engine else ():
-        inherited.forked = True
+    for inherited in _engine.communicators.values() if _engine else ():
+        inherited.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

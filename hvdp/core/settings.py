@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from hvdp.control.limits import number, switch
+from hvdp.environ import number, switch
 
 
 def has_spare_core(local_size: int) -> bool:

@@ -11,19 +11,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hvdp.core.arrays import GPU
-from hvdp.core.request import Request, label
+from hvdp.core.request import Context, Request, label
 from hvdp.core.timeline import Timeline
 from hvdp.log import notice
 from hvdp.transport.nccl import NcclTransport
-
-if TYPE_CHECKING:
-    from hvdp.core.engine import Engine
-    from hvdp.core.lane import Lane
 
 DYNAMIC = "DYNAMIC"
 _KEPT_RECORDS = 100_000  # by a rank that shares no collective with rank 0 for a long time
@@ -50,7 +46,7 @@ def _describe(request: Request) -> tuple[str, dict[str, Any]]:
         "dtype": ", ".join(dict.fromkeys(tensor[0] for tensor in tensors)),
         "shape": str(list(tensors[0][1])) if len(tensors) == 1 else f"{len(tensors)} tensors",
         "bytes": sum(sizes) if request.nbytes is None else request.nbytes,
-        "ranks": request.lane.size,
+        "ranks": request.comm.size,
     }
     if "compression" in fields:
         args["compression"] = fields["compression"]
@@ -59,29 +55,31 @@ def _describe(request: Request) -> tuple[str, dict[str, Any]]:
 
 def _route(request: Request, began: float) -> str:
     """Even where NCCL is in use, Adasum and some compressors take GPU tensors through the host."""
-    host = request.lane.transport
-    link = host.companions.get(GPU) if getattr(request, "device", None) else None
-    by_nccl = isinstance(link, NcclTransport) and _EPOCH + link.last_launch >= began
+    host = request.comm.transport
+    link = host.children.get(GPU) if request.stream and request.stream.device else None
+    by_nccl = isinstance(link, NcclTransport) and link.last_launch >= began
     return "NCCL" if by_nccl else host.name
 
 
 class Tracer:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._rank = engine, engine.job.rank
+    """An `Observer`. Any thread appends records, and `_lock` guards taking and writing them."""
+
+    def __init__(self, world: Context, hosts: Sequence[str]) -> None:
+        self._world, self._rank, self._hosts = world, world.rank, hosts
         self._lock = threading.RLock()
         self._records: deque[tuple[Any, ...]] = deque(maxlen=_KEPT_RECORDS)
-        self._rounds: dict[int, tuple[int, float, float]] = {}
+        self._cycles: dict[int, tuple[int, float, float]] = {}
         """For each set, the number, the start and the end of the latest exchange."""
         self._offsets: dict[int, float] = defaultdict(float)
-        self._next_round: dict[int, int] = defaultdict(int)
-        """For each set, the first round that can carry what is submitted now."""
+        self._next_cycle: dict[int, int] = defaultdict(int)
+        """For each set, the first cycle that can carry what is submitted now."""
         self._ready: dict[tuple[int, str], dict[int, deque[tuple[float, int]]]] = {}
         self._timeline: Timeline | None = None
-        self._recording = engine.settings.timeline != DYNAMIC
+        self._recording = world.settings.timeline != DYNAMIC
 
     def open(self) -> None:
         """Begin the file that the settings name."""
-        settings = self._engine.settings
+        settings = self._world.settings
         if self._rank == 0 and self._recording:
             if settings.timeline not in _continued:
                 _continued[settings.timeline] = self._create(
@@ -90,7 +88,10 @@ class Tracer:
             self._timeline = _continued[settings.timeline]
 
     def _create(self, path: str, mark_cycles: bool) -> Timeline:
-        job = {"hosts": self._engine.job.hosts, "transport": self._engine.lanes[0].transport.name}
+        job = {
+            "hosts": self._hosts,
+            "transport": self._world.transport.name,
+        }
         return Timeline(path, clock(), job, mark_cycles)
 
     def start(self, path: str, mark_cycles: bool) -> None:
@@ -116,16 +117,16 @@ class Tracer:
 
     def submitted(self, request: Request) -> None:
         if self._recording:
-            set_id = request.lane.set_id
-            what = (set_id, label(request.key), self._next_round[set_id])
+            set_id = request.comm.set_id
+            what = (set_id, label(request.key), self._next_cycle[set_id])
             self._records.append((_READY, clock(), *what))
 
     def ran(self, request: Request, began: float, ended: float) -> None:
-        lane = request.lane
-        if self._recording and lane.rank == 0:
+        comm = request.comm
+        if self._recording and comm.rank == 0:
             via = _route(request, began)
-            what = (lane.set_id, label(request.key), lane.rounds, via, *_describe(request))
-            self._records.append((_RAN, began, ended, *what))
+            what = (comm.set_id, label(request.key), comm.cycles, via, *_describe(request))
+            self._records.append((_RAN, _EPOCH + began, _EPOCH + ended, *what))
 
     def waited(self, request: Request, seconds: float) -> None:
         if self._recording:
@@ -140,26 +141,26 @@ class Tracer:
         with self._lock:
             return [self._records.popleft() for _ in range(len(self._records))]
 
-    def outgoing(self, lane: Lane) -> Any:
+    def outgoing(self, comm: Context) -> Any:
         """What to add to this rank's next message."""
-        self._next_round[lane.set_id] = lane.rounds + 1
-        if lane.ranks[0] != 0:
+        self._next_cycle[comm.set_id] = comm.cycles + 1
+        if comm.ranks[0] != 0:
             return None
         if self._rank == 0:
             return self._recording
-        return self._rounds.get(lane.set_id), self._take()
+        return self._cycles.get(comm.set_id), self._take()
 
-    def incoming(self, lane: Lane, sent: float, traces: Sequence[Any]) -> None:
-        if lane.ranks[0] != 0:
+    def incoming(self, comm: Context, sent: float, traces: Sequence[Any]) -> None:
+        if comm.ranks[0] != 0:
             return
-        before = self._rounds.get(lane.set_id)
-        self._rounds[lane.set_id] = (lane.rounds, sent, clock())
+        before, sent = self._cycles.get(comm.set_id), _EPOCH + sent
+        self._cycles[comm.set_id] = (comm.cycles, sent, clock())
         if self._rank != 0:
             self._recording = traces[0]
             return
         with self._lock:
             records = {0: self._take()}
-            for rank, (theirs, sent_here) in zip(lane.ranks[1:], traces[1:], strict=True):
+            for rank, (theirs, sent_here) in zip(comm.ranks[1:], traces[1:], strict=True):
                 records[rank] = sent_here
                 if before and theirs and before[0] == theirs[0]:
                     # Nobody ends an exchange before all have begun it. That bounds the offset
@@ -201,10 +202,10 @@ class Tracer:
                 timeline.close()
 
     def _claim_ready(self, key: tuple[int, str], began: float, number: int) -> dict[int, float]:
-        """For what ran in round `number`. If the name was submitted again, that time stays."""
+        """For what ran in cycle `number`. If the name was submitted again, that time stays."""
         ready, waiting = {}, self._ready.pop(key, {})
         for rank, times in waiting.items():
-            while times and times[0][1] <= number:  # all but the last were withdrawn or refused
+            while times and times[0][1] <= number:  # all but the last were cancelled or refused
                 ready[rank] = min(times.popleft()[0], began)
         if later := {rank: times for rank, times in waiting.items() if times}:
             self._ready[key] = later

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.core import devices, runtime
+from hvdp.core import runtime
 from hvdp.core.engine import Engine
 from hvdp.core.request import name_ranks
 from hvdp.diagnostics.trials import LINK_FIGURES, DeviceTrials, HostTrials
@@ -56,10 +56,10 @@ def _claim_gpu(engine: Engine, way: str) -> str:
     if not count:
         return "no NVIDIA GPU"
     if way == "torch" and importlib.util.find_spec("torch"):
-        device = importlib.import_module("hvdp.torch.device").claim_local(engine)
+        device = importlib.import_module("hvdp.torch.device").claim_local(engine.gpu)
         if device is not None:
             return f"{device.name} through PyTorch"
-    device = devices.claim(engine, driver_device(engine.job.local_rank % count))
+    device = engine.gpu.claim(driver_device(engine.job.local_rank % count))
     return f"{device.name} through the CUDA driver"
 
 
@@ -71,7 +71,7 @@ def _versions(engine: Engine) -> dict[str, str]:
     if engine.job.mpi_comm is not None:
         vendor, numbers = sys.modules["mpi4py.MPI"].get_vendor()
         versions[vendor] = ".".join(map(str, numbers))
-    if devices.claimed(engine) and isinstance(code := version_or_problem(), int):
+    if engine.gpu.device and isinstance(code := version_or_problem(), int):
         versions["NCCL"] = version_text(code)
     return versions
 
@@ -101,7 +101,7 @@ def _describe(ranks: list[dict[str, Any]]) -> list[str]:
 
 def _try(trials: HostTrials, most_bytes: int) -> dict[str, Any]:
     failures: dict[str, list[int]] = {}
-    for rank, wrong in enumerate(trials.lane.engine.gather("check.wrong", tuple(trials.verify()))):
+    for rank, wrong in enumerate(runtime.engine().gather("check.wrong", tuple(trials.verify()))):
         for case in wrong:
             failures.setdefault(case, []).append(rank)
     wrong = [f"{case} on {name_ranks(ranks)}" for case, ranks in failures.items()]
@@ -127,9 +127,9 @@ def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
         if engine.job.rank == 0:
             print(*lines, sep="\n", flush=True)
 
-    job, lane = engine.job, engine.lanes[0]
+    job, comm = engine.job, engine.communicators[0]
     text = _claim_gpu(engine, options.gpus)
-    device = devices.claimed(engine)
+    device = engine.gpu.device
     mine = {
         "host": job.hosts[job.rank],
         "device": text,
@@ -138,13 +138,13 @@ def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
     }
     ranks = [json.loads(each) for each in engine.gather("check.ranks", json.dumps(mine))]
     show(*_describe(ranks), "Host tensors")
-    results = {"cpu": _try(HostTrials(lane), options.megabytes << 20)}
+    results = {"cpu": _try(HostTrials(comm), options.megabytes << 20)}
     show(*_summarise(results["cpu"]))
     problems = []
     without = [rank for rank, each in enumerate(ranks) if each["gpu"] is None]
     if device is not None and not without:
         show("GPU tensors")
-        results["gpu"] = _try(DeviceTrials(lane, device), options.megabytes << 20)
+        results["gpu"] = _try(DeviceTrials(comm, device), options.megabytes << 20)
         show(*_summarise(results["gpu"]))
     elif len(without) < len(ranks):
         problems.append(f"Only some ranks can use a GPU; {name_ranks(without)} cannot.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hvdp.compression import Compression
-from hvdp.core.autotune import BUCKET_SIZES
+from hvdp.gradients.autotune import BUCKET_SIZES
 
 _CODECS = {
     "onebit": Compression.onebit(),

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.core import calls, devices, ops, placed
+from hvdp.core import calls, devices, ops, runtime
 from hvdp.core.arrays import GPU, Array
-from hvdp.core.lane import Lane
+from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.core.communicator import Communicator
 from hvdp.core.request import Request
 from hvdp.core.settings import has_spare_core
 from hvdp.transport.device import Device
@@ -29,25 +30,25 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class HostTrials:
     """All ranks make the same calls."""
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
 
     def transport(self) -> str:
-        return self.lane.transport.name
+        return self.comm.transport.name
 
     def _put(self, array: Array) -> Any:
         return array.copy()
 
     def _result(self, request: Request) -> Array:
-        return calls.run(self.lane, request, "check", None)[0]
+        return calls.run(self.comm, request, "check", None)[0]
 
     def _complete(self, request: Request) -> None:
-        calls.run(self.lane, request, "check", "timing")
+        calls.run(self.comm, request, "check", "timing")
 
     def _cases(self, rows: int, dtype: str) -> Iterator[tuple[str, Request, Array]]:
         """Each collective's name, its request, and what NumPy makes of all ranks' values."""
-        lane = self.lane
-        me, size = lane.rank, lane.size
+        comm = self.comm
+        me, size = comm.rank, comm.size
 
         def values(rank: int, count: int = rows) -> Array:
             index = np.arange(count)
@@ -59,20 +60,20 @@ class HostTrials:
 
         everyone = [values(rank) for rank in range(size)]
         mine, total = everyone[me], np.sum(everyone, axis=0)
-        yield "allreduce (Sum)", placed.allreduce(lane, put(mine), ops.Sum), total
+        yield "allreduce (Sum)", Allreduce(comm, put(mine), None, ops.Sum), total
         ones_and_twos = [each % 2 + 1 for each in everyone]
         for op, judge in ((ops.Min, np.min), (ops.Max, np.max), (ops.Product, np.prod)):
-            request = placed.allreduce(lane, put(ones_and_twos[me]), op)
+            request = Allreduce(comm, put(ones_and_twos[me]), None, op)
             yield f"allreduce ({ops.OP_NAMES[op]})", request, judge(ones_and_twos, axis=0)
         if dtype in ("float32", "int64"):
-            yield "allreduce (Average)", placed.allreduce(lane, put(mine * size)), total
-        yield "broadcast", placed.broadcast(lane, put(mine), size - 1), everyone[-1]
+            yield "allreduce (Average)", Allreduce(comm, put(mine * size)), total
+        yield "broadcast", Broadcast(comm, put(mine), None, size - 1), everyone[-1]
         parts = [values(rank, rows // size + rank) for rank in range(size)]
-        yield "allgather", placed.allgather(put(parts[me])), np.concatenate(parts)
+        yield "allgather", Allgather(put(parts[me])), np.concatenate(parts)
         shares = np.array_split(total, size)
         received = np.concatenate([np.array_split(each, size)[me] for each in everyone])
-        yield "alltoall", placed.alltoall(lane, put(mine)[0], list(map(len, shares))), received
-        yield "reducescatter", placed.reducescatter(lane, put(mine), ops.Sum), shares[me]
+        yield "alltoall", Alltoall(comm, put(mine)[0], list(map(len, shares))), received
+        yield "reducescatter", Reducescatter(comm, put(mine), ops.Sum), shares[me]
 
     def verify(self) -> list[str]:
         """The collectives that gave this rank a wrong result."""
@@ -93,13 +94,13 @@ class HostTrials:
         times = []
         for _ in range(repeats + 1):
             start = perf_counter()
-            self._complete(placed.allreduce(self.lane, [array], ops.Sum, in_place=True))
+            self._complete(Allreduce(self.comm, [array], [array], ops.Sum))
             times.append(perf_counter() - start)
-        return float(max(self.lane.engine.gather("check.time", statistics.median(times[1:]))))
+        return float(max(self.comm.gather("check.time", statistics.median(times[1:])).values()))
 
     def _processor_seconds(self, nbytes: int) -> float:
         """What an allreduce takes from training, on the rank that loses most."""
-        engine, start = self.lane.engine, process_time()
+        engine, start = runtime.engine(), process_time()
         self._seconds(nbytes, 1)
         used = (process_time() - start) / 2  # with the warm-up call
         # Containers count as separate hosts, but share their kernel's cores.
@@ -108,7 +109,7 @@ class HostTrials:
         return float(max(engine.gather("check.used", 0 if has_spare_core(neighbours) else used)))
 
     def measure(self, most_bytes: int) -> dict[str, Any]:
-        size = self.lane.size
+        size = self.comm.size
         if size == 1:
             return dict.fromkeys((*LINK_FIGURES, "tensor_bytes"))
         latency = self._seconds(4, 50)
@@ -125,12 +126,12 @@ class HostTrials:
 
 
 class DeviceTrials(HostTrials):
-    def __init__(self, lane: Lane, device: Device) -> None:
-        super().__init__(lane)
+    def __init__(self, comm: Communicator, device: Device) -> None:
+        super().__init__(comm)
         self._device = device
 
     def transport(self) -> str:
-        return self.lane.transport.companions[GPU].name
+        return self.comm.transport.children[GPU].name
 
     def _put(self, array: Array) -> Any:
         with self._device.side():
@@ -143,9 +144,9 @@ class DeviceTrials(HostTrials):
 
     def _result(self, request: Request) -> Array:
         copy = np.asarray(super()._result(request))
-        devices.settle(self.lane.engine)
+        devices.synchronize(self.comm.gpu, [self.comm])
         return copy
 
     def _complete(self, request: Request) -> None:
         super()._complete(request)
-        devices.settle(self.lane.engine)
+        devices.synchronize(self.comm.gpu, [self.comm])

@@ -8,7 +8,7 @@ from typing import Any
 
 from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.compression.feedback import Users
-from hvdp.compression.memory import VERSION
+from hvdp.compression.residuals import VERSION
 from hvdp.core import calls, runtime
 
 
@@ -76,12 +76,12 @@ class CompressionHandler(CopyingHandler):
         # Every rank then holds all ranks' residuals, until its next step.
         whole = compression_state(self.value, to=None)
         assert whole is not None
-        for reducer, state in zip(Users.of(self.value).live(), whole["users"], strict=False):
-            reducer.memory.hold_all([state])
+        for hook, state in zip(Users.of(self.value).live(), whole["users"], strict=False):
+            hook.memory.hold_all([state])
 
     def read(self) -> Any:
         users = Users.of(self.value)
-        states = [reducer.state_dict() for reducer in users.live()]
+        states = [hook.state_dict() for hook in users.live()]
         return {"version": VERSION, "users": states + users.pending}
 
     def write(self, content: Any) -> None:

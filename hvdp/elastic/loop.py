@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from hvdp.control import member
+from hvdp.control import elastic_client
 from hvdp.core import runtime
 from hvdp.elastic.state import State
 from hvdp.errors import (
@@ -16,6 +16,7 @@ from hvdp.errors import (
     NotInitializedError,
     PeerError,
 )
+from hvdp.gradients.registry import registry
 from hvdp.log import log
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def run_fn(func: Callable[..., T], reset: Callable[[], Any]) -> Callable[..., T]
 class _Attempts:
     def __init__(self, state: State, reset: Callable[[], Any]) -> None:
         self._state, self._reset = state, reset
-        self._member = member.current()
+        self._member = elastic_client.current()
         self._first = True
         self._unsaved = True
         """Whether the state's values are ahead of its copy, and are the ones to go on with."""
@@ -74,7 +75,8 @@ class _Attempts:
 
     def _begin(self) -> None:
         state, skip_sync, self._skip_sync = self._state, self._skip_sync, False
-        runtime.engine().in_elastic_run = self._member is not None
+        if self._member is not None:
+            registry().enter_elastic_run()
         if not self._first and not self._unsaved:
             state.restore()
         everyone = runtime.engine().gather(
@@ -86,7 +88,7 @@ class _Attempts:
                 state._gather()
             state.save()
             self._unsaved = False
-        if max(numbers) == member.NO_STATE and runtime.rank() == 0:
+        if max(numbers) == elastic_client.NO_STATE and runtime.rank() == 0:
             self._load()
         if not self._first:
             state.on_reset()
@@ -121,13 +123,16 @@ class _Attempts:
             if self._member is None:
                 return False
         elif not isinstance(error, HorovodInternalError) or isinstance(
-            error, NotInitializedError | member.JobEnded
+            error, NotInitializedError | elastic_client.JobEnded
         ):
             return False
         point = (self._member.workers if self._member else [], self._state._commits)
-        self._failures = [*self._failures[1 - member.ATTEMPTS :], point]
-        if self._failures.count(point) == member.ATTEMPTS:
-            log("ERROR", f"The same ranks failed {member.ATTEMPTS} times at the same commit.")
+        self._failures = [*self._failures[1 - elastic_client.ATTEMPTS :], point]
+        if self._failures.count(point) == elastic_client.ATTEMPTS:
+            log(
+                "ERROR",
+                f"The same ranks failed {elastic_client.ATTEMPTS} times at the same commit.",
+            )
             self._give_up()
             return False
         # The launcher reports a death, once.

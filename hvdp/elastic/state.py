@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hvdp.compression.codec import Codec
-from hvdp.control import member
-from hvdp.core import calls, devices, runtime
-from hvdp.core.arguments import require_positive
+from hvdp.control import elastic_client
+from hvdp.core import calls, runtime
 from hvdp.elastic.folder import CommitFolder
 from hvdp.elastic.handlers import CompressionHandler, StateHandler
-from hvdp.errors import HostsUpdatedInterrupt, PeerError
+from hvdp.errors import HostsUpdatedInterrupt
+from hvdp.gradients.arguments import require_positive
 from hvdp.log import log, notice
 
 
@@ -36,7 +36,7 @@ class State:
         self._bcast_object = bcast_object or calls.broadcast_object
         self._rank = get_rank or runtime.rank
         self._reset_callbacks: list[Callable[[], Any]] = []
-        self._commits = member.NO_STATE
+        self._commits = elastic_client.NO_STATE
         self._committing = False
 
     def save(self) -> None:
@@ -74,7 +74,7 @@ class State:
 
     def check_host_updates(self) -> None:
         """Raise `HostsUpdatedInterrupt` on all ranks if the hosts have changed. All ranks call."""
-        me, engine = member.current(), runtime.current()
+        me, engine = elastic_client.current(), runtime.current()
         if me is None or engine is None:
             return
         if any(engine.gather("elastic.hosts", me.is_outdated())):
@@ -85,10 +85,7 @@ class State:
     def _save_commit(self) -> None:
         # backward() keeps quiet about a death, and a loss scaler may then have skipped the step.
         if engine := runtime.current():
-            devices.settle(engine)
-            for lane in list(engine.lanes.values()):
-                if lane.failure is not None:
-                    raise PeerError(lane.failure)
+            engine.synchronize()
         self._gather()
         self.save()
         self._number(max(self._commits, 0) + 1)
@@ -96,7 +93,7 @@ class State:
 
     def _number(self, commits: int) -> None:
         self._commits = commits
-        if me := member.current():
+        if me := elastic_client.current():
             me.commit = commits
 
     def _take_over(self, commits: int) -> None:

@@ -4,9 +4,7 @@ from hvdp.frameworks import require
 
 require("jax", extra="jax")
 
-from hvdp.compression import Compression
-from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.core.basics import (
+from hvdp.adapter.basics import (
     Adasum,
     Average,
     HorovodInternalError,
@@ -39,8 +37,10 @@ from hvdp.core.basics import (
     start_timeline,
     stop_timeline,
 )
+from hvdp.adapter.evaluation import average_metrics, shard
+from hvdp.compression import Compression
+from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.core.evaluation import average_metrics, shard
 from hvdp.errors import StepAbortedError
 from hvdp.jax import elastic
 from hvdp.jax.batch_norm import batch_moments, sync_batch_norm

@@ -15,10 +15,10 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from hvdp.compression.catalogue import make_reducer
-from hvdp.core import lending
+from hvdp.adapter import dlpack
+from hvdp.compression.catalogue import make_hook
 from hvdp.core.arrays import Array, contiguous
-from hvdp.core.reducer import Reducer
+from hvdp.gradients.hook import CommHook
 from hvdp.jax import compat, device
 
 Shape: TypeAlias = jax.ShapeDtypeStruct
@@ -87,7 +87,7 @@ class HostCall:
         """At once if `shapes` is None, and otherwise as a part of a compiled function."""
         on_gpu = self.on_gpu
         if on_gpu is None:
-            on_gpu = device.available() and lending.lendable(each.dtype.name for each in inputs)
+            on_gpu = device.available() and dlpack.lendable(each.dtype.name for each in inputs)
         if shapes is None:
             settle()
             if on_gpu:
@@ -157,6 +157,6 @@ ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = lambda inputs, axes, *, call: call.vmap(inputs, axes)
 
 
-def reducer_for(compression: Any) -> Reducer:
+def hook_for(compression: Any) -> CommHook:
     """A user's compressor gets NumPy arrays, since JAX may deadlock if a callback calls it."""
-    return make_reducer(compression, np.asarray, contiguous)
+    return make_hook(compression, np.asarray, contiguous)

@@ -46,8 +46,8 @@ class ByHand(Allreduce):
 
 def gather_values(value: int, name: str, process_set: ProcessSet) -> dict[int, int]:
     """Each member's `value` by global rank, without those in `join()`. For use on the host."""
-    lane = runtime.lane(process_set)
-    values = zip(lane.ranks, calls.run(lane, Gather(value), name, None), strict=True)
+    comm = runtime.communicator(process_set)
+    values = zip(comm.ranks, calls.run(comm, Gather(value), name, None), strict=True)
     return {rank: each for rank, each in values if each is not None}
 
 

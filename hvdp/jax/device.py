@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from hvdp.core import lending
+from hvdp.adapter import dlpack
 from hvdp.core.arrays import contiguous
 from hvdp.transport.cuda import DriverDevice, gpu_count
 from hvdp.transport.device import DeviceArray
@@ -32,20 +32,20 @@ def available() -> bool:
 
 
 def _borrow(gpu: DriverDevice, arrays: Sequence[Any]) -> list[DeviceArray]:
-    return lending.borrow(gpu, [(a.__dlpack__(), a.shape, a.dtype) for a in arrays])
+    return dlpack.borrow(gpu, [(a.__dlpack__(), a.shape, a.dtype) for a in arrays])
 
 
 def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     sample = jnp.zeros(1)
     (place,) = sample.devices()
-    gpu = lending.gpu_of(sample.__dlpack__())
+    gpu = dlpack.gpu_of(sample.__dlpack__())
     if gpu is None:  # the default device is a CPU
         return list(jax.device_put(list(map(contiguous, function(*map(contiguous, inputs))))))
     values = function(*_borrow(gpu, jax.block_until_ready(jax.device_put(list(inputs), place))))
     # Nothing has seen these yet, so they may be written to. A scalar might be shared.
     outs = jax.block_until_ready([jnp.zeros(value.shape or 1, value.dtype) for value in values])
     shaped = zip(_borrow(gpu, outs), values, strict=True)
-    lending.deliver(values, [out.reshape(value.shape) for out, value in shaped])
+    dlpack.deliver(values, [out.reshape(value.shape) for out, value in shaped])
     return [out.reshape(value.shape) for out, value in zip(outs, values, strict=True)]
 
 
@@ -53,13 +53,13 @@ def call_traced(
     function: Function, inputs: Sequence[jax.Array], shapes: Sequence[Any]
 ) -> list[jax.Array]:
     def callback(_: Any, outs: Sequence[Any], ticket: Any, *buffers: Any) -> None:
-        gpu = lending.gpu_of(ticket.__dlpack__())
+        gpu = dlpack.gpu_of(ticket.__dlpack__())
         if gpu is None:  # compiled for the CPU after all
             values = function(*map(contiguous, buffers))
             for value, out in zip(values, outs[1:], strict=True):
                 np.asarray(out)[...] = value
         else:
-            lending.deliver(function(*_borrow(gpu, buffers)), _borrow(gpu, outs[1:]))
+            dlpack.deliver(function(*_borrow(gpu, buffers)), _borrow(gpu, outs[1:]))
 
     # A buffer callback has no place in the order of effects, so it goes between two that have.
     ticket = io_callback(lambda: np.int32(0), _TICKET, ordered=True)

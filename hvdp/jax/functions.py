@@ -8,6 +8,7 @@ from typing import Any
 
 from hvdp.core import calls, runtime
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients import join as joining
 from hvdp.jax.bridge import settle
 
 
@@ -27,7 +28,7 @@ def shutdown() -> None:
 def join() -> int:
     """Serve the others' reductions until all ranks have called this. Returns the last to call."""
     settle()
-    return calls.join()
+    return joining.join()
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

@@ -1,4 +1,4 @@
-"""Takes gradients through a pipeline of the core."""
+"""Takes gradients through a store of the core."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import numpy as np
 
 from hvdp.core import runtime
 from hvdp.core.arrays import GPU, Array
-from hvdp.core.pipeline import Pipeline
-from hvdp.core.replicas import SAMPLED
 from hvdp.errors import MismatchError
+from hvdp.gradients.functional import FunctionalStore
+from hvdp.gradients.replicas import SAMPLED
 from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
 from hvdp.jax.operations import Allreduce
 
@@ -45,29 +45,29 @@ def _samples(weights: Arrays) -> jax.Array:
 class _Round(HostCall):
     """Takes the gradients, the settings and the samples. Gives the gradients, and `due`."""
 
-    pipeline: Pipeline
+    store: FunctionalStore
     positions: Sequence[int]
     settings: Sequence[str]
     sampled: Sequence[int]
     on_gpu: bool = field()
 
     def run(self, *arrays: Array) -> list[Array]:
-        pipeline, sampled, count = self.pipeline, self.sampled, len(self.positions)
+        store, sampled, count = self.store, self.sampled, len(self.positions)
         if sampled:
             rows = arrays[count + len(self.settings)]
-            pipeline.show_weights(
+            store.show_weights(
                 lambda at: np.asarray(rows)[sampled.index(at)] if at in sampled else None
             )
         values = (np.asarray(array).item() for array in arrays[count:])
         settings = dict(zip(self.settings, values, strict=False))
-        slots, local = pipeline.slots, dict(zip(self.positions, arrays, strict=False))
+        specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
         if self.on_gpu:
-            local = {at: a if slots[at].device == GPU else np.asarray(a) for at, a in local.items()}
-        results, due = pipeline.run(list(map(local.get, range(len(slots)))), **settings)
+            local = {at: a if specs[at].device == GPU else np.asarray(a) for at, a in local.items()}
+        results, due = store.run(list(map(local.get, range(len(specs)))), **settings)
         for at, result in enumerate(results):
             if result is not None and at not in local:
                 raise MismatchError(
-                    f"The gradient {slots[at].name!r} is None here but not on every rank. "
+                    f"The gradient {specs[at].name!r} is None here but not on every rank. "
                     "Pass zeros instead."
                 )
         return [*(cast(Array, results[at]) for at in local), np.array(due)]
@@ -77,10 +77,10 @@ class _Round(HostCall):
 
     def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
-        how = self.pipeline.how
-        reduce = Allreduce("gradients", None, how.process_set, how.op)
+        options = self.store.options
+        reduce = Allreduce("gradients", None, options.process_set, options.op)
         own = {at: each for at, each in tangents.items() if at < len(self.positions)}
-        return reduce.jvp(own) if own and how.process_set.included() else own
+        return reduce.jvp(own) if own and options.process_set.included() else own
 
 
 @dataclass(eq=False)
@@ -103,7 +103,7 @@ class _RoundOfState(_Round):
 
 
 def _reduce(
-    pipeline: Pipeline,
+    store: FunctionalStore,
     gradients: Sequence[jax.Array | None],
     weights: Sequence[jax.Array | None],
     settings: dict[str, jax.typing.ArrayLike],
@@ -111,10 +111,10 @@ def _reduce(
     more: Arrays = (),
 ) -> tuple[list[jax.Array | None], Arrays]:
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
-    on_gpu, sampled = any(pipeline.exchange.on_gpu), _sampled(weights)
-    sent = [g.astype(pipeline.slots[at].dtype) if on_gpu else g for at, g in given.items()]
+    on_gpu, sampled = store.on_gpu, _sampled(weights)
+    sent = [g.astype(store.specs[at].dtype) if on_gpu else g for at, g in given.items()]
     samples = [_samples(list(sampled.values()))] if sampled else []
-    call = make(pipeline, list(given), list(settings), list(sampled), on_gpu)
+    call = make(store, list(given), list(settings), list(sampled), on_gpu)
     outs = call(*sent, *settings.values(), *samples, *more)
     reduced = {
         at: out.astype(each.dtype) if on_gpu else out
@@ -124,18 +124,18 @@ def _reduce(
 
 
 def reduce_gradients(
-    pipeline: Pipeline,
+    store: FunctionalStore,
     gradients: Sequence[jax.Array | None],
     weights: Sequence[jax.Array | None] = (),
     **settings: jax.typing.ArrayLike,
 ) -> tuple[list[jax.Array | None], jax.Array]:
-    """The reduced gradients, and whether an update is due. `settings` go to `Pipeline.begin`."""
-    reduced, (due,) = _reduce(pipeline, gradients, weights, settings, _Round)
+    """The reduced gradients, and whether an update is due. `settings` go to the store's `begin`."""
+    reduced, (due,) = _reduce(store, gradients, weights, settings, _Round)
     return reduced, due
 
 
 def reduce_for_state(
-    pipeline: Pipeline,
+    store: FunctionalStore,
     gradients: Sequence[jax.Array | None],
     weights: Sequence[jax.Array | None],
     marks: jax.Array,
@@ -143,5 +143,5 @@ def reduce_for_state(
 ) -> tuple[list[jax.Array | None], jax.Array]:
     """The reduced gradients, and the result of `choose(marks, index)`, which runs just before."""
     make = partial(_RoundOfState, choose=choose)
-    reduced, (_, chosen) = _reduce(pipeline, gradients, weights, {}, make, [marks, jnp.int32(0)])
+    reduced, (_, chosen) = _reduce(store, gradients, weights, {}, make, [marks, jnp.int32(0)])
     return reduced, chosen

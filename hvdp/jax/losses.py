@@ -14,7 +14,7 @@ import numpy as np
 from hvdp.core import runtime
 from hvdp.core.arrays import Array
 from hvdp.core.ops import Sum
-from hvdp.core.pipeline import Distribution
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax.bridge import Arrays, Callback, is_inexact
 from hvdp.jax.collectives import ByHand, gather_values
 from hvdp.jax.compat import PyTree
@@ -27,18 +27,22 @@ _DERIVATIVE_FUNCTIONS = ("grad_fn", "value_and_grad_fn", "hvp_fn", "hessian_fn")
 
 
 def join(
-    how: Distribution, extra: Mapping[str, PyTree], local: PyTree, reduced: PyTree, state: PyTree
+    options: ReducerOptions,
+    extra: Mapping[str, PyTree],
+    local: PyTree,
+    reduced: PyTree,
+    state: PyTree,
 ) -> tuple[PyTree, dict[str, PyTree]]:
     """The gradients and the extra arguments for the wrapped transformation. All members call."""
     joined = {name: each for name, each in extra.items() if each is not None}
     for name in _arguments_of(extra.get("value_fn")) - {"value", "grad"}:
         joined.pop(name, None)  # the transformation only passes it on
-    combine = Allreduce("loss", None, how.process_set, how.op)
+    combine = Allreduce("loss", None, options.process_set, options.op)
     if "grad" in joined:
         joined["grad"] = reduced if extra["grad"] is local else _floating(combine, extra["grad"])
-    if how.op == Sum and "value" in joined and (stored := _stored_value(state)) is not None:
+    if options.op == Sum and "value" in joined and (stored := _stored_value(state)) is not None:
         # optax.value_and_grad_from_state gives what the last line search has summed already.
-        (is_stored,) = Callback(partial(_all, how), np.bool_)(stored == extra["value"])
+        (is_stored,) = Callback(partial(_all, options), np.bool_)(stored == extra["value"])
         pick = partial(jax.tree.map, partial(jnp.where, is_stored))
         reduced = pick(local, reduced)
         if "grad" in joined:
@@ -47,9 +51,9 @@ def join(
         is_stored = False
     for name, given in joined.items():
         if name in _VALUES and not callable(given):
-            joined[name] = jax.tree.map(partial(_value, how, is_stored), given)
+            joined[name] = jax.tree.map(partial(_value, options, is_stored), given)
         elif name in (*_LOSS_FUNCTIONS, *_DERIVATIVE_FUNCTIONS) and callable(given):
-            joined[name] = _JoinedFunction(how, given, name in _LOSS_FUNCTIONS)
+            joined[name] = _JoinedFunction(options, given, name in _LOSS_FUNCTIONS)
     return reduced, {**extra, **joined}
 
 
@@ -68,15 +72,17 @@ def _stored_value(state: PyTree) -> jax.Array | None:
     return next((node.value for node in jax.tree.leaves(state, keeps) if keeps(node)), None)
 
 
-def _all(how: Distribution, flag: Array | bool) -> bool:
-    return all(gather_values(bool(flag), "loss.summed", how.process_set).values())
+def _all(options: ReducerOptions, flag: Array | bool) -> bool:
+    return all(gather_values(bool(flag), "loss.summed", options.process_set).values())
 
 
-def _value(how: Distribution, is_stored: jax.typing.ArrayLike, value: jax.Array) -> jax.Array:
-    (joined,) = Allreduce("loss", None, how.process_set, how.op)(value)
-    if how.op != Sum or joined.ndim:
+def _value(options: ReducerOptions, is_stored: jax.typing.ArrayLike, value: jax.Array) -> jax.Array:
+    (joined,) = Allreduce("loss", None, options.process_set, options.op)(value)
+    if options.op != Sum or joined.ndim:
         return joined
-    is_summed = Callback(lambda x, stored: _all(how, stored or x.item() in ByHand.sums), np.bool_)
+    is_summed = Callback(
+        lambda x, stored: _all(options, stored or x.item() in ByHand.sums), np.bool_
+    )
     return jnp.where(is_summed(value, is_stored)[0], value, joined)
 
 
@@ -93,12 +99,14 @@ class _JoinedFunction:
     Its derivatives of any order are those of the joined batches too.
     """
 
-    def __init__(self, how: Distribution, local: Callable[..., PyTree], is_loss: bool) -> None:
-        self._how, self._is_loss = how, is_loss
+    def __init__(
+        self, options: ReducerOptions, local: Callable[..., PyTree], is_loss: bool
+    ) -> None:
+        self._options, self._is_loss = options, is_loss
         self.__wrapped__ = local  # optax chooses its arguments by the signature
 
     def __call__(self, params: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        where, summing = ("loss", None, self._how.process_set), self._how.op == Sum
+        where, summing = ("loss", None, self._options.process_set), self._options.op == Sum
         before = Callback(self._reductions)() if summing else []
         local = self.__wrapped__(_floating(Replicated(*where), params), *args, **kwargs)
         mean = _floating(Allreduce(*where), local)
@@ -113,7 +121,7 @@ class _JoinedFunction:
 
     def _factor(self, before: Array, mine: Array) -> int:
         """What makes the mean a sum, unless the function has reduced its result itself."""
-        process_set = self._how.process_set
+        process_set = self._options.process_set
         mark = int(mine) if self._reductions() != before else -1
         marks = set(gather_values(mark, "loss.summed", process_set).values())
-        return 1 if len(marks) == 1 and -1 not in marks else runtime.lane(process_set).size
+        return 1 if len(marks) == 1 and -1 not in marks else runtime.communicator(process_set).size

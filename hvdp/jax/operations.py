@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.core import calls, placed, runtime
+from hvdp.core import calls, collectives, runtime
 from hvdp.core.arrays import Array
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.core.ops import OP_NAMES, Adasum, Average, Sum
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import Request
@@ -35,9 +35,9 @@ class Collective(HostCall):
     process_set: ProcessSet
 
     @property
-    def lane(self) -> Lane:
+    def comm(self) -> Communicator:
         """Looked up at each use, as the job may have been resized."""
-        return runtime.lane(self.process_set)
+        return runtime.communicator(self.process_set)
 
     @property
     def backward(self) -> tuple[str, str | None, ProcessSet]:
@@ -45,7 +45,7 @@ class Collective(HostCall):
         return self.kind + ".grad", self.name, self.process_set
 
     def send(self, request: R) -> R:
-        calls.run(self.lane, request, self.kind, self.name)
+        calls.run(self.comm, request, self.kind, self.name)
         return request
 
     def for_tangents(self, positions: Sequence[int]) -> Collective:
@@ -84,7 +84,9 @@ class Allreduce(Collective):
     postscale: float = 1.0
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        request = placed.allreduce(self.lane, arrays, self.op, self.prescale, self.postscale)
+        request = collectives.Allreduce(
+            self.comm, arrays, None, self.op, self.prescale, self.postscale
+        )
         return self.send(request).result
 
     def for_tangents(self, positions: Sequence[int]) -> Collective:
@@ -126,7 +128,7 @@ class Allgather(_OverRows):
     """Whether a traced function relies on equal shares."""
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        request = self.send(placed.allgather(arrays))
+        request = self.send(collectives.Allgather(arrays))
         if not self.even:
             self.rows = request.rows
         elif any(len(set(rows)) > 1 for rows in request.rows):
@@ -137,14 +139,14 @@ class Allgather(_OverRows):
         return request.result
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        known, size, self.even = self.rows, self.lane.size, self.rows is None
+        known, size, self.even = self.rows, self.comm.size, self.rows is None
         return self.with_rows(inputs, lambda at, rows: sum(known[at]) if known else rows * size)
 
     def for_tangents(self, positions: Sequence[int]) -> Collective:
         return replace(self, rows=self.rows and [self.rows[at] for at in positions])
 
     def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        rank, mine = self.lane.rank, []
+        rank, mine = self.comm.rank, []
         for at, gradient in enumerate(Allreduce(*self.backward)(*gradients)):
             start = sum(self.rows[at][:rank]) if self.rows else rank * len(inputs[at])
             mine.append(gradient[start : start + len(inputs[at])])
@@ -156,7 +158,7 @@ class Broadcast(Collective):
     root_rank: int
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        return self.send(placed.broadcast(self.lane, arrays, self.root_rank)).result
+        return self.send(collectives.Broadcast(self.comm, arrays, None, self.root_rank)).result
 
     def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
         (is_root,) = Callback(lambda: runtime.rank() == self.root_rank, np.bool_)()
@@ -170,15 +172,17 @@ class Reducescatter(_OverRows):
     postscale: float
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        request = placed.reducescatter(self.lane, arrays, self.op, self.prescale, self.postscale)
+        request = collectives.Reducescatter(
+            self.comm, arrays, self.op, self.prescale, self.postscale
+        )
         return self.send(request).result
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        lane = self.lane
-        return self.with_rows(inputs, lambda _, rows: even_counts(rows, lane.size)[lane.rank])
+        comm = self.comm
+        return self.with_rows(inputs, lambda _, rows: even_counts(rows, comm.size)[comm.rank])
 
     def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        size = self.lane.size
+        size = self.comm.size
         factor = self.prescale * self.postscale * (size if self.op == Sum else 1)
         gather = Allgather(*self.backward, [even_counts(len(each), size) for each in inputs])
         return gather(*(gradient * factor for gradient in gradients))
@@ -194,10 +198,10 @@ class Alltoall(_OverRows):
     """Whether a traced function relies on equal blocks."""
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        request = self.send(placed.alltoall(self.lane, arrays[0], self.splits))
+        request = self.send(collectives.Alltoall(self.comm, arrays[0], self.splits))
         out, received = request.result
         if not self.even:
-            self.splits, self.received = request.note, received.tolist()
+            self.splits, self.received = request.metadata, received.tolist()
         return [out]
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:

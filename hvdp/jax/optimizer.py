@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
+from hvdp.adapter import dlpack
 from hvdp.compression import Compression
-from hvdp.compression.feedback import CodecReducer
-from hvdp.core import lending
-from hvdp.core.arguments import require_positive
-from hvdp.core.buckets import Slot
+from hvdp.compression.feedback import CodecHook
 from hvdp.core.ops import Average
-from hvdp.core.pipeline import Distribution
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.frameworks import require
+from hvdp.gradients.arguments import require_positive
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax import bridge, compat, device, losses
 from hvdp.jax.collectives import require_same_indices, with_values
 from hvdp.jax.compat import PyTree
@@ -40,10 +40,12 @@ class AccumulationState(NamedTuple):
 
 
 class _Distributed:
-    def __init__(self, inner: optax.GradientTransformationExtraArgs, how: Distribution) -> None:
-        self._inner, self._how = inner, how
-        reducer = how.make_reducer()
-        self._residuals = Residuals(reducer.codec) if isinstance(reducer, CodecReducer) else None
+    def __init__(
+        self, inner: optax.GradientTransformationExtraArgs, options: ReducerOptions
+    ) -> None:
+        self._inner, self._options = inner, options
+        hook = options.make_hook()
+        self._residuals = Residuals(hook.codec) if isinstance(hook, CodecHook) else None
 
     def init(self, params: PyTree) -> PyTree:
         state = self._inner.init(params)
@@ -54,9 +56,9 @@ class _Distributed:
     ) -> Update:
         self._check(extra)
         reduced, track = self._reduce(updates, state, params)
-        if extra and self._how.process_set.included():
+        if extra and self._options.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
-            reduced, extra = losses.join(self._how, extra, updates, reduced, state)
+            reduced, extra = losses.join(self._options, extra, updates, reduced, state)
         changes, new = self._inner.update(reduced, state, params, **extra)
         if self._residuals:
             new = self._residuals.finish(track, state, new, _applied(params, changes))
@@ -85,11 +87,13 @@ class _Distributed:
             for at, (name, leaf) in enumerate(named)
             if not is_float0(leaf) and not is_key(leaf)
         }
-        slots = [Slot(leaf.dtype.name, leaf.shape, named[at][0]) for at, leaf in given.items()]
-        weights = [None if is_sparse(known.get(s.name)) else known.get(s.name) for s in slots]
+        specs = [
+            TensorSpec(leaf.dtype.name, leaf.shape, named[at][0]) for at, leaf in given.items()
+        ]
+        weights = [None if is_sparse(known.get(s.name)) else known.get(s.name) for s in specs]
         if device.available():
-            slots = lending.gpu_slots(self._how, slots)
-        arguments = (self._how.pipeline(slots, ()), list(given.values()), weights)
+            specs = dlpack.gpu_specs(self._options, specs)
+        arguments = (self._options.store(specs, ()), list(given.values()), weights)
         if self._residuals:
             results, track = self._residuals.reduce(*arguments, state, params)
         else:
@@ -104,8 +108,8 @@ class _Distributed:
             return jnp.asarray(gradient)
         if _is_dense(weight):
             return gradient.todense()
-        if weight is None and self._how.process_set.included():
-            require_same_indices(name, gradient, self._how.process_set)
+        if weight is None and self._options.process_set.included():
+            require_same_indices(name, gradient, self._options.process_set)
         return gradient.data
 
 
@@ -221,15 +225,15 @@ def DistributedOptimizer(
 
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"Expected an optax transformation, but got {optimizer!r}.")
-    how = Distribution(
+    options = ReducerOptions(
         "optimizer",
-        partial(bridge.reducer_for, compression),
+        partial(bridge.hook_for, compression),
         op=op,
         predivide=gradient_predivide_factor,
         groups=None if groups is None else require_positive("groups", groups),
         process_set=process_set,
     )
     passes = require_positive("backward_passes_per_step", backward_passes_per_step)
-    each = _Distributed(optax.with_extra_args_support(optimizer), how)
+    each = _Distributed(optax.with_extra_args_support(optimizer), options)
     wrapped = each if passes == 1 else _Accumulating(each, passes, average_aggregated_gradients)
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-from hvdp.core import calls, replicas, runtime
+from hvdp.core import calls, runtime
 from hvdp.core.arrays import Array
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients import replicas
 from hvdp.jax.bridge import is_traced, settle
 from hvdp.jax.collectives import broadcast, gather_values
 from hvdp.jax.compat import PyTree

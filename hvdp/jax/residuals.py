@@ -19,10 +19,10 @@ import jax
 import jax.numpy as jnp
 
 from hvdp.compression.codec import Codec
-from hvdp.compression.feedback import CodecReducer, Users
+from hvdp.compression.feedback import CodecHook, Users
 from hvdp.core.arrays import Array
-from hvdp.core.pipeline import Pipeline
 from hvdp.errors import MismatchError
+from hvdp.gradients.functional import FunctionalStore
 from hvdp.jax.bridge import Callback, is_inexact, is_traced
 from hvdp.jax.compat import PyTree
 from hvdp.jax.gradients import reduce_for_state
@@ -41,7 +41,7 @@ class _Marks(NamedTuple):
     weights: int = 0
 
 
-class _Reducer(CodecReducer):
+class _Reducer(CodecHook):
     """Saves which state its residuals belong to, since a checkpoint may hold several."""
 
     expected = _Marks()
@@ -101,9 +101,9 @@ class _Track:
     """The steps of one state."""
 
     number: int
-    reducer: _Reducer
-    place: tuple[Pipeline, int]
-    """The pipeline, and the index under `vmap`."""
+    hook: _Reducer
+    place: tuple[FunctionalStore, int]
+    """The store, and the index under `vmap`."""
     label: int = 0
     used: int = 0
     given: deque[_Marks] = field(default_factory=partial(deque, maxlen=_REMEMBERED_STEPS))
@@ -113,11 +113,11 @@ class _Track:
 
     def has_left(self, part: int, marks: _Marks) -> bool:
         """Whether its last step changed that part of the marks, and to this value."""
-        return self.given[-1][part] != self.reducer.expected[part] == marks[part]
+        return self.given[-1][part] != self.hook.expected[part] == marks[part]
 
     def restart(self) -> None:
-        if self.reducer.memory.size:  # if not, the script has just loaded residuals
-            self.reducer.load_state_dict({})
+        if self.hook.memory.size:  # if not, the script has just loaded residuals
+            self.hook.load_state_dict({})
 
 
 class Residuals:
@@ -156,34 +156,34 @@ class Residuals:
 
     def reduce(
         self,
-        pipeline: Pipeline,
+        store: FunctionalStore,
         gradients: Sequence[jax.Array],
         weights: Sequence[jax.Array | None],
         state: PyTree,
         params: PyTree,
     ) -> tuple[list[jax.Array | None], jax.Array]:
         """The reduced gradients, and a number for `finish`."""
-        choose = partial(self._choose, pipeline, _relabelled(state, 0)[1])
-        return reduce_for_state(pipeline, gradients, weights, _marks(state, params), choose)
+        choose = partial(self._choose, store, _relabelled(state, 0)[1])
+        return reduce_for_state(store, gradients, weights, _marks(state, params), choose)
 
     def finish(self, number: jax.Array, old: PyTree, new: PyTree, params: PyTree) -> PyTree:
         """Takes note of the state and the weights after a step, and returns that state."""
 
         def note(number: Array, values: Array) -> None:
             track = next(each for each in self._tracks if each.number == number)
-            track.reducer.expected = _Marks(*values.tolist())
+            track.hook.expected = _Marks(*values.tolist())
 
         Callback(note)(number, _marks(new, params))
         return _relabelled(new, _relabelled(old, 0)[1])[0]
 
-    def _choose(self, pipeline: Pipeline, label: int, values: Sequence[int], index: int) -> int:
+    def _choose(self, store: FunctionalStore, label: int, values: Sequence[int], index: int) -> int:
         marks = _Marks(*values)
-        track = self._find((pipeline, index), label, marks)
-        if track.given and track.reducer is not pipeline.exchange.reducer:
-            pipeline.exchange.refuses_join = (
+        track = self._find((store, index), label, marks)
+        if track.given and track.hook is not store.reducer.hook:
+            store.reducer.refuse_join(
                 f"join() cannot serve several states of one compressed optimizer. {_OWN_OPTIMIZER}"
             )
-        pipeline.exchange.reducer = track.reducer
+        store.reducer.use_hook(track.hook)
         self._steps += 1
         track.label, track.used = label, self._steps
         track.given.append(marks)
@@ -191,14 +191,14 @@ class Residuals:
         self._tracks = [each for each in self._tracks if self._steps - each.used < patience]
         return track.number
 
-    def _find(self, place: tuple[Pipeline, int], label: int, marks: _Marks) -> _Track:
+    def _find(self, place: tuple[FunctionalStore, int], label: int, marks: _Marks) -> _Track:
         here = [track for track in self._tracks if track.place == place]
         kin = [track for track in here if track.label == label]
         if self._unused[label, marks]:
             self._unused -= Counter([(label, marks)])
             return self._start(here, place, marks)
         for track in kin:
-            if track.reducer.expected == marks:
+            if track.hook.expected == marks:
                 return track
         for track in kin:
             if track.has_left(0, marks):
@@ -216,7 +216,9 @@ class Residuals:
             )
         return self._guess(kin, place, marks)
 
-    def _guess(self, kin: list[_Track], place: tuple[Pipeline, int], marks: _Marks) -> _Track:
+    def _guess(
+        self, kin: list[_Track], place: tuple[FunctionalStore, int], marks: _Marks
+    ) -> _Track:
         """For a state that was restored, or whose last step was not applied as it was given."""
         track = next((each for each in kin if each.given[-1] == marks), None)
         if track is None:
@@ -226,16 +228,18 @@ class Residuals:
                     return each
             label = kin[0].label
             known = sum(each.label == label for each in self._tracks)
-            if known < self._states[label] or not all(each.reducer.memory.size for each in kin):
+            if known < self._states[label] or not all(each.hook.memory.size for each in kin):
                 return self._start(kin, place, marks)
             track = min(kin, key=lambda each: each.used)
-        track.abandoned = track.reducer.expected
+        track.abandoned = track.hook.expected
         return track
 
-    def _start(self, known: list[_Track], place: tuple[Pipeline, int], marks: _Marks) -> _Track:
+    def _start(
+        self, known: list[_Track], place: tuple[FunctionalStore, int], marks: _Marks
+    ) -> _Track:
         """A new state takes the place of one that it resets, or of loaded residuals."""
         reset = [track for track in known if track.has_left(1, marks)]
-        loaded = [track for track in known if not track.reducer.memory.size]
+        loaded = [track for track in known if not track.hook.memory.size]
         for track in reset or loaded:
             track.restart()
             return track

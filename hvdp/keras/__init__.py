@@ -1,8 +1,6 @@
 """hvdp for Keras 3 on TensorFlow, PyTorch or JAX, and for tf-keras."""
 
-from hvdp.compression import Compression
-from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.core.basics import (
+from hvdp.adapter.basics import (
     Adasum,
     Average,
     HorovodInternalError,
@@ -37,8 +35,10 @@ from hvdp.core.basics import (
     start_timeline,
     stop_timeline,
 )
+from hvdp.adapter.evaluation import average_metrics, shard
+from hvdp.compression import Compression
+from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.core.evaluation import average_metrics, shard
 from hvdp.errors import StepAbortedError
 from hvdp.keras import callbacks, elastic
 from hvdp.keras.functions import (

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from hvdp.core.ops import Max
-from hvdp.core.pipeline import Distribution
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras import hooks
 from hvdp.keras.flavour import backend
 
@@ -24,7 +24,7 @@ def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]
 
 
 def _reduce_ordinary(
-    how: Distribution, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    options: ReducerOptions, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
 ) -> tuple[list[Any], Any]:
     ops, reduce = keras.ops, backend(keras).reduce_gradients
     scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
@@ -32,7 +32,7 @@ def _reduce_ordinary(
     steps = hooks.innermost(optimizer).gradient_accumulation_steps
     if not steps:
         settings = {"loss_scale": scale} if scaled else {}
-        return reduce(how, gradients, variables, **settings)
+        return reduce(options, gradients, variables, **settings)
     # Keras adds up zeros until the update, and then the reduced sum. Were it shown local
     # gradients, one rank alone might find an overflow.
     position = ops.mod(_counter(optimizer), steps)
@@ -40,14 +40,14 @@ def _reduce_ordinary(
     gradients = _each(lambda g: ops.convert_to_tensor(g, sparse=False), gradients)
     if scaled:  # the scale may change before the sum is complete
         gradients = _each(lambda g: g / ops.cast(scale, g.dtype), gradients)
-    totals, _ = reduce(how, gradients, variables, due=due, first=ops.equal(position, 0))
+    totals, _ = reduce(options, gradients, variables, due=due, first=ops.equal(position, 0))
     if scaled:
         totals = _each(lambda g: g * ops.cast(scale, g.dtype), totals)
     return _each(lambda g: ops.where(due, g, ops.zeros_like(g)), totals), True
 
 
 def _reduce(
-    how: Distribution, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    options: ReducerOptions, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
 ) -> tuple[list[Any], Any]:
     results = list(gradients)
     if len(results) != len(variables):
@@ -56,28 +56,38 @@ def _reduce(
     for at, variable in enumerate(variables):
         if not getattr(variable, "overwrite_with_gradient", False):
             ordinary.append(at)
-        elif results[at] is not None and how.process_set.included():
+        elif results[at] is not None and options.process_set.included():
             # In float8 training these are a layer's new largest magnitudes and scales.
             results[at] = backend(keras).collective(
-                "allreduce", results[at], op=Max, name=f"float8.{at}", process_set=how.process_set
+                "allreduce",
+                results[at],
+                op=Max,
+                name=f"float8.{at}",
+                process_set=options.process_set,
             )
     reduced, due = _reduce_ordinary(
-        how, optimizer, [results[at] for at in ordinary], [variables[at] for at in ordinary]
+        options, optimizer, [results[at] for at in ordinary], [variables[at] for at in ordinary]
     )
     for at, gradient in zip(ordinary, reduced, strict=True):
         results[at] = gradient
     return results, due
 
 
-def _when(how: Distribution, due: Any, update: Callable[[], Any], wait: Callable[[], Any]) -> Any:
-    with hooks.applying(how):
-        if how.passes == 1 or isinstance(due, bool):
-            return update() if how.passes == 1 or due else wait()
+def _when(
+    options: ReducerOptions, due: Any, update: Callable[[], Any], wait: Callable[[], Any]
+) -> Any:
+    with hooks.applying(options):
+        if options.passes == 1 or isinstance(due, bool):
+            return update() if options.passes == 1 or due else wait()
         return keras.ops.cond(due, update, wait)
 
 
 def _apply(
-    how: Distribution, optimizer: Any, original: Any, grads: Any, trainable_variables: Any = None
+    options: ReducerOptions,
+    optimizer: Any,
+    original: Any,
+    grads: Any,
+    trainable_variables: Any = None,
 ) -> None:
     if not len(grads) or (trainable_variables is None and not optimizer.built):
         original(grads, trainable_variables)  # which does nothing, or says what is missing
@@ -88,7 +98,7 @@ def _apply(
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(variables)
         optimizer.built = True
-    reduced, due = _reduce(how, optimizer, grads, variables)
+    reduced, due = _reduce(options, optimizer, grads, variables)
 
     def update() -> None:
         original(reduced, variables)
@@ -96,11 +106,11 @@ def _apply(
     def wait() -> None:
         _counter(optimizer).assign_add(1)
 
-    _when(how, due, update, wait)
+    _when(options, due, update, wait)
 
 
 def _stateless_apply(
-    how: Distribution,
+    options: ReducerOptions,
     optimizer: Any,
     original: Any,
     optimizer_variables: Any,
@@ -112,7 +122,7 @@ def _stateless_apply(
         return original(optimizer_variables, grads, trainable_variables)  # which says what is wrong
     weights = zip(optimizer._trainable_variables, trainable_variables, strict=False)
     with keras.StatelessScope([*zip(own, optimizer_variables, strict=True), *weights]):
-        reduced, due = _reduce(how, optimizer, grads, optimizer._trainable_variables)
+        reduced, due = _reduce(options, optimizer, grads, optimizer._trainable_variables)
 
     def update() -> Any:
         return tuple(map(list, original(optimizer_variables, reduced, trainable_variables)))
@@ -122,11 +132,11 @@ def _stateless_apply(
         advanced = [value + 1 if variable is counter else value for variable, value in pairs]
         return list(trainable_variables), advanced
 
-    return _when(how, due, update, wait)
+    return _when(options, due, update, wait)
 
 
-def install(optimizer: Any, how: Distribution) -> None:
-    if how.passes > 1 and optimizer.gradient_accumulation_steps:
+def install(optimizer: Any, options: ReducerOptions) -> None:
+    if options.passes > 1 and optimizer.gradient_accumulation_steps:
         raise ValueError(
             "Both backward_passes_per_step and the optimizer's gradient_accumulation_steps "
             "are set. Use one of them."

@@ -7,45 +7,50 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from hvdp.core.pipeline import Distribution
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras import hooks
 from hvdp.tensorflow.bridge import unconverted
 from hvdp.tensorflow.gradients import mark_reduced, reduce_gradients
 
 
-def _reduce_early(how: Distribution, pairs: Any) -> list[Any]:
+def _reduce_early(options: ReducerOptions, pairs: Any) -> list[Any]:
     """Scripts may clip what `compute_gradients` returns, so that is reduced, as by a tape."""
     pairs = list(pairs)
-    if how.passes > 1 or not pairs:
+    if options.passes > 1 or not pairs:
         return pairs
     gradients, variables = zip(*pairs, strict=True)
-    reduced, _ = reduce_gradients(how, gradients, variables, final=False)
-    mark_reduced(how, reduced)
+    reduced, _ = reduce_gradients(options, gradients, variables, final=False)
+    mark_reduced(options, reduced)
     return list(zip(reduced, variables, strict=True))
 
 
-def _giving_pairs(how: Distribution, _: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-    return _reduce_early(how, original(*args, **kwargs))
+def _giving_pairs(options: ReducerOptions, _: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    return _reduce_early(options, original(*args, **kwargs))
 
 
-def _get_gradients(how: Distribution, _: Any, original: Any, loss: Any, params: Any) -> Any:
+def _get_gradients(options: ReducerOptions, _: Any, original: Any, loss: Any, params: Any) -> Any:
     pairs = zip(original(loss, params), tf.nest.flatten(params), strict=True)
-    return [gradient for gradient, _ in _reduce_early(how, pairs)]
+    return [gradient for gradient, _ in _reduce_early(options, pairs)]
 
 
 def _apply_gradients(
-    how: Distribution, optimizer: Any, original: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
+    options: ReducerOptions,
+    optimizer: Any,
+    original: Any,
+    grads_and_vars: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     pairs, due = list(grads_and_vars), True
     opted_out = kwargs.get("skip_gradients_aggregation") or not kwargs.get(
         "experimental_aggregate_gradients", True
     )
-    if pairs and (how.passes > 1 or not opted_out):
+    if pairs and (options.passes > 1 or not opted_out):
         gradients, variables = zip(*pairs, strict=True)
-        reduced, due = reduce_gradients(how, gradients, variables)
+        reduced, due = reduce_gradients(options, gradients, variables)
         pairs = list(zip(reduced, variables, strict=True))
-    with hooks.applying(how):
-        if how.passes == 1 or not pairs:
+    with hooks.applying(options):
+        if options.passes == 1 or not pairs:
             return original(pairs, *args, **kwargs)
         inner = hooks.innermost(optimizer)
         with tf.init_scope():  # a conditional may not create variables
@@ -65,7 +70,7 @@ def _after(step: Any, iterations: tf.Variable) -> tf.Tensor:
         return iterations.read_value()
 
 
-def install(optimizer: Any, how: Distribution) -> None:
+def install(optimizer: Any, options: ReducerOptions) -> None:
     from tf_keras.src.mixed_precision import loss_scale_optimizer as scalers
 
     outermost: dict[str, hooks.Hook] = {"apply_gradients": _apply_gradients}

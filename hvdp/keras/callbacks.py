@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from hvdp.adapter.evaluation import weighted_means
 from hvdp.core import calls, runtime
-from hvdp.core.evaluation import weighted_means
-from hvdp.core.pipeline import Tag
+from hvdp.gradients.functional import VariableKey
+from hvdp.gradients.registry import registry
 from hvdp.keras import compat, layer_state, resume, variables
 from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
 from hvdp.keras.hooks import distribution_of, innermost, synchronize_model
@@ -66,7 +67,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         super().__init__()
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
-        self._local: set[Tag] = set()
+        self._local: set[VariableKey] = set()
         self._before_first_epoch = False
         if not isinstance(local_variables, list | tuple):
             local_variables = [] if local_variables is None else [local_variables]
@@ -75,11 +76,11 @@ class BroadcastGlobalVariablesCallback(_Callback):
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable of the model as it is on each rank."""
-        self._local.add(backend().tag_of(var))
+        self._local.add(backend().key_of(var))
 
     def _broadcast(self, with_optimizer: bool) -> None:
-        model, tag_of = self.model, backend().tag_of
-        shared = [w for w in layer_state.shared_weights(model) if tag_of(w) not in self._local]
+        model, key_of = self.model, backend().key_of
+        shared = [w for w in layer_state.shared_weights(model) if key_of(w) not in self._local]
         if with_optimizer:
             shared += optimizer_variables(model.optimizer)
         variables.broadcast_variables(shared, self.root_rank, package_of(model))
@@ -89,14 +90,14 @@ class BroadcastGlobalVariablesCallback(_Callback):
 
     def _is_local(self, layer: compat.Layer) -> bool:
         weights = filter(variables.is_variable, compat.own_weights(layer))
-        return not self._local.isdisjoint(map(backend().tag_of, weights))
+        return not self._local.isdisjoint(map(backend().key_of, weights))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         model = self.model
         if synchronize_model(model):
             compat.retrace(model)
         if not self.broadcast_done:
-            runtime.engine().broadcast_to_come = True
+            registry().expect_broadcast(True)
             self._warn_if_local()
             self._broadcast_what_exists()
         if fit := compat.running("fit", self):
@@ -147,7 +148,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         if not self.broadcast_done:
             self._broadcast(with_optimizer=True)
             self.broadcast_done = True
-            runtime.engine().broadcast_to_come = False
+            registry().expect_broadcast(False)
 
 
 def _same_everywhere(value: int | None) -> bool:

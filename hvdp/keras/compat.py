@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from hvdp.core.pipeline import Tag
+from hvdp.gradients.functional import VariableKey
 from hvdp.keras.flavour import is_keras_3, keras, package_of
 
 Layer: TypeAlias = keras.layers.Layer
@@ -48,15 +48,17 @@ def owners(variables: Iterable[Any]) -> list[Layer]:
     """The layers that have these variables as their own, in that order. Each is sought once."""
     packages = [module for name in ("keras", "tf_keras") if (module := sys.modules.get(name))]
     # A plain tf.Variable can be a weight in tf-keras only.
-    tags = {id(v): Tag.of(v) for v in variables if package_of(v) or "tf_keras" in sys.modules}
-    if unknown := {key: tag for key, tag in tags.items() if tag.owner is None}:
+    keys = {
+        id(v): VariableKey.of(v) for v in variables if package_of(v) or "tf_keras" in sys.modules
+    }
+    if unknown := {key: tag for key, tag in keys.items() if tag.owner is None}:
         for layer in instances(*(package.layers.Layer for package in packages)):
             for weight in own_weights(layer) if hasattr(layer, "built") else ():
                 if id(weight) in unknown:
                     unknown[id(weight)].owner = weakref.ref(layer)
         for tag in unknown.values():
             tag.owner = tag.owner or (lambda: None)
-    found = (tag.owner() for tag in tags.values() if tag.owner)
+    found = (tag.owner() for tag in keys.values() if tag.owner)
     return list({id(layer): layer for layer in found if layer is not None}.values())
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hvdp import elastic
-from hvdp.core.arguments import require_positive
 from hvdp.elastic import ObjectState, State
+from hvdp.gradients.arguments import require_positive
 from hvdp.keras.callbacks import Logs, _Callback
 from hvdp.keras.flavour import keras
 from hvdp.keras.hooks import distribution_of, innermost
@@ -135,8 +135,10 @@ class CommitStateCallback(_Callback):
     def _is_accumulating(self) -> bool:
         """Gradients that are being added up are in no commit, so it waits for the update."""
         optimizer = self.model.optimizer
-        how, inner = distribution_of(optimizer), innermost(optimizer)
-        window = getattr(inner, "gradient_accumulation_steps", None) or (how.passes if how else 1)
+        options, inner = distribution_of(optimizer), innermost(optimizer)
+        window = getattr(inner, "gradient_accumulation_steps", None) or (
+            options.passes if options else 1
+        )
         return self._batches % window != 0
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:

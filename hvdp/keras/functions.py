@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any
 
 from hvdp.compression import Compression
-from hvdp.core import replicas
 from hvdp.core.ops import Average, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients import replicas
 from hvdp.keras import layer_state, variables
 from hvdp.keras.compat import is_vocabulary, layers_of, owners
 from hvdp.keras.flavour import backend, is_keras_3, keras, package_of

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hvdp.core.pipeline import Distribution
 from hvdp.core.process_sets import global_process_set
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras.compat import Layer, layers_of
 from hvdp.keras.flavour import is_keras_3, package_of
 from hvdp.keras.sync_batch_norm import synchronize
@@ -28,28 +28,28 @@ def innermost(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def distribution_of(optimizer: Any) -> Distribution | None:
-    how = getattr(innermost(optimizer), "__dict__", {}).get("distribution")
-    return how if isinstance(how, Distribution) else None
+def distribution_of(optimizer: Any) -> ReducerOptions | None:
+    options = getattr(innermost(optimizer), "__dict__", {}).get("distribution")
+    return options if isinstance(options, ReducerOptions) else None
 
 
 @contextmanager
-def applying(how: Distribution) -> Iterator[None]:
-    how.applying = True
+def applying(options: ReducerOptions) -> Iterator[None]:
+    options.applying = True
     try:
         yield
     finally:
-        how.applying = False
+        options.applying = False
 
 
 def _hooked(original: Any, hook: Hook, uncompiled: Any) -> Any:
     @functools.wraps(original)
     def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        how = distribution_of(optimizer)
-        if how is None or how.applying:
+        options = distribution_of(optimizer)
+        if options is None or options.applying:
             return original(optimizer, *args, **kwargs)
         bound = functools.partial(original, optimizer)
-        return guarded(how, optimizer, bound, *args, **kwargs)
+        return guarded(options, optimizer, bound, *args, **kwargs)
 
     guarded = uncompiled(hook)
     return method
@@ -71,8 +71,8 @@ def hook_class(kind: type, hooks: dict[str, Hook], uncompiled: Any) -> None:
 
 def synchronize_model(model: Layer) -> bool:
     """`synchronize` over the ranks that its optimizer reduces over."""
-    how, layers = distribution_of(model.optimizer), layers_of(model)
-    changed = synchronize(layers, how.process_set if how else global_process_set)
+    options, layers = distribution_of(model.optimizer), layers_of(model)
+    changed = synchronize(layers, options.process_set if options else global_process_set)
     if is_keras_3(package_of(model)) and any("_moments" in vars(layer) for layer in layers):
         model.jit_compile = False  # as compile() would have chosen, had it known
     return changed
@@ -85,8 +85,8 @@ def hook_models(kind: Any) -> None:
 
     @functools.wraps(original)
     def make_train_function(model: Layer, force: bool = False) -> Any:
-        if how := distribution_of(model.optimizer):
-            settings = (weakref.ref(how), len(how.local))
+        if options := distribution_of(model.optimizer):
+            settings = (weakref.ref(options), len(options.local))
             if force or model.train_function is None or vars(model).get("_hvdp_traced") != settings:
                 synchronize_model(model)
                 vars(model)["_hvdp_traced"], force = settings, True

@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from hvdp.core.large_batch import batch_scale, rate_factor, require_between
+from hvdp.adapter.large_batch import batch_scale, rate_factor, require_between
 from hvdp.keras.flavour import is_keras_3, keras
 
 __all__ = ["LAMB", "LARS", "ScaledWarmup"]

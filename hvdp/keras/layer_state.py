@@ -211,10 +211,10 @@ def write(layers: Sequence[Layer], states: Sequence[State | None] | None) -> lis
 
 def _survey(layers: Sequence[Layer], process_set: ProcessSet) -> tuple[list[State], set[int]]:
     """This rank's states, and the positions of those that differ between the members."""
-    states, lane = read(layers), runtime.lane(process_set)
+    states, comm = read(layers), runtime.communicator(process_set)
     everyone = calls.allgather_object(list(map(_digest, states)), "keras.layers", process_set)
     if len(set(map(len, everyone))) > 1:
-        counts = dict(zip(lane.ranks, map(len, everyone), strict=True))
+        counts = dict(zip(comm.ranks, map(len, everyone), strict=True))
         raise MismatchError(
             "The ranks' models have different numbers of vocabularies and other states of layers: "
             f"{who_sent(counts)}. Build the same model on all ranks."
@@ -239,8 +239,8 @@ def broadcast(
     sent = [state if at in odd else None for at, state in enumerate(states)]
     if odd:
         sent = calls.broadcast_object(sent, root_rank, "keras.layers", process_set)
-    lane = runtime.lane(process_set)
-    return [] if root_index(lane, root_rank) == lane.rank else write(layers, sent)
+    comm = runtime.communicator(process_set)
+    return [] if root_index(comm, root_rank) == comm.rank else write(layers, sent)
 
 
 def shared_weights(model: Layer) -> list[Any]:

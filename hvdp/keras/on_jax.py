@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from hvdp.core.pipeline import Distribution
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax import collectives, device, gradients
-from hvdp.jax.bridge import is_traced, reducer_for
-from hvdp.keras.variables import is_variable, pipeline_for, tag_of
+from hvdp.jax.bridge import hook_for, is_traced
+from hvdp.keras.variables import is_variable, key_of, store_for
 
-__all__ = ["collective", "is_variable", "reduce_gradients", "reducer_for", "tag_of", "uncompiled"]
+__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
 
 
 def uncompiled(function: Any) -> Any:
@@ -24,10 +24,10 @@ def collective(kind: str, value: Any, **arguments: Any) -> Any:
 
 
 def reduce_gradients(
-    how: Distribution, local: Sequence[Any], variables: Sequence[Any], **settings: Any
+    options: ReducerOptions, local: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], Any]:
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
-    pipeline = pipeline_for(how, given, variables, device.available(), "due" not in settings)
+    store = store_for(options, given, variables, device.available(), "due" not in settings)
     weights = [variable.value for variable in variables]
-    reduced, due = gradients.reduce_gradients(pipeline, given, weights, **settings)
+    reduced, due = gradients.reduce_gradients(store, given, weights, **settings)
     return reduced, due if is_traced([due]) else bool(due)

@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 import hvdp.tensorflow as collectives
-from hvdp.tensorflow.bridge import reducer_for
+from hvdp.tensorflow.bridge import hook_for
 from hvdp.tensorflow.bridge import unconverted as uncompiled
 from hvdp.tensorflow.gradients import reduce_gradients
-from hvdp.tensorflow.variables import is_variable, tag_of
+from hvdp.tensorflow.variables import is_variable, key_of
 
-__all__ = ["collective", "is_variable", "reduce_gradients", "reducer_for", "tag_of", "uncompiled"]
+__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
 
 
 def collective(kind: str, value: Any, **arguments: Any) -> Any:

@@ -8,24 +8,24 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdp.compression.catalogue import make_reducer
+from hvdp.compression.catalogue import make_hook
 from hvdp.core import runtime
 from hvdp.core.arrays import GPU
-from hvdp.core.pipeline import Distribution
-from hvdp.core.reducer import Reducer
-from hvdp.keras.variables import is_variable, pipeline_for, tag_of
+from hvdp.gradients.functional import ReducerOptions
+from hvdp.gradients.hook import CommHook
+from hvdp.keras.variables import is_variable, key_of, store_for
 from hvdp.torch import collectives
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
-from hvdp.torch.sync import first_values
+from hvdp.torch.grads import first_values
 from hvdp.torch.tensors import never_compiled as uncompiled
 from hvdp.torch.tensors import to_array, to_tensor
 from hvdp.transport.device import DeviceArray
 
-__all__ = ["collective", "is_variable", "reduce_gradients", "reducer_for", "tag_of", "uncompiled"]
+__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
 
 
-def reducer_for(compression: Any) -> Reducer:
-    return make_reducer(compression, to_tensor, to_array)
+def hook_for(compression: Any) -> CommHook:
+    return make_hook(compression, to_tensor, to_array)
 
 
 def collective(kind: str, value: Any, **arguments: Any) -> Any:
@@ -33,22 +33,22 @@ def collective(kind: str, value: Any, **arguments: Any) -> Any:
 
 
 def reduce_gradients(
-    how: Distribution, gradients: Sequence[Any], variables: Sequence[Any], **settings: Any
+    options: ReducerOptions, gradients: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], bool]:
     tensors = [None if g is None else keras.ops.convert_to_tensor(g).to_dense() for g in gradients]
-    gpu = gpu_for(runtime.engine(), [variable.value for variable in variables])
+    gpu = gpu_for(runtime.engine().gpu, [variable.value for variable in variables])
     given: list[Any] = [None if each is None else _array(each, gpu) for each in tensors]
     if gpu is not None:
         computed = gpu.record()
         with gpu.side():  # where gradients are read, if they add up on the host
             gpu.wait(computed)
     values = {name: keras.ops.convert_to_numpy(value).item() for name, value in settings.items()}
-    pipeline = pipeline_for(how, given, variables, gpu is not None)
+    store = store_for(options, given, variables, gpu is not None)
     if gpu is not None:
-        pairs = zip(pipeline.slots, given, strict=True)
+        pairs = zip(store.specs, given, strict=True)
         given = [each if each is None or s.device == GPU else np.asarray(each) for s, each in pairs]
-    pipeline.show_weights(lambda at: first_values(variables[at].value))
-    reduced, due = pipeline.run(given, **values)
+    store.show_weights(lambda at: first_values(variables[at].value))
+    reduced, due = store.run(given, **values)
     results = [
         sent if after is before else _tensor(after).to(variable.value.device)
         for sent, before, after, variable in zip(gradients, given, reduced, variables, strict=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import warn_if_slow
-from hvdp.core.arguments import choose_groups
 from hvdp.core.ops import Average
-from hvdp.core.pipeline import Distribution, weights_of
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients.arguments import choose_groups
+from hvdp.gradients.functional import ReducerOptions, weights_of
 from hvdp.keras import hooks
 from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
 
@@ -26,19 +26,19 @@ def _package(optimizer: Any) -> Any:
     return package
 
 
-def distribute(optimizer: Any, how: Distribution) -> Any:
-    """Make `optimizer` reduce as `how` says, in place of any earlier settings."""
+def distribute(optimizer: Any, options: ReducerOptions) -> Any:
+    """Make `optimizer` reduce as `options` says, in place of any earlier settings."""
     package, inner = _package(optimizer), hooks.innermost(optimizer)
     module = "hvdp.keras.apply" if is_keras_3(package) else "hvdp.keras.apply_legacy"
-    importlib.import_module(module).install(inner, how)
+    importlib.import_module(module).install(inner, options)
     hooks.hook_models(package.Model)
 
     def register_local_var(var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        how.local.add(backend(package).tag_of(var))
+        options.local.add(backend(package).key_of(var))
 
     for each in (inner, optimizer):
-        vars(each).update(distribution=how, register_local_var=register_local_var)
+        vars(each).update(distribution=options, register_local_var=register_local_var)
     return optimizer
 
 
@@ -66,10 +66,10 @@ def DistributedOptimizer(
     framework = backend(_package(optimizer))
     chosen: Any = choose_groups(num_groups, groups, framework.is_variable)
     if isinstance(chosen, list):
-        chosen = [list(map(framework.tag_of, group)) for group in chosen]
-    how = Distribution(
+        chosen = [list(map(framework.key_of, group)) for group in chosen]
+    options = ReducerOptions(
         "optimizer",
-        partial(framework.reducer_for, compression),
+        partial(framework.hook_for, compression),
         op=op,
         predivide=gradient_predivide_factor,
         sparse_as_dense=sparse_as_dense,
@@ -80,7 +80,7 @@ def DistributedOptimizer(
         average_passes=average_aggregated_gradients,
     )
     warn_if_slow(compression, adaptive=hasattr(hooks.innermost(optimizer), "epsilon"))
-    return distribute(optimizer, how)
+    return distribute(optimizer, options)
 
 
 def PartialDistributedOptimizer(

@@ -112,7 +112,7 @@ def handlers_for(model: Any, optimizer: Any) -> dict[str, StateHandler]:
     optimizer = compiled if innermost(compiled) is optimizer else optimizer
     _build(optimizer, model)
     handlers["optimizer"] = _OptimizerHandler(optimizer)
-    how = distribution_of(optimizer)
-    if how and isinstance(codec := getattr(how.make_reducer(), "codec", None), Codec):
+    options = distribution_of(optimizer)
+    if options and isinstance(codec := getattr(options.make_hook(), "codec", None), Codec):
         handlers["_compression"] = CompressionHandler(codec)
     return handlers

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hvdp.core import calls, lending, runtime
+from hvdp.adapter import dlpack
+from hvdp.core import calls, runtime
 from hvdp.core.arrays import Array, contiguous
-from hvdp.core.buckets import Slot
 from hvdp.core.collectives import Broadcast
-from hvdp.core.pipeline import Distribution, Pipeline, Tag, slot_name
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey, spec_name
 from hvdp.keras.flavour import is_keras_3, keras
 
 _BROADCAST_BYTES = 256 << 20  # bounds the copies on the host
@@ -24,25 +25,25 @@ def is_fixed(weight: Any) -> bool:
     return is_variable(weight) and getattr(weight.shape, "is_fully_defined", lambda: True)()
 
 
-def tag_of(variable: Any) -> Tag:
+def key_of(variable: Any) -> VariableKey:
     if not is_variable(variable):
         raise ValueError(f"Expected a variable, but got a {type(variable).__name__}.")
-    return Tag.of(variable)
+    return VariableKey.of(variable)
 
 
-def pipeline_for(
-    how: Distribution,
+def store_for(
+    options: ReducerOptions,
     gradients: Sequence[Any],
     variables: Sequence[Any],
     on_gpu: bool = False,
     narrow: bool = False,
-) -> Pipeline:
-    slots = [
-        Slot(v.dtype if g is None else g.dtype.name, tuple(v.shape), slot_name(at, v.name))
+) -> FunctionalStore:
+    specs = [
+        TensorSpec(v.dtype if g is None else g.dtype.name, tuple(v.shape), spec_name(at, v.name))
         for at, (g, v) in enumerate(zip(gradients, variables, strict=True))
     ]
-    tags = list(map(tag_of, variables))
-    return how.pipeline(lending.gpu_slots(how, slots, tags, narrow) if on_gpu else slots, tags)
+    keys = list(map(key_of, variables))
+    return options.store(dlpack.gpu_specs(options, specs, keys, narrow) if on_gpu else specs, keys)
 
 
 def read(variables: Sequence[Any], package: Any = keras) -> list[Array]:
@@ -65,9 +66,9 @@ def write(variables: Sequence[Any], values: Sequence[Any], package: Any = keras)
 def _broadcast_batch(
     variables: Sequence[Any], values: list[Array], root: int, package: Any
 ) -> None:
-    lane = runtime.lane()
+    comm = runtime.communicator()
     outs = values if runtime.rank() == root else None
-    results = calls.run(lane, Broadcast(lane, values, outs, root), "broadcast_", "keras")
+    results = calls.run(comm, Broadcast(comm, values, outs, root), "broadcast_", "keras")
     if runtime.rank() != root:
         write(variables, results, package)
 

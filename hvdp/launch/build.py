@@ -17,7 +17,7 @@ _TRIALS = {
     "PyTorch": "import hvdp.torch",
     "JAX": "import hvdp.jax",
     "Gloo": "import torch.distributed as d; assert d.is_gloo_available(), 'torch lacks Gloo'",
-    "NCCL": "import hvdp.core.capabilities as c; assert c.nccl_built(), 'no library found'",
+    "NCCL": "import hvdp.adapter.capabilities as c; assert c.nccl_built(), 'no library found'",
 }
 _LISTS = {
     "Frameworks": ("TensorFlow", "PyTorch", "MXNet", "JAX"),

@@ -13,9 +13,9 @@ from typing import Any
 
 import cloudpickle
 
+from hvdp.control.elastic_client import WORKER
 from hvdp.control.environment import read_endpoint
 from hvdp.control.link import Link
-from hvdp.control.member import WORKER
 
 PATH_KEY = "run/path"
 CALL_KEY = "run/call"

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from hvdp.control import member, network, wire
+from hvdp.control import elastic_client, network, wire
 from hvdp.control.coordinator import Event
 from hvdp.control.environment import Placement, place_ranks
 from hvdp.control.limits import Limits
@@ -91,7 +91,7 @@ class Crew(Supervisor):
         settings = variables.for_rank(
             plan, place, worker.host, enrolment.route, threads=threads, rdma=False
         )
-        settings["env"][member.WORKER] = str(worker.number)
+        settings["env"][elastic_client.WORKER] = str(worker.number)
         if self._elastic.may_spread:
             # NCCL reads it once, and a job that begins on one host would choose the loopback.
             settings["defaults"].setdefault("NCCL_SOCKET_IFNAME", "^docker,lo")

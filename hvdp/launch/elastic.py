@@ -3,9 +3,9 @@
 import time
 
 from hvdp.control import wire
+from hvdp.control.elastic_client import NO_STATE
 from hvdp.control.limits import WARNING_SECONDS
 from hvdp.control.lobby import Question
-from hvdp.control.member import NO_STATE
 from hvdp.launch import output, verdict
 from hvdp.launch.crew import Crew
 from hvdp.launch.discovery import DiscoveryPoller, FixedHosts

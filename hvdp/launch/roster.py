@@ -10,8 +10,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from hvdp.control.elastic_client import NO_STATE
 from hvdp.control.environment import Placement, place_ranks
-from hvdp.control.member import NO_STATE
 
 Slot = tuple[str, int]
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from hvdp.control import environment, member
+from hvdp.control import elastic_client, environment
 from hvdp.control.environment import Placement
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.routes import Route
@@ -18,7 +18,7 @@ _ENCLOSING = (
     "PMIX_SERVER_",
     "HVDP_STARTED_",
 )
-_OWN = (environment.SECRET, environment.OWN_ADDRESS, member.WORKER, "HOROVOD_ELASTIC")
+_OWN = (environment.SECRET, environment.OWN_ADDRESS, elastic_client.WORKER, "HOROVOD_ELASTIC")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 

@@ -4,8 +4,8 @@ from hvdp.frameworks import require
 
 require("tensorflow", extra="tensorflow")
 
+from hvdp.adapter.evaluation import average_metrics, shard
 from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.core.evaluation import average_metrics, shard
 from hvdp.errors import StepAbortedError
 from hvdp.tensorflow.compression import Compression
 from hvdp.tensorflow.functions import (

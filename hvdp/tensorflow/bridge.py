@@ -20,11 +20,11 @@ from tensorflow.python.eager.context import eager_mode as eager_mode
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from hvdp.compression import Compressor
-from hvdp.compression.catalogue import make_reducer
-from hvdp.compression.reducers import PairReducer
+from hvdp.compression.catalogue import make_hook
+from hvdp.compression.hooks import PairHook
 from hvdp.core.arrays import Array, contiguous
-from hvdp.core.reducer import Reducer
 from hvdp.errors import HorovodInternalError, MismatchError, NotInitializedError
+from hvdp.gradients.hook import CommHook
 
 F = TypeVar("F", bound=Callable[..., Any])
 HostFunction = Callable[..., Sequence[Any]]
@@ -71,12 +71,12 @@ class _EagerPair(Compressor):
             return self._pair.decompress(to_tensor(tensor), ctx)
 
 
-def reducer_for(compression: Any) -> Reducer:
-    reducer = make_reducer(compression, to_tensor, to_array)
-    if type(reducer) is not PairReducer:
-        return reducer
-    eager = PairReducer(_EagerPair(compression), contiguous, to_array)
-    eager.description = reducer.description
+def hook_for(compression: Any) -> CommHook:
+    hook = make_hook(compression, to_tensor, to_array)
+    if type(hook) is not PairHook:
+        return hook
+    eager = PairHook(_EagerPair(compression), contiguous, to_array)
+    eager.description = hook.description
     return eager
 
 

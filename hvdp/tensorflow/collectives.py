@@ -13,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdp.compression import Compression
-from hvdp.core import calls, runtime
+from hvdp.core import runtime
 from hvdp.core.ops import Average, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients import join as joining
 from hvdp.tensorflow import operations
 from hvdp.tensorflow.bridge import Notes, blocking_call, quick_call, unconverted
 from hvdp.tensorflow.operations import Call, Tensors, dense
@@ -245,7 +246,7 @@ def join() -> tf.Tensor:
     """Serve the others' reductions until all ranks have called this. Returns the last to call."""
     earlier = [] if tf.executing_eagerly() else Notes.of(tf.compat.v1.get_default_graph()).unordered
     with tf.control_dependencies(earlier):
-        (last,) = blocking_call(lambda: [np.int32(calls.join())], [], [tf.int32], ordered=True)
+        (last,) = blocking_call(lambda: [np.int32(joining.join())], [], [tf.int32], ordered=True)
     last.set_shape([])
     return last
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdp.core import lending, runtime
+from hvdp.adapter import dlpack
+from hvdp.core import runtime
 from hvdp.core.arrays import Array
 from hvdp.tensorflow import bridge
 from hvdp.transport.cuda import gpu_count
@@ -35,9 +36,9 @@ def _place() -> str:
 def _borrow(tensors: Sequence[tf.Tensor]) -> list[DeviceArray]:
     """Called eagerly, with the GPU as the current device."""
     export = tf.experimental.dlpack.to_dlpack
-    gpu = lending.gpu_of(export(tf.zeros([1])))
+    gpu = dlpack.gpu_of(export(tf.zeros([1])))
     assert gpu is not None
-    return lending.borrow(gpu, [(export(t), t.shape, t.dtype.as_numpy_dtype) for t in tensors])
+    return dlpack.borrow(gpu, [(export(t), t.shape, t.dtype.as_numpy_dtype) for t in tensors])
 
 
 def _on_gpu(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]) -> Any:
@@ -85,7 +86,7 @@ class Shelf:
             values = self.take()
             # Nothing has seen these yet, so they may be written to.
             outs = [tf.zeros(v.shape, dtype) for v, dtype in zip(values, dtypes, strict=True)]
-            lending.deliver(values, _borrow(outs))
+            dlpack.deliver(values, _borrow(outs))
             return outs
 
         return list(_on_gpu(function, [token], dtypes))
@@ -99,7 +100,7 @@ def collective_call(
 ) -> list[tf.Tensor]:
     """`blocking_call`, in which `tensors`, and a result for each, stay on the GPU if they can."""
     dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    if not (available() and lending.lendable(dtype.name for dtype in dtypes)):
+    if not (available() and dlpack.lendable(dtype.name for dtype in dtypes)):
         return bridge.blocking_call(function, [*tensors, *more_inputs], [*dtypes, *more_dtypes])
 
     shelf = Shelf()

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdp.core import calls, replicas, runtime
+from hvdp.core import calls, runtime
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.request import name_ranks
 from hvdp.errors import MismatchError
+from hvdp.gradients import replicas
 from hvdp.keras import compat, layer_state
 from hvdp.keras import functions as keras_functions
 from hvdp.keras.sync_batch_norm import synchronize
@@ -75,7 +76,9 @@ def _broadcast_layers(
     changed = layer_state.broadcast(layers, root, members)
     stale = changed[0] if changed and _is_traced(variables) else None
     everyone = calls.allgather_object(stale, "keras.traced", members)
-    if ranks := [r for r, name in zip(runtime.lane(members).ranks, everyone, strict=True) if name]:
+    if ranks := [
+        r for r, name in zip(runtime.communicator(members).ranks, everyone, strict=True) if name
+    ]:
         name = next(filter(None, everyone))
         raise _too_late(f"The broadcast has changed layer {name!r} on {name_ranks(ranks)}")
 

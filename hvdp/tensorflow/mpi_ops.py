@@ -1,6 +1,6 @@
 """The basics and all collectives, under the module name that Horovod scripts import."""
 
-from hvdp.core.basics import (
+from hvdp.adapter.basics import (
     Adasum,
     Average,
     HorovodInternalError,

@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from hvdp.core import calls, ops, placed, runtime
+from hvdp.core import calls, ops, runtime
 from hvdp.core.arrays import Array
-from hvdp.core.lane import Lane
+from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import Request
 from hvdp.tensorflow.bridge import Notes, graphs
@@ -59,11 +60,11 @@ class Call(NamedTuple):
             return Call.named(call.kind, None, None, False, self.process_set)
         return call._unique()
 
-    def run(self, make: Callable[[Lane], Request]) -> Any:
+    def run(self, make: Callable[[Communicator], Request]) -> Any:
         """The finished request. The lane is looked up now, as the job may have been resized."""
-        lane = runtime.lane(self.process_set)
-        request = make(lane)
-        calls.run(lane, request, self.kind, self.name)
+        comm = runtime.communicator(self.process_set)
+        request = make(comm)
+        calls.run(comm, request, self.kind, self.name)
         return request
 
 
@@ -124,7 +125,7 @@ def allreduce(
     call: Call, tensors: Tensors, op: int = ops.Average, pre: float = 1.0, post: float = 1.0
 ) -> Tensors:
     def host(*arrays: Array) -> Any:
-        return call.run(lambda lane: placed.allreduce(lane, arrays, op, pre, post)).result
+        return call.run(lambda comm: Allreduce(comm, arrays, None, op, pre, post)).result
 
     outs = _shaped(collective_call(host, tensors), tensors, True)
     return tie(tensors, outs, lambda grads, _: allreduce(call.backward(), grads, op, pre, post))
@@ -132,8 +133,8 @@ def allreduce(
 
 def allgather(call: Call, tensors: Tensors) -> Tensors:
     def host(*arrays: Array) -> Any:
-        request = call.run(lambda _: placed.allgather(arrays))
-        me = request.lane.rank
+        request = call.run(lambda _: Allgather(arrays))
+        me = request.comm.rank
         spans = [(sum(rows[:me]), sum(rows[: me + 1])) for rows in request.rows]
         return [*request.result, np.array(spans, np.int64)]
 
@@ -149,8 +150,8 @@ def allgather(call: Call, tensors: Tensors) -> Tensors:
 
 def broadcast(call: Call, tensors: Tensors, root_rank: int) -> Tensors:
     def host(*arrays: Array) -> Any:
-        request = call.run(lambda lane: placed.broadcast(lane, arrays, root_rank))
-        return [*request.result, np.bool_(request.lane.engine.job.rank == root_rank)]
+        request = call.run(lambda comm: Broadcast(comm, arrays, None, root_rank))
+        return [*request.result, np.bool_(request.comm.global_rank == root_rank)]
 
     *outs, is_root = collective_call(host, tensors, [tf.bool])
 
@@ -165,7 +166,7 @@ def alltoall(call: Call, tensor: tf.Tensor, splits: tf.Tensor | None) -> Tensors
     """The output and the received splits."""
 
     def host(array: Array, rows: Array | None = None) -> Any:
-        return call.run(lambda lane: placed.alltoall(lane, array, rows)).result
+        return call.run(lambda comm: Alltoall(comm, array, rows)).result
 
     out, received = collective_call(host, [tensor], [tf.int32], [] if splits is None else [splits])
     received.set_shape([None])
@@ -187,8 +188,8 @@ def reducescatter(call: Call, tensors: Tensors, op: int, pre: float, post: float
         raise tf.errors.AbortedError(None, None, message)
 
     def host(*arrays: Array) -> Any:
-        request = call.run(lambda lane: placed.reducescatter(lane, arrays, op, pre, post))
-        factor = pre * post * (request.lane.size if op == ops.Sum else 1)
+        request = call.run(lambda comm: Reducescatter(comm, arrays, op, pre, post))
+        factor = pre * post * (request.comm.size if op == ops.Sum else 1)
         return [*request.result, np.float64(factor)]
 
     *outs, factor = collective_call(host, tensors, [tf.float64])

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from hvdp.compression import Compression
 from hvdp.core.ops import Adasum, Average, Sum
-from hvdp.core.pipeline import Distribution
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients.functional import ReducerOptions
 from hvdp.tensorflow import gradients
 from hvdp.tensorflow.bridge import unconverted
 from hvdp.tensorflow.collectives import grouped_allreduce
-from hvdp.tensorflow.variables import tag_of
+from hvdp.tensorflow.variables import key_of
 
 __all__ = ["DistributedOptimizer"]
 
@@ -24,14 +24,16 @@ Pairs = list[tuple[Any, Any]]
 class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     """Reduces in `compute_gradients`."""
 
-    def __init__(self, optimizer: Any, name: str, use_locking: bool, how: Distribution) -> None:
+    def __init__(
+        self, optimizer: Any, name: str, use_locking: bool, options: ReducerOptions
+    ) -> None:
         super().__init__(use_locking, name)
-        self._optimizer, self.distribution = optimizer, how
+        self._optimizer, self.distribution = optimizer, options
         self._due: Any = True
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        self.distribution.local.add(tag_of(var))
+        self.distribution.local.add(key_of(var))
 
     @unconverted
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
@@ -77,16 +79,16 @@ class _AdasumOptimizer(_DistributedOptimizer):
         self._exempt: set[Any] = set()
 
     def register_local_var(self, var: Any) -> None:
-        self._exempt.add(tag_of(var))
+        self._exempt.add(key_of(var))
 
     def _reduce(self, pairs: Pairs) -> Pairs:
         if self.distribution.passes == 1:
             return pairs
-        self.distribution.local.update(tag_of(variable) for _, variable in pairs)
+        self.distribution.local.update(key_of(variable) for _, variable in pairs)
         return super()._reduce(pairs)  # which only adds them up
 
     def _update(self, pairs: Pairs, global_step: Any, **more: Any) -> Any:
-        shared = [v for g, v in pairs if g is not None and tag_of(v) not in self._exempt]
+        shared = [v for g, v in pairs if g is not None and key_of(v) not in self._exempt]
         before = [tf.raw_ops.DeepCopy(x=variable.read_value()) for variable in shared]
         with tf.control_dependencies(before):
             stepped = super()._update(pairs, global_step, **more)
@@ -116,7 +118,7 @@ def DistributedOptimizer(
 ) -> Any:
     """Wrap a `tf.compat.v1.train.Optimizer` or a Keras optimizer, so that it reduces."""
     adasum = op == Adasum and isinstance(optimizer, tf.compat.v1.train.Optimizer)
-    how = gradients.distribution(
+    options = gradients.distribution(
         "optimizer",
         compression,
         num_groups,
@@ -132,13 +134,13 @@ def DistributedOptimizer(
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         from hvdp.keras.optimizer import distribute  # which imports this package
 
-        return distribute(optimizer, how)
-    if how.passes > 1 and tf.executing_eagerly():
+        return distribute(optimizer, options)
+    if options.passes > 1 and tf.executing_eagerly():
         raise ValueError(
             "backward_passes_per_step needs graph mode with a tf.compat.v1 optimizer. "
             "When running eagerly, use a Keras optimizer."
         )
-    wrapping = (optimizer, name or f"Distributed{type(optimizer).__name__}", use_locking, how)
+    wrapping = (optimizer, name or f"Distributed{type(optimizer).__name__}", use_locking, options)
     if not adasum:
         return _DistributedOptimizer(*wrapping)
     if average_aggregated_gradients:

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from hvdp.compression import Compression
 from hvdp.core.ops import Adasum, Average, Sum
-from hvdp.core.pipeline import Distribution, weights_of
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients.functional import ReducerOptions, weights_of
 from hvdp.tensorflow import gradients, operations
 from hvdp.tensorflow.bridge import unconverted
 from hvdp.tensorflow.collectives import reduce_any, size_op
 from hvdp.tensorflow.operations import Call
-from hvdp.tensorflow.variables import is_variable, tag_of, unwrapped
+from hvdp.tensorflow.variables import is_variable, key_of, unwrapped
 
 __all__ = ["DistributedGradientTape", "PartialDistributedGradientTape"]
 
@@ -28,21 +28,21 @@ def _values(gradient: Gradient) -> tf.Tensor:
 
 
 def _differentiable(
-    how: Distribution, local: Sequence[Gradient], reduced: Sequence[Gradient]
+    options: ReducerOptions, local: Sequence[Gradient], reduced: Sequence[Gradient]
 ) -> list[Gradient]:
     """`reduced`, through which an outer tape reaches the `local` gradients that went into it."""
 
     def rule(grads: operations.Tensors, which: list[int]) -> operations.Tensors:
-        is_member = how.process_set.included()
-        call = Call.named("tape.grad", None, None, False, how.process_set)
-        results = list(operations.allreduce(call, grads, how.op) if is_member else grads)
+        is_member = options.process_set.included()
+        call = Call.named("tape.grad", None, None, False, options.process_set)
+        results = list(operations.allreduce(call, grads, options.op) if is_member else grads)
         for index, at in enumerate(which):
             is_gathered = isinstance(reduced[at], tf.IndexedSlices)
             if is_gathered and is_member:
                 # The gathered rows are in rank order, so label them to find this rank's own.
-                me = how.process_set.rank()
+                me = options.process_set.rank()
                 labels = tf.fill(tf.shape(local[at].indices), me)
-                rows = Call.named("tape.rows", None, None, False, how.process_set)
+                rows = Call.named("tape.rows", None, None, False, options.process_set)
                 (labels,) = operations.allgather(rows, [labels])
                 results[index] = tf.gather(results[index], tf.where(tf.equal(labels, me))[:, 0])
             elif isinstance(local[at], tf.IndexedSlices) and not is_gathered:
@@ -63,17 +63,17 @@ class _DistributedTape(tf.GradientTape):
 
     __slots__ = ("_compression", "_op", "_wrapped", "distribution")
 
-    def __init__(self, tape: tf.GradientTape, how: Distribution, op: int, compression: Any):
+    def __init__(self, tape: tf.GradientTape, options: ReducerOptions, op: int, compression: Any):
         self.__dict__ = vars(tape)  # type: ignore[misc]
-        self._wrapped, self.distribution = tape, how
+        self._wrapped, self.distribution = tape, options
         self._op, self._compression = op, compression
 
     def register_local_source(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        self.distribution.local.add(tag_of(var))
+        self.distribution.local.add(key_of(var))
 
     def _is_local(self, source: Any) -> bool:
-        return is_variable(source) and tag_of(source) in self.distribution.local
+        return is_variable(source) and key_of(source) in self.distribution.local
 
     def _fusable(self, source: Any) -> bool:
         fixed = is_variable(source) and unwrapped(source).shape.is_fully_defined()
@@ -120,30 +120,32 @@ class _DistributedTape(tf.GradientTape):
         return self._wrapped.batch_jacobian(*args, **kwargs)
 
     def _fuse(self, local: Sequence[Any], variables: Sequence[Any], generic: bool) -> list[Any]:
-        how = self.distribution
-        how.pipelines = tag_of(variables[0]).pipelines
-        results, _ = gradients.reduce_gradients(how, local, variables, False, generic)
+        options = self.distribution
+        options.stores = key_of(variables[0]).stores
+        results, _ = gradients.reduce_gradients(options, local, variables, False, generic)
         shared = [
             at
             for at, (before, after) in enumerate(zip(local, results, strict=True))
             if before is not None and after is not before and not self._is_local(variables[at])
         ]
-        tied = _differentiable(how, [local[at] for at in shared], [results[at] for at in shared])
+        tied = _differentiable(
+            options, [local[at] for at in shared], [results[at] for at in shared]
+        )
         for at, gradient in zip(shared, tied, strict=True):
             results[at] = gradient
         return results
 
     def _reduce_alone(self, gradient: Any, source: Any, position: int) -> Any:
-        how = self.distribution
-        if not how.process_set.included():
+        options = self.distribution
+        if not options.process_set.included():
             return gradient
-        if how.sparse_as_dense or self._is_local(source):
+        if options.sparse_as_dense or self._is_local(source):
             gradient = tf.convert_to_tensor(gradient)
         if self._is_local(source):
-            size = size_op(how.process_set.process_set_id or 0) if how.scale_local else 1
+            size = size_op(options.process_set.process_set_id or 0) if options.scale_local else 1
             return gradient / tf.cast(size, gradient.dtype)
-        call = Call.named("tape", f"grad_{position}", None, False, how.process_set)
-        factors = (1 / how.predivide, how.predivide)
+        call = Call.named("tape", f"grad_{position}", None, False, options.process_set)
+        factors = (1 / options.predivide, options.predivide)
         return reduce_any(call, [gradient], self._compression, self._op, *factors)[0]
 
     @unconverted
@@ -179,7 +181,7 @@ def DistributedGradientTape(
     """A view of `gradtape` whose `gradient` reduces. It is cheap to make one for every step."""
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"Expected a tf.GradientTape, but got a {type(gradtape).__name__}.")
-    how = gradients.distribution(
+    options = gradients.distribution(
         "tape",
         compression,
         num_groups,
@@ -190,7 +192,7 @@ def DistributedGradientTape(
         process_set=process_set,
         scale_local=scale_local_gradients,
     )
-    return _DistributedTape(gradtape, how, op, compression)
+    return _DistributedTape(gradtape, options, op, compression)
 
 
 @unconverted
@@ -209,8 +211,8 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """`DistributedGradientTape`, except that the gradients of `local_layers` stay local."""
-    how = (compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups)
-    tape = DistributedGradientTape(gradtape, "", "", *how, process_set, scale_local_gradients)
+    options = (compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups)
+    tape = DistributedGradientTape(gradtape, "", "", *options, process_set, scale_local_gradients)
     for variable in weights_of(local_layers):
         tape.register_local_source(variable)
     return tape

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdp.core.pipeline import Tag
+from hvdp.gradients.functional import VariableKey
 
 
 def unwrapped(value: Any) -> Any:
@@ -25,5 +25,5 @@ def native(variable: Any) -> tf.Variable:
     return unwrapped(variable)
 
 
-def tag_of(variable: Any) -> Tag:
-    return Tag.of(native(variable))
+def key_of(variable: Any) -> VariableKey:
+    return VariableKey.of(native(variable))

@@ -4,7 +4,7 @@ from hvdp.frameworks import require
 
 require("torch", extra="torch")
 
-from hvdp.core.evaluation import average_metrics, shard
+from hvdp.adapter.evaluation import average_metrics, shard
 from hvdp.torch import elastic
 from hvdp.torch.compression import Compression
 from hvdp.torch.functions import (

@@ -74,7 +74,7 @@ def _gather_all(tensors: Tensors, kind: str, name: str | None, process_set: Proc
     operation = operations.allgather(tensors, process_set)
     results = operation.run(kind, name)
     assert isinstance(operation.request, Allgather)
-    rank, all_rows = operation.lane.rank, operation.request.rows
+    rank, all_rows = operation.comm.rank, operation.request.rows
 
     def rule(grads: Tensors) -> Tensors:
         grads = reduce_all(grads, kind + ".grad", name, process_set)
@@ -93,7 +93,7 @@ def _scatter_all(
     postscale: float,
 ) -> Tensors:
     operation = operations.reducescatter(tensors, op, prescale, postscale, process_set)
-    factor = prescale * postscale * (operation.lane.size if op == Sum else 1)
+    factor = prescale * postscale * (operation.comm.size if op == Sum else 1)
 
     def rule(grads: Tensors) -> Tensors:
         return _gather_all([grad * factor for grad in grads], kind + ".grad", name, process_set)

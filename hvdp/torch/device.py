@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvdp.core import devices
 from hvdp.torch.tensors import is_plain, numpy_dtype, to_tensor
 from hvdp.transport.cuda import driver_device
 from hvdp.transport.device import Device, DeviceArray, DType
 from hvdp.transport.reduction import Array, is_full_float, is_integral
-
-if TYPE_CHECKING:
-    from hvdp.core.engine import Engine
+from hvdp.transport.staged import DeviceState
 
 GPU_TYPE = "cuda"
 """Tensors on other accelerators are copied to the host by the caller's thread."""
@@ -130,25 +127,25 @@ def _device(where: torch.device) -> TorchDevice:
     return TorchDevice(where)
 
 
-def claim(engine: Engine, where: torch.device) -> TorchDevice | None:
+def claim(state: DeviceState, where: torch.device) -> TorchDevice | None:
     """The rank's GPU, which `where` becomes if there is none. None if another framework has it."""
-    device = devices.claimed(engine) or devices.claim(engine, _device(where))
+    device = state.device or state.claim(_device(where))
     return device if isinstance(device, TorchDevice) else None
 
 
-def gpu_for(engine: Engine, tensors: Sequence[Tensor]) -> TorchDevice | None:
+def gpu_for(state: DeviceState, tensors: Sequence[Tensor]) -> TorchDevice | None:
     """The rank's GPU, if any of `tensors` is on a GPU."""
     for tensor in tensors:
         if isinstance(tensor, Tensor) and tensor.device.type == GPU_TYPE:
-            return claim(engine, tensor.device)
+            return claim(state, tensor.device)
     return None
 
 
-def claim_index(engine: Engine, index: int) -> None:
+def claim_index(state: DeviceState, index: int) -> None:
     """Claim a GPU by its number. Scripts pass their local rank even where there is none."""
     api = getattr(torch, GPU_TYPE)
     if api.is_available() and 0 <= index < api.device_count():
-        claim(engine, torch.device(GPU_TYPE, index))
+        claim(state, torch.device(GPU_TYPE, index))
 
 
 def lies_on(tensor: Tensor, device: TorchDevice) -> bool:
@@ -165,9 +162,9 @@ def copy_to(tensor: Tensor, device: TorchDevice) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device.where).copy_(tensor.detach())
 
 
-def claim_local(engine: Engine) -> TorchDevice | None:
+def claim_local(state: DeviceState) -> TorchDevice | None:
     """Claim the GPU that a script would choose by its local rank, if there is any."""
     api = getattr(torch, GPU_TYPE)
     if not api.is_available():
         return None
-    return claim(engine, torch.device(GPU_TYPE, engine.job.local_rank % api.device_count()))
+    return claim(state, torch.device(GPU_TYPE, state.local_rank % api.device_count()))

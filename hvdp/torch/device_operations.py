@@ -11,15 +11,9 @@ from typing import Any
 
 import torch
 
-from hvdp.core.device_requests import (
-    DeviceAllgather,
-    DeviceAllreduce,
-    DeviceAlltoall,
-    DeviceBroadcast,
-    DeviceReducescatter,
-    OnDevice,
-)
-from hvdp.core.lane import Lane
+from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.core.communicator import Communicator
+from hvdp.core.request import Request
 from hvdp.torch.aliasing import write_back
 from hvdp.torch.device import TorchDevice, copy_to, lies_on
 from hvdp.torch.refusals import readable
@@ -27,7 +21,7 @@ from hvdp.torch.tensors import to_tensor
 from hvdp.transport.device import DeviceArray
 
 Tensors = Sequence[torch.Tensor]
-Parts = tuple[OnDevice, Callable[[Any], Tensors]]
+Parts = tuple[Request, Callable[[Any], Tensors]]
 Way = tuple[bool, bool, Collection[int]]
 """Whether in place, whether on copies, and the indices of the tensors that share memory."""
 
@@ -40,7 +34,7 @@ def _arrays(gpu: TorchDevice, tensors: Tensors, copied: bool) -> list[DeviceArra
 
 
 def _same_shape(
-    gpu: TorchDevice, tensors: Tensors, way: Way, make: Callable[[Any, Any], OnDevice]
+    gpu: TorchDevice, tensors: Tensors, way: Way, make: Callable[[Any, Any], Request]
 ) -> Parts:
     sources, outs, results, staged = [], [], [], []
     in_place, copied, overlaps = way
@@ -58,38 +52,40 @@ def _same_shape(
     request = make(sources, outs)
 
     def finish(_: Any) -> Tensors:
-        request.hand_over([copy for *_, copy in staged])
+        assert request.stream is not None
+        request.stream.wait([copy for *_, copy in staged])
         write_back([(at, result, gpu.tensor(copy)) for at, result, copy in staged], overlaps)
         return results
 
     return request, finish
 
 
-def _made_by(request: OnDevice, gpu: TorchDevice, tensors: Tensors) -> Parts:
+def _made_by(request: Request, gpu: TorchDevice, tensors: Tensors) -> Parts:
     places = [tensor.device for tensor in tensors]
 
     def finish(outs: Sequence[DeviceArray]) -> Tensors:
-        request.hand_over(outs)
+        assert request.stream is not None
+        request.stream.wait(outs)
         # `data`, because autograd forbids changing a view that a custom function returns.
         return [gpu.tensor(out).data.to(place) for out, place in zip(outs, places, strict=True)]
 
     return request, finish
 
 
-def allreduce(lane: Lane, gpu: TorchDevice, tensors: Tensors, way: Way, *how: Any) -> Parts:
-    return _same_shape(gpu, tensors, way, lambda *both: DeviceAllreduce(lane, *both, *how))
+def allreduce(comm: Communicator, gpu: TorchDevice, tensors: Tensors, way: Way, *how: Any) -> Parts:
+    return _same_shape(gpu, tensors, way, lambda *both: Allreduce(comm, *both, *how))
 
 
-def broadcast(lane: Lane, gpu: TorchDevice, tensors: Tensors, way: Way, *how: Any) -> Parts:
-    return _same_shape(gpu, tensors, way, lambda *both: DeviceBroadcast(lane, *both, *how))
+def broadcast(comm: Communicator, gpu: TorchDevice, tensors: Tensors, way: Way, *how: Any) -> Parts:
+    return _same_shape(gpu, tensors, way, lambda a, b: Broadcast(comm, a, b, how[0], names=how[1]))
 
 
 def allgather(gpu: TorchDevice, tensors: Tensors, copied: bool) -> Parts:
-    return _made_by(DeviceAllgather(_arrays(gpu, tensors, copied)), gpu, tensors)
+    return _made_by(Allgather(_arrays(gpu, tensors, copied)), gpu, tensors)
 
 
 def alltoall(
-    lane: Lane,
+    comm: Communicator,
     gpu: TorchDevice,
     tensor: torch.Tensor,
     copied: bool,
@@ -97,9 +93,11 @@ def alltoall(
     splits_device: torch.device,
 ) -> Parts:
     (array,) = _arrays(gpu, [tensor], copied)
-    request, finish = _made_by(DeviceAlltoall(lane, array, splits), gpu, [tensor])
+    request, finish = _made_by(Alltoall(comm, array, splits), gpu, [tensor])
     return request, lambda outs: [*finish(outs[:1]), to_tensor(outs[1]).to(splits_device)]
 
 
-def reducescatter(lane: Lane, gpu: TorchDevice, tensors: Tensors, copied: bool, *how: Any) -> Parts:
-    return _made_by(DeviceReducescatter(lane, _arrays(gpu, tensors, copied), *how), gpu, tensors)
+def reducescatter(
+    comm: Communicator, gpu: TorchDevice, tensors: Tensors, copied: bool, *how: Any
+) -> Parts:
+    return _made_by(Reducescatter(comm, _arrays(gpu, tensors, copied), *how), gpu, tensors)

@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from hvdp.compression.catalogue import warn_if_slow
-from hvdp.compression.feedback import CodecReducer
-from hvdp.core.gradients import GradientExchange
-from hvdp.torch import backward
+from hvdp.compression.feedback import CodecHook
+from hvdp.gradients.reducer import GradientReducer
+from hvdp.torch import compat
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
 KEY = "hvdp_compression"
@@ -69,17 +69,17 @@ class _LossScale:
             if len({scaler.get_scale() for scaler in used}) == 1:
                 self._scaler = used[0]
             self._older = None
-        task = backward.current_task()
+        task = compat.current_task()
         if task < 0 or task != self._pass:  # reading the scale waits for a GPU
             self._pass, self._scale = task, self._scaler.get_scale() if self._scaler else 1.0
         return self._scale
 
 
 class _Attachment:
-    def __init__(self, reducer: CodecReducer) -> None:
-        self._reducer = reducer
+    def __init__(self, hook: CodecHook) -> None:
+        self._hook = hook
         self._scale = _LossScale()
-        reducer.loss_scale = self._scale  # type: ignore[method-assign]
+        hook.use_loss_scale(self._scale)
 
     @never_compiled
     def stepping(self, *_: Any) -> None:
@@ -87,27 +87,27 @@ class _Attachment:
 
     def saving(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
         # As tensors, since torch.load refuses NumPy's arrays by default.
-        state_dict[KEY] = _convert(self._reducer.state_dict(), np.ndarray, to_tensor)
+        state_dict[KEY] = _convert(self._hook.state_dict(), np.ndarray, to_tensor)
 
     def loading(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
-        self._reducer.load_state_dict(_convert(state_dict.get(KEY, {}), Tensor, to_array))
-        if self._reducer.memory.is_scaled():
+        self._hook.load_state_dict(_convert(state_dict.get(KEY, {}), Tensor, to_array))
+        if self._hook.memory.is_scaled():
             self._scale.resumed()
 
 
-def attach(optimizer: Optimizer, exchange: GradientExchange) -> None:
+def attach(optimizer: Optimizer, reducer: GradientReducer) -> None:
     """Call once for each wrapping."""
-    reducer = exchange.reducer
-    if isinstance(reducer, CodecReducer) and isinstance(optimizer, torch.optim.LBFGS):
+    hook = reducer.hook
+    if isinstance(hook, CodecHook) and isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
-            f"LBFGS does not converge with {type(reducer.codec).__name__}, since it estimates "
+            f"LBFGS does not converge with {type(hook.codec).__name__}, since it estimates "
             "curvature from differences of exact gradients. Leave `compression` out."
         )
     for handle in _attached.pop(optimizer, ()):
         handle.remove()
-    if isinstance(reducer, CodecReducer):
-        warn_if_slow(reducer.codec, adaptive="eps" in optimizer.defaults)
-        attachment = _Attachment(reducer)
+    if isinstance(hook, CodecHook):
+        warn_if_slow(hook.codec, adaptive="eps" in optimizer.defaults)
+        attachment = _Attachment(hook)
         _attached[optimizer] = [
             optimizer.register_step_pre_hook(attachment.stepping),
             optimizer.register_state_dict_post_hook(attachment.saving),

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from hvdp.core import calls, runtime
-from hvdp.core.device_requests import OnDevice
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import Average, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.request import Request
 from hvdp.errors import HorovodInternalError, MismatchError
+from hvdp.gradients import join as joining
 from hvdp.torch import operations
 from hvdp.torch.aliasing import mark_changed
 from hvdp.torch.device import claim_index
@@ -38,7 +38,7 @@ _numbers = itertools.count(1)
 
 
 def _start(operation: Operation, kind: str, name: str | None, shape: Callable[[Any], Any]) -> int:
-    request = calls.start(operation.lane, operation.request, kind, name)
+    request = calls.start(operation.comm, operation.request, kind, name)
     if isinstance(request, Refusal):
         calls.wait(request)  # raises at the call that was given the tensor
     handle, delivered = next(_numbers), list[object]()
@@ -71,7 +71,7 @@ def poll(handle: int) -> bool:
     if not request.done:
         return False
     # A script may read an in-place result from now on, except on a GPU, whose stream must wait.
-    if not isinstance(request, OnDevice):
+    if request.stream is None:
         with suppress(HorovodInternalError, ValueError):  # synchronize() raises it
             result()
     return True
@@ -91,8 +91,8 @@ def join(device: int = -1) -> int:
     `device` is the GPU for this rank's zeros. It matters only if the rank has sent no GPU tensor.
     """
     if isinstance(device, int) and device >= 0:
-        claim_index(runtime.engine(), device)
-    return calls.join()
+        claim_index(runtime.engine().gpu, device)
+    return joining.join()
 
 
 @never_compiled
@@ -216,7 +216,7 @@ def sparse_allreduce_async(
     """A function that waits, and gives an uncoalesced COO tensor of all ranks' entries."""
     if op not in (Average, Sum):
         raise ValueError("Sparse tensors take op=Average or op=Sum. Use to_dense() for others.")
-    size = runtime.lane(process_set).size
+    size = runtime.communicator(process_set).size
     if tensor.layout is not torch.sparse_coo:
         if tensor.layout is torch.strided:
             operations.refuse([tensor], process_set, "sparse_allreduce", name)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from hvdp.core import calls
-from hvdp.core.gradients import GradientExchange
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.core.ops import Average, Sum
+from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.window import Report
 from hvdp.log import notice
-from hvdp.torch import backward, operations
-from hvdp.torch.hooks import Hooks
-from hvdp.torch.reports import Report
-from hvdp.torch.rounds import Rounds
+from hvdp.torch import compat, operations
+from hvdp.torch.grad_store import ParameterStore
+
+
+class UserHooks(Protocol):
+    with_others: set[int]
+    """The parameters on which the user has a post-accumulate hook."""
+
+    def run_others(self, index: int) -> None: ...
 
 
 class HookedGradients:
@@ -27,7 +34,7 @@ class HookedGradients:
     a rank's own gradient. From the first round that shows this, they get that one.
     """
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: UserHooks) -> None:
         self._hooks = hooks
         self._only_here: set[int] = set()
         self._per_rank: set[int] = set()
@@ -54,30 +61,30 @@ class HookedGradients:
                 index for index in self._hooks.with_others if not all(m >> index & 1 for m in masks)
             }
 
-    def accumulated(self, rounds: Rounds, lane: Lane, index: int) -> None:
-        param = rounds.params[index]
+    def accumulated(self, store: ParameterStore, comm: Communicator, index: int) -> None:
+        param = store.params[index]
         if index not in self._due or param.grad is None:
             return
-        self.catch_up(rounds)
+        self.catch_up(store)
         own = param.grad.detach().clone()
-        if rounds.reduce_alone(lane, index):
-            self._own[index], self._running[index] = own, (param.grad, param.grad._version)
+        if store.reduce_alone(comm, index):
+            self._own[index], self._running[index] = own, (param.grad, compat.version(param.grad))
             return
         self._due = set()  # each further wait would hold this rank up for as long
         if not self._warned:
             self._warned = True
             notice(
-                f"The post-accumulate hook on {rounds.exchange.slots[index].name!r} sees only "
-                f"rank {lane.engine.job.rank}'s own gradient, because the other ranks have no "
+                f"The post-accumulate hook on {store.reducer.specs[index].name!r} sees only "
+                f"rank {comm.global_rank}'s own gradient, because the other ranks have no "
                 "such hook or did not reach it at the same point of their backward pass."
             )
 
-    def catch_up(self, rounds: Rounds) -> None:
+    def catch_up(self, store: ParameterStore) -> None:
         """Note what the hooks have done since `accumulated`."""
         while self._running:
             index, before = self._running.popitem()
-            rounds.ledger.examine_after_hooks(index, *before)
-            if rounds.params[index].grad is None:
+            store.ledger.examine_after_hooks(index, *before)
+            if store.params[index].grad is None:
                 self._own.pop(index, None)
 
     def replay(self, params: Sequence[Tensor], index: int) -> None:
@@ -96,8 +103,10 @@ class SecondDerivatives:
     are averaged on their way out.
     """
 
-    def __init__(self, exchange: GradientExchange, lane: Lane, params: Sequence[Tensor]) -> None:
-        self._exchange, self._lane, self._params = exchange, lane, params
+    def __init__(
+        self, reducer: GradientReducer, comm: Communicator, params: Sequence[Tensor]
+    ) -> None:
+        self._reducer, self._comm, self._params = reducer, comm, params
         self._task = -1
         self._accumulating = self._gave_way = False
         self._handles: list[RemovableHandle] = []
@@ -106,34 +115,34 @@ class SecondDerivatives:
         for index in indices:
             grad = self._params[index].grad
             if grad is not None and grad.grad_fn is not None:
-                grad.register_hook(unserializable_hook(partial(self._entering, index)))
+                grad.register_hook(compat.unserializable_hook(partial(self._entering, index)))
 
     def _entering(self, index: int, upstream: Tensor | None) -> Tensor | None:
-        if self._task != backward.current_task():
+        if self._task != compat.current_task():
             self._begin()
         # What is done with `.grad` may depend on a rank's own data.
         return self._average(f"upstream{index}", upstream) if self._accumulating else None
 
     def _begin(self) -> None:
         self._end()
-        self._task, self._gave_way = backward.current_task(), False
+        self._task, self._gave_way = compat.current_task(), False
         trained = {at: param for at, param in enumerate(self._params) if param.requires_grad}
-        self._accumulating = any(map(backward.will_accumulate, trained.values()))
+        self._accumulating = any(map(compat.will_accumulate, trained.values()))
         if self._accumulating:
             return
-        if self._exchange.op == Sum:
-            self._exchange.early_check.suspect = (
+        if self._reducer.op == Sum:
+            self._reducer.replica_check.suspect(
                 "The loop takes second derivatives through .grad. With op=Sum they cover one "
                 "rank's batch, so pass them through hvd.allreduce(op=hvd.Sum)."
             )
             return
         for index, param in trained.items():
-            hook = unserializable_hook(partial(self._leaving, index))
+            hook = compat.unserializable_hook(partial(self._leaving, index))
             self._handles.append(param.register_hook(hook))
-        backward.call_at_end(self._end)
+        compat.call_at_end(self._end)
 
     def _leaving(self, index: int, result: Tensor) -> Tensor | None:
-        is_ours = self._task == backward.current_task()  # a pass that raised leaves its hooks
+        is_ours = self._task == compat.current_task()  # a pass that raised leaves its hooks
         return self._average(f"second{index}", result) if is_ours else None
 
     def _end(self) -> None:
@@ -141,17 +150,17 @@ class SecondDerivatives:
             self._handles.pop().remove()
 
     def _average(self, name: str, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or self._gave_way or self._exchange.op == Sum:
+        if tensor is None or self._gave_way or self._reducer.op == Sum:
             return None
-        exchange = self._exchange
-        operation = operations.allreduce([tensor.to_dense()], Average, 1, 1, exchange.process_set)
-        request = calls.start(self._lane, operation.request, exchange.name, name, wake=False)
-        with self._lane.engine.blockage.as_trainer():
-            self._lane.engine.blockage.wait(request, [request], yields_first=True)
-        if request.withdrawn:
+        reducer = self._reducer
+        operation = operations.allreduce([tensor.to_dense()], Average, 1, 1, reducer.process_set)
+        request = calls.start(self._comm, operation.request, reducer.name, name, wake=False)
+        with self._comm.waits.as_training_thread():
+            self._comm.block(request, [request], yields_first=True)
+        if request.cancelled:
             self._gave_way = True
             notice(
-                f"A second derivative on rank {self._lane.engine.job.rank} covers only its own "
+                f"A second derivative on rank {self._comm.global_rank} covers only its own "
                 "batch, because the other ranks did not take it at the same point."
             )
             return None

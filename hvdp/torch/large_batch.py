@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hvdp.core.large_batch import batch_scale, rate_factor, require_between
+from hvdp.adapter.large_batch import batch_scale, rate_factor, require_between
 
 __all__ = ["LAMB", "LARS", "ScaledWarmup"]
 

@@ -1,18 +1,35 @@
-"""Knows which `.grad`s hold reduced values, and what the user has done to them since."""
+"""Knows which `.grad`s hold reduced values, and what the user has done to them since.
+
+A snapshot of identities, versions and a few values tells that cheaply, even of changes through
+`.data`. The ranks compare what changed in their next round; see `gradients.window`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Iterable, Sequence
-from operator import attrgetter
+from functools import lru_cache
+from operator import attrgetter, is_
+from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
 
-from hvdp.core.agreement import Fingerprint
-from hvdp.core.buckets import Slot
-from hvdp.core.gradients import GradientExchange
+from hvdp.core.arrays import Array
 from hvdp.core.ops import Sum
-from hvdp.torch.reports import CLEARED, HOOKED, IN_PLACE, REPLACED, SHARE, UNKNOWN, Edit
-from hvdp.torch.snapshots import Snapshot, fingerprint, versions
+from hvdp.gradients import fingerprints
+from hvdp.gradients.buckets import Sparse, TensorSpec
+from hvdp.gradients.fingerprints import Fingerprint
+from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.window import CLEARED, HOOKED, IN_PLACE, REPLACED, SHARE, UNKNOWN, Edit
+from hvdp.torch import compat
+from hvdp.torch.tensors import FIRST_ADDRESS, MEMORY, address, locate, to_array
+
+_SAMPLES = 2048
+"""How many values are watched in all, unless that leaves a gradient fewer than the next."""
+_FEWEST_SAMPLES = 4
+_ROUNDINGS = 8
+_LEAST_ERROR = 1e-9  # the estimate of a factor is itself rounded
 
 # Marks live on the gradient tensor, so that they end with it however it is dropped or replaced.
 _REDUCED = "_hvdp_reduced"
@@ -36,31 +53,202 @@ def _is_zero(values: Fingerprint) -> bool:
     return not values or not values[-1][-1]
 
 
+def lies_as(grad: Tensor, spec: TensorSpec) -> bool:
+    """Whether a dense gradient's memory holds exactly the spec's values, in the spec's order."""
+    laid = grad if spec.axes is None or grad.ndim != len(spec.axes) else grad.permute(spec.axes)
+    return (
+        laid.shape == spec.shape
+        and laid.dtype == getattr(torch, spec.dtype)
+        and laid.is_contiguous()
+        and not (laid.is_conj() or laid.is_neg())
+    )
+
+
+def require_readable(grad: Tensor, spec: TensorSpec) -> int:
+    """Returns the address of a dense gradient, and 0 for a sparse one."""
+    try:
+        if grad.layout is not torch.strided and not grad.is_sparse:
+            raise ValueError(f"It is {grad.layout}; use a dense or a sparse COO parameter.")
+        return 0 if grad.is_sparse else address(grad)
+    except ValueError as error:
+        raise ValueError(f"The gradient of {spec.name!r} cannot be reduced. {error}") from None
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(compat.version, tensors))
+    except RuntimeError:  # tensors made in inference mode have none
+        return [0 if tensor.is_inference() else compat.version(tensor) for tensor in tensors]
+
+
+def fingerprint(grad: Tensor, spec: TensorSpec) -> fingerprints.Fingerprint:
+    """A few numbers that depend on every value. It waits for a GPU."""
+    require_readable(grad, spec)
+    if grad.is_sparse:
+        return fingerprints.fingerprint(
+            Sparse(to_array(compat.sparse_indices(grad)), to_array(compat.sparse_values(grad)))
+        )
+    return fingerprints.fingerprint(to_array(grad))
+
+
+class _Group(NamedTuple):
+    """The gradients of one dtype."""
+
+    memory: Array
+    """The address space, as values of that dtype."""
+    rows: Array
+    offsets: Array
+    """For each of `rows`, the elements to read."""
+
+
+@lru_cache(maxsize=16)
+def _groups(sizes: tuple[int, ...], dtypes: tuple[str, ...]) -> list[_Group]:
+    """`sizes` are in bytes, and 0 for what cannot be read by address."""
+    spread = np.linspace(0, 1, max(_SAMPLES // max(len(sizes), 1), _FEWEST_SAMPLES))
+    groups = []
+    for name in dict.fromkeys(dtypes):
+        dtype = np.empty(0, name).real.dtype  # a complex number is read as two real ones
+        rows = np.flatnonzero((np.array(dtypes) == name) & (np.array(sizes) > 0))
+        counts = np.array(sizes)[rows] // dtype.itemsize
+        offsets = np.outer(counts - 1, spread).astype(np.int64)
+        groups.append(_Group(np.frombuffer(MEMORY, dtype), rows, offsets))
+    return groups
+
+
+class Changes(NamedTuple):
+    rows: list[int]
+    factor: float | None = None
+    """Set if all gradients seem to have been multiplied by one number, in place."""
+
+
+class Snapshot:
+    """The identities and versions of some gradients and, on the host, a sample of their values."""
+
+    def __init__(self, grads: list[Tensor], specs: Sequence[TensorSpec], sizes: list[int]) -> None:
+        """`sizes` has the bytes of each spec."""
+        self._grads, self._versions = grads, versions(grads)
+        self._storages: Sequence[UntypedStorage | None]
+        if located := locate(grads, sizes):
+            self._addresses, self._storages = located
+        else:
+            self._addresses = list(map(_address_or_zero, grads, specs))
+            pairs = list(zip(grads, self._addresses, sizes, strict=True))
+            self._storages = [grad.untyped_storage() if start else None for grad, start, _ in pairs]
+            sizes = [size if start else 0 for _, start, size in pairs]
+        self._all_readable = located is not None
+        self._groups = _groups(tuple(sizes), tuple(map(attrgetter("dtype"), specs)))
+        starts = np.array(self._addresses, np.int64) - FIRST_ADDRESS
+        self._places = [
+            group.offsets + (starts[group.rows] // group.memory.itemsize)[:, None]
+            for group in self._groups
+        ]
+        self._values = [
+            group.memory.take(places)
+            for group, places in zip(self._groups, self._places, strict=True)
+        ]
+
+    def is_same_tensor(self, row: int, grad: Tensor) -> bool:
+        """False if the gradient was replaced, or given other memory."""
+        start = self._addresses[row]
+        return grad is self._grads[row] and (not start or grad.data_ptr() == start)
+
+    def was_zero(self, row: int) -> bool:
+        """Whether it was sampled, and showed nothing but zeros."""
+        return any(
+            row in group.rows and not values[group.rows == row].any()
+            for group, values in zip(self._groups, self._values, strict=True)
+        )
+
+    def _replaced(self, grads: Sequence[Tensor | None]) -> set[int]:
+        is_usual = self._all_readable and all(map(is_, grads, self._grads))
+        if is_usual and list(map(Tensor.data_ptr, self._grads)) == self._addresses:
+            return set()
+        return {
+            row
+            for row, grad in enumerate(grads)
+            if grad is None or not self.is_same_tensor(row, grad)
+        }
+
+    def compare(self, grads: Sequence[Tensor | None]) -> Changes:
+        """`grads` are what the same parameters hold now."""
+        changed = replaced = self._replaced(grads)
+        now = versions(self._grads)
+        bumped = set()
+        if now != self._versions:
+            bumped = set(np.flatnonzero(np.not_equal(now, self._versions)).tolist())
+        factors = []
+        for group, places, before in zip(self._groups, self._places, self._values, strict=True):
+            rows = group.rows
+            if replaced:  # their memory may have been freed
+                kept = ~np.isin(rows, list(replaced))
+                rows, places, before = rows[kept], places[kept], before[kept]
+            after = group.memory.take(places)
+            if after.tobytes() != before.tobytes():
+                differing = (after.view(np.uint8) != before.view(np.uint8)).any(axis=1)
+                changed = changed | set(rows[differing].tolist())
+                factors.append(_common_factor(before, after))
+        if not changed and not bumped:
+            return Changes([])
+        sampled = [values for values in self._values if values.size]
+        is_telling = not sampled or any(map(_varies, sampled))
+        is_whole = is_telling and not replaced and len(bumped) in (0, len(grads))
+        factor = (factors[0] if factors else 1.0) if is_whole and None not in factors else None
+        return Changes(sorted(changed | bumped), factor)
+
+
+def _address_or_zero(grad: Tensor, spec: TensorSpec) -> int:
+    if not grad.is_cpu or grad.is_sparse or not spec.nbytes:
+        return 0
+    start = require_readable(grad, spec)
+    return start if lies_as(grad, spec) else 0
+
+
+def _common_factor(before: Array, after: Array) -> float | None:
+    """The factor of at most 1 that turns `before` into `after`, as clipping or unscaling does."""
+    limits = torch.finfo(getattr(torch, before.dtype.name))
+    with np.errstate(all="ignore"):
+        old, new = before.ravel().astype(np.float64), after.ravel().astype(np.float64)
+        factor = float((new @ old) / (old @ old))
+        error = max(_ROUNDINGS * float(limits.eps), _LEAST_ERROR)
+        fits = np.abs(new - factor * old) <= error * np.abs(new) + float(limits.smallest_normal)
+        return factor if 0 < factor <= 1 + error and fits.all() else None
+
+
+def _varies(values: Array) -> bool:
+    """Of gradients that are constant, any new constant would look like a multiple."""
+    return bool((values != values[:, :1]).any())
+
+
 class Ledger:
     """A changed gradient is reported in the next round, where the ranks compare their changes."""
 
-    def __init__(self, exchange: GradientExchange, params: Sequence[Tensor]) -> None:
+    def __init__(self, reducer: GradientReducer, params: Sequence[Tensor]) -> None:
         self.reduced: set[int] = set()
         """The gradients that were reduced since they were last stepped on or cleared."""
         self.edits: dict[int, Edit] = {}
         self.stale: dict[int, Fingerprint] = {}
         self.factor = 1.0
         self.edited_early = False
-        self.summing = exchange.op == Sum
-        self.repeatable = exchange.reducer.lossless and not self.summing
+        self.summing = reducer.op == Sum
+        self.repeatable = reducer.hook.lossless and not self.summing
         """Whether a gradient that all ranks share stays the same if it is reduced again."""
-        self._exchange, self._params = exchange, params
+        self._reducer, self._params = reducer, params
         self._snapshot: Snapshot | None = None
         self._watched: list[int] = []
-        self._layout: tuple[Sequence[Slot], list[int], list[Slot], list[int]] = ((), [], [], [])
+        self._layout: tuple[Sequence[TensorSpec], list[int], list[TensorSpec], list[int]] = (
+            (),
+            [],
+            [],
+            [],
+        )
         self._waiting: tuple[dict[int, Tensor], list[int]] = ({}, [])
         self._outlived_step: set[int] = set()
         """With op=Sum, the gradients that the last step used and `zero_grad()` has not cleared."""
 
     def _fingerprint(self, index: int, grad: Tensor) -> Fingerprint:
-        return fingerprint(grad, self._exchange.slots[index])
+        return fingerprint(grad, self._reducer.specs[index])
 
-    def settle(self, index: int, grad: Tensor) -> None:
+    def mark_reduced(self, index: int, grad: Tensor) -> None:
         self.reduced.add(index)
         if not self.repeatable:
             self._outlived_step.discard(index)
@@ -77,9 +265,9 @@ class Ledger:
             grads = [grad for grad in grads if grad is not None]
             self.reduced = set(indices)
         if indices:
-            if self._layout[0] is not self._exchange.slots or self._layout[1] != indices:
-                slots = [self._exchange.slots[index] for index in indices]
-                self._layout = (self._exchange.slots, indices, slots, [s.nbytes for s in slots])
+            if self._layout[0] is not self._reducer.specs or self._layout[1] != indices:
+                specs = [self._reducer.specs[index] for index in indices]
+                self._layout = (self._reducer.specs, indices, specs, [s.nbytes for s in specs])
             self._watched, self._snapshot = indices, Snapshot(grads, *self._layout[2:])
 
     def stop_watching(self) -> None:
@@ -126,7 +314,7 @@ class Ledger:
                     found[index] = (CLEARED, ())
                 elif index not in local:
                     found[index] = (IN_PLACE if in_place else REPLACED, values)
-                    self.settle(index, grad)
+                    self.mark_reduced(index, grad)
         self._record(found)
         return bool(found)
 
@@ -134,7 +322,7 @@ class Ledger:
         self.edits |= edits
         cleared = [index for index, (kind, _) in edits.items() if kind == CLEARED]
         self.reduced.difference_update(cleared)
-        self._exchange.reducer.forget(self._exchange.slots[index].name for index in cleared)
+        self._reducer.hook.forget(self._reducer.specs[index].name for index in cleared)
         for index in () if self.repeatable else cleared:
             unmark(self._params[index].grad)
 
@@ -143,7 +331,7 @@ class Ledger:
         (grads, before), self._waiting = self._waiting, ({}, [])
         now = versions(list(grads.values()))
         return [
-            not (grad._values() if grad.is_sparse else grad).any()
+            not (compat.sparse_values(grad) if grad.is_sparse else grad).any()
             for (index, grad), old, new in zip(grads.items(), before, now, strict=True)
             if old != new and index not in unseen
         ]
@@ -165,8 +353,8 @@ class Ledger:
         if grad is None:
             self.reduced.discard(index)
             return
-        self.settle(index, grad)
-        if grad.is_cpu or grad is not reduced or grad._version != version:
+        self.mark_reduced(index, grad)
+        if grad.is_cpu or grad is not reduced or compat.version(grad) != version:
             self.edits[index] = (HOOKED, self._fingerprint(index, grad))
 
     def examine_leftover(self, index: int, grad: Tensor, kind: int) -> None:
@@ -205,6 +393,15 @@ class Ledger:
                 unmark(grad)
                 found.append(index)
         return found
+
+    def judged(self, indices: Container[int], equal: Iterable[int]) -> None:
+        """The ranks have compared these gradients, and found those among them `equal`."""
+        self.stale = {index: each for index, each in self.stale.items() if index not in indices}
+        self.reduced.update(equal)
+
+    def all_reduced(self, indices: Iterable[int]) -> None:
+        """`mark_reduced` for gradients that are `repeatable`, and so need no mark of their own."""
+        self.reduced.update(indices)
 
     def reported(self) -> None:
         self.edits, self.factor, self.edited_early = {}, 1.0, False

@@ -14,7 +14,7 @@ import torch
 from hvdp.core import calls, runtime
 from hvdp.core.arrays import Array
 from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import Request
 from hvdp.torch import device_operations
@@ -27,13 +27,13 @@ Tensors = Sequence[torch.Tensor]
 
 
 class Operation(NamedTuple):
-    lane: Lane
+    comm: Communicator
     request: Request
     finish: Callable[[Any], Tensors]
     """Turns the request's result into tensors."""
 
     def run(self, kind: str, name: str | None) -> Tensors:
-        return self.finish(calls.run(self.lane, self.request, kind, name))
+        return self.finish(calls.run(self.comm, self.request, kind, name))
 
 
 def _device(tensors: Tensors) -> str:
@@ -86,8 +86,8 @@ def _on_devices(devices: Sequence[torch.device]) -> Callable[[Any], Tensors]:
     return lambda outs: [to_tensor(out).to(to) for out, to in zip(outs, devices, strict=True)]
 
 
-def _refused(lane: Lane, tensors: Tensors, error: Exception) -> Operation:
-    return Operation(lane, refusal(tensors, error), tuple)
+def _refused(comm: Communicator, tensors: Tensors, error: Exception) -> Operation:
+    return Operation(comm, refusal(tensors, error), tuple)
 
 
 def allreduce(
@@ -99,26 +99,26 @@ def allreduce(
     in_place: bool = False,
     copied: bool = False,
 ) -> Operation:
-    lane = runtime.lane(process_set)
+    comm = runtime.communicator(process_set)
     try:
         if len(tensors) == 1 and not copied and is_plain(tensor := tensors[0]):
             # The commonest call is so short that the general way would add to it noticeably.
             source = view(tensor)
             results = [tensor if in_place else torch.empty_like(tensor)]
             out = source if in_place else view(results[0])
-            request = Allreduce(lane, [source], [out], op, prescale, postscale)
-            return Operation(lane, request, lambda _: results)
+            request = Allreduce(comm, [source], [out], op, prescale, postscale)
+            return Operation(comm, request, lambda _: results)
         device = _device(tensors)
         # Memory that is given twice would be reduced twice, so it travels in copies.
         overlaps = shared(tensors) if in_place and len(tensors) > 1 else ()
-        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        if device != "cpu" and (gpu := gpu_for(comm.gpu, tensors)):
             how = ((in_place, copied, overlaps), op, prescale, postscale)
-            return Operation(lane, *device_operations.allreduce(lane, gpu, tensors, *how))
+            return Operation(comm, *device_operations.allreduce(comm, gpu, tensors, *how))
         sources, outs, finish = _same_shape(tensors, in_place, copied, overlaps)
     except Exception as error:
-        return _refused(lane, tensors, error)
-    request = Allreduce(lane, sources, outs, op, prescale, postscale, device)
-    return Operation(lane, request, finish)
+        return _refused(comm, tensors, error)
+    request = Allreduce(comm, sources, outs, op, prescale, postscale, device)
+    return Operation(comm, request, finish)
 
 
 def broadcast(
@@ -131,35 +131,35 @@ def broadcast(
     tied_alike: bool = False,
 ) -> Operation:
     """`tied_alike` promises that tensors share memory here only as they do on the root."""
-    lane, device = runtime.lane(process_set), _device(tensors)
+    comm, device = runtime.communicator(process_set), _device(tensors)
     try:
         overlaps = shared(tensors) if in_place and len(tensors) > 1 and not tied_alike else ()
-        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        if device != "cpu" and (gpu := gpu_for(comm.gpu, tensors)):
             how = ((in_place, copied, overlaps), root_rank, names)
-            return Operation(lane, *device_operations.broadcast(lane, gpu, tensors, *how))
+            return Operation(comm, *device_operations.broadcast(comm, gpu, tensors, *how))
         sources, outs, finish = _same_shape(tensors, in_place, copied, overlaps)
     except Exception as error:
-        return _refused(lane, tensors, error)
-    request = Broadcast(lane, sources, outs, root_rank, device, names)
-    return Operation(lane, request, finish)
+        return _refused(comm, tensors, error)
+    request = Broadcast(comm, sources, outs, root_rank, device, names)
+    return Operation(comm, request, finish)
 
 
 def allgather(tensors: Tensors, process_set: ProcessSet, copied: bool = False) -> Operation:
-    lane, device = runtime.lane(process_set), _device(tensors)
+    comm, device = runtime.communicator(process_set), _device(tensors)
     try:
-        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
-            return Operation(lane, *device_operations.allgather(gpu, tensors, copied))
+        if device != "cpu" and (gpu := gpu_for(comm.gpu, tensors)):
+            return Operation(comm, *device_operations.allgather(gpu, tensors, copied))
         request = Allgather(_arrays(tensors, copied), device)
     except Exception as error:
-        return _refused(lane, tensors, error)
-    return Operation(lane, request, _on_devices([tensor.device for tensor in tensors]))
+        return _refused(comm, tensors, error)
+    return Operation(comm, request, _on_devices([tensor.device for tensor in tensors]))
 
 
 def alltoall(
     tensor: torch.Tensor, splits: Any, process_set: ProcessSet, copied: bool = False
 ) -> Operation:
     """Finishes with the output and the received splits."""
-    lane, device = runtime.lane(process_set), _device([tensor])
+    comm, device = runtime.communicator(process_set), _device([tensor])
     given, splits_device = [tensor], torch.device("cpu")
     try:
         if isinstance(splits, torch.Tensor):
@@ -167,14 +167,14 @@ def alltoall(
                 raise ValueError(f"`splits` must be a list or an int32 tensor, not {splits.dtype}.")
             given.append(splits)
             splits, splits_device = _arrays([splits], False)[0], splits.device
-        if device != "cpu" and (gpu := gpu_for(lane.engine, [tensor])):
-            parts = device_operations.alltoall(lane, gpu, tensor, copied, splits, splits_device)
-            return Operation(lane, *parts)
+        if device != "cpu" and (gpu := gpu_for(comm.gpu, [tensor])):
+            parts = device_operations.alltoall(comm, gpu, tensor, copied, splits, splits_device)
+            return Operation(comm, *parts)
         (array,) = _arrays([tensor], copied)
     except Exception as error:
-        return _refused(lane, given, error)
-    request = Alltoall(lane, array, splits, device)
-    return Operation(lane, request, _on_devices([tensor.device, splits_device]))
+        return _refused(comm, given, error)
+    request = Alltoall(comm, array, splits, device)
+    return Operation(comm, request, _on_devices([tensor.device, splits_device]))
 
 
 def reducescatter(
@@ -185,19 +185,19 @@ def reducescatter(
     process_set: ProcessSet,
     copied: bool = False,
 ) -> Operation:
-    lane, device = runtime.lane(process_set), _device(tensors)
+    comm, device = runtime.communicator(process_set), _device(tensors)
     try:
-        if device != "cpu" and (gpu := gpu_for(lane.engine, tensors)):
+        if device != "cpu" and (gpu := gpu_for(comm.gpu, tensors)):
             how = (copied, op, prescale, postscale)
-            return Operation(lane, *device_operations.reducescatter(lane, gpu, tensors, *how))
+            return Operation(comm, *device_operations.reducescatter(comm, gpu, tensors, *how))
         arrays = _arrays(tensors, copied)
     except Exception as error:
-        return _refused(lane, tensors, error)
-    request = Reducescatter(lane, arrays, op, prescale, postscale, device)
-    return Operation(lane, request, _on_devices([tensor.device for tensor in tensors]))
+        return _refused(comm, tensors, error)
+    request = Reducescatter(comm, arrays, op, prescale, postscale, device)
+    return Operation(comm, request, _on_devices([tensor.device for tensor in tensors]))
 
 
 def refuse(tensors: Tensors, process_set: ProcessSet, kind: str, name: str | None) -> None:
     """Raise on all ranks if a tensor cannot be read, for callers that read it before sending."""
     if any(map(fault, tensors)):
-        _refused(runtime.lane(process_set), tensors, ValueError()).run(kind, name)
+        _refused(runtime.communicator(process_set), tensors, ValueError()).run(kind, name)

@@ -6,43 +6,91 @@ import copyreg
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvdp.compression import Compression
-from hvdp.compression.catalogue import make_reducer
+from hvdp.compression.catalogue import make_hook
 from hvdp.compression.checkpoints import consolidate
-from hvdp.core.arguments import choose_groups, require_positive
-from hvdp.core.gradients import GradientExchange
 from hvdp.core.ops import Adasum, Average, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients.arguments import choose_groups, require_positive
+from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch.feedback import attach
+from hvdp.torch.grads import GradHooks
 from hvdp.torch.sharding import ShardedUpdate
-from hvdp.torch.sync import GradientSync
 from hvdp.torch.sync_batch_norm import adopt_for
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 from hvdp.torch.updates import AdasumUpdate, Update
-from hvdp.torch.wiring import Wiring, given_names, parameter_names
 
 __all__ = ["DistributedOptimizer"]
+
+
+class ParameterRegistry:
+    """Connects an optimizer's parameters, as they are now, with the hooks that own them."""
+
+    def __init__(self, hooks: GradHooks, names: dict[Tensor, str], update: Update | None) -> None:
+        self.hooks = hooks
+        self.update = update
+        self.op = Adasum if isinstance(update, AdasumUpdate) else hooks.reducer.op
+        self.skipping = 0
+        """The depth of `skip_synchronize()`."""
+        self._given_names = names
+        self._groups: list[list[Tensor]] = []
+        self._has_scalars = False
+        self._owners: list[GradHooks] = []
+        self._transfers = -1
+
+    def _has_changed(self, optimizer: Optimizer) -> bool:
+        groups = [group["params"] for group in optimizer.param_groups]
+        if self._has_scalars:
+            return list(map(id, chain(*groups))) != list(map(id, chain(*self._groups)))
+        # Lists compare by identity first, at no cost. Only scalars could then be found equal.
+        try:
+            return groups != self._groups
+        except (RuntimeError, ValueError):
+            return True
+
+    def owners(self, optimizer: Optimizer) -> list[GradHooks]:
+        if self._has_changed(optimizer):
+            known = set(chain.from_iterable(self._groups))
+            self._groups = [list(group["params"]) for group in optimizer.param_groups]
+            self._has_scalars = any(
+                not is_lazy(param) and param.numel() == 1 for param in chain(*self._groups)
+            )
+            self._given_names = parameter_names(optimizer, self._given_names)
+            self.hooks.serve(
+                {
+                    param: name
+                    for param, name in self._given_names.items()
+                    if param not in known or GradHooks.owner(param) in (None, self.hooks)
+                }
+            )
+        if self._transfers != GradHooks.transfers:
+            self._transfers = GradHooks.transfers
+            owners = dict.fromkeys(map(GradHooks.owner, chain(*self._groups)))
+            self._owners = [owner for owner in owners if owner is not None and self.op != Adasum]
+        return self._owners
 
 
 class _Distributed(Optimizer):
     """What `DistributedOptimizer` adds to an optimizer's class."""
 
-    _hvdp: Wiring
+    _hvdp: ParameterRegistry
 
     op = property(lambda self: self._hvdp.op)
-    process_set = property(lambda self: self._hvdp.sync.exchange.process_set)
-    sparse_as_dense = property(lambda self: self._hvdp.sync.exchange.sparse_as_dense)
-    gradient_predivide_factor = property(lambda self: self._hvdp.sync.exchange.predivide)
+    process_set = property(lambda self: self._hvdp.hooks.reducer.process_set)
+    sparse_as_dense = property(lambda self: self._hvdp.hooks.reducer.sparse_as_dense)
+    gradient_predivide_factor = property(lambda self: self._hvdp.hooks.reducer.predivide)
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._hvdp.sync.passes_per_step
+        return self._hvdp.hooks.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -51,8 +99,8 @@ class _Distributed(Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Reduce in every `passes`-th backward pass, counting from now."""
         passes = require_positive("backward_passes_per_step", passes)
-        for sync in {self._hvdp.sync, *self._hvdp.syncs(self)}:
-            sync.passes_per_step, sync.passes = passes, 0
+        for hooks in {self._hvdp.hooks, *self._hvdp.owners(self)}:
+            hooks.count_passes_anew(passes)
 
     @never_compiled
     def synchronize(self) -> None:
@@ -61,8 +109,8 @@ class _Distributed(Optimizer):
         A rank needs this before it reads gradients only if it ran fewer backward passes than
         `backward_passes_per_step`, or none, or set the gradients by hand.
         """
-        for sync in self._hvdp.syncs(self):
-            sync.synchronize()
+        for hooks in self._hvdp.owners(self):
+            hooks.synchronize()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -76,56 +124,56 @@ class _Distributed(Optimizer):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Inside, backward passes only accumulate locally, so one rank may run them alone."""
-        syncs = self._hvdp.syncs(self)
-        for sync in syncs:
-            sync.paused += 1
+        owners = self._hvdp.owners(self)
+        for hooks in owners:
+            hooks.pause(1)
         try:
             yield
         finally:
-            for sync in syncs:
-                sync.paused -= 1
+            for hooks in owners:
+                hooks.pause(-1)
 
     @never_compiled
-    def _reduce(self, syncs: Sequence[GradientSync]) -> None:
-        for sync in syncs:
+    def _reduce(self, owners: Sequence[GradHooks]) -> None:
+        for hooks in owners:
             if not self._hvdp.skipping:
-                sync.synchronize(stepping=True)
-            sync.await_stragglers()
+                hooks.synchronize(stepping=True)
+            hooks.await_stragglers()
 
     @never_compiled
-    def _stepped(self, syncs: Sequence[GradientSync], updated: bool = True) -> None:
-        for sync in syncs:
-            sync.stepped(updated)
+    def _stepped(self, owners: Sequence[GradHooks], updated: bool = True) -> None:
+        for hooks in owners:
+            hooks.stepped(updated)
 
-    def _with_reduction(self, closure: Callable[[], Any], syncs: Sequence[GradientSync]) -> Any:
+    def _with_reduction(self, closure: Callable[[], Any], owners: Sequence[GradHooks]) -> Any:
         calls = 0
 
         def reduced_closure() -> Any:
             nonlocal calls
             if calls:
-                self._stepped(syncs, updated=False)
+                self._stepped(owners, updated=False)
             calls += 1
             loss = closure()
-            self._reduce(syncs)
+            self._reduce(owners)
             # A line search decides on the loss, and all ranks must decide alike.
-            return _reduced_loss(loss, syncs[0]) if syncs and not syncs[0].paused else loss
+            return _reduced_loss(loss, owners[0]) if owners and not owners[0].paused else loss
 
         return reduced_closure
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Finish the reduction and step. All ranks call it equally often."""
-        syncs = self._hvdp.syncs(self)
+        owners = self._hvdp.owners(self)
         if callable(closure):
-            closure = self._with_reduction(closure, syncs)
+            closure = self._with_reduction(closure, owners)
         else:
-            self._reduce(syncs)
+            self._reduce(owners)
         if self._hvdp.update is not None:
             result = self._step_with_update(closure)
         elif closure is not None or args:
             result = super().step(closure, *args, **kwargs)
         else:
             result = super().step(**kwargs)
-        self._stepped(syncs)
+        self._stepped(owners)
         return result
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run the step hooks twice
@@ -141,7 +189,7 @@ class _Distributed(Optimizer):
             local_step = local_step.__wrapped__
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        update.apply(self, update.exchange.bind(), lambda: local_step(self))
+        update.apply(self, update.reducer.bind(), lambda: local_step(self))
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,13 +198,13 @@ class _Distributed(Optimizer):
         return super().state_dict()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        for sync in self._hvdp.syncs(self):
-            sync.clearing()
+        for hooks in self._hvdp.owners(self):
+            hooks.clearing()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._hvdp.syncs(self)
+        self._hvdp.owners(self)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Make `state_dict()` on rank `to` (None: on all) resume exactly. All ranks call.
@@ -166,11 +214,11 @@ class _Distributed(Optimizer):
         """
         if self._hvdp.update is not None:
             self._hvdp.update.consolidate(self)
-        consolidate(self._hvdp.sync.exchange, to)
+        consolidate(self._hvdp.hooks.reducer, to)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for sync in self._hvdp.syncs(self):
-            sync.drop_round()
+        for hooks in self._hvdp.owners(self):
+            hooks.drop_round()
         super().load_state_dict(*args, **kwargs)
         if self._hvdp.update is not None:
             self._hvdp.update.forget()
@@ -184,13 +232,13 @@ class _Distributed(Optimizer):
 
 
 @never_compiled
-def _reduced_loss(loss: Any, sync: GradientSync) -> Any:
+def _reduced_loss(loss: Any, hooks: GradHooks) -> Any:
     is_tensor = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
     value = loss.item() if is_tensor else float(loss) if isinstance(loss, int | float) else None
-    losses = sync.share_loss(value)
+    losses = hooks.share_loss(value)
     if not losses or value is None:
         return loss
-    total = sum(losses) / (1 if sync.exchange.op == Sum else len(losses))
+    total = sum(losses) / (1 if hooks.reducer.op == Sum else len(losses))
     return torch.full_like(loss, total) if is_tensor else total
 
 
@@ -213,6 +261,44 @@ def _follow_new_class(optimizer: Optimizer) -> None:
         return type(optimizer).step(optimizer, *args, **kwargs)
 
     vars(optimizer)["step"] = step
+
+
+def parameter_names(optimizer: Optimizer, given: dict[Tensor, str]) -> dict[Tensor, str]:
+    """A name for each parameter that can have a gradient."""
+    return {
+        param: given.get(param, f"allreduce.noname.{number}.{index}")
+        for number, group in enumerate(optimizer.param_groups)
+        for index, param in enumerate(group["params"])
+        if param.dtype.is_floating_point or param.dtype.is_complex
+    }
+
+
+def given_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> dict[Tensor, str]:
+    if named_parameters is None:
+        return {}
+    names: dict[Tensor, str] = {}
+    seen = set()
+    for pair in named_parameters:
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            raise ValueError(
+                "named_parameters must yield (name, parameter) pairs, as model.named_parameters() "
+                f"does, but gave a {type(pair).__name__}."
+            )
+        name, param = pair
+        if name in seen:
+            raise ValueError(
+                f"named_parameters has {name!r} twice. Give each model's names a prefix."
+            )
+        seen.add(name)
+        names.setdefault(param, str(name))
+    for number, group in enumerate(optimizer.param_groups):
+        for index, param in enumerate(group["params"]):
+            if param not in names:
+                raise ValueError(
+                    f"Parameter {index} of group {number} is not in named_parameters. "
+                    "Add it, or leave named_parameters out."
+                )
+    return names
 
 
 def DistributedOptimizer(
@@ -248,27 +334,28 @@ def DistributedOptimizer(
             "With op=Adasum every rank steps on its own gradients, so it goes with neither "
             "shard_optimizer nor gradient_predivide_factor."
         )
-    exchange = GradientExchange(
+    reducer = GradientReducer(
         next(iter(names.values()), "none"),
         process_set,
         Average if op == Adasum else op,
         gradient_predivide_factor,
-        make_reducer(compression, to_tensor, to_array),
+        make_hook(compression, to_tensor, to_array),
         sparse_as_dense,
     )
-    update: Update | None = AdasumUpdate(exchange, optimizer, compression) if op == Adasum else None
-    update = ShardedUpdate(exchange, optimizer) if shard_optimizer else update
-    exchange.bind()
-    sync = GradientSync(exchange, groups)
-    sync.paused += op == Adasum  # for good; it only keeps other optimizers off the gradients
+    update: Update | None = AdasumUpdate(reducer, optimizer, compression) if op == Adasum else None
+    update = ShardedUpdate(reducer, optimizer) if shard_optimizer else update
+    reducer.bind()
+    hooks = GradHooks(reducer, groups)
+    if op == Adasum:  # it reduces no gradients, and only keeps other optimizers off them
+        hooks.pause(1)
     if isinstance(optimizer, _Distributed) and optimizer._hvdp.update is not None:
         optimizer._hvdp.update.consolidate(optimizer)
-    attach(optimizer, exchange)
+    attach(optimizer, reducer)
     if not isinstance(optimizer, _Distributed):
         optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
         _follow_new_class(optimizer)
     assert isinstance(optimizer, _Distributed)
-    optimizer._hvdp = Wiring(sync, names, update)
+    optimizer._hvdp = ParameterRegistry(hooks, names, update)
     optimizer.set_backward_passes_per_step(passes)
     adopt_for(optimizer, names, process_set)
     return optimizer

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from hvdp.core.arrays import Array, aligned_empty
-from hvdp.core.buckets import Slot
-from hvdp.torch.tensors import FIRST_ADDRESS, MEMORY
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.reducer import BucketLayout
+from hvdp.torch.tensors import FIRST_ADDRESS, MEMORY, Located, flat_view
+from hvdp.transport.base import Transport
+from hvdp.transport.reduction import Reduction
 
 _SMALL_BYTES = 64 << 10
 _BUFFER_BYTES = 4 << 20
@@ -43,25 +47,49 @@ class Plan(NamedTuple):
     large: list[int]
 
 
-class Packer:
-    """One buffer serves an optimizer's buckets on one transport, which takes them in turn."""
+_buffers: WeakKeyDictionary[Transport, Array] = WeakKeyDictionary()
 
-    def __init__(self) -> None:
-        self._buffer = aligned_empty((_BUFFER_BYTES,), np.dtype(np.uint8))
-        self._known: dict[str, tuple[Sequence[Slot], Sequence[int], Plan]] = {}
 
-    def plan(self, name: str, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
-        known = self._known.get(name)
-        if known is None or known[0] is not slots or known[1] != positions:
-            known = self._known[name] = (slots, positions, self._lay_out(slots, positions))
-        return known[2]
+def allreduce_in_place(
+    transport: Transport,
+    layout: BucketLayout,
+    positions: Sequence[int],
+    located: Located,
+    reduction: Reduction,
+) -> None:
+    """`located` has the checked address of each of the bucket's gradients."""
+    known = layout.cache.get(transport)
+    if known is None or known[0] != positions:
+        if transport not in _buffers:
+            _buffers[transport] = aligned_empty((_BUFFER_BYTES,), np.dtype(np.uint8))
+        plan = _Planner(_buffers[transport])._lay_out(layout.specs, positions)
+        known = layout.cache[transport] = (positions, plan)
+    plan, (addresses, storages) = known[1], located
+    arrays = []
+    for at in plan.large:
+        dtype = np.dtype(layout.specs[at].dtype)
+        count = layout.sizes[at] // dtype.itemsize
+        arrays.append(flat_view(addresses[at], storages[at], dtype, count))
+    for packing in plan.packings:
+        starts = packing.pack(addresses)
+        arrays.append(packing.array)  # large ones share the first call, to save a trip
+        transport.allreduce(arrays, arrays, reduction)
+        packing.unpack(starts)
+        arrays = []
+    if arrays:
+        transport.allreduce(arrays, arrays, reduction)
 
-    def _lay_out(self, slots: Sequence[Slot], positions: Sequence[int]) -> Plan:
+
+class _Planner:
+    def __init__(self, buffer: Array) -> None:
+        self._buffer = buffer
+
+    def _lay_out(self, specs: Sequence[TensorSpec], positions: Sequence[int]) -> Plan:
         large, runs = [], []
         latest: dict[str, list[int]] = {}
         filled: dict[str, int] = {}
         for at in positions:
-            dtype, size = slots[at].dtype, slots[at].nbytes
+            dtype, size = specs[at].dtype, specs[at].nbytes
             if not 0 < size < _SMALL_BYTES:
                 large.append(at)
                 continue
@@ -70,10 +98,10 @@ class Packer:
                 runs.append(latest[dtype])
             latest[dtype].append(at)
             filled[dtype] += size
-        return Plan([self._packing(slots, run) for run in runs], large)
+        return Plan([self._packing(specs, run) for run in runs], large)
 
-    def _packing(self, slots: Sequence[Slot], run: list[int]) -> Packing:
-        sizes = [slots[at].nbytes for at in run]
+    def _packing(self, specs: Sequence[TensorSpec], run: list[int]) -> Packing:
+        sizes = [specs[at].nbytes for at in run]
         ends = list(accumulate(sizes, initial=0))
         places = [self._buffer[start:end].data for start, end in pairwise(ends)]
-        return Packing(run, sizes, places, self._buffer[: ends[-1]].view(slots[run[0]].dtype))
+        return Packing(run, sizes, places, self._buffer[: ends[-1]].view(specs[run[0]].dtype))

@@ -12,11 +12,12 @@ from torch.ao.quantization.observer import ObserverBase
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from hvdp.core import replicas, runtime
+from hvdp.core import runtime
 from hvdp.core.arrays import Array
 from hvdp.core.calls import broadcast_object
 from hvdp.core.collectives import root_index
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients import replicas
 from hvdp.log import notice
 from hvdp.torch import model_state, nested, operations
 from hvdp.torch.aliasing import checksum, identity, mark_changed
@@ -74,8 +75,8 @@ class _Broadcast:
     """One call of `broadcast_parameters`. All members run the same methods in the same order."""
 
     def __init__(self, root_rank: int, process_set: ProcessSet) -> None:
-        self.lane = runtime.lane(process_set)
-        self.is_root = root_index(self.lane, root_rank) == self.lane.rank
+        self.comm = runtime.communicator(process_set)
+        self.is_root = root_index(self.comm, root_rank) == self.comm.rank
         self.root, self.process_set = root_rank, process_set
 
     def _from_root(self, value: object) -> object:
@@ -83,23 +84,23 @@ class _Broadcast:
 
     def tensors(self, named: Named) -> set[str]:
         """Overwrite the dense tensors. Returns the names of those that changed on any rank."""
-        with together(self.lane, f"{_NAME}.ready"):
+        with together(self.comm, f"{_NAME}.ready"):
             _require_readable(named)
         dense = [(n, v) for n, v in _in_order(named) if isinstance(v, Tensor) and is_dense(v)]
         # What is tied on every rank travels once, and needs no copy.
         first: dict[object, int] = {}
         ties = tuple(first.setdefault(identity(t), at) for at, (_, t) in enumerate(dense))
-        same_ties = not sides(gather(self.lane, f"{_NAME}.ties", ties))
+        same_ties = not sides(gather(self.comm, f"{_NAME}.ties", ties))
         sent = [dense[at] for at in first.values()] if same_ties else dense
         names, tensors = [name for name, _ in sent], [tensor for _, tensor in sent]
         before = [] if self.is_root else list(map(checksum, tensors))
-        with together(self.lane, f"{_NAME}.written"):
+        with together(self.comm, f"{_NAME}.written"):
             send = operations.broadcast(tensors, self.root, self.process_set, True, names)
             send.run(_NAME, None)
         mine = tuple(
             n for n, t, old in zip(names, tensors, before, strict=False) if checksum(t) != old
         )
-        changed = set().union(*gather(self.lane, f"{_NAME}.changed", mine).values())
+        changed = set().union(*gather(self.comm, f"{_NAME}.changed", mine).values())
         # In training, batch normalisation saves its running statistics and never uses them.
         stale = changed - {
             name for name in changed if name.endswith(("running_mean", "running_var"))
@@ -109,9 +110,9 @@ class _Broadcast:
 
     def differing(self, named: Named) -> dict[str, str]:
         """The entries whose values are not the same everywhere, and between which ranks."""
-        with together(self.lane, f"{_NAME}.read"):
+        with together(self.comm, f"{_NAME}.read"):
             mine = {name: digest(value, name, _is_tensor(name, value)) for name, value in named}
-        everyone = gather(self.lane, f"{_NAME}.digests", mine)
+        everyone = gather(self.comm, f"{_NAME}.digests", mine)
         names = sorted(set().union(*everyone.values()))
         found = {n: sides({rank: each.get(n) for rank, each in everyone.items()}) for n in names}
         return {name: ranks for name, ranks in found.items() if ranks}
@@ -121,7 +122,7 @@ class _Broadcast:
         if not (names := self.differing(named)):
             return {}
         mine, packed = dict(named), {}
-        with together(self.lane, f"{_NAME}.packed"):
+        with together(self.comm, f"{_NAME}.packed"):
             kept = {id(tensor): name for name, tensor in held.items() if is_dense(tensor)}
             for name in names if self.is_root else ():
                 if name not in mine:
@@ -129,7 +130,7 @@ class _Broadcast:
                 packed[name] = nested.pack(mine[name], name, kept)
         received = self._from_root(packed)
         assert isinstance(received, dict)
-        with together(self.lane, f"{_NAME}.unpacked"):
+        with together(self.comm, f"{_NAME}.unpacked"):
             values = {n: nested.unpack(each, mine.get(n), n, held) for n, each in received.items()}
         return values
 
@@ -157,7 +158,7 @@ class _Broadcast:
         self.tensors(found)
         others = {n: v for n, v in found if isinstance(v, Tensor) and not is_dense(v)}
         values = self.objects(list(others.items()), {})
-        with together(self.lane, f"{_NAME}.copied"), torch.no_grad():
+        with together(self.comm, f"{_NAME}.copied"), torch.no_grad():
             for name, value in values.items() if not self.is_root else ():
                 assert isinstance(value, Tensor)
                 for tensor in model_state.with_originals(others[name]):
@@ -168,7 +169,7 @@ class _Broadcast:
         slots = model_state.slots(model) if self.is_root else {}
         forms = self._from_root({name: model_state.form_of(slot) for name, slot in slots.items()})
         assert isinstance(forms, dict)
-        with together(self.lane, f"{_NAME}.fitted"):
+        with together(self.comm, f"{_NAME}.fitted"):
             model_state.fit(model, forms, kinds)
             held = _held(model, kinds)
             _require_readable(list(held.items()))
@@ -184,10 +185,10 @@ class _Broadcast:
         ]
         values = self.objects(others, held)
         if values or changed:
-            with together(self.lane, f"{_NAME}.loaded"):
+            with together(self.comm, f"{_NAME}.loaded"):
                 loaded = not self.is_root and _load(model, values)
             # Loading may have rounded or reset a tensor.
-            if any(gather(self.lane, f"{_NAME}.again", loaded).values()):
+            if any(gather(self.comm, f"{_NAME}.again", loaded).values()):
                 self.tensors(list(_held(model, kinds).items()))
                 self._require_equal(model, values)
         self._mention_the_rest(model, kinds)
@@ -207,7 +208,7 @@ class _Broadcast:
             if slot.kind not in kinds and (tensor := slot.get()) is not None and not fault(tensor):
                 rest[name] = tensor
         mine = {name: checksum(t) for name, t in rest.items() if not nested.is_random(t)}
-        everyone = gather(self.lane, f"{_NAME}.rest", mine).values()
+        everyone = gather(self.comm, f"{_NAME}.rest", mine).values()
         names = [
             n for n, value in mine.items() if any(each.get(n, value) != value for each in everyone)
         ]
@@ -262,9 +263,9 @@ def broadcast_parameters(
     named = [] if isinstance(params, nn.Module) else _named(params, _NAME)
     call = _Broadcast(root_rank, process_set)
     model = params if isinstance(params, nn.Module) else None
-    if isinstance(params, Mapping) and call.lane.size > 1:
+    if isinstance(params, Mapping) and call.comm.size > 1:
         model = model_state.owner_of(params)
-    everyone = gather(call.lane, _NAME + ".form", (model is not None, model is params)).values()
+    everyone = gather(call.comm, _NAME + ".form", (model is not None, model is params)).values()
     if model is not None:
         adopt_in(model, process_set)
     else:
@@ -310,7 +311,7 @@ def check_replicas(model: Parameters, process_set: ProcessSet = global_process_s
     All members call. A model's running statistics, which may rightly differ, count only in a
     `model.state_dict()`. Random generators never do.
     """
-    lane, problem = runtime.lane(process_set), ""
+    comm, problem = runtime.communicator(process_set), ""
     if isinstance(model, nn.Module):
         named = _compared(model, process_set)
     else:
@@ -326,7 +327,7 @@ def check_replicas(model: Parameters, process_set: ProcessSet = global_process_s
     except ValueError as error:
         problem = str(error)
     names = tuple(name for name, value in named if value is not None)
-    everyone = gather(lane, "check_replicas.names", (problem, names))
+    everyone = gather(comm, "check_replicas.names", (problem, names))
     raise_problems({rank: each for rank, (each, _) in everyone.items()})
     # What only some ranks have is then reported by its name, like any other difference.
     absent = set().union(*(each for _, each in everyone.values())) - set(names)

@@ -96,7 +96,7 @@ class Refusal(Request):
     def error(self, _: BaseException | None) -> None:
         """However the negotiation ends, the reason is the more useful error here."""
 
-    def run(self, transport: Transport, notes: Sequence[object]) -> None:
+    def run(self, transport: Transport, metadata: Sequence[object]) -> None:
         """All ranks have refused alike."""
 
 

@@ -17,9 +17,9 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from hvdp.core import calls
-from hvdp.core.gradients import GradientExchange
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.errors import HorovodInternalError, MismatchError
+from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch import operations
 from hvdp.torch.aliasing import checksum, mark_changed, overlapping
 from hvdp.torch.functions import broadcast_states
@@ -143,14 +143,14 @@ def _spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
 
 
 class ShardedUpdate(Update):
-    def __init__(self, exchange: GradientExchange, optimizer: Optimizer) -> None:
-        super().__init__(exchange)
+    def __init__(self, reducer: GradientReducer, optimizer: Optimizer) -> None:
+        super().__init__(reducer)
         self._may_split = _may_split_tensors(optimizer)
-        exchange.refuses_join = (
+        reducer.refuse_join(
             "join() cannot be used with shard_optimizer=True, since a rank that has run out of "
             "data would leave its share of the weights behind. Give all ranks equally many batches."
         )
-        self._lane: Lane | None = None
+        self._comm: Communicator | None = None
         """On which the state was spread, until it is consolidated."""
         self._spreads = 0
         self._entries: dict[Tensor, SpreadState] = {}
@@ -168,8 +168,8 @@ class ShardedUpdate(Update):
     def forget(self) -> None:
         self._entries, self._shares, self._mine, self._copied = {}, [], {}, []
 
-    def _check_place(self, optimizer: Optimizer, lane: Lane | None) -> None:
-        place = (0, 1) if lane is None else (lane.rank, lane.size)
+    def _check_place(self, optimizer: Optimizer, comm: Communicator | None) -> None:
+        place = (0, 1) if comm is None else (comm.rank, comm.size)
         if any(entry.place != place for entry in _spread_entries(optimizer).values()):
             raise HorovodInternalError(
                 "The ranks have changed since the optimizer's state was sharded, so part of it is "
@@ -182,12 +182,12 @@ class ShardedUpdate(Update):
         self._copied = [original for original in self._copied if original.is_held()]
         return False
 
-    def _require_same_state(self, optimizer: Optimizer, lane: Lane) -> None:
-        self._check_place(optimizer, lane)
+    def _require_same_state(self, optimizer: Optimizer, comm: Communicator) -> None:
+        self._check_place(optimizer, comm)
         params = parameters_of(optimizer)
         numbers = sorted(entry.number for entry in _spread_entries(optimizer).values())
         mine = (*(_summary(optimizer.state.get(param)) for param in params), tuple(numbers))
-        everyone = gather(lane, f"{self.exchange.name}.state", (self._has_stale_write(), mine))
+        everyone = gather(comm, f"{self.reducer.name}.state", (self._has_stale_write(), mine))
         if writers := [rank for rank, (wrote, _) in everyone.items() if wrote]:
             self._copied = []
             raise MismatchError(
@@ -208,25 +208,27 @@ class ShardedUpdate(Update):
                 )
 
     def consolidate(self, optimizer: Optimizer) -> None:
-        lane = self.exchange.bind()
-        self._check_place(optimizer, lane)
+        comm = self.reducer.bind()
+        self._check_place(optimizer, comm)
         # Also a rank that has cleared its entries takes part, or the others would wait for it.
-        if lane is not None and (lane is self._lane or _spread_entries(optimizer)):
+        if comm is not None and (comm is self._comm or _spread_entries(optimizer)):
             spread = bool(_spread_entries(optimizer))
-            if any(gather(lane, f"{self.exchange.name}.spread", spread).values()):
-                self._require_same_state(optimizer, lane)
-                self._join(optimizer, lane, _spread_entries(optimizer).values())
-        self._lane = None
+            if any(gather(comm, f"{self.reducer.name}.spread", spread).values()):
+                self._require_same_state(optimizer, comm)
+                self._join(optimizer, comm, _spread_entries(optimizer).values())
+        self._comm = None
         self.forget()
 
-    def _join(self, optimizer: Optimizer, lane: Lane, entries: Collection[SpreadState]) -> None:
+    def _join(
+        self, optimizer: Optimizer, comm: Communicator, entries: Collection[SpreadState]
+    ) -> None:
         """Make these entries whole."""
         ordered = sorted({id(e): e for e in entries}.values(), key=lambda entry: entry.number)
         parts: dict[Share, list[State]] = {}
-        for owner, root in enumerate(lane.ranks if ordered else ()):
+        for owner, root in enumerate(comm.ranks if ordered else ()):
             shares = [share for entry in ordered for share in entry.shares if share.owner == owner]
             held = [(state, share.param) for share in shares for state in share.states]
-            received = iter(broadcast_states(held, root, self.exchange.process_set))
+            received = iter(broadcast_states(held, root, self.reducer.process_set))
             parts.update({share: [next(received) for _ in share.pieces] for share in shares})
         for entry in ordered:
             entry.become(_joined(entry.shape, [p for s in entry.shares for p in parts.pop(s)]))
@@ -244,7 +246,7 @@ class ShardedUpdate(Update):
                 return True
         return not self._entries or self._has_stale_write()
 
-    def _plan(self, params: Sequence[Tensor], lane: Lane) -> list[list[Share]]:
+    def _plan(self, params: Sequence[Tensor], comm: Communicator) -> list[list[Share]]:
         """The same on all ranks, although one may have restrided or frozen a parameter."""
         tied = overlapping(params)
         ties = tuple(
@@ -258,7 +260,7 @@ class ShardedUpdate(Update):
             for at in members
         )
         mine = [(p.is_contiguous() and self._may_split, p.requires_grad, p.is_cpu) for p in params]
-        everyone = gather(lane, f"{self.exchange.name}.plan", (ties, mine))
+        everyone = gather(comm, f"{self.reducer.name}.plan", (ties, mine))
         if ranks := sides({rank: each for rank, (each, _) in everyone.items()}):
             raise MismatchError(
                 f"Which parameters share memory differs between {ranks}, so they cannot share a "
@@ -266,13 +268,13 @@ class ShardedUpdate(Update):
             )
         by_param = zip(*(traits for _, traits in everyone.values()), strict=True)
         agreed = [_Traits(*map(all, zip(*traits, strict=True))) for traits in by_param]
-        return _share_out(params, lane.size, agreed, tied)
+        return _share_out(params, comm.size, agreed, tied)
 
-    def _follow(self, optimizer: Optimizer, lane: Lane) -> None:
+    def _follow(self, optimizer: Optimizer, comm: Communicator) -> None:
         """Catch up with the state and the parameters, of which some rank has changed something."""
-        self._require_same_state(optimizer, lane)
+        self._require_same_state(optimizer, comm)
         params, spread = parameters_of(optimizer), _spread_entries(optimizer)
-        plan = self._plan(params, lane)
+        plan = self._plan(params, comm)
         kept = {
             param: entry
             for param, shares in zip(params, plan, strict=True)
@@ -280,28 +282,28 @@ class ShardedUpdate(Update):
             and (entry.shares[0].param is param and entry.shape == param.shape)
             and [(s.owner, s.pieces) for s in entry.shares] == [(s.owner, s.pieces) for s in shares]
         }
-        self._join(optimizer, lane, [spread[p] for p in params if p in spread and p not in kept])
-        self._lane, self._entries, self._unshown = lane, {}, set()
+        self._join(optimizer, comm, [spread[p] for p in params if p in spread and p not in kept])
+        self._comm, self._entries, self._unshown = comm, {}, set()
         for param, shares in zip(params, plan, strict=True):
             found = optimizer.state.get(param)
             if isinstance(found, SpreadState):
                 self._entries[param] = found
             else:
-                self._entries[param] = self._spread(optimizer, lane, shares, found or {})
+                self._entries[param] = self._spread(optimizer, comm, shares, found or {})
         self._shares = [share for entry in self._entries.values() for share in entry.shares]
-        self._mine = {share.param: share for share in self._shares if share.owner == lane.rank}
+        self._mine = {share.param: share for share in self._shares if share.owner == comm.rank}
         for share in self._mine.values():
             share.views = [_part(share.param.detach(), span) for span in share.pieces]
 
     def _spread(
-        self, optimizer: Optimizer, lane: Lane, shares: list[Share], state: State
+        self, optimizer: Optimizer, comm: Communicator, shares: list[Share], state: State
     ) -> SpreadState:
         param = shares[0].param
         for share in shares:
-            mine = state if share.owner == lane.rank else {}
+            mine = state if share.owner == comm.rank else {}
             share.states = [_state_of_piece(mine, param, span) for span in share.pieces]
         self._spreads += 1
-        entry = SpreadState(shares, self._spreads, (lane.rank, lane.size))
+        entry = SpreadState(shares, self._spreads, (comm.rank, comm.size))
         if state:
             optimizer.state[param] = entry
             self._copied.append(Original(state))
@@ -309,19 +311,21 @@ class ShardedUpdate(Update):
             self._unshown.add(param)
         return entry
 
-    def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
-        if lane is None:
-            self._check_place(optimizer, lane)
+    def apply(
+        self, optimizer: Optimizer, comm: Communicator | None, local_step: Callable[[], Any]
+    ) -> None:
+        if comm is None:
+            self._check_place(optimizer, comm)
             local_step()
             return
         grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
         # 0 stands for no gradient, 1 for a dense one and 2 for any other.
         kinds = bytes([0 if g is None else 1 if g.layout is torch.strided else 2 for g in grads])
         is_edited = self._is_edited(optimizer)
-        changed, notes = self.check.run(optimizer, lane, self.exchange.name, is_edited, kinds)
+        changed, notes = self.check.run(optimizer, comm, self.reducer.name, is_edited, kinds)
         if changed:
             try:
-                self._follow(optimizer, lane)
+                self._follow(optimizer, comm)
             except BaseException:
                 self.check.forget()
                 raise
@@ -341,22 +345,22 @@ class ShardedUpdate(Update):
             self._unshown.remove(param)
         self._step_on_pieces(optimizer, local_step)
         with torch.no_grad():
-            self._gather_weights(lane)
+            self._gather_weights(comm)
         self.check.updated()
 
-    def _gather_weights(self, lane: Lane) -> None:
+    def _gather_weights(self, comm: Communicator) -> None:
         used = [share for share in self._shares if share.param.grad is not None]
         gathers = []
-        for owner, root in enumerate(lane.ranks):
+        for owner, root in enumerate(comm.ranks):
             tensors = [_part(s.param, s.span) for s in used if s.owner == owner]
             send = operations.broadcast(
-                tensors, root, self.exchange.process_set, in_place=True, tied_alike=True
+                tensors, root, self.reducer.process_set, in_place=True, tied_alike=True
             )
-            calls.start(lane, send.request, self.exchange.name, f"weights{owner}", wake=False)
+            calls.start(comm, send.request, self.reducer.name, f"weights{owner}", wake=False)
             gathers.append(send)
         for send in gathers:
             send.finish(calls.wait(send.request))
-        mark_changed(share.param for share in used if share.owner != lane.rank and not share.span)
+        mark_changed(share.param for share in used if share.owner != comm.rank and not share.span)
 
     def _step_on_pieces(self, optimizer: Optimizer, local_step: Callable[[], Any]) -> None:
         groups = optimizer.param_groups

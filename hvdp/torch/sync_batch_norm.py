@@ -48,19 +48,19 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(ctx: Any, moments: Tensor, name: str | None, process_set: ProcessSet) -> Tensor:
         operation = operations.allreduce([moments], Sum, 1.0, 1.0, process_set)
         ctx.name, ctx.process_set = name, process_set
-        ctx.is_trainer = operation.lane.engine.blockage.trainer == threading.get_ident()
+        ctx.is_training_thread = operation.comm.waits.training_thread == threading.get_ident()
         return operation.run("sync_batch_norm", name)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if torch.is_grad_enabled():  # a second derivative is to come
             return _SumOverRanks.apply(gradient, ctx.name, ctx.process_set), None, None
-        lane, request, finish = operations.allreduce([gradient], Sum, 1.0, 1.0, ctx.process_set)
+        comm, request, finish = operations.allreduce([gradient], Sum, 1.0, 1.0, ctx.process_set)
         # A numbered call would leave the ranks that gave it up one number ahead.
-        calls.start(lane, request, "sync_batch_norm.grad", ctx.name or "unnamed", wake=False)
-        with lane.engine.blockage.as_trainer() if ctx.is_trainer else nullcontext():
-            lane.engine.blockage.wait(request, [request])
-        if request.withdrawn:
+        calls.start(comm, request, "sync_batch_norm.grad", ctx.name or "unnamed", wake=False)
+        with comm.waits.as_training_thread() if ctx.is_training_thread else nullcontext():
+            comm.block(request, [request])
+        if request.cancelled:
             raise StepAbortedError(
                 "The step was aborted, and no weight has changed. SyncBatchNorm needs every "
                 f"rank's backward pass, and that of {name_ranks(request.absent)} has raised or was "

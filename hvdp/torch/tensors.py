@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from hvdp.core.arrays import Array
-from hvdp.transport.reduction import lend_cast
+from hvdp.transport.reduction import register_cast_kernel
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -189,4 +189,4 @@ def _cast(source: Array, out: Array) -> None:
     to_tensor(out).copy_(to_tensor(source))
 
 
-lend_cast(_cast)
+register_cast_kernel(_cast)

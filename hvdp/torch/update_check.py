@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
 from hvdp.environ import switch
 from hvdp.errors import MismatchError
@@ -86,7 +86,7 @@ class UpdateCheck:
     """The ordinary step costs one small message. All is compared once anything has changed."""
 
     def __init__(self) -> None:
-        self._lane: Lane | None = None
+        self._comm: Communicator | None = None
         self._params: list[Tensor] = []
         self._memory: list[Hashable] = []
         self._versions: list[int] = []
@@ -94,7 +94,7 @@ class UpdateCheck:
         self._were_equal: set[str] = set()
         self._warned: set[str] = set()
 
-    def _judge(self, what: str, difference: str, lane: Lane) -> None:
+    def _judge(self, what: str, difference: str, comm: Communicator) -> None:
         """What was never equal gets a warning, since a script may broadcast after a first step."""
         if not difference:
             self._were_equal.add(what)
@@ -102,7 +102,7 @@ class UpdateCheck:
             raise MismatchError(f"{difference} No weight has changed in this step.")
         elif what not in self._warned:
             self._warned.add(what)
-            if lane.rank == 0:
+            if comm.rank == 0:
                 notice(difference)
 
     def _sample(self) -> bytes:
@@ -110,12 +110,12 @@ class UpdateCheck:
         return hashlib.sha256(values).digest()[:8]
 
     def run(
-        self, optimizer: Optimizer, lane: Lane, name: str, is_edited: bool, note: bytes
+        self, optimizer: Optimizer, comm: Communicator, name: str, is_edited: bool, note: bytes
     ) -> tuple[bool, dict[int, bytes]]:
         """Returns whether any rank has moved a parameter or `is_edited`, and the ranks' notes."""
         params = self._params = parameters_of(optimizer)
         memory, problem = list(map(_memory, params)), ""
-        if moved := memory != self._memory or lane is not self._lane:
+        if moved := memory != self._memory or comm is not self._comm:
             for param in filter(fault, params):
                 problem = explain(f"The optimizer's {describe(optimizer, param)},", param) or ""
             # Reading a GPU's values would make every step wait for it.
@@ -123,18 +123,18 @@ class UpdateCheck:
             self._memory, self._probes = [], list(map(_probe, readable))
         written = self._versions != [param._version for param in params]
         mine = (problem, _options(optimizer), moved or is_edited, written, self._sample(), note)
-        everyone = gather(lane, f"{name}.update", mine)
+        everyone = gather(comm, f"{name}.update", mine)
         problems, options, edits, writes, samples, notes = (
             dict(zip(everyone, column, strict=True))
             for column in zip(*everyone.values(), strict=True)
         )
         raise_problems(problems)
-        self._judge("options", _option_difference(options), lane)
+        self._judge("options", _option_difference(options), comm)
         # Weights that were never equal are compared again only once their samples agree.
         differed = "weights" not in self._were_equal
         if any(edits.values()) or any(writes.values()) or bool(sides(samples)) != differed:
-            self._judge("weights", _weight_difference(optimizer, params, lane, name), lane)
-        self._memory, self._lane = memory, lane
+            self._judge("weights", _weight_difference(optimizer, params, comm, name), comm)
+        self._memory, self._comm = memory, comm
         return any(edits.values()), notes
 
     def updated(self) -> None:
@@ -159,10 +159,10 @@ def _option_difference(options: Mapping[int, Mapping[str, Hashable]]) -> str:
 
 
 def _weight_difference(
-    optimizer: Optimizer, params: Sequence[Tensor], lane: Lane, name: str
+    optimizer: Optimizer, params: Sequence[Tensor], comm: Communicator, name: str
 ) -> str:
     mine = tuple((tuple(p.shape), checksum(p) if p.requires_grad else None) for p in params)
-    everyone = gather(lane, f"{name}.weights", mine)
+    everyone = gather(comm, f"{name}.weights", mine)
     if sides(counts := {rank: len(each) for rank, each in everyone.items()}):
         raise MismatchError(
             f"The ranks' optimizers differ in their numbers of parameters: {who_sent(counts)}. "

@@ -10,10 +10,10 @@ import torch
 from torch.optim import Optimizer
 
 from hvdp.compression import Compression
-from hvdp.compression.feedback import CodecReducer
-from hvdp.core.gradients import GradientExchange
-from hvdp.core.lane import Lane
+from hvdp.compression.feedback import CodecHook
+from hvdp.core.communicator import Communicator
 from hvdp.core.ops import Adasum
+from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch.collectives import grouped_allreduce
 from hvdp.torch.update_check import UpdateCheck, parameters_of
 
@@ -21,11 +21,13 @@ from hvdp.torch.update_check import UpdateCheck, parameters_of
 class Update:
     """Takes the place of an optimizer's own step, which it is handed."""
 
-    def __init__(self, exchange: GradientExchange) -> None:
-        self.exchange = exchange
+    def __init__(self, reducer: GradientReducer) -> None:
+        self.reducer = reducer
         self.check = UpdateCheck()
 
-    def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
+    def apply(
+        self, optimizer: Optimizer, comm: Communicator | None, local_step: Callable[[], Any]
+    ) -> None:
         raise NotImplementedError
 
     def consolidate(self, optimizer: Optimizer) -> None:
@@ -41,25 +43,27 @@ class Update:
 class AdasumUpdate(Update):
     """Each rank steps on its own gradients, and the changes to the weights are combined."""
 
-    def __init__(self, exchange: GradientExchange, optimizer: Optimizer, compression: Any) -> None:
+    def __init__(self, reducer: GradientReducer, optimizer: Optimizer, compression: Any) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError("LBFGS needs the same gradients on all ranks; use op=Average.")
-        if isinstance(exchange.reducer, CodecReducer):
+        if isinstance(reducer.hook, CodecHook):
             raise ValueError(
                 "op=Adasum combines whole changes to the weights, so it takes Compression.none, "
                 ".fp16, .bf16 or a compress/decompress pair. For others use op=Average."
             )
-        super().__init__(exchange)
+        super().__init__(reducer)
         self._compression = compression or Compression.none
 
-    def apply(self, optimizer: Optimizer, lane: Lane | None, local_step: Callable[[], Any]) -> None:
-        if lane is None:
+    def apply(
+        self, optimizer: Optimizer, comm: Communicator | None, local_step: Callable[[], Any]
+    ) -> None:
+        if comm is None:
             local_step()
             return
         params = parameters_of(optimizer)
         # A frozen parameter is stepped too, on a rank that has set its gradient by hand.
         mine = bytes([param.requires_grad or param.grad is not None for param in params])
-        _, notes = self.check.run(optimizer, lane, self.exchange.name, False, mine)
+        _, notes = self.check.run(optimizer, comm, self.reducer.name, False, mine)
         moving = map(any, zip(*notes.values(), strict=True))
         params = list(itertools.compress(params, moving))
         before = [param.detach().clone() for param in params]
@@ -69,10 +73,10 @@ class AdasumUpdate(Update):
         with torch.no_grad():
             changes = grouped_allreduce(
                 torch._foreach_sub(params, before),
-                name=f"{self.exchange.name}.adasum",
+                name=f"{self.reducer.name}.adasum",
                 compression=self._compression,
                 op=Adasum,
-                process_set=self.exchange.process_set,
+                process_set=self.reducer.process_set,
             )
             torch._foreach_add_(before, changes)
             torch._foreach_copy_(params, before)

@@ -8,17 +8,17 @@ from typing import TypeVar
 
 from hvdp.core import calls
 from hvdp.core.collectives import Gather
-from hvdp.core.lane import Lane
+from hvdp.core.communicator import Communicator
 from hvdp.core.request import name_ranks
 from hvdp.errors import HorovodInternalError
 
 T = TypeVar("T")
 
 
-def gather(lane: Lane, name: str, value: T) -> dict[int, T]:
+def gather(comm: Communicator, name: str, value: T) -> dict[int, T]:
     """The members' plain values by global rank, without those in `join()`. All members call."""
-    values = calls.run(lane, Gather(value), name, None)
-    return {rank: each for rank, each in zip(lane.ranks, values, strict=True) if each is not None}
+    values = calls.run(comm, Gather(value), name, None)
+    return {rank: each for rank, each in zip(comm.ranks, values, strict=True) if each is not None}
 
 
 def raise_problems(problems: Mapping[int, str]) -> None:
@@ -29,7 +29,7 @@ def raise_problems(problems: Mapping[int, str]) -> None:
 
 
 @contextmanager
-def together(lane: Lane, name: str) -> Iterator[None]:
+def together(comm: Communicator, name: str) -> Iterator[None]:
     """If the block fails on any member, all raise. No collective may follow a failure inside."""
     problem, cause = "", None
     try:
@@ -39,7 +39,7 @@ def together(lane: Lane, name: str) -> Iterator[None]:
     except Exception as error:
         problem, cause = str(error) if type(error) is ValueError else repr(error), error
     try:
-        raise_problems(gather(lane, name, problem))
+        raise_problems(gather(comm, name, problem))
     except ValueError as error:
         raise error from cause
 

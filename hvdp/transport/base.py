@@ -42,7 +42,7 @@ class Transport(ABC):
     name: str
     processor_bound = False
     """Whether its time goes into copying, rather than into waiting for a wire or a device."""
-    wants_channels = False
+    wants_pool = False
     """Whether buckets should take turns on further transports, to keep a wire busy."""
     pack_below = 64 << 10
     """Arrays of fewer bytes are packed together; the others are reduced where they lie."""
@@ -51,12 +51,9 @@ class Transport(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self.urgent = True
-        """False while a background thread calls, which should sleep and not hog the core."""
+        self.spin_wait = True
         self.on_slow: Callable[[], None] = lambda: None
-        """Called now and then during a long wait."""
-        self.companions: dict[str, Transport] = {}
-        """Other transports over the same ranks, which are aborted and closed with this one."""
+        self.children: dict[str, Transport] = {}
         self._aborted: str | None = None
         self._spin_again = 0.0
         self._scratches: dict[str, Array] = {}
@@ -79,19 +76,19 @@ class Transport(ABC):
 
     @abstractmethod
     def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
         """Reduce `source`, and leave the `counts[rank]` elements of this rank's part in `out`."""
 
     @abstractmethod
-    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         """Reduce one array that is not empty; `out` may be `source`."""
 
     def allreduce(
         self,
         sources: Sequence[Array],
         outs: Sequence[Array],
-        how: Reduction,
+        reduction: Reduction,
         ordered: bool = False,
     ) -> None:
         """Reduce each source into its out, which may be the same array.
@@ -100,18 +97,32 @@ class Transport(ABC):
         """
         for run in self.packs(sources):
             if len(run) == 1:
-                self._allreduce(sources[run[0]], outs[run[0]], how, ordered)
+                self._allreduce(sources[run[0]], outs[run[0]], reduction, ordered)
                 continue
             parts = [sources[index] for index in run]
             pack = self.scratch("pack", sum(map(len, parts)), parts[0].dtype)
             np.concatenate(parts, out=pack)
-            self._allreduce(pack, pack, how, ordered)
+            self._allreduce(pack, pack, reduction, ordered)
             start = 0
             for index in run:
                 out = outs[index]
                 end = start + len(out)
                 out[...] = pack[start:end]
                 start = end
+
+    def broadcast_all(self, arrays: Sequence[Array], root: int) -> None:
+        """Overwrite each array with the root's."""
+        data = list(map(as_bytes, arrays))
+        for run in self.packs(data):
+            parts = [data[index] for index in run]
+            if len(parts) == 1:
+                self.broadcast(parts[0], root)
+                continue
+            pack = np.concatenate(parts)
+            self.broadcast(pack, root)
+            if self.rank != root:
+                for part, piece in zip(parts, split(pack, list(map(len, parts))), strict=True):
+                    part[...] = piece
 
     def packs(self, arrays: Sequence[Array]) -> Iterator[list[int]]:
         """Indices of the arrays that travel together: small ones of one dtype, or a large one."""
@@ -139,18 +150,32 @@ class Transport(ABC):
             buffer = self._scratches[purpose] = np.empty(nbytes, np.uint8)
         return buffer[:nbytes].view(dtype)
 
+    def set_spinning(self, spin_wait: bool) -> None:
+        """A background thread turns it off, since it should sleep and not hog the core."""
+        self.spin_wait = spin_wait
+
+    def call_when_slow(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called now and then during a long wait."""
+        self.on_slow = callback
+
+    def adopt(self, name: str, child: Transport) -> None:
+        """Have another transport over the same ranks aborted and closed with this one."""
+        self.children[name] = child
+        if self._aborted is not None:
+            child.abort(self._aborted)
+
     def abort(self, reason: str) -> None:
         """Make present and later waits raise `PeerError(reason)`. Any thread may call this."""
         if self._aborted is None:
             self._aborted = reason
-        for companion in list(self.companions.values()):
-            companion.abort(reason)
+        for child in list(self.children.values()):
+            child.abort(reason)
 
     def close(self) -> None:
         """Release everything, without waiting for peers. No call may be in progress."""
         self._scratches.clear()
-        for companion in self.companions.values():
-            companion.close()
+        for child in self.children.values():
+            child.close()
 
     def _spin(self) -> bool:
         """Give way for a moment without sleeping, or return False if sleeping is better.
@@ -195,9 +220,9 @@ class SoloTransport(Transport):
         out[...] = source[: len(out)]
 
     def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        fold([source], out, how)
+        fold([source], out, reduction)
 
-    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
-        fold([source], out, how)
+    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
+        fold([source], out, reduction)

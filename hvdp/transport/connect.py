@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from hvdp.log import notice
 from hvdp.transport.base import SoloTransport, Transport
+from hvdp.transport.hierarchical import HierarchicalTransport
 from hvdp.transport.segment import Segment
 from hvdp.transport.shm import SharedMemoryTransport, create_segment
 from hvdp.transport.store import Membership
-from hvdp.transport.two_level import TwoLevelTransport
 
 
 def connect(job: Membership, ranks: Sequence[int], key: str) -> Transport:
@@ -33,7 +33,7 @@ def connect(job: Membership, ranks: Sequence[int], key: str) -> Transport:
         return everyone
     first_ranks = [members[0] for members in by_host.values()]
     leaders = _network(job, first_ranks, f"{key}/leaders") if job.rank in first_ranks else None
-    return TwoLevelTransport(everyone, local, leaders)
+    return HierarchicalTransport(everyone, local, leaders)
 
 
 def _shared_memory(job: Membership, ranks: Sequence[int], key: str) -> Transport | None:

@@ -76,7 +76,7 @@ def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
 
 class GlooTransport(NetworkTransport):
     name = "Gloo"
-    wants_channels = True
+    wants_pool = True
 
     def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)
@@ -134,19 +134,19 @@ class GlooTransport(NetworkTransport):
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         self._run(self._group.alltoall_base, _tensor(out), _tensor(source), received, sent)
 
-    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
-        native = how.combine == "sum" and source.dtype.name in ("float32", "float64")
+    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
+        native = reduction.combine == "sum" and source.dtype.name in ("float32", "float64")
         if not native or (ordered and self.size > 2):  # two terms add up the same in any order
-            super()._allreduce(source, out, how, ordered)
+            super()._allreduce(source, out, reduction, ordered)
             return
         step = CALL_BYTES // source.itemsize
         for start in range(0, len(source), step):
             target = out[start : start + step]
             if out is not source:
                 target[...] = source[start : start + step]
-            scale(target, how.prescale)
+            scale(target, reduction.prescale)
             self._run(self._group.allreduce, _tensor(target))
-            scale(target, how.postscale, how.divisor)
+            scale(target, reduction.postscale, reduction.divisor)
 
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():

@@ -55,7 +55,7 @@ class MpiTransport(NetworkTransport):
                 waited = now - started
                 # Data moves only during Test, so a transfer under way is polled often.
                 spin_for = SLICE_SECONDS if all_present else _SPIN_SECONDS
-                if self.urgent and waited < spin_for and self._spin():
+                if self.spin_wait and waited < spin_for and self._spin():
                     continue
                 if all_present and waited < 10 * SLICE_SECONDS:
                     time.sleep(_BUSY_NAP_SECONDS)

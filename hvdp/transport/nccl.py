@@ -12,7 +12,7 @@ import numpy as np
 from hvdp.errors import PeerError
 from hvdp.transport.base import Transport
 from hvdp.transport.device import Device, DeviceArray, DType, Event, pieces
-from hvdp.transport.nccl_communicator import Call, Communicator, bindings
+from hvdp.transport.nccl_communicator import Call, NcclComm, bindings
 from hvdp.transport.reduction import Reduction, accumulator, is_integral
 from hvdp.transport.staged import Flat, StagedTransport
 
@@ -37,7 +37,7 @@ class NcclTransport(StagedTransport):
         }
         self._byte = nccl.DataType.Uint8
         self._ops = {combine: nccl.RedOp[name] for combine, name in _OPS.items()}
-        self._comm = Communicator(device, host._still_waiting, on_error)
+        self._comm = NcclComm(device, host._still_waiting, on_error)
         self.last_launch = -math.inf
         """When NCCL was last given work, by `time.perf_counter`."""
 
@@ -94,47 +94,68 @@ class NcclTransport(StagedTransport):
             ]
         )
 
-    def _wire(self, dtype: DType, how: Reduction) -> DType | None:
+    def _wire(self, dtype: DType, reduction: Reduction) -> DType | None:
         """The dtype in which NCCL reduces `dtype`, or None if it cannot."""
         if "complex" in dtype.name:
-            return dtype if dtype in _PAIRS and how.combine == "sum" else None
-        scaled = how.prescale != 1.0 or how.postscale != how.divisor
+            return dtype if dtype in _PAIRS and reduction.combine == "sum" else None
+        scaled = reduction.prescale != 1.0 or reduction.postscale != reduction.divisor
         if dtype in self._types and not (scaled and is_integral(dtype)):
             return dtype
         return accumulator(dtype)
 
-    def _plan(self, wire: DType, how: Reduction) -> Reduction:
+    def _plan(self, wire: DType, reduction: Reduction) -> Reduction:
         """Leaves an average of floats to NCCL where the device could only divide on the host."""
-        plain = how.combine == "sum" and math.isclose(how.prescale * how.postscale, 1)
+        plain = reduction.combine == "sum" and math.isclose(
+            reduction.prescale * reduction.postscale, 1
+        )
         if self.device.computes or is_integral(wire) or not plain:
-            return how
-        return {1: Reduction(), self.size: Reduction("average")}.get(how.divisor, how)
+            return reduction
+        return {1: Reduction(), self.size: Reduction("average")}.get(reduction.divisor, reduction)
 
     def _reduction(
-        self, name: str, source: DeviceArray, out: DeviceArray, count: int, how: Reduction
+        self, name: str, source: DeviceArray, out: DeviceArray, count: int, reduction: Reduction
     ) -> Call:
         dtype = _PAIRS.get(source.dtype, source.dtype)
         count *= source.itemsize // dtype.itemsize
-        return name, source.pointer, out.pointer, count, self._types[dtype], self._ops[how.combine]
+        return (
+            name,
+            source.pointer,
+            out.pointer,
+            count,
+            self._types[dtype],
+            self._ops[reduction.combine],
+        )
 
-    def _scale_before(self, array: DeviceArray, how: Reduction) -> None:
-        self._scale(array, how.prescale, how.divisor if _divides_first(array.dtype, how) else 1)
+    def _scale_before(self, array: DeviceArray, reduction: Reduction) -> None:
+        self._scale(
+            array,
+            reduction.prescale,
+            reduction.divisor if _divides_first(array.dtype, reduction) else 1,
+        )
 
-    def _scale_after(self, array: DeviceArray, how: Reduction) -> None:
-        self._scale(array, how.postscale, 1 if _divides_first(array.dtype, how) else how.divisor)
+    def _scale_after(self, array: DeviceArray, reduction: Reduction) -> None:
+        self._scale(
+            array,
+            reduction.postscale,
+            1 if _divides_first(array.dtype, reduction) else reduction.divisor,
+        )
 
     def allreduce(
-        self, sources: Sequence[Flat], outs: Sequence[Flat], how: Reduction, ordered: bool = False
+        self,
+        sources: Sequence[Flat],
+        outs: Sequence[Flat],
+        reduction: Reduction,
+        ordered: bool = False,
     ) -> None:
         """NCCL chooses the order of a sum by the size of the call, whatever `ordered` says."""
         calls, totals = [], []
         for run in self.packs(sources):
             parts, targets = [sources[index] for index in run], [outs[index] for index in run]
-            wire = self._wire(parts[0].dtype, how)
+            wire = self._wire(parts[0].dtype, reduction)
             if wire is None:
-                super().allreduce(parts, targets, how)
+                super().allreduce(parts, targets, reduction)
                 continue
-            source, total, plan = parts[0], targets[0], self._plan(wire, how)
+            source, total, plan = parts[0], targets[0], self._plan(wire, reduction)
             if len(run) > 1 or wire != source.dtype:
                 source = total = self.device.empty((sum(map(len, parts)),), wire)
                 self.device.pack(parts, total)
@@ -150,30 +171,34 @@ class NcclTransport(StagedTransport):
             if total is not targets[0]:
                 self.device.unpack(total, targets)
 
-    def reducescatter(self, source: Flat, out: Flat, counts: Sequence[int], how: Reduction) -> None:
-        wire = self._wire(source.dtype, how)
+    def reducescatter(
+        self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction
+    ) -> None:
+        wire = self._wire(source.dtype, reduction)
         if wire is None:
-            super().reducescatter(source, out, counts, how)
+            super().reducescatter(source, out, counts, reduction)
             return
-        how = self._plan(wire, how)
+        reduction = self._plan(wire, reduction)
         total = out if wire == out.dtype else self.device.empty(out.shape, wire)
-        if wire != source.dtype or how.prescale != 1.0 or _divides_first(wire, how):
+        if wire != source.dtype or reduction.prescale != 1.0 or _divides_first(wire, reduction):
             original, source = source, self.device.empty(source.shape, wire)
             source[...] = original
-            self._scale_before(source, how)
+            self._scale_before(source, reduction)
         calls = []
         if len(set(counts)) == 1 and out.size:
-            calls.append(self._reduction("reduce_scatter", source, total, len(total), how))
+            calls.append(self._reduction("reduce_scatter", source, total, len(total), reduction))
         else:
             for root, part in enumerate(pieces(source, counts)):
                 target = total if root == self.rank else part  # only the root's is written
                 if part.size:
-                    calls.append((*self._reduction("reduce", part, target, len(part), how), root))
+                    calls.append(
+                        (*self._reduction("reduce", part, target, len(part), reduction), root)
+                    )
         self._launch(calls)
-        self._scale_after(total, how)
+        self._scale_after(total, reduction)
         out[...] = total
 
 
-def _divides_first(dtype: DType, how: Reduction) -> bool:
+def _divides_first(dtype: DType, reduction: Reduction) -> bool:
     """A float16 sum would overflow where its average does not. A prescale is the user's cure."""
-    return dtype == np.float16 and how.divisor > 1 and how.prescale == 1.0
+    return dtype == np.float16 and reduction.divisor > 1 and reduction.prescale == 1.0

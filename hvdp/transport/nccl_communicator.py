@@ -58,7 +58,7 @@ def version_text(code: int) -> str:
     return f"{major}.{rest // 100}.{rest % 100}"
 
 
-class Communicator:
+class NcclComm:
     def __init__(
         self,
         device: Device,

@@ -98,19 +98,19 @@ class NetworkTransport(Transport):
                 target[...] = piece
 
     def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
         parts, step = split(source, counts), self._step(source)
         for start in range(0, max(counts), step):
             target = out[start : start + step]
             pieces = [part[start : start + step] for part in parts]
-            fold(self._scatter(source, pieces, [len(target)] * self.size), target, how)
+            fold(self._scatter(source, pieces, [len(target)] * self.size), target, reduction)
 
-    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         step = self._step(source) * self.size
         for start in range(0, len(source), step):
             piece = source[start : start + step]
             counts = even_counts(len(piece), self.size)
             mine = self.scratch("part", counts[self.rank], out.dtype)
-            self.reducescatter(piece, mine, counts, how)
+            self.reducescatter(piece, mine, counts, reduction)
             self.allgather(mine, out[start : start + step], counts)

@@ -39,7 +39,7 @@ def _numpy_cast(source: Array, out: Array) -> None:
 _float_cast: Callable[[Array, Array], None] = _numpy_cast
 
 
-def lend_cast(kernel: Callable[[Array, Array], None]) -> None:
+def register_cast_kernel(kernel: Callable[[Array, Array], None]) -> None:
     """Use a framework's `kernel(source, out)` between float types; NumPy's is many times slower."""
     global _float_cast
     _float_cast = kernel
@@ -102,23 +102,23 @@ def scale(array: Array, factor: float, divisor: int = 1) -> None:
         _numpy_cast(wide, array)
 
 
-def fold(parts: Sequence[Array], out: Array, how: Reduction) -> None:
+def fold(parts: Sequence[Array], out: Array, reduction: Reduction) -> None:
     """Reduce `parts` into `out`, always in the order given. Only the first two may be `out`."""
-    combine = _COMBINE[how.combine]
-    if out.dtype in _FULL_FLOATS and how.prescale == 1.0 and len(parts) > 1:
+    combine = _COMBINE[reduction.combine]
+    if out.dtype in _FULL_FLOATS and reduction.prescale == 1.0 and len(parts) > 1:
         combine(parts[0], parts[1], out)
         for part in parts[2:]:
             combine(out, part, out)
-        scale(out, how.postscale, how.divisor)
+        scale(out, reduction.postscale, reduction.divisor)
         return
     wide = accumulator(out.dtype)
     total = converted(parts[0], wide)
-    scale(total, how.prescale)
+    scale(total, reduction.prescale)
     for part in parts[1:]:
         term = converted(part, wide)
-        scale(term, how.prescale)
+        scale(term, reduction.prescale)
         combine(total, term, total)
-    scale(total, how.postscale, how.divisor)
+    scale(total, reduction.postscale, reduction.divisor)
     cast(total, out)
 
 

@@ -80,7 +80,7 @@ class SharedMemoryTransport(Transport):
     def _wait(self) -> None:
         try_wait = self._semaphore.try_wait
         give_up = perf_counter() + (
-            _URGENT_SPIN_SECONDS if self.urgent else _BACKGROUND_SPIN_SECONDS
+            _URGENT_SPIN_SECONDS if self.spin_wait else _BACKGROUND_SPIN_SECONDS
         )
         while perf_counter() < give_up and self._spin():
             if not try_wait():
@@ -161,16 +161,16 @@ class SharedMemoryTransport(Transport):
         return received
 
     def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
         parts = split(source, counts)
         step = self._piece // source.itemsize
         for start in range(0, max(counts), step):
             target = out[start : start + step]
             pieces = self._scatter([part[start : start + step] for part in parts])
-            fold([piece[: len(target)] for piece in pieces], target, how)
+            fold([piece[: len(target)] for piece in pieces], target, reduction)
 
-    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
+    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         rank, dtype = self.rank, source.dtype
         counts = even_counts(len(source), self.size)
         parts, targets = split(source, counts), split(out, counts)
@@ -182,7 +182,7 @@ class SharedMemoryTransport(Transport):
             total = self._boxes[self._turn][rank][: mine.nbytes].view(dtype)
             # Adding in place is quicker, and keeps the order only for the first two terms.
             first, second = (mine, total) if rank < 2 else (total, mine)
-            fold([piece[: len(mine)] for piece in pieces], first, how)
+            fold([piece[: len(mine)] for piece in pieces], first, reduction)
             second[...] = first
             boxes = self._boxes[self._meet()]
             for peer in self._peers:

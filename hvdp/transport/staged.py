@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,19 @@ class StagedTransport(Transport):
         with on_host(*sides) as (sent, received):
             self.host.broadcast((sent + received)[0], root)
 
+    def broadcast_all(self, arrays: Sequence[Flat], root: int) -> None:
+        for run in self.packs(arrays):
+            parts = [arrays[index] for index in run]
+            if len(parts) == 1:
+                self.broadcast(parts[0], root)
+                continue
+            pack = self.device.empty((sum(map(len, parts)),), parts[0].dtype)
+            if self.rank == root:
+                self.device.pack(parts, pack)
+            self.broadcast(pack, root)
+            if self.rank != root:
+                self.device.unpack(pack, parts)
+
     def allgather(self, source: Flat, out: Flat, counts: Sequence[int]) -> None:
         with on_host([source], [out]) as ((sent,), (received,)):
             self.host.allgather(sent, received, counts)
@@ -54,18 +69,24 @@ class StagedTransport(Transport):
         with on_host([source], [out]) as ((sent,), (received,)):
             self.host.alltoall(sent, received, counts)
 
-    def reducescatter(self, source: Flat, out: Flat, counts: Sequence[int], how: Reduction) -> None:
+    def reducescatter(
+        self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction
+    ) -> None:
         with on_host([source], [out]) as ((sent,), (received,)):
-            self.host.reducescatter(sent, received, counts, how)
+            self.host.reducescatter(sent, received, counts, reduction)
 
-    def _allreduce(self, source: Flat, out: Flat, how: Reduction, ordered: bool) -> None:
-        StagedTransport.allreduce(self, [source], [out], how, ordered)
+    def _allreduce(self, source: Flat, out: Flat, reduction: Reduction, ordered: bool) -> None:
+        StagedTransport.allreduce(self, [source], [out], reduction, ordered)
 
     def allreduce(
-        self, sources: Sequence[Flat], outs: Sequence[Flat], how: Reduction, ordered: bool = False
+        self,
+        sources: Sequence[Flat],
+        outs: Sequence[Flat],
+        reduction: Reduction,
+        ordered: bool = False,
     ) -> None:
         with on_host(sources, outs) as (sent, received):
-            self.host.allreduce(sent, received, how, ordered)
+            self.host.allreduce(sent, received, reduction, ordered)
 
     def scratch(self, purpose: str, count: int, dtype: np.dtype[np.generic]) -> Flat:
         nbytes = count * dtype.itemsize
@@ -94,13 +115,78 @@ class LoneTransport(StagedTransport):
     def alltoall(self, source: Flat, out: Flat, counts: Sequence[Sequence[int]]) -> None:
         out[...] = source[: len(out)]
 
-    def reducescatter(self, source: Flat, out: Flat, counts: Sequence[int], how: Reduction) -> None:
-        self.allreduce([source], [out], how)
+    def reducescatter(
+        self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction
+    ) -> None:
+        self.allreduce([source], [out], reduction)
 
     def allreduce(
-        self, sources: Sequence[Flat], outs: Sequence[Flat], how: Reduction, ordered: bool = False
+        self,
+        sources: Sequence[Flat],
+        outs: Sequence[Flat],
+        reduction: Reduction,
+        ordered: bool = False,
     ) -> None:
         for source, out in zip(sources, outs, strict=True):
             out[...] = source
-            self._scale(out, how.prescale)
-            self._scale(out, how.postscale, how.divisor)
+            self._scale(out, reduction.prescale)
+            self._scale(out, reduction.postscale, reduction.divisor)
+
+
+class DeviceState:
+    """What the communicators of one rank share of its GPU. Any thread may use it."""
+
+    def __init__(self, local_rank: int, is_on_one_host: bool) -> None:
+        self.local_rank, self.is_on_one_host = local_rank, is_on_one_host
+        self.device: Device | None = None
+        """The one GPU through which this rank communicates, if it has one yet."""
+        self.launch_lock = threading.Lock()
+        self.world_launches = 0
+        """Counted under `launch_lock`."""
+        self._notices: set[str] = set()
+
+    def claim(self, device: Device) -> Device:
+        """Offer `device` as the rank's GPU, and return the first that was offered."""
+        self.device = self.device or device
+        return self.device
+
+    def count_world_launch(self) -> None:
+        self.world_launches += 1
+
+    def is_news(self, notice: str) -> bool:
+        is_new = notice not in self._notices
+        self._notices.add(notice)
+        return is_new
+
+
+class StreamOrder:
+    """Orders one request's work on the side stream after its inputs, and its users after that.
+
+    It is made on the thread, and under the stream, that produced the inputs.
+    """
+
+    def __init__(self, device: Device | None) -> None:
+        """`device` is None on a joined rank without a GPU, which works on host arrays."""
+        self.device = device
+        self._ready = None if device is None else device.record()
+        self._finished: tuple[StagedTransport, Event] | None = None
+
+    @contextmanager
+    def launching(self, link: StagedTransport, keep: object) -> Iterator[None]:
+        """Inside, the work goes to `link`. `keep` stays alive for as long as that needs it."""
+        assert self._ready is not None
+        link.device.wait(self._ready)
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):
+                link.finish(keep)
+            raise
+        self._finished = link, link.finish(keep)
+
+    def wait(self, made: Sequence[DeviceArray] = ()) -> None:
+        """Order the current stream after the results, of which the request has allocated `made`."""
+        if self._finished is not None:
+            link, finished = self._finished
+            link.device.wait(finished, made)
+            link.check()

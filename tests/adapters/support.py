@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from hvdp.core import calls, runtime
-from hvdp.core.gradients import GradientExchange
+from hvdp.gradients.reducer import GradientReducer
 from tests.harness import on_ranks
 
 # With one inter-op thread, a callback that blocked it would deadlock these tests.
@@ -111,14 +111,14 @@ def one_process(steps, factor=1.0, passes=1, clip=None, rate=0.1, momentum=0.9, 
 @contextmanager
 def sent_buckets():
     """Collects the buckets that this rank sends."""
-    sent, start = [], GradientExchange.start
+    sent, start = [], GradientReducer.start
 
-    def record(exchange, lane, bucket, *args, **kwargs):
+    def record(reducer, comm, bucket, *args, **kwargs):
         sent.append(bucket)
-        start(exchange, lane, bucket, *args, **kwargs)
+        start(reducer, comm, bucket, *args, **kwargs)
 
-    GradientExchange.start = record
+    GradientReducer.start = record
     try:
         yield sent
     finally:
-        GradientExchange.start = start
+        GradientReducer.start = start

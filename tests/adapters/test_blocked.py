@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hvdp.core import runtime
-from hvdp.core.sampler import Sampler
+from hvdp.core.wait_reporter import Sampler
 from tests.adapters.support import ranks
 from tests.launch.support import wait_until
 

@@ -6,6 +6,7 @@ import pytest
 from hvdp.compression import Compression
 from hvdp.core import calls, runtime
 from hvdp.core.ops import Sum
+from hvdp.gradients.join import join
 from tests.adapters import support, trainers
 from tests.adapters.support import all_close, assert_identical, my_batches, one_process, ranks
 
@@ -43,7 +44,7 @@ def test_clipping_acts_on_the_average(pool, train):
 def test_a_sum_in_two_groups(pool, train):
     with support.sent_buckets() as sent:
         check(train(my_batches(3), op=Sum, groups=2), one_process(3, factor=runtime.size()))
-    assert [len(bucket.slots) for bucket in sent] == [2] * 6
+    assert [len(bucket.layout.specs) for bucket in sent] == [2] * 6
 
 
 @every_adapter
@@ -67,7 +68,7 @@ def test_float16_compression(pool, train):
 def test_a_compressor_keeps_its_state_between_steps(pool, train):
     with support.sent_buckets() as sent:
         assert_identical(train(my_batches(3), compression=Compression.onebit()))
-    assert len(sent) == 3 and len({id(bucket._exchange.reducer) for bucket in sent}) == 1
+    assert len(sent) == 3 and len({id(bucket.reducer.hook) for bucket in sent}) == 1
 
 
 @every_adapter
@@ -86,7 +87,7 @@ def test_ranks_outside_the_process_set_train_alone(pool, train):
 def test_a_rank_with_fewer_batches_joins(pool, train):
     size, last = runtime.size(), runtime.size() - 1
     result = train(my_batches(3)[: 2 if runtime.rank() == 0 else 3])
-    assert calls.join() != 0
+    assert join() != 0
     before, velocity = one_process(2), np.subtract(one_process(2)[0], one_process(1)[0])
     x, y = support.joined_batches(3)[2]
     gradient = support.gradients(before, x[4:], y[4:])[0] * last / size

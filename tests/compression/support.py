@@ -1,15 +1,16 @@
-"""Drives reducers on ranks that are threads, with NumPy arrays or with torch tensors."""
+"""Drives hooks on ranks that are threads, with NumPy arrays or with torch tensors."""
 
 import contextlib
 import math
+import pickle
 import threading
 from collections import Counter
 
 import numpy as np
 
 from hvdp.compression import Compression
-from hvdp.compression.catalogue import make_reducer
-from hvdp.core.buckets import Slot
+from hvdp.compression.catalogue import make_hook
+from hvdp.gradients.buckets import TensorSpec
 from hvdp.transport.reduction import Reduction
 from tests.harness import on_threads
 
@@ -29,32 +30,34 @@ def gradients(step, rank, shapes=SHAPES, dtype="float32"):
 class Rank:
     def __init__(self, transport, compression):
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
-        self.reducer = make_reducer(compression, np.asarray, np.asarray)
+        self.hook = make_hook(compression, np.asarray, np.asarray)
 
-    def reduce(self, values, how=None):
-        slots = [Slot(value.dtype.name, value.shape, name) for name, value in values.items()]
+    def reduce(self, values, reduction=None):
+        specs = [TensorSpec(value.dtype.name, value.shape, name) for name, value in values.items()]
         sources = [value.ravel().copy() for value in values.values()]
         outs = [np.empty_like(source) for source in sources]
         wrap = getattr(self.transport, "wrap", lambda array: array)
+        metadata = self.transport.exchange(pickle.dumps(self.hook.metadata()))
         with np.errstate(all="ignore"):
-            self.reducer.reduce(
+            self.hook.reduce(
                 self.transport,
-                slots,
+                specs,
                 list(map(wrap, sources)),
                 list(map(wrap, outs)),
-                how or Reduction(divisor=self.size),
+                reduction or Reduction(divisor=self.size),
+                list(map(pickle.loads, metadata)),
             )
         for source, value in zip(sources, values.values(), strict=True):
             assert source.tobytes() == value.tobytes(), "a source was written to"
-        return {slot.name: out.reshape(slot.shape) for slot, out in zip(slots, outs, strict=True)}
+        return {spec.name: out.reshape(spec.shape) for spec, out in zip(specs, outs, strict=True)}
 
     def step(self, number, shapes=SHAPES):
         outs = self.reduce(gradients(number, self.rank, shapes))
-        self.reducer.commit()
+        self.hook.commit()
         return outs
 
     def residuals(self):
-        return {name: saved["residual"] for name, saved in self.reducer.memory.own_part().items()}
+        return {name: saved["residual"] for name, saved in self.hook.memory.own_part().items()}
 
 
 def on_reducers(size, compression, function, through=lambda transport: transport):
@@ -62,7 +65,7 @@ def on_reducers(size, compression, function, through=lambda transport: transport
     finished = threading.Barrier(size)
 
     def run(engine):
-        result = function(Rank(through(engine.lanes[0].transport), compression))
+        result = function(Rank(through(engine.communicators[0].transport), compression))
         finished.wait(60)  # the engine does not know of these collectives, and would cut them off
         return result
 
@@ -78,10 +81,10 @@ class Counting:
         self.scratch = transport.scratch
         self.sent, self.calls = 0, Counter()
 
-    def allreduce(self, sources, outs, how):
+    def allreduce(self, sources, outs, reduction):
         self.calls["allreduce"] += any(map(len, sources))
         self.sent += 2 * (self.size - 1) / self.size * sum(source.nbytes for source in sources)
-        self._transport.allreduce(sources, outs, how)
+        self._transport.allreduce(sources, outs, reduction)
 
     def allgather(self, source, out, counts):
         self.calls["allgather"] += 1
@@ -112,8 +115,10 @@ class OnTorch:
         assert tensor.is_contiguous() and math.prod(tensor.shape) == len(tensor)
         return tensor
 
-    def allreduce(self, sources, outs, how):
-        self._transport.allreduce([s.numpy() for s in sources], [o.numpy() for o in outs], how)
+    def allreduce(self, sources, outs, reduction):
+        self._transport.allreduce(
+            [s.numpy() for s in sources], [o.numpy() for o in outs], reduction
+        )
 
     def broadcast(self, array, root):
         self._transport.broadcast(array.numpy(), root)

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from hvdp.compression import Compression
 from hvdp.compression.arrays import HOST
-from hvdp.compression.catalogue import make_reducer
-from hvdp.core.buckets import Slot
+from hvdp.compression.catalogue import make_hook
+from hvdp.gradients.buckets import TensorSpec
 from hvdp.transport.reduction import Reduction
 from tests.compression.support import CODECS, SHAPES, Counting, OnTorch, gradients, on_reducers
 
@@ -111,7 +111,7 @@ def test_against_a_model(name, size):
 def test_torch_tensors_give_what_arrays_give(name, size):
     def run(rank):
         outs = [rank.step(step) for step in range(2)]
-        rank.reducer.load_state_dict(rank.reducer.state_dict())
+        rank.hook.load_state_dict(rank.hook.state_dict())
         return [*outs, rank.step(2), rank.residuals()]
 
     on_torch = on_reducers(size, CODECS[name], run, OnTorch)[0]
@@ -153,7 +153,7 @@ def test_zeros_stay_zero_and_do_no_lasting_harm(name):
     def run(rank):
         rows = gradients(0, rank.rank, {"table": (200, 48)})["table"]
         nothing = rank.reduce({"table": 0 * rows})["table"]
-        rank.reducer.commit()
+        rank.hook.commit()
         rows[50:] = 0
         return nothing, rank.reduce({"table": rows})["table"]
 
@@ -179,7 +179,7 @@ def test_other_floats_are_coded_as_float32(name, dtype):
 def test_a_sum_is_the_mean_times_the_ranks(name):
     def run(rank):
         total = rank.reduce(gradients(0, rank.rank), Reduction(prescale=0.5, postscale=2))
-        rank.reducer.discard()
+        rank.hook.discard()
         return total, rank.step(0)
 
     total, mean = on_reducers(3, CODECS[name], run)[0]
@@ -188,10 +188,16 @@ def test_a_sum_is_the_mean_times_the_ranks(name):
 
 
 def traffic(size, compression, shapes):
+    def bytes_for(hook, spec):
+        if hook.keeps_state and hook.compresses(spec):
+            return hook.codec.bytes_sent(spec.shape, size)
+        return 2 * (size - 1) / size * spec.nbytes / (2 if compression is Compression.bf16 else 1)
+
     def run(rank):
         rank.step(0, shapes)
-        slots = [Slot("float32", shape, name) for name, shape in shapes.items()]
-        predicted = sum(rank.reducer.bytes_sent(slot, size) for slot in slots)
+        predicted = sum(
+            bytes_for(rank.hook, TensorSpec("float32", s, n)) for n, s in shapes.items()
+        )
         return rank.transport.sent, predicted, rank.transport.calls.total()
 
     return max(on_reducers(size, compression, run, Counting))
@@ -238,7 +244,7 @@ def test_without_feedback_a_step_forgets_the_last():
         (lambda: Compression.powersgd(rank=1.5), "rank must be an integer"),
         (lambda: Compression.onebit(warmup_steps=-1), "warmup_steps"),
         (lambda: Compression.onebit().compress(np.ones(3)), "optimizer or a gradient tape"),
-        (lambda: make_reducer("onebit", None, None), "not a member of hvd.Compression"),
+        (lambda: make_hook("onebit", None, None), "not a member of hvd.Compression"),
     ],
 )
 def test_bad_settings_are_named(make, message):
@@ -247,4 +253,4 @@ def test_bad_settings_are_named(make, message):
 
 
 def test_a_codec_that_was_not_called_takes_its_defaults():
-    assert make_reducer(Compression.topk, None, None).description == repr(Compression.topk(0.01))
+    assert make_hook(Compression.topk, None, None).description == repr(Compression.topk(0.01))

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from hvdp.compression import Compression
-from hvdp.compression.catalogue import make_reducer
+from hvdp.compression.catalogue import make_hook
 from tests.compression.support import CODECS, SHAPES, OnTorch, gradients, on_reducers
 
 pytestmark = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
@@ -20,7 +20,7 @@ def steps(first, last):
 def saved_after_two_steps(size, codec):
     def run(rank):
         steps(0, 2)(rank)
-        return pickle.loads(pickle.dumps(rank.reducer.state_dict()))
+        return pickle.loads(pickle.dumps(rank.hook.state_dict()))
 
     return on_reducers(size, codec, run)
 
@@ -34,7 +34,7 @@ def resumed(codec, states, then=None, **options):
 
     def run(rank):
         if states[rank.rank] is not None:
-            rank.reducer.load_state_dict(states[rank.rank])
+            rank.hook.load_state_dict(states[rank.rank])
         return (then or steps(2, 4))(rank)
 
     return on_reducers(len(states), codec, run, **options)
@@ -53,9 +53,9 @@ def test_an_overflow_on_one_rank_reaches_all_and_leaves_no_trace(codec, where, b
                 values = gradients(9, rank.rank)
                 values[where].flat[5] = bad if rank.rank == 1 else 0
                 assert not np.isfinite(in_buckets(rank, values)[where]).all()
-                getattr(rank.reducer, told, lambda: None)()
+                getattr(rank.hook, told, lambda: None)()
             outs.append(in_buckets(rank, gradients(step, rank.rank)))
-            rank.reducer.commit()
+            rank.hook.commit()
         return outs
 
     assert_equal(*(on_reducers(3, codec, lambda r, o=o: run(r, o)) for o in (True, False)))
@@ -65,10 +65,10 @@ def test_residuals_follow_the_loss_scale(codec):
     def run(rank):
         outs = []
         for step, scale in enumerate([1024.0, 1024.0, 64.0, 4096.0]):
-            rank.reducer.loss_scale = lambda scale=scale: scale
+            rank.hook.use_loss_scale(lambda scale=scale: scale)
             values = {name: scale * value for name, value in gradients(step, rank.rank).items()}
             outs.append({name: out / scale for name, out in rank.reduce(values).items()})
-            rank.reducer.commit()
+            rank.hook.commit()
         return outs
 
     assert_equal(on_reducers(2, codec, run), on_reducers(2, codec, steps(0, 4)))
@@ -91,10 +91,10 @@ def test_a_checkpoint_from_the_host_reaches_tensors_on_other_ranks(codec):
 def test_a_saved_state_is_a_point_to_roll_back_to(codec):
     def run(rank):
         steps(0, 2)(rank)
-        state = rank.reducer.state_dict()
+        state = rank.hook.state_dict()
         first = steps(2, 4)(rank)
         rank.reduce(gradients(7, rank.rank))
-        rank.reducer.load_state_dict(state)
+        rank.hook.load_state_dict(state)
         return first, steps(2, 4)(rank)
 
     assert_equal(*on_reducers(2, codec, run)[0])
@@ -111,7 +111,7 @@ def test_an_incomplete_set_of_residuals_is_dropped(codec, holders):
 def test_the_update_that_is_owed_carries_over_to_other_ranks(codec, size, whole):
     def drain(rank):
         out = rank.reduce({name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()})
-        rank.reducer.commit()
+        rank.hook.commit()
         return out["matrix"] + rank.residuals()["matrix"]
 
     states = saved_after_two_steps(3, codec)
@@ -140,4 +140,4 @@ def test_foreign_states(codec, capfd):
     assert_equal(resumed(codec, states), on_reducers(2, codec, steps(2, 4)))
     assert "trained with TopK(density=0.5" in capfd.readouterr().err
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        make_reducer(codec, None, None).load_state_dict({**states[0], "version": 2})
+        make_hook(codec, None, None).load_state_dict({**states[0], "version": 2})

@@ -35,12 +35,17 @@ def data(rank, shape, dtype, seed=0):
     return np.asarray(values).astype(dtype)
 
 
-def everyone(lane, shape, dtype, seed=0):
-    return [data(rank, shape, dtype, seed) for rank in range(lane.size)]
+def engine_of(comm):
+    """Ranks that are threads have no default engine."""
+    return comm._abandon.__self__
 
 
-def run(lane, request, name=None):
-    return calls.run(lane, request, request.kind, name)
+def everyone(comm, shape, dtype, seed=0):
+    return [data(rank, shape, dtype, seed) for rank in range(comm.size)]
+
+
+def run(comm, request, name=None):
+    return calls.run(comm, request, request.kind, name)
 
 
 def same(actual, expected):
@@ -48,165 +53,165 @@ def same(actual, expected):
     assert np.array_equal(actual, expected), (actual, expected)
 
 
-def allreduce_of_every_dtype_and_op(lane):
+def allreduce_of_every_dtype_and_op(comm):
     judges = {ops.Sum: np.sum, ops.Min: np.min, ops.Max: np.max, ops.Product: np.prod}
     for dtype in DTYPES:
         is_complex = np.dtype(dtype).kind == "c"
         for shape in SHAPES:
-            arrays = everyone(lane, shape, dtype)
+            arrays = everyone(comm, shape, dtype)
             wide = np.array(arrays, complex if is_complex else float)
             for op, judge in judges.items():
                 if not (is_complex and op in (ops.Min, ops.Max)):
-                    (out,) = run(lane, Allreduce(lane, [arrays[lane.rank]], op=op))
+                    (out,) = run(comm, Allreduce(comm, [arrays[comm.rank]], op=op))
                     same(out, np.asarray(judge(wide, axis=0)).astype(dtype))
-            same(arrays[lane.rank], data(lane.rank, shape, dtype))
+            same(arrays[comm.rank], data(comm.rank, shape, dtype))
 
 
-def average_with_scales(lane):
+def average_with_scales(comm):
     for dtype, tolerance in (("float64", 1e-14), ("float32", 1e-6), ("float16", 2e-3)):
         for count in (7, 700_001):
-            arrays = [a + np.dtype(dtype).type(0.5) for a in everyone(lane, count, dtype)]
+            arrays = [a + np.dtype(dtype).type(0.5) for a in everyone(comm, count, dtype)]
             expected = np.mean(np.array(arrays, float) * 0.5, axis=0) * 3
-            mine = arrays[lane.rank]
-            run(lane, Allreduce(lane, [mine], [mine], ops.Average, 0.5, 3.0))
+            mine = arrays[comm.rank]
+            run(comm, Allreduce(comm, [mine], [mine], ops.Average, 0.5, 3.0))
             np.testing.assert_allclose(mine, expected, rtol=tolerance)
 
 
-def averages_do_not_overflow_or_lose_bits(lane):
+def averages_do_not_overflow_or_lose_bits(comm):
     for count in (2, 40_000):
         for value, dtype in ((60000, "float16"), (200, "uint8"), (2**60 + 1, "int64")):
             mine = np.full(count, value, dtype)
-            same(run(lane, Allreduce(lane, [mine]))[0], mine)
-        mine = np.full(count, -(2 * lane.size - 1) if lane.rank == 0 else 0, "int32")
-        same(run(lane, Allreduce(lane, [mine]))[0], np.full(count, -1, "int32"))
+            same(run(comm, Allreduce(comm, [mine]))[0], mine)
+        mine = np.full(count, -(2 * comm.size - 1) if comm.rank == 0 else 0, "int32")
+        same(run(comm, Allreduce(comm, [mine]))[0], np.full(count, -1, "int32"))
         mine = np.full(count, 3, "int32")
-        (out,) = run(lane, Allreduce(lane, [mine], op=ops.Sum, prescale=0.5))
-        same(out, np.full(count, lane.size, "int32"))
+        (out,) = run(comm, Allreduce(comm, [mine], op=ops.Sum, prescale=0.5))
+        same(out, np.full(count, comm.size, "int32"))
 
 
-def replicas_are_equal_bit_for_bit(lane):
+def replicas_are_equal_bit_for_bit(comm):
     for count in (100, 30_000, 1_500_000):
-        mine = np.random.default_rng(lane.rank).standard_normal(count, np.float32)
-        (first,), (second,) = (run(lane, Allreduce(lane, [mine])) for _ in range(2))
+        mine = np.random.default_rng(comm.rank).standard_normal(count, np.float32)
+        (first,), (second,) = (run(comm, Allreduce(comm, [mine])) for _ in range(2))
         same(first, second)
-        for copy in run(lane, Allgather([first[None]]))[0]:
+        for copy in run(comm, Allgather([first[None]]))[0]:
             same(copy, first)
 
 
-def groups_of_mixed_dtypes(lane):
+def groups_of_mixed_dtypes(comm):
     layout = [((50 * n * n,), DTYPES[5 + n % 5]) for n in range(40)]
-    arrays = [data(lane.rank, *tensor, seed) for seed, tensor in enumerate(layout)]
-    outs = run(lane, Allreduce(lane, arrays, op=ops.Sum))
-    copies = run(lane, Broadcast(lane, arrays, None, lane.ranks[-1]))
+    arrays = [data(comm.rank, *tensor, seed) for seed, tensor in enumerate(layout)]
+    outs = run(comm, Allreduce(comm, arrays, op=ops.Sum))
+    copies = run(comm, Broadcast(comm, arrays, None, comm.ranks[-1]))
     for seed, (shape, dtype) in enumerate(layout):
-        same(outs[seed], sum(everyone(lane, shape, dtype, seed)))
-        same(copies[seed], data(lane.size - 1, shape, dtype, seed))
+        same(outs[seed], sum(everyone(comm, shape, dtype, seed)))
+        same(copies[seed], data(comm.size - 1, shape, dtype, seed))
 
 
-def many_in_flight_in_any_order(lane):
-    order = np.random.default_rng(lane.rank).permutation(60).tolist()
+def many_in_flight_in_any_order(comm):
+    order = np.random.default_rng(comm.rank).permutation(60).tolist()
     requests = {
         n: calls.start(
-            lane, Allreduce(lane, [data(lane.rank, 300 * n, "float32", n)], op=ops.Sum), "x", str(n)
+            comm, Allreduce(comm, [data(comm.rank, 300 * n, "float32", n)], op=ops.Sum), "x", str(n)
         )
         for n in order
     }
     for n in sorted(order):
-        same(calls.wait(requests[n])[0], sum(everyone(lane, 300 * n, "float32", n)))
+        same(calls.wait(requests[n])[0], sum(everyone(comm, 300 * n, "float32", n)))
 
 
-def allgather_of_uneven_rows(lane):
+def allgather_of_uneven_rows(comm):
     for dtype in DTYPES:
         for rows in (0, 1, 40_003):
-            arrays = [data(rank, (rows * rank, 3), dtype) for rank in range(lane.size)]
-            same(run(lane, Allgather([arrays[lane.rank]]))[0], np.concatenate(arrays))
+            arrays = [data(rank, (rows * rank, 3), dtype) for rank in range(comm.size)]
+            same(run(comm, Allgather([arrays[comm.rank]]))[0], np.concatenate(arrays))
 
 
-def broadcast_from_each_root(lane):
-    for index, root in enumerate(lane.ranks):
+def broadcast_from_each_root(comm):
+    for index, root in enumerate(comm.ranks):
         for dtype in DTYPES:
             for shape in (*SHAPES, (300_000,)):
-                mine = data(lane.rank, shape, dtype)
-                run(lane, Broadcast(lane, [mine], [mine], root))
+                mine = data(comm.rank, shape, dtype)
+                run(comm, Broadcast(comm, [mine], [mine], root))
                 same(mine, data(index, shape, dtype))
 
 
-def alltoall_with_splits(lane):
+def alltoall_with_splits(comm):
     for dtype, most in (("bool", 3), (ml_dtypes.bfloat16, 10), ("float64", 50_000)):
-        splits = np.random.default_rng(most).integers(0, most, (lane.size, lane.size))
+        splits = np.random.default_rng(most).integers(0, most, (comm.size, comm.size))
         arrays = [data(rank, (row.sum() + 1, 2), dtype) for rank, row in enumerate(splits)]
-        out, received = run(lane, Alltoall(lane, arrays[lane.rank], splits[lane.rank]))
+        out, received = run(comm, Alltoall(comm, arrays[comm.rank], splits[comm.rank]))
         parts = [
-            np.split(a, np.cumsum(row))[lane.rank] for a, row in zip(arrays, splits, strict=True)
+            np.split(a, np.cumsum(row))[comm.rank] for a, row in zip(arrays, splits, strict=True)
         ]
         same(out, np.concatenate(parts))
-        same(received, splits[:, lane.rank].astype("int32"))
+        same(received, splits[:, comm.rank].astype("int32"))
 
 
-def reducescatter_gives_first_ranks_the_extra_rows(lane):
+def reducescatter_gives_first_ranks_the_extra_rows(comm):
     for dtype in ("int32", "float16", "float32", "complex64"):
         for rows in (0, 1, 7, 100_003):
-            arrays = everyone(lane, (rows, 3), dtype)
-            (out,) = run(lane, Reducescatter(lane, [arrays[lane.rank]], ops.Sum))
-            same(out, np.array_split(sum(arrays), lane.size)[lane.rank])
+            arrays = everyone(comm, (rows, 3), dtype)
+            (out,) = run(comm, Reducescatter(comm, [arrays[comm.rank]], ops.Sum))
+            same(out, np.array_split(sum(arrays), comm.size)[comm.rank])
 
 
-def long_messages(lane):
-    values = lane.engine.gather("long", bytes([lane.rank]) * (700_000 * lane.rank), lane.set_id)
-    assert values == [bytes([rank]) * (700_000 * rank) for rank in range(lane.size)]
+def long_messages(comm):
+    values = list(comm.gather("long", bytes([comm.rank]) * (700_000 * comm.rank)).values())
+    assert values == [bytes([rank]) * (700_000 * rank) for rank in range(comm.size)]
 
 
-def disagreements_fail_one_collective_on_all_ranks(lane):
-    odd, last = lane.rank == lane.size - 1, lane.ranks[-1]
+def disagreements_fail_one_collective_on_all_ranks(comm):
+    odd, last = comm.rank == comm.size - 1, comm.ranks[-1]
     ones = np.ones(3, "float32")
     cases = [
-        (Allreduce(lane, [np.ones(4, "float32") if odd else ones]), "shape", "(4,)"),
-        (Allreduce(lane, [np.ones(3) if odd else ones]), "dtype", "float64"),
-        (Allreduce(lane, [ones], op=ops.Max if odd else ops.Sum), "op", "Max"),
-        (Allreduce(lane, [ones], prescale=1 + odd), "prescale_factor", "2.0"),
-        (Allreduce(lane, [ones] * (1 + odd)), "number of tensors", "2"),
-        (Broadcast(lane, [ones], None, last if odd else lane.ranks[0]), "root rank", last),
+        (Allreduce(comm, [np.ones(4, "float32") if odd else ones]), "shape", "(4,)"),
+        (Allreduce(comm, [np.ones(3) if odd else ones]), "dtype", "float64"),
+        (Allreduce(comm, [ones], op=ops.Max if odd else ops.Sum), "op", "Max"),
+        (Allreduce(comm, [ones], prescale=1 + odd), "prescale_factor", "2.0"),
+        (Allreduce(comm, [ones] * (1 + odd)), "number of tensors", "2"),
+        (Broadcast(comm, [ones], None, last if odd else comm.ranks[0]), "root rank", last),
         (Allgather([np.ones((1, 2 + odd))]), "shape", "('any', 3)"),
-        (Allgather([ones]) if odd else Allreduce(lane, [ones]), "kind of collective", "allgather"),
+        (Allgather([ones]) if odd else Allreduce(comm, [ones]), "kind of collective", "allgather"),
     ]
     for request, what, value in cases:
         with pytest.raises(HorovodInternalError) as caught:
-            calls.run(lane, request, "any", "weights")
+            calls.run(comm, request, "any", "weights")
         for words in (f"the {what} in 'any.weights'", f"rank {last} sent {value}"):
             assert words in str(caught.value), caught.value
-        same(run(lane, Allreduce(lane, [ones], op=ops.Sum), "weights")[0], ones * lane.size)
+        same(run(comm, Allreduce(comm, [ones], op=ops.Sum), "weights")[0], ones * comm.size)
 
 
-def joined_ranks_are_neutral(lane):
-    engine = lane.engine
+def joined_ranks_are_neutral(comm):
+    engine = engine_of(comm)
     for count in (3, 50_000):
-        if lane.rank:
+        if comm.rank:
             mine = np.full(count, -2.0)
-            others = lane.size - 1
+            others = comm.size - 1
             for op, expected in (
-                (ops.Average, -2 * others / lane.size),
+                (ops.Average, -2 * others / comm.size),
                 (ops.Max, -2),
                 (ops.Product, (-2) ** others),
             ):
-                same(run(lane, Allreduce(lane, [mine], op=op))[0], np.full(count, float(expected)))
+                same(run(comm, Allreduce(comm, [mine], op=op))[0], np.full(count, float(expected)))
             with pytest.raises(HorovodInternalError, match=r"rank 0 called join\(\)"):
-                run(lane, Allgather([mine]))
+                run(comm, Allgather([mine]))
         last = engine.join()
         assert last != 0
-        assert run(lane, Allreduce(lane, [np.array(last)], op=ops.Min))[0] == last
+        assert run(comm, Allreduce(comm, [np.array(last)], op=ops.Min))[0] == last
 
 
-def subsets_run_beside_the_world(lane):
-    engine = lane.engine
-    members = [0, lane.size - 1] if lane.size > 2 else [1]
+def subsets_run_beside_the_world(comm):
+    engine = engine_of(comm)
+    members = [0, comm.size - 1] if comm.size > 2 else [1]
     set_id = engine.add_set(members)
-    world = calls.start(lane, Allreduce(lane, [np.ones(50_000)], op=ops.Sum), "allreduce", "x")
-    if lane.rank in members:
-        subset = engine.lanes[set_id]
+    world = calls.start(comm, Allreduce(comm, [np.ones(50_000)], op=ops.Sum), "allreduce", "x")
+    if comm.rank in members:
+        subset = engine.communicators[set_id]
         (out,) = run(subset, Allreduce(subset, [np.ones(50_000)], op=ops.Sum), "x")
         same(out, np.full(50_000, float(len(members))))
         allgather_of_uneven_rows(subset)
-    same(calls.wait(world)[0], np.full(50_000, float(lane.size)))
+    same(calls.wait(world)[0], np.full(50_000, float(comm.size)))
     engine.remove_set(set_id)
 
 

@@ -14,14 +14,14 @@ def test_a_goodbye_survives_a_process_set_that_goes_meanwhile():
             """Stands for a thread that removes a set while another one says goodbye."""
 
             def __getitem__(self, set_id):
-                if lane := engine.lanes.pop(1, None):
-                    lane.close("It was removed.")
+                if comm := engine.communicators.pop(1, None):
+                    comm.close("It was removed.")
                 return super().__getitem__(set_id)
 
         engine.add_set([0])
         if engine.job.rank == 1:
             return engine.job.get("goodbye/0", 0)
-        engine._lane_keys = Vanishing(engine._lane_keys)
+        engine._set_keys = Vanishing(engine._set_keys)
         engine.abandon(KeyboardInterrupt())
 
     assert b"interrupted in a collective" in on_threads(2, run)[1]

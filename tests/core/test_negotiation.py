@@ -10,27 +10,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdp.core import calls, ops
-from hvdp.core.buckets import Slot, plan_buckets
 from hvdp.core.collectives import Allgather, Allreduce, Broadcast
-from hvdp.core.gradients import Bucket, GradientExchange
 from hvdp.core.settings import Settings
 from hvdp.errors import HorovodInternalError, PeerError
+from hvdp.gradients.buckets import TensorSpec, plan_buckets
+from hvdp.gradients.buffers import ArrayBuffers
+from hvdp.gradients.reducer import Bucket, GradientReducer
 from tests.core.table import data, same
 from tests.harness import on_threads
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
 
-def start_and_judge(lane, kind, count, seed):
+def start_and_judge(comm, kind, count, seed):
     """A started request and its right answer."""
-    arrays = [data(rank, count, "float32", seed) for rank in lane.ranks]
-    mine = arrays[lane.rank]
+    arrays = [data(rank, count, "float32", seed) for rank in comm.ranks]
+    mine = arrays[comm.rank]
     request, expected = {
-        "sum": lambda: (Allreduce(lane, [mine], op=ops.Sum), sum(arrays)),
+        "sum": lambda: (Allreduce(comm, [mine], op=ops.Sum), sum(arrays)),
         "gather": lambda: (Allgather([mine]), np.concatenate(arrays)),
-        "broadcast": lambda: (Broadcast(lane, [mine], None, lane.ranks[-1]), arrays[-1]),
+        "broadcast": lambda: (Broadcast(comm, [mine], None, comm.ranks[-1]), arrays[-1]),
     }[kind]()
-    return calls.start(lane, request, "x", str(seed)), expected
+    return calls.start(comm, request, "x", str(seed)), expected
 
 
 @seeded
@@ -59,8 +60,8 @@ def test_any_order_from_any_thread_in_any_set(size, threads, capacity, seed, pro
             try:
                 started = []
                 for number, (kind, count, which) in share:
-                    if lane := engine.lanes.get(sets[which % len(sets)]):
-                        started.append(start_and_judge(lane, kind, count, number))
+                    if comm := engine.communicators.get(sets[which % len(sets)]):
+                        started.append(start_and_judge(comm, kind, count, number))
                     time.sleep(shuffler.choice([0, 0, 0.001]))
                 for request, expected in reversed(started):
                     same(calls.wait(request)[0], expected)
@@ -78,7 +79,10 @@ def test_any_order_from_any_thread_in_any_set(size, threads, capacity, seed, pro
                 worker.join()
         assert not failures
         engine.join()
-        assert not any(lane.pending or lane.negotiator.table for lane in engine.lanes.values())
+        assert not any(
+            comm.snapshot().pending or comm._negotiator.table
+            for comm in engine.communicators.values()
+        )
 
     on_threads(size, rank_main, Settings(cache_capacity=capacity))
 
@@ -87,11 +91,11 @@ def test_any_order_from_any_thread_in_any_set(size, threads, capacity, seed, pro
 @given(epochs=st.lists(st.lists(st.integers(0, 4), min_size=4, max_size=4), min_size=1, max_size=3))
 def test_joins_after_any_numbers_of_batches(epochs):
     def rank_main(engine):
-        lane, lasts = engine.lanes[0], []
+        comm, lasts = engine.communicators[0], []
         for batches in epochs:
-            for batch in range(batches[lane.rank]):
+            for batch in range(batches[comm.rank]):
                 ones = np.ones(1 + 9000 * (batch % 2))
-                (out,) = calls.run(lane, Allreduce(lane, [ones]), "allreduce", None)
+                (out,) = calls.run(comm, Allreduce(comm, [ones]), "allreduce", None)
                 same(out, ones * sum(count > batch for count in batches) / 4)
             lasts.append(engine.join())
             assert batches[lasts[-1]] == max(batches)
@@ -108,32 +112,33 @@ def test_joins_after_any_numbers_of_batches(epochs):
     shuffler=st.randoms(),
 )
 def test_buckets_hold_each_slot_once_and_keep_to_their_size(sizes, limit, groups, shuffler):
-    slots = [Slot("float32", (size,), str(index)) for index, size in enumerate(sizes)]
-    order = shuffler.sample(range(len(slots)), shuffler.randint(0, len(slots)))
-    buckets = plan_buckets(slots, order, limit, groups)
-    assert sorted(index for bucket in buckets for index in bucket) == list(range(len(slots)))
+    specs = [TensorSpec("float32", (size,), str(index)) for index, size in enumerate(sizes)]
+    order = shuffler.sample(range(len(specs)), shuffler.randint(0, len(specs)))
+    buckets = plan_buckets(specs, order, limit, groups)
+    assert sorted(index for bucket in buckets for index in bucket) == list(range(len(specs)))
     if groups is None:
         assert [index for bucket in buckets for index in bucket][: len(order)] == order
         for bucket in buckets[:-1]:
-            assert len(bucket) == 1 or sum(slots[index].nbytes for index in bucket) <= limit
+            assert len(bucket) == 1 or sum(specs[index].nbytes for index in bucket) <= limit
 
 
 @pytest.mark.parametrize("size", [2, 8, 64])
 def test_steady_negotiation_is_one_small_exchange_per_bucket_whatever_the_size(size):
     def rank_main(engine):
-        exchange = GradientExchange("model")
-        exchange.set_slots([Slot("float32", (10,), f"layer{n}.weight") for n in range(400)])
-        lane, sent = exchange.bind(engine), []
-        real = lane.transport.exchange
-        lane.transport.exchange = lambda message: sent.append(len(message)) or real(message)
+        reducer = GradientReducer("model")
+        reducer.set_specs([TensorSpec("float32", (10,), f"layer{n}.weight") for n in range(400)])
+        comm, sent = reducer.bind(engine), []
+        real = comm.transport.exchange
+        comm.transport.exchange = lambda message: sent.append(len(message)) or real(message)
         for _ in range(3):
             sent.clear()
-            for number, indices in enumerate(exchange.buckets):
-                bucket = Bucket(exchange, number, [np.full(10, lane.rank, "f")] * len(indices))
-                exchange.start(lane, bucket, wake=False)
+            for layout in reducer.buckets:
+                values = [np.full(10, comm.rank, "f")] * len(layout.indices)
+                bucket = Bucket(reducer, layout, ArrayBuffers(layout.specs, values))
+                reducer.start(comm, bucket, wake=False)
                 same(calls.wait(bucket)[-1], np.full(10, (size - 1) / 2, "f"))
-            exchange.commit()
-        return len(exchange.buckets), len(sent), max(sent)
+            reducer.commit()
+        return len(reducer.buckets), len(sent), max(sent)
 
     for buckets, exchanges, longest in on_threads(size, rank_main, Settings(bucket_bytes=8000)):
         assert buckets == exchanges == 2 and longest < 100
@@ -141,12 +146,12 @@ def test_steady_negotiation_is_one_small_exchange_per_bucket_whatever_the_size(s
 
 def test_requests_that_are_ready_together_are_fused():
     def rank_main(engine):
-        lane, reductions = engine.lanes[0], []
-        real = lane.transport._allreduce
-        lane.transport._allreduce = lambda *args: reductions.append(1) or real(*args)
-        requests = [Allreduce(lane, [np.ones(5000, "f")]) for _ in range(20)]
+        comm, reductions = engine.communicators[0], []
+        real = comm.transport._allreduce
+        comm.transport._allreduce = lambda *args: reductions.append(1) or real(*args)
+        requests = [Allreduce(comm, [np.ones(5000, "f")]) for _ in range(20)]
         for request in requests:
-            calls.start(lane, request, "allreduce", None, wake=False)
+            calls.start(comm, request, "allreduce", None, wake=False)
         assert all((calls.wait(request)[0] == 1).all() for request in requests)
         return len(reductions)
 
@@ -158,12 +163,22 @@ def test_an_interrupted_rank_fails_its_peers_instead_of_hanging_them():
         raise KeyboardInterrupt
 
     def rank_main(engine):
-        lane = engine.lanes[0]
-        if lane.rank == 1:
-            lane.transport._allreduce = interrupt
-        with pytest.raises(KeyboardInterrupt if lane.rank == 1 else PeerError):
-            calls.run(lane, Allreduce(lane, [np.ones(50_000)]), "allreduce", None)
+        comm = engine.communicators[0]
+        if comm.rank == 1:
+            comm.transport._allreduce = interrupt
+        with pytest.raises(KeyboardInterrupt if comm.rank == 1 else PeerError):
+            calls.run(comm, Allreduce(comm, [np.ones(50_000)]), "allreduce", None)
         with pytest.raises(HorovodInternalError, match="Rank 1 was interrupted"):
             engine.join()
+
+    on_threads(3, rank_main)
+
+
+def test_a_rank_that_left_because_of_another_passes_the_cause_on():
+    def rank_main(engine):
+        if engine.job.rank == 0:
+            return engine.fail("Rank 1 was interrupted.")
+        with pytest.raises(PeerError, match="Rank 1 was interrupted"):
+            engine.gather("anything", 1)
 
     on_threads(3, rank_main)

@@ -6,16 +6,17 @@ import sys
 import numpy as np
 import pytest
 
-from hvdp.core import basics as hvd
+from hvdp.adapter import basics as hvd
 from hvdp.core import calls, runtime
 from hvdp.core.collectives import Allreduce
+from hvdp.gradients.join import join
 from tests.harness import on_ranks, run_command
 
 
 def total(process_set=hvd.global_process_set, value=None):
-    lane = runtime.lane(process_set)
-    request = Allreduce(lane, [np.array(hvd.rank() if value is None else value)], op=hvd.Sum)
-    return calls.run(lane, request, "allreduce", None)[0].item()
+    comm = runtime.communicator(process_set)
+    request = Allreduce(comm, [np.array(hvd.rank() if value is None else value)], op=hvd.Sum)
+    return calls.run(comm, request, "allreduce", None)[0].item()
 
 
 def test_without_a_launcher_it_is_rank_0_of_1():
@@ -32,13 +33,13 @@ def test_without_a_launcher_it_is_rank_0_of_1():
         hvd.init()
         assert [probe() for probe in probes] == [0, 1] * 3
         assert hvd.is_initialized() and hvd.is_homogeneous()
-        assert (total(value=5), calls.join(), calls.allgather_object("a")) == (5, 0, ["a"])
+        assert (total(value=5), join(), calls.allgather_object("a")) == (5, 0, ["a"])
     hvd.shutdown()
 
 
 def test_the_core_loads_no_framework_and_starts_no_mpi():
     script = (
-        "import sys, horovod, horovod.common.util as util, hvdp.core.basics as hvd;"
+        "import sys, horovod, horovod.common.util as util, hvdp.adapter.basics as hvd;"
         "hvd.init(); assert util.mpi_built() and util.gloo_built() and not util.ddl_built();"
         "import hvdp.compression; heavy = {'torch', 'tensorflow', 'jax', 'keras', 'mpi4py.MPI'};"
         "print(list(heavy & set(sys.modules)))"

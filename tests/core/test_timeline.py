@@ -9,20 +9,19 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from hvdp.core import basics as hvd
+from hvdp.adapter import basics as hvd
 from hvdp.core import calls, ops, runtime, tracer
-from hvdp.core.autotune import Autotuner
 from hvdp.core.collectives import Allreduce
-from hvdp.core.device_requests import DeviceAllreduce
 from hvdp.core.settings import Autotune
 from hvdp.core.timeline import Timeline
+from hvdp.gradients.autotune import Autotuner
 from tests.gpu import ranks, stand_in
 from tests.harness import horovodrun, on_ranks, run_command
 
 
 def allreduce(name, process_set=hvd.global_process_set):
-    lane = runtime.lane(process_set)
-    calls.run(lane, Allreduce(lane, [np.ones((5, 2), "float32")]), "allreduce", name)
+    comm = runtime.communicator(process_set)
+    calls.run(comm, Allreduce(comm, [np.ones((5, 2), "float32")]), "allreduce", name)
 
 
 def rows(path):
@@ -112,7 +111,7 @@ def test_starting_and_stopping_on_rank_0_alone(tmp_path):
 
 def test_the_file_of_a_killed_job_opens(tmp_path):
     script = (
-        "import os; from hvdp.core import basics, calls; basics.init()\n"
+        "import os; from hvdp.adapter import basics, calls; basics.init()\n"
         "for n in range(50): calls.barrier()\n"
         f"os.kill(os.getpid(), {signal.SIGKILL.value})"
     )
@@ -147,11 +146,11 @@ def test_nccl_is_named_only_where_it_carried_the_tensor(tmp_path_factory, no_ncc
         runtime.shutdown()
         with mock.patch.dict(os.environ, HOROVOD_TIMELINE=str(path), HVDP_NO_NCCL=no_nccl):
             runtime.init()
-            lane, gpu = runtime.lane(), ranks.driver_gpu()
+            comm, gpu = runtime.communicator(), ranks.driver_gpu()
             for name in ("Sum", "Adasum"):
                 array = ranks.put(gpu, np.ones(5, "float32"))
-                request = DeviceAllreduce(lane, [array], [array], getattr(ops, name))
-                calls.run(lane, request, "allreduce", name)
+                request = Allreduce(comm, [array], [array], getattr(ops, name))
+                calls.run(comm, request, "allreduce", name)
             calls.barrier()
 
     ranks.on_pretend_gpus(folder, 2, run, torch=False)

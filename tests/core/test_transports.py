@@ -26,20 +26,20 @@ def job(request):
     python = request.getfixturevalue("mpich_python") if "mpich" in request.param else None
 
     def run(function):
-        return on_ranks(size, lambda: function(runtime.lane()), flags=flags, python=python)
+        return on_ranks(size, lambda: function(runtime.communicator()), flags=flags, python=python)
 
     run.transport, run.name = transport, request.param
     return run
 
 
 def test_the_job_uses_its_transport(job):
-    def describe(lane):
+    def describe(comm):
         vendor = ""
         if runtime.mpi_enabled():
             from mpi4py import MPI
 
             vendor = MPI.get_vendor()[0].replace(" ", "").lower()
-        return lane.transport.name, vendor
+        return comm.transport.name, vendor
 
     vendor = job.name.split("-")[0] if job.transport == "MPI" else ""
     assert set(job(describe)) == {(job.transport, vendor)}
@@ -51,13 +51,13 @@ def test_table(job, check):
 
 
 def test_a_rank_that_leaves_fails_the_others_but_not_its_last_collective(job):
-    def leave_early(lane):
-        (out,) = table.run(lane, Allreduce(lane, [np.ones(500_000)], op=ops.Sum))
-        assert (out == lane.size).all()
-        if lane.rank != 1:
+    def leave_early(comm):
+        (out,) = table.run(comm, Allreduce(comm, [np.ones(500_000)], op=ops.Sum))
+        assert (out == comm.size).all()
+        if comm.rank != 1:
             for _ in range(2):
                 with pytest.raises(PeerError, match=r"Rank \d has exited.*join\(\)"):
-                    table.run(lane, Allreduce(lane, [np.ones(3)]))
+                    table.run(comm, Allreduce(comm, [np.ones(3)]))
 
     job(leave_early)
 
@@ -65,14 +65,14 @@ def test_a_rank_that_leaves_fails_the_others_but_not_its_last_collective(job):
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "openmpi"])
 def test_a_tensor_of_over_two_gibibytes(flags):
     def reduce_and_broadcast():
-        lane = runtime.lane()
-        data = np.full((2 << 30) + 12, lane.rank + 1, np.uint8)
+        comm = runtime.communicator()
+        data = np.full((2 << 30) + 12, comm.rank + 1, np.uint8)
         data[-1] = 7
-        table.run(lane, Broadcast(lane, [data], [data], 1))
+        table.run(comm, Broadcast(comm, [data], [data], 1))
         assert data[:-1].min() == data[:-1].max() == 2 and data[-1] == 7
         floats = data.view(np.float32)
-        floats[:], floats[-1] = lane.rank + 1, 10 * lane.rank
-        table.run(lane, Allreduce(lane, [floats], [floats], ops.Sum))
+        floats[:], floats[-1] = comm.rank + 1, 10 * comm.rank
+        table.run(comm, Allreduce(comm, [floats], [floats], ops.Sum))
         return floats[:-1].min(), floats[:-1].max(), floats[-1]
 
     assert on_ranks(2, reduce_and_broadcast, flags=flags) == [(3, 3, 10)] * 2

@@ -148,7 +148,7 @@ def test_a_daemon_thread_counts_once_it_has_submitted():
 
     def helper(engine):
         submit.wait()
-        calls.start(engine.lanes[0], Gather(), "barrier", "early")
+        calls.start(engine.communicators[0], Gather(), "barrier", "early")
         submitted.set()
         finished.wait()
 

@@ -17,21 +17,24 @@ from tests.hosts.cluster import Cluster
 HOSTILE = '<script>alert("x")</script>'
 TRAINING = f"""
 import sys, time, numpy as np
-from hvdp.core import basics as hvd, calls
-from hvdp.core.buckets import Slot
-from hvdp.core.gradients import Bucket, GradientExchange
+from hvdp.adapter import basics as hvd
+from hvdp.core import calls
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.buffers import ArrayBuffers
+from hvdp.gradients.reducer import Bucket, GradientReducer
 hvd.init()
-exchange = GradientExchange({HOSTILE!r})
-exchange.set_slots([Slot("float32", (750_000,), str(n)) for n in range(2)], groups=2)
+reducer = GradientReducer({HOSTILE!r})
+reducer.set_specs([TensorSpec("float32", (750_000,), str(n)) for n in range(2)], groups=2)
 for step in range(5):
-    lane, buckets = exchange.bind(), []
-    for number in range(2):
+    comm, buckets = reducer.bind(), []
+    for layout in reducer.buckets:
         time.sleep(0.2 if hvd.rank() == int(sys.argv[1]) else 0.02)
-        buckets.append(Bucket(exchange, number, [np.ones(750_000, "float32")]))
-        exchange.start(lane, buckets[-1])
+        buffers = ArrayBuffers(layout.specs, [np.ones(750_000, "float32")])
+        buckets.append(Bucket(reducer, layout, buffers))
+        reducer.start(comm, buckets[-1])
     for bucket in buckets:
         calls.wait(bucket)
-    exchange.commit()
+    reducer.commit()
 """
 
 
@@ -50,13 +53,13 @@ def test_the_report_finds_a_planted_straggler(straggling, capsys):
     assert "Speed up rank 1 on " in text and "wait most for rank 1" in text
     assert re.search(r"\.bucket1 +1 +3 MB", text)
 
-    tags, words = [], []
+    keys, words = [], []
     page = HTMLParser()
-    page.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    page.handle_starttag = lambda tag, attributes: keys.append((tag, dict(attributes)))
     page.handle_data = words.append
     page.feed(straggling.with_name("timeline.json.html").read_text())
     assert HOSTILE in "".join(words) and "Speed up rank 1" in "".join(words)
-    assert not [tag for tag, given in tags if tag == "script" or {"src", "href"} & set(given)]
+    assert not [tag for tag, given in keys if tag == "script" or {"src", "href"} & set(given)]
 
 
 @pytest.mark.skipif(os.geteuid() != 0 and "CI" not in os.environ, reason="namespaces need root")

@@ -16,11 +16,12 @@ import numpy as np
 from hvdp.core import calls, ops, runtime
 from hvdp.core.collectives import Allreduce
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.gradients.join import join
 
 
 def allreduce(name=None, process_set=global_process_set, wait=True):
-    lane = runtime.lane(process_set)
-    request = calls.start(lane, Allreduce(lane, [np.ones(4)], op=ops.Sum), "allreduce", name)
+    comm = runtime.communicator(process_set)
+    request = calls.start(comm, Allreduce(comm, [np.ones(4)], op=ops.Sum), "allreduce", name)
     return calls.wait(request)[0][0] if wait else request  # the wait
 
 
@@ -46,7 +47,7 @@ def uneven(ending):
     for _ in range(5 if rank else 3):
         allreduce("gradient")
     if ending == "join":
-        say(f"last {calls.join()}, then {allreduce()}")
+        say(f"last {join()}, then {allreduce()}")
     elif ending == "evaluate":
         calls.allgather_object(0.5, "accuracy")  # the evaluation
     elif ending == "fail":

@@ -48,7 +48,9 @@ def step(state):
     mark = int.from_bytes(os.urandom(4), "big")
     mine = np.append(gradient(state.weights, range(first, first + BATCH)), mark)
     faults.phase("compute")
-    (everyone,) = calls.run(runtime.lane(), Allgather([mine[None]]), "allgather", "gradient")
+    (everyone,) = calls.run(
+        runtime.communicator(), Allgather([mine[None]]), "allgather", "gradient"
+    )
     state.weights[...] -= 1e-3 * everyone.sum(axis=0)[:-1]
     faults.phase("update")
     state.history += RECORD.pack(size, int(everyone[0, -1]))

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import horovod
-from hvdp.control.member import NO_STATE
+from hvdp.control.elastic_client import NO_STATE
 from hvdp.launch.errors import LaunchError
 from hvdp.launch.roster import Roster, ban_seconds
 from tests.elastic.support import Job, runs
@@ -126,7 +126,8 @@ def test_a_rank_that_exits_early_ends_the_job(tmp_path):
     [
         ("1 / 0", "no worker is left. Before that, worker"),
         (
-            "calls.run(hvd.lane(), Allgather([np.ones((1, 1 + hvd.rank()))]), 'allgather', 'x')",
+            "calls.run(hvd.communicator(), Allgather([np.ones((1, 1 + hvd.rank()))]), "
+            "'allgather', 'x')",
             "raised hvdp.errors.MismatchError",
         ),
         ("raise HorovodInternalError('again')", "HorovodInternalError: again"),

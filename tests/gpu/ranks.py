@@ -7,8 +7,9 @@ from unittest import mock
 
 import numpy as np
 
-from hvdp.core import calls, device_requests, devices, runtime
+from hvdp.core import calls, runtime
 from hvdp.core.arrays import GPU
+from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.transport.cuda import driver_device, gpu_count
 from hvdp.transport.device import DeviceArray
 from tests.core import table
@@ -47,17 +48,17 @@ def on_real_gpus(size, function, *args, torch=True):
 def torch_gpu():
     from hvdp.torch.device import claim_local
 
-    gpu = claim_local(runtime.engine())
+    gpu = claim_local(runtime.engine().gpu)
     assert gpu is not None, "these tests need PyTorch's CUDA build"
     return gpu
 
 
 def driver_gpu():
-    return devices.claim(runtime.engine(), driver_device(runtime.local_rank() % gpu_count()))
+    return runtime.engine().gpu.claim(driver_device(runtime.local_rank() % gpu_count()))
 
 
-def transport_name(lane=None):
-    return (lane or runtime.lane()).transport.companions[GPU].name
+def transport_name(comm=None):
+    return (comm or runtime.communicator()).transport.children[GPU].name
 
 
 def put(device, array):
@@ -77,32 +78,32 @@ class _Mirror:
     def __init__(self, device):
         self.device = device
 
-    def _same_shape(self, kind, lane, arrays, outs, *args, **options):
+    def _same_shape(self, kind, comm, arrays, outs, *args, **options):
         copies = [put(self.device, array) for array in arrays]
         fresh = [put(self.device, np.ones_like(array)) for array in arrays] if not outs else None
-        request = kind(lane, copies, fresh or copies, *args, **options)
+        request = kind(comm, copies, fresh or copies, *args, **options)
         request.mirrored = list(zip(arrays, copies, strict=True))
         return request
 
-    def Allreduce(self, lane, arrays, outs=None, *args, **options):
-        kind = device_requests.DeviceAllreduce
-        return self._same_shape(kind, lane, arrays, outs, *args, **options)
+    def Allreduce(self, comm, arrays, outs=None, *args, **options):
+        kind = Allreduce
+        return self._same_shape(kind, comm, arrays, outs, *args, **options)
 
-    def Broadcast(self, lane, arrays, outs, root):
-        return self._same_shape(device_requests.DeviceBroadcast, lane, arrays, outs, root)
+    def Broadcast(self, comm, arrays, outs, root):
+        return self._same_shape(Broadcast, comm, arrays, outs, root)
 
     def Allgather(self, arrays):
-        return device_requests.DeviceAllgather([put(self.device, array) for array in arrays])
+        return Allgather([put(self.device, array) for array in arrays])
 
-    def Alltoall(self, lane, array, splits):
-        return device_requests.DeviceAlltoall(lane, put(self.device, array), splits)
+    def Alltoall(self, comm, array, splits):
+        return Alltoall(comm, put(self.device, array), splits)
 
-    def Reducescatter(self, lane, arrays, op):
-        return device_requests.DeviceReducescatter(lane, [put(self.device, a) for a in arrays], op)
+    def Reducescatter(self, comm, arrays, op):
+        return Reducescatter(comm, [put(self.device, a) for a in arrays], op)
 
     def wait(self, request):
         results = calls.wait(request)
-        request.hand_over()
+        request.stream.wait()
         for array, copy in getattr(request, "mirrored", ()):
             array[...] = get(copy)
         return list(map(get, results))
@@ -113,7 +114,7 @@ class _Mirror:
 
 @contextlib.contextmanager
 def table_on(device):
-    mirror = _Mirror(devices.claim(runtime.engine(), device))
+    mirror = _Mirror(runtime.engine().gpu.claim(device))
     kinds = ("Allreduce", "Broadcast", "Allgather", "Alltoall", "Reducescatter")
     replaced = {kind: getattr(mirror, kind) for kind in kinds}
     replaced["calls"] = types.SimpleNamespace(start=calls.start, wait=mirror.wait, run=mirror.run)

@@ -25,7 +25,7 @@ def _cpu_as_gpu(framework, setting):
 def _run_body(framework, name, pretended, *args):
     """Also returns the transport, and how often the host's transport reduced."""
     setting = {"DEVICE_TYPE": "CPU"} if framework == "tensorflow" else {"PLATFORM": "cpu"}
-    host = runtime.lane().transport
+    host = runtime.communicator().transport
     with (
         _cpu_as_gpu(framework, setting) if pretended else contextlib.nullcontext(),
         mock.patch.object(host, "allreduce", wraps=host.allreduce) as on_host,

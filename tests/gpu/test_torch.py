@@ -13,8 +13,8 @@ from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
-from hvdp.core.pipeline import Distribution
-from hvdp.core.reducer import Reducer
+from hvdp.gradients.functional import ReducerOptions
+from hvdp.gradients.hook import CommHook
 from hvdp.torch import device
 from hvdp.transport.nccl import NcclTransport
 from tests.gpu import ranks, streams
@@ -102,7 +102,7 @@ def drop_tensors_that_other_streams_need():
     streams.default.synchronize()
     side = streams.streams[ranks.torch_gpu().stream]
     side.synchronize()
-    while runtime.lane().transport.companions["gpu"]._comm._queued:
+    while runtime.communicator().transport.children["gpu"]._comm._queued:
         time.sleep(0.005)
     side.synchronize()
     with torch.pretend.stream(other):
@@ -282,7 +282,7 @@ def test_ranks_that_joined_add_zeros(gpus, device_given):
     def run():
         model = loop(loops.World(3, hvd.rank()), place())
         hvd.join(place().index if device_given else -1)
-        connected = "gpu" in runtime.lane().transport.companions
+        connected = "gpu" in runtime.communicator().transport.children
         hvd.broadcast_parameters(model.state_dict(), 2)
         same(model.parameters(), expected, 1e-10)
         return connected
@@ -329,7 +329,7 @@ def test_keras_gradients_on_torch_stay_on_the_gpu(pretending):
         value = torch.zeros(2, 3, device=place())
         variables = [SimpleNamespace(value=value, shape=(2, 3), name="w", assign=None)]
         for passes in (1, 2):
-            how = Distribution(f"keras{passes}", Reducer, passes=passes)
+            how = ReducerOptions(f"keras{passes}", CommHook, passes=passes)
             for _ in range(passes):
                 gradient = late(torch.full((3, 2), 3.0 * hvd.rank())).T
                 results, _ = backend.reduce_gradients(how, [gradient], variables)
@@ -348,7 +348,7 @@ def test_a_pass_that_raises_on_one_rank_is_taken_back(gpus, op):
             if x.is_cuda:
                 raise MemoryError
             # Any exception in a pass on the pretend device ends the process, even without hvdp.
-            sync = optimizer._hvdp.sync
+            sync = optimizer._hvdp.hooks
             sync.abandon_pass(sync._pass_number)
 
         hidden = model[0](x).detach().requires_grad_() * 1

@@ -8,12 +8,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from hvdp.core import calls, capabilities, devices, ops, runtime
-from hvdp.core.buckets import Slot
+from hvdp.adapter import capabilities
+from hvdp.core import calls, devices, ops, runtime
 from hvdp.core.collectives import Allreduce
-from hvdp.core.device_requests import DeviceAllreduce, DeviceBucket
-from hvdp.core.gradients import GradientExchange, Sparse
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
+from hvdp.gradients.buckets import Sparse, TensorSpec
+from hvdp.gradients.buffers import ArrayBuffers
+from hvdp.gradients.join import join
+from hvdp.gradients.reducer import Bucket, GradientReducer
 from hvdp.transport import nccl_communicator
 from hvdp.transport.base import SoloTransport
 from hvdp.transport.nccl import NcclTransport
@@ -25,9 +27,9 @@ from tests.gpu.ranks import get, put, torch_gpu
 THROUGH_THE_HOST = "shared memory, through the host"
 
 
-def start_sum(values, name=None, lane=None):
-    lane, array = lane or runtime.lane(), put(torch_gpu(), np.asarray(values))
-    return calls.start(lane, DeviceAllreduce(lane, [array], [array], ops.Sum), "sum", name)
+def start_sum(values, name=None, comm=None):
+    comm, array = comm or runtime.communicator(), put(torch_gpu(), np.asarray(values))
+    return calls.start(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", name)
 
 
 def summed(*arguments):
@@ -43,7 +45,7 @@ def until(condition):
 def test_table(gpus, check):
     def run():
         with ranks.table_on(torch_gpu()):
-            check(runtime.lane())
+            check(runtime.communicator())
         return ranks.transport_name()
 
     assert gpus(3, run) == ["NCCL" if gpus.count >= 3 else THROUGH_THE_HOST] * 3
@@ -53,7 +55,7 @@ def test_table_on_the_drivers_memory_and_stream(gpus):
     def run():
         with ranks.table_on(ranks.driver_gpu()):
             for check in ranks.QUICK_CHECKS:
-                check(runtime.lane())
+                check(runtime.communicator())
         return ranks.transport_name()
 
     assert gpus(3, run) == ["NCCL" if gpus.count >= 3 else THROUGH_THE_HOST] * 3
@@ -102,17 +104,17 @@ def test_reductions_equal_the_hosts_for_random_dtypes_ops_and_scales(gpus):
     dtypes = [*table.DTYPES, "uint32", "uint64", "float8_e5m2"]
 
     def run():
-        lane, rng = runtime.lane(), np.random.default_rng(5)
+        comm, rng = runtime.communicator(), np.random.default_rng(5)
         for seed in range(40):
             kinds = [np.dtype(dtypes[at]) for at in rng.integers(len(dtypes), size=3)]
             op = int(rng.choice([ops.Sum, ops.Average, ops.Product, ops.Min, ops.Max]))
             if op in (ops.Min, ops.Max):
                 kinds = [kind for kind in kinds if kind.kind != "c"] or [np.dtype("int8")]
             how = (op, *rng.choice([1.0, 1.0, 0.5, 2.0], 2))
-            arrays = [table.data(lane.rank, rng.integers(9), kind, seed) for kind in kinds]
-            expected = table.run(lane, Allreduce(lane, arrays, None, *how))
+            arrays = [table.data(comm.rank, rng.integers(9), kind, seed) for kind in kinds]
+            expected = table.run(comm, Allreduce(comm, arrays, None, *how))
             with ranks.table_on(torch_gpu()):
-                actual = table.run(lane, table.Allreduce(lane, arrays, None, *how))
+                actual = table.run(comm, table.Allreduce(comm, arrays, None, *how))
             for ours, hosts in zip(actual, expected, strict=True):
                 tolerance = 1e-2 if hosts.itemsize == 2 and hosts.dtype.kind not in "iu" else 1e-6
                 assert ours.dtype == hosts.dtype
@@ -123,19 +125,22 @@ def test_reductions_equal_the_hosts_for_random_dtypes_ops_and_scales(gpus):
 
 def test_adasum_and_sparse_gradients_give_the_hosts_results(gpus):
     def run():
-        lane, gpu = runtime.lane(), torch_gpu()
-        mine = np.random.default_rng(lane.rank).standard_normal(50)
-        expected = table.run(lane, Allreduce(lane, [mine], op=ops.Adasum))[0]
+        comm, gpu = runtime.communicator(), torch_gpu()
+        mine = np.random.default_rng(comm.rank).standard_normal(50)
+        expected = table.run(comm, Allreduce(comm, [mine], op=ops.Adasum))[0]
         with ranks.table_on(gpu):
-            table.same(table.run(lane, table.Allreduce(lane, [mine], op=ops.Adasum))[0], expected)
-        exchange = GradientExchange("tables", op=ops.Sum)
-        exchange.set_slots([Slot("float64", (3, 2), name, None, "gpu") for name in "ab"], [0, 1])
-        exchange.bind()
-        row = Sparse(np.array([[lane.rank]]), np.full((1, 2), lane.rank + 1.0))
-        dense = put(gpu, np.full((3, 2), 10.0)) if lane.rank == 0 else None
-        sparse = {0: row, 1: row} if dense is None else {0: row}
-        bucket = DeviceBucket(gpu, exchange, 0, [None, dense], sparse=sparse)
-        exchange.start(lane, bucket)
+            table.same(table.run(comm, table.Allreduce(comm, [mine], op=ops.Adasum))[0], expected)
+        reducer = GradientReducer("tables", op=ops.Sum)
+        reducer.set_specs(
+            [TensorSpec("float64", (3, 2), name, None, "gpu") for name in "ab"], [0, 1]
+        )
+        reducer.bind()
+        row = Sparse(np.array([[comm.rank]]), np.full((1, 2), comm.rank + 1.0))
+        dense = put(gpu, np.full((3, 2), 10.0)) if comm.rank == 0 else None
+        (layout,) = reducer.buckets
+        buffers = ArrayBuffers(layout.specs, [row, row if dense is None else dense], gpu)
+        bucket = Bucket(reducer, layout, buffers)
+        reducer.start(comm, bucket)
         gathered, mixed = calls.wait(bucket)
         return gathered.indices.tolist(), gathered.values[:, 0].tolist(), get(mixed)[:, 0].tolist()
 
@@ -146,13 +151,15 @@ def test_overlapping_sets_reach_all_gpus_in_one_order(gpus):
     def run():
         engine = runtime.engine()
         sets = [0, *(engine.add_set(members) for members in ([0, 1], [1, 2], [0, 2], [1]))]
-        lanes = [engine.lanes[set_id] for set_id in sets if set_id in engine.lanes]
-        work = [(lane, number) for lane in lanes for number in range(8)]
+        communicators = [
+            engine.communicators[set_id] for set_id in sets if set_id in engine.communicators
+        ]
+        work = [(comm, number) for comm in communicators for number in range(8)]
         order = np.random.default_rng(engine.job.rank).permutation(len(work))
-        started = [(n, start_sum([n], str(n), lane)) for lane, n in map(work.__getitem__, order)]
+        started = [(n, start_sum([n], str(n), comm)) for comm, n in map(work.__getitem__, order)]
         results = [calls.wait(request)[0] for _, request in started]
         for (number, request), result in zip(started, results, strict=True):
-            assert get(result) == [number * request.lane.size]
+            assert get(result) == [number * request.comm.size]
 
     gpus(3, run)
 
@@ -186,7 +193,7 @@ def test_without_nccl_all_ranks_go_through_the_host_and_one_says_why(pretending,
             gpu = torch_gpu()
             with mock.patch.object(gpu, "uuid", streams.uuid.hex()), ranks.table_on(gpu):
                 for check in checks:
-                    check(runtime.lane())
+                    check(runtime.communicator())
         return ranks.transport_name()
 
     assert pretending(3, run) == [THROUGH_THE_HOST] * 3
@@ -197,7 +204,7 @@ def test_without_nccl_all_ranks_go_through_the_host_and_one_says_why(pretending,
 def test_a_rank_that_joins_before_it_has_a_gpu_is_served_through_the_host(pretending, capsys):
     def run():
         results = [summed([1.0, 2.0]), summed([3.0])] if runtime.rank() else []
-        calls.join()
+        join()
         return results, summed([1]), ranks.transport_name()
 
     later = ([3], "NCCL")
@@ -207,12 +214,12 @@ def test_a_rank_that_joins_before_it_has_a_gpu_is_served_through_the_host(preten
 
 def test_a_host_tensor_does_not_match_a_gpu_tensor(pretending):
     def run():
-        lane = runtime.lane()
+        comm = runtime.communicator()
         with pytest.raises(MismatchError, match=r"device .*rank 0 sent cpu; ranks 1-2 sent gpu"):
-            if lane.rank:
+            if comm.rank:
                 summed([1.0], "x")
             else:
-                calls.run(lane, Allreduce(lane, [np.ones(1)], op=ops.Sum), "sum", "x")
+                calls.run(comm, Allreduce(comm, [np.ones(1)], op=ops.Sum), "sum", "x")
         return summed([1.0], "x")
 
     assert pretending(3, run) == [[3]] * 3
@@ -225,15 +232,15 @@ def test_an_asynchronous_error_aborts_every_communicator_and_is_raised(pretendin
         released = threading.Event()
         streams.streams[torch_gpu().stream].put(released.wait)
         with mock.patch.object(nccl_communicator, "GRACE_SECONDS", 0.2):
-            lane, array = runtime.lane(), torch_gpu().empty((2,), np.dtype("float32"))
-            calls.run(lane, DeviceAllreduce(lane, [array], [array]), "sum", None)
+            comm, array = runtime.communicator(), torch_gpu().empty((2,), np.dtype("float32"))
+            calls.run(comm, Allreduce(comm, [array], [array]), "sum", None)
             calls.barrier()
-            if lane.rank == 1:
+            if comm.rank == 1:
                 communicator.error = stand_in.REMOTE_ERROR
             released.set()
             with pytest.raises(PeerError, match=r"NCCL failed on pretend:0.*network error"):
-                devices.settle(lane.engine)
-        until(lambda: lane.failure)
+                devices.synchronize(comm.gpu, [comm])
+        until(lambda: comm.failure)
         with pytest.raises(PeerError, match="Rank 1 was interrupted"):
             calls.barrier()
         return communicator.aborted
@@ -246,21 +253,21 @@ def test_a_failure_to_connect_names_the_remedies(pretending):
         torch_gpu()
         streams.uuid = bytes(16)  # which only NCCL gets to see
         with pytest.raises(HorovodInternalError, match=r"InvalidUsage.*NCCL_DEBUG.*HVDP_NO_NCCL"):
-            lane, array = runtime.lane(), put(torch_gpu(), np.ones(1))
-            calls.run(lane, DeviceAllreduce(lane, [array], [array]), "sum", None)
+            comm, array = runtime.communicator(), put(torch_gpu(), np.ones(1))
+            calls.run(comm, Allreduce(comm, [array], [array]), "sum", None)
 
     pretending(3, run)
 
 
 def test_a_rank_that_leaves_first_finishes_its_queued_work(pretending):
     def run():
-        lane = runtime.lane()
-        (result,) = calls.wait(start_sum([lane.rank]))
-        if lane.rank == 1:
+        comm = runtime.communicator()
+        (result,) = calls.wait(start_sum([comm.rank]))
+        if comm.rank == 1:
             runtime.shutdown()
         else:
-            until(lambda: lane.failure)
-            devices.settle(lane.engine)
+            until(lambda: comm.failure)
+            devices.synchronize(comm.gpu, [comm])
             runtime.shutdown()
         return get(result).tolist(), streams.counts["ncclCommAbort"]
 
@@ -270,12 +277,12 @@ def test_a_rank_that_leaves_first_finishes_its_queued_work(pretending):
 def test_work_that_stays_on_the_gpu_is_reported(pretending):
     def run():
         summed([1.0])
-        gpu, lane, reported = torch_gpu(), runtime.lane(), threading.Event()
+        gpu, comm, reported = torch_gpu(), runtime.communicator(), threading.Event()
         notice = mock.Mock(side_effect=lambda _: reported.set())
         with mock.patch.multiple(nccl_communicator, _STALL_SECONDS=0.05, notice=notice):
             array = put(gpu, np.ones(1))
             streams.streams[gpu.stream].put(reported.wait)
-            calls.run(lane, DeviceAllreduce(lane, [array], [array], ops.Sum), "sum", None)
+            calls.run(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", None)
             assert get(array) == [3]
         return [call.args[0] for call in notice.call_args_list]
 

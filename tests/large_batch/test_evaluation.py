@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hvdp.adapter.evaluation import _shard, average_metrics
 from hvdp.core import runtime
-from hvdp.core.evaluation import _shard, average_metrics
 from tests.adapters.support import ranks
 from tests.harness import on_ranks
 

@@ -41,10 +41,10 @@ def reduce():
 
     runtime.init()
     engine = runtime.engine()
-    lane = engine.lanes[0]
+    comm = engine.communicators[0]
     values = np.full(1 << 20, engine.job.rank + 1, np.float32)
-    (total,) = calls.run(lane, Allreduce(lane, [values], op=ops.Sum), "allreduce", "values")
-    report(engine.job, totals=np.unique(total).tolist(), transport=lane.transport.name)
+    (total,) = calls.run(comm, Allreduce(comm, [values], op=ops.Sum), "allreduce", "values")
+    report(engine.job, totals=np.unique(total).tolist(), transport=comm.transport.name)
 
 
 def beside_torch():

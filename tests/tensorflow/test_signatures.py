@@ -12,7 +12,7 @@ import horovod.tensorflow.keras
 import pytest
 import tensorflow as tf
 
-from hvdp.core import basics
+from hvdp.adapter import basics
 
 DEVICES = "device_dense='', device_sparse='', compression=NONE"
 FACTORS = "prescale_factor=1.0, postscale_factor=1.0"

@@ -131,7 +131,7 @@ def test_options(run):
 
     with support.sent_buckets() as sent:
         all_close(run(gradients, [1.0, 1, 1], 1.0, 1.0), [4, [1, 2, 3], [2, 0, 0], 2, 2])
-    assert sorted(len(bucket.slots) for bucket in sent) == [1, 1, 2]
+    assert sorted(len(bucket.layout.specs) for bucket in sent) == [1, 1, 2]
     for wrong in ({"groups": -1}, {"op": hvd.Sum, "gradient_predivide_factor": 2}):
         with pytest.raises(ValueError, match=next(reversed(wrong))):
             hvd.DistributedGradientTape(tf.GradientTape(), **wrong)
@@ -225,7 +225,9 @@ def test_buckets_leave_during_the_backward_pass():
             if sent and sent[0].done:
                 break
             time.sleep(0.01)
-        overlapped.append([slot.name for bucket in sent if bucket.done for slot in bucket.slots])
+        overlapped.append(
+            [slot.name for bucket in sent if bucket.done for slot in bucket.layout.specs]
+        )
         return [gradient]
 
     with support.sent_buckets() as sent:

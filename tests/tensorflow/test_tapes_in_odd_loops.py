@@ -130,7 +130,7 @@ def test_large_gradients_are_reduced_in_place_once_no_pass_can_fail():
     weight = tf.Variable(tf.ones(LARGE))
     with support.sent_buckets() as sent:
         close(tf.function(lambda x: taped(lambda: weight * x, weight))(tf.ones(LARGE)), 2)
-    assert np.shares_memory(sent[0].gradients[0], sent[0].result[0])
+    assert np.shares_memory(sent[0].buffers.gradients[0], sent[0].result[0])
 
 
 class Quantize:
@@ -168,8 +168,8 @@ def test_a_codec_made_anew_for_each_tape_keeps_the_error_feedback():
         for _ in range(3):
             codec = make()
             weight.assign_sub(taped(lambda weight=weight: weight * x, weight, compression=codec))
-        (reducer,) = Users.of(codec).live()
-        assert reducer.memory.steps == 3
+        (hook,) = Users.of(codec).live()
+        assert hook.memory.steps == 3
         results.append(weight.numpy())
     np.testing.assert_array_equal(*results)
 

@@ -348,7 +348,7 @@ class Loop:
 def on_one_rank(seed):
     """The weights after each step, or the error with which it was aborted."""
     plan, engine = make_plan(seed, hvd.size()), runtime.engine()
-    engine.crowded = not plan.overlapped
+    engine.oversubscribed = not plan.overlapped
     engine.settings = dataclasses.replace(
         engine.settings, bucket_bytes=plan.bucket_bytes, local_bucket_bytes=0
     )

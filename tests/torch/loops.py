@@ -97,7 +97,7 @@ def check(loop, size=2, tolerance=1e-10, **options):
 @contextlib.contextmanager
 def counting_elements():
     """Yields a list of the sizes of the arrays that this rank's transport reduces."""
-    transport, counts = runtime.lane().transport, []
+    transport, counts = runtime.communicator().transport, []
     allreduce = transport.allreduce
 
     def counted(sources, *rest):

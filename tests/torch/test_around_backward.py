@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import hvdp.torch as hvd
-from hvdp.torch.sync import GradientSync
+from hvdp.torch.grads import GradHooks
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, mlp, sgd, with_buckets
 
@@ -190,12 +190,12 @@ def test_gradients_that_arrive_on_two_threads_at_once():
     def run():
         params = [nn.Parameter(torch.zeros(100)) for _ in range(4)]
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
-        prepare, errors = GradientSync.prepare, []
+        prepare, errors = GradHooks.prepare, []
 
         def arrive():
             try:
                 params[2].grad = torch.full((100,), 2.0 * hvd.rank())
-                with mock.patch("hvdp.torch.backward.notify_at_end"):
+                with mock.patch("hvdp.torch.grads.notify_at_end"):
                     (hook,) = params[2]._post_accumulate_grad_hooks.values()
                     hook(params[2])
             except Exception as error:
@@ -211,7 +211,7 @@ def test_gradients_that_arrive_on_two_threads_at_once():
 
         hidden = params[0] * 1
         hidden.register_hook(lambda _: second.join())
-        with mock.patch.object(GradientSync, "prepare", slowly):
+        with mock.patch.object(GradHooks, "prepare", slowly):
             (hidden + params[3] * 1).sum().backward()
         optimizer.step()
         return errors, [param[0].item() for param in params]

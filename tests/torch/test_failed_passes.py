@@ -20,7 +20,7 @@ every_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average",
 
 def wrap(world, model, overlapped=True, **options):
     if world.distributed:
-        runtime.engine().crowded = not overlapped
+        runtime.engine().oversubscribed = not overlapped
     return world.wrap(sgd(model), model, **options)
 
 

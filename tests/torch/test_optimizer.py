@@ -106,7 +106,7 @@ def test_copies_and_pickles_are_plain_and_start_no_reductions():
         saved = io.BytesIO()
         torch.save((model, optimizer, scheduler), saved)
         assert b"hvdp" not in saved.getvalue() and b"horovod" not in saved.getvalue()
-        rounds = runtime.lane().rounds
+        rounds = runtime.communicator().cycles
         everything = (model, optimizer, scheduler)
         for twin in (copy.deepcopy(everything), pickle.loads(pickle.dumps(everything))):
             assert type(twin[1]) is torch.optim.SGD and twin[2].optimizer is twin[1]
@@ -114,7 +114,7 @@ def test_copies_and_pickles_are_plain_and_start_no_reductions():
                 twin[1].state_dict()["state"], optimizer.state_dict()["state"]
             )
             train(world, twin[0], twin[1], range(hvd.rank()))
-        assert runtime.lane().rounds == rounds
+        assert runtime.communicator().cycles == rounds
         sgd(mlp()).load_state_dict(optimizer.state_dict())
 
     on_ranks(2, run)
@@ -138,7 +138,7 @@ def test_a_dropped_model_and_optimizer_are_freed():
 def test_each_step_reduces_each_gradient_once_in_one_round(op, passes):
     def run():
         world, model, optimizer = wrapped(op=op, backward_passes_per_step=passes)
-        rounds = runtime.lane().rounds
+        rounds = runtime.communicator().cycles
         with counting_elements() as counts:
             for step in range(3):
                 optimizer.zero_grad()
@@ -148,7 +148,7 @@ def test_each_step_reduces_each_gradient_once_in_one_round(op, passes):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.01)
                 optimizer.step()
         assert sum(counts) == 3 * sum(param.numel() for param in model.parameters())
-        assert runtime.lane().rounds - rounds == 3
+        assert runtime.communicator().cycles - rounds == 3
 
     on_ranks(2, run)
 
@@ -406,7 +406,7 @@ def test_autotune_changes_the_buckets_on_all_ranks_and_no_value(tmp_path):
         optimizer, layouts = world.wrap(torch.optim.SGD(model.parameters(), 0.01), model), set()
         for step in range(30):
             train(world, model, optimizer, [step])
-            layouts.add(len(optimizer._hvdp.sync.exchange.buckets) if world.distributed else step)
+            layouts.add(len(optimizer._hvdp.hooks.reducer.buckets) if world.distributed else step)
         assert len(layouts) > 1
         return model
 

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 import hvdp.torch as hvd
-from hvdp.torch.buckets import GradBucket
+from hvdp.gradients.reducer import Bucket
 from hvdp.transport import gloo
 from tests.harness import on_ranks
 from tests.torch.catalogue import LOOPS, STEPS, a_head_for_each_rank_and_one_for_nobody, gan, start
@@ -40,10 +40,10 @@ def test_gradients_on_one_memory_are_reduced_side_by_side():
         params = [nn.Parameter(torch.zeros(1 << 20)) for _ in range(2)]
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
         # The first bucket reads its gradient while the last holds a sum that is not yet divided.
-        late_start = slowly(GradBucket.run, lambda bucket, *_: 0.3 * (bucket.number == 0))
+        late_start = slowly(Bucket.run, lambda bucket, *_: 0.3 * bucket.layout.is_first)
         late_division = slowly(gloo.scale, lambda *args: 0.6 * (len(args) == 3))
         with (
-            mock.patch.object(GradBucket, "run", late_start),
+            mock.patch.object(Bucket, "run", late_start),
             mock.patch.object(gloo, "scale", late_division),
         ):
             for _ in range(2):

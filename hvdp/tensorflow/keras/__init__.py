@@ -1,8 +1,6 @@
 """`hvdp.keras`, under the name that scripts for `tf.keras` import."""
 
-from hvdp.compression import Compression
-from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.core.basics import (
+from hvdp.adapter.basics import (
     Adasum,
     Average,
     HorovodInternalError,
@@ -37,8 +35,10 @@ from hvdp.core.basics import (
     start_timeline,
     stop_timeline,
 )
+from hvdp.adapter.evaluation import average_metrics, shard
+from hvdp.compression import Compression
+from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.core.evaluation import average_metrics, shard
 from hvdp.errors import StepAbortedError
 from hvdp.keras.functions import (
     allgather,

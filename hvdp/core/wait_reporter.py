@@ -12,16 +12,13 @@ import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks
-from hvdp.core.blockage import Wait
+from hvdp.core.communicator import Communicator
 from hvdp.core.negotiation import JOIN
 from hvdp.core.request import Request, label
-
-if TYPE_CHECKING:
-    from hvdp.core.engine import Engine
-    from hvdp.core.lane import Lane
+from hvdp.core.waits import Wait, WaitTracker
 
 # A thread that runs nothing but these has no reason to start a collective.
 _BYSTANDERS = FRAMEWORKS | {"python", "hvdp", "tqdm", "tensorboard", "tensorboardX", "ray"}
@@ -29,51 +26,49 @@ _BYSTANDERS = FRAMEWORKS | {"python", "hvdp", "tqdm", "tensorboard", "tensorboar
 Stacks = Mapping[int, list[Place]]
 
 
-class Sampler:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = weakref.ref(engine)
+class WaitReporter:
+    def __init__(self, communicators: Mapping[int, Communicator], tracker: WaitTracker) -> None:
+        self._communicators, self._tracker = communicators, tracker
         self._first_seen: weakref.WeakKeyDictionary[Request, float] = weakref.WeakKeyDictionary()
         self._rounds: dict[int, int] = {}
 
     def __call__(self) -> dict[str, Any] | None:
         """None unless some request has been pending since the last call."""
-        engine, now = self._engine(), monotonic()
-        if engine is None:
-            return None
+        tracker, now = self._tracker, monotonic()
         before = set(self._first_seen)
-        lanes = [self._lane(lane, now) for lane in list(engine.lanes.values())]
+        communicators = [self._comm(comm, now) for comm in list(self._communicators.values())]
         if all(request.done for request in before):
             return None
-        waits = {t: w for t, w in engine.blockage.waits.copy().items() if not w.request.done}
+        waits = {t: w for t, w in tracker.by_thread.copy().items() if not w.request.done}
         stacks = current_stacks()
-        trainer = stacks.get(engine.blockage.trainer, [])
+        training_thread = stacks.get(tracker.training_thread, [])
         return {
-            "lanes": lanes,
+            "lanes": communicators,
             "waits": [
                 {
-                    "set": wait.request.lane.set_id,
+                    "set": wait.request.comm.set_id,
                     "name": label(wait.request.key),
                     "number": wait.number,
-                    "where": call_site(stacks.get(thread, ())) or call_site(trainer),
+                    "where": call_site(stacks.get(thread, ())) or call_site(training_thread),
                 }
                 for thread, wait in sorted(waits.items(), key=lambda item: item[1].number)
             ],
-            "where": call_site(trainer),
-            **_freedom(engine, waits, stacks),
+            "where": call_site(training_thread),
+            **_freedom(tracker, waits, stacks),
         }
 
-    def _lane(self, lane: Lane, now: float) -> dict[str, Any]:
-        rounds, executing = lane.rounds, lane.executing
-        moving = rounds != self._rounds.get(lane.set_id)
-        self._rounds[lane.set_id] = rounds
+    def _comm(self, comm: Communicator, now: float) -> dict[str, Any]:
+        rounds, executing, pending = comm.snapshot()
+        moving = rounds != self._rounds.get(comm.set_id)
+        self._rounds[comm.set_id] = rounds
         ages = {}
-        for key, request in lane.pending.copy().items():
+        for key, request in pending.items():
             if key == JOIN and moving:  # a joined rank is not stalled while the others train
                 self._first_seen[request] = now
             ages[label(key)] = round(now - self._first_seen.setdefault(request, now), 2)
         return {
-            "set": lane.set_id,
-            "ranks": lane.ranks if lane.set_id else None,
+            "set": comm.set_id,
+            "ranks": comm.ranks if comm.set_id else None,
             "rounds": rounds,
             "moving": moving,
             "executing": executing,
@@ -81,33 +76,33 @@ class Sampler:
         }
 
 
-def _freedom(engine: Engine, waits: Mapping[int, Wait], stacks: Stacks) -> dict[str, Any]:
+def _freedom(tracker: WaitTracker, waits: Mapping[int, Wait], stacks: Stacks) -> dict[str, Any]:
     """Whether the training thread is `blocked`, and which `others` could still submit."""
-    blockage = engine.blockage
     threads = {thread.ident: thread for thread in threading.enumerate()}
     main = threading.main_thread().ident
     held = set(waits)
     # A framework runs callbacks on threads of its own, while the caller waits in the framework.
     callbacks = [stacks[t] for t in waits if stacks.get(t) and _is_foreign(t, stacks[t], main)]
-    if callbacks and (trainer := stacks.get(blockage.trainer)):
+    if callbacks and (training_thread := stacks.get(tracker.training_thread)):
         ordered = any(stack[0].owner == "jax" for stack in callbacks)  # later calls queue up
-        if ordered or trainer[-1].owner in FRAMEWORKS:
-            held.add(blockage.trainer)
+        if ordered or training_thread[-1].owner in FRAMEWORKS:
+            held.add(tracker.training_thread)
     others = {
         thread: threads[thread].name if thread in threads else "of a framework"
         for thread, stack in stacks.items()
         if thread not in held
         and not _is_exiting(stack)
-        and (thread in blockage.submitters or _might_submit(threads.get(thread), stack))
+        and (thread in tracker.submitters or _might_submit(threads.get(thread), stack))
     }
-    blocked = bool(waits) and blockage.trainer not in others
+    blocked = bool(waits) and tracker.training_thread not in others
     if blocked and callbacks:
-        ours = {blockage.native_ids.get(thread) for thread in waits}
+        ours = {tracker.native_ids.get(thread) for thread in waits}
         ours |= {each.native_id for each in threads.values() if each.name.startswith("hvdp-")}
         ours.add(threading.get_native_id())
         blocked = not _is_computing(ours)  # another branch of the graph may be on its way
-    soft = any(wait.soft for wait in waits.values())  # such a wait gives way by itself
-    return {"blocked": blocked and not soft, "others": sorted(others.values())}
+    # A cancellable wait gives way by itself.
+    cancellable = any(wait.cancellable for wait in waits.values())
+    return {"blocked": blocked and not cancellable, "others": sorted(others.values())}
 
 
 def _is_foreign(thread: int, stack: list[Place], main: int | None) -> bool:

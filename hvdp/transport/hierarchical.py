@@ -9,24 +9,24 @@ from hvdp.transport.network import CALL_BYTES
 from hvdp.transport.reduction import Array, Reduction, accumulator, cast, converted, is_integral
 
 
-class TwoLevelTransport(Transport):
+class HierarchicalTransport(Transport):
     """`everyone` spans the group, `local` this host, and `leaders` each host's first rank."""
 
     def __init__(self, everyone: Transport, local: Transport, leaders: Transport | None) -> None:
         super().__init__(everyone.rank, everyone.size)
         self.name = f"shared memory + {everyone.name}"
         self.pack_below, self.pack_bytes = everyone.pack_below, everyone.pack_bytes
-        self.wants_channels = everyone.wants_channels
+        self.wants_pool = everyone.wants_pool
         self._everyone, self._local, self._leaders = everyone, local, leaders
         self._levels = [everyone, local] + ([leaders] if leaders else [])
-        self.companions.update((f"level {n}", level) for n, level in enumerate(self._levels))
+        self.children.update((f"level {n}", level) for n, level in enumerate(self._levels))
         for level in self._levels:
             level.on_slow = self._still_waiting
 
     def exchange(self, message: bytes) -> list[bytes]:
         # Every round begins here, so this is where the caller may have changed.
         for level in self._levels:
-            level.urgent = self.urgent
+            level.spin_wait = self.spin_wait
         return self._everyone.exchange(message)
 
     def broadcast(self, array: Array, root: int) -> None:
@@ -39,17 +39,17 @@ class TwoLevelTransport(Transport):
         self._everyone.alltoall(source, out, counts)
 
     def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], how: Reduction
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        self._everyone.reducescatter(source, out, counts, how)
+        self._everyone.reducescatter(source, out, counts, reduction)
 
-    def _allreduce(self, source: Array, out: Array, how: Reduction, ordered: bool) -> None:
-        self._local.urgent = self.urgent  # a channel has no rounds
+    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
+        self._local.spin_wait = self.spin_wait  # a channel has no rounds
         wide = accumulator(source.dtype)
-        inside = Reduction(how.combine, how.prescale)
-        between = how._replace(prescale=1.0)
-        if wide != source.dtype and not is_integral(wide) and how.combine == "sum":
-            inside, between = how, Reduction()  # a host's unscaled sum could overflow a half
+        inside = Reduction(reduction.combine, reduction.prescale)
+        between = reduction._replace(prescale=1.0)
+        if wide != source.dtype and not is_integral(wide) and reduction.combine == "sum":
+            inside, between = reduction, Reduction()  # a host's unscaled sum could overflow a half
         step = CALL_BYTES // source.itemsize
         for start in range(0, len(source), step):
             piece, target = source[start : start + step], out[start : start + step]

@@ -1,4 +1,4 @@
-"""Reducers that change how values are written, and keep no state."""
+"""Comm hooks that change how values are written, and keep no state."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from hvdp.core import runtime
 from hvdp.core.arrays import Array, flat
-from hvdp.core.buckets import Slot
 from hvdp.core.mismatch import who_sent
-from hvdp.core.reducer import Reducer
 from hvdp.errors import MismatchError
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.hook import CommHook
 from hvdp.transport.base import Transport, split
 from hvdp.transport.reduction import Reduction, cast
 
@@ -43,7 +43,7 @@ def _packs(pairs: Sequence[tuple[Array, Array]]) -> Iterator[list[tuple[Array, A
         yield pack
 
 
-class CastReducer(Reducer):
+class CastHook(CommHook):
     """Sends float32 and float64 in a 16-bit type. Sums are taken in float32."""
 
     lossless = False
@@ -56,34 +56,30 @@ class CastReducer(Reducer):
     def runs_on(self, device: Any) -> bool:
         return True
 
-    def bytes_sent(self, slot: Slot, ranks: int) -> float:
-        return super().bytes_sent(
-            slot._replace(dtype=self._dtype.name) if slot.dtype in _WIDE else slot, ranks
-        )
-
     def reduce(
         self,
         transport: Transport,
-        slots: Sequence[Slot],
+        specs: Sequence[TensorSpec],
         sources: Sequence[Array],
         outs: Sequence[Array],
-        how: Reduction,
+        reduction: Reduction,
+        metadata: Sequence[Any],
     ) -> None:
-        wide = [at for at, slot in enumerate(slots) if slot.dtype in _WIDE]
-        rest = sorted(set(range(len(slots))) - set(wide))
-        transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], how)
+        wide = [at for at, spec in enumerate(specs) if spec.dtype in _WIDE]
+        rest = sorted(set(range(len(specs))) - set(wide))
+        transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], reduction)
         for pack in _packs([(sources[at], outs[at]) for at in wide]):
             counts = [len(source) for source, _ in pack]
             packed = transport.scratch("cast", sum(counts), self._dtype)
             parts = split(packed, counts)
             for (source, _), part in zip(pack, parts, strict=True):
                 _cast(source, part)
-            transport.allreduce([packed], [packed], how)
+            transport.allreduce([packed], [packed], reduction)
             for (_, out), part in zip(pack, parts, strict=True):
                 _cast(part, out)
 
 
-class PairReducer(Reducer):
+class PairHook(CommHook):
     """Runs a user's `compress` and `decompress` around the allreduce."""
 
     lossless = False
@@ -97,14 +93,15 @@ class PairReducer(Reducer):
     def reduce(
         self,
         transport: Transport,
-        slots: Sequence[Slot],
+        specs: Sequence[TensorSpec],
         sources: Sequence[Array],
         outs: Sequence[Array],
-        how: Reduction,
+        reduction: Reduction,
+        metadata: Sequence[Any],
     ) -> None:
         arrays, contexts = [], []
-        for slot, source in zip(slots, sources, strict=True):
-            tensor, context = self._pair.compress(self._to_tensor(source.reshape(slot.shape)))
+        for spec, source in zip(specs, sources, strict=True):
+            tensor, context = self._pair.compress(self._to_tensor(source.reshape(spec.shape)))
             arrays.append(np.array(self._to_array(tensor), order="C"))
             contexts.append(context)
         layouts = transport.exchange(str([(a.dtype.name, a.shape) for a in arrays]).encode())
@@ -113,10 +110,10 @@ class PairReducer(Reducer):
             ranks = map(int, transport.exchange(str(runtime.rank()).encode()))
             raise MismatchError(
                 f"{self.description}.compress must give the same dtype and shape on all ranks, "
-                f"but for {[slot.name for slot in slots]} "
+                f"but for {[spec.name for spec in specs]} "
                 f"{who_sent(dict(zip(ranks, map(bytes.decode, layouts), strict=True)))}."
             )
         flats = [flat(array) for array in arrays]
-        transport.allreduce(flats, flats, how)
+        transport.allreduce(flats, flats, reduction)
         for array, context, out in zip(arrays, contexts, outs, strict=True):
             out[...] = flat(self._to_array(self._pair.decompress(self._to_tensor(array), context)))

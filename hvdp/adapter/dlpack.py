@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvdp.core import devices, runtime
+from hvdp.core import runtime
 from hvdp.core.arrays import GPU
-from hvdp.core.buckets import Slot
+from hvdp.gradients.buckets import TensorSpec
 from hvdp.transport import cuda
 from hvdp.transport.device import DeviceArray
 
 if TYPE_CHECKING:
-    from hvdp.core.pipeline import Distribution, Tag
+    from hvdp.gradients.functional import ReducerOptions, VariableKey
 
 _NARROW = ("float16", "bfloat16")
 _WIDE = ("float32", "float64")
@@ -29,20 +29,23 @@ def lendable(dtypes: Iterable[str]) -> bool:
     return bool(names) and names <= {*_NARROW, *_WIDE}
 
 
-def gpu_slots(
-    how: Distribution, slots: Sequence[Slot], tags: Sequence[Tag] = (), narrow: bool = True
-) -> list[Slot]:
-    """`slots` for gradients on a GPU. The adapter casts each to its slot's dtype, and back.
+def gpu_specs(
+    options: ReducerOptions,
+    specs: Sequence[TensorSpec],
+    keys: Sequence[VariableKey] = (),
+    narrow: bool = True,
+) -> list[TensorSpec]:
+    """`specs` for gradients on a GPU. The adapter casts each to its spec's dtype, and back.
 
     With `narrow`, that does the work of 16-bit compression, for which the driver has no kernel.
     """
-    narrow = narrow and how.passes == 1 and how.description in _NARROW
-    local = {at for at, tag in enumerate(tags) if tag in how.local}
-    placed = list(slots)
-    for at, slot in enumerate(slots):
-        if at not in local and lendable([slot.dtype]):
-            dtype = how.description if narrow and slot.dtype in _WIDE else slot.dtype
-            placed[at] = slot._replace(device=GPU, dtype=dtype)
+    narrow = narrow and options.passes == 1 and options.description in _NARROW
+    local = {at for at, key in enumerate(keys) if key in options.local}
+    placed = list(specs)
+    for at, spec in enumerate(specs):
+        if at not in local and lendable([spec.dtype]):
+            dtype = options.description if narrow and spec.dtype in _WIDE else spec.dtype
+            placed[at] = spec._replace(device=GPU, dtype=dtype)
     return placed
 
 
@@ -52,7 +55,7 @@ def gpu_of(capsule: Any) -> cuda.DriverDevice | None:
     if address is None:
         return None
     gpu = cuda.driver_device(cuda.ordinal_of(address))
-    first = devices.claim(runtime.engine(), gpu)
+    first = runtime.engine().gpu.claim(gpu)
     if first is not gpu:
         raise ValueError(
             f"This tensor is on {gpu.name}, but the rank has been sending from {first.name}, "

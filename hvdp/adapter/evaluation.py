@@ -97,8 +97,8 @@ def shard(data: Any, process_set: ProcessSet = global_process_set) -> Any:
     A count gives indices, and a tuple or dict of arrays is sharded column by column. This
     involves no other rank.
     """
-    lane = runtime.lane(process_set)
-    return _shard(data, lane.rank, lane.size)
+    comm = runtime.communicator(process_set)
+    return _shard(data, comm.rank, comm.size)
 
 
 def _numbers(what: str, value: Any) -> Any:
@@ -134,7 +134,7 @@ def average_metrics(
         mine = _contribution(named, weight)
     except ValueError as error:
         mine = str(error)  # all ranks raise, so that none is left waiting
-    ranks = runtime.lane(process_set).ranks
+    ranks = runtime.communicator(process_set).ranks
     everyone = dict(zip(ranks, allgather_object(mine, None, process_set), strict=True))
     for rank, theirs in everyone.items():
         if isinstance(theirs, str):

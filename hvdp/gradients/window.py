@@ -1,4 +1,4 @@
-"""What ranks tell each other at the end of a round, and what all of them conclude from it.
+"""For gradients that a script can change between rounds: what ranks report, and conclude.
 
 Every rank applies the same reports to the same `Window`, so they all go the same way.
 """
@@ -9,12 +9,12 @@ import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from hvdp.core.agreement import Fingerprint, match
-from hvdp.core.gradients import GradientExchange
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import Sum
 from hvdp.core.request import name_ranks
 from hvdp.errors import MismatchError, StepAbortedError
+from hvdp.gradients.fingerprints import Fingerprint, match
+from hvdp.gradients.reducer import GradientReducer
 
 # What the user did to a reduced gradient.
 CLEARED, IN_PLACE, REPLACED = range(3)
@@ -44,18 +44,13 @@ class Report(NamedTuple):
     """It is in a further backward pass over parameters that it has sent in this step."""
     idle: bool = False
     """It has nothing to send, and takes part in case another rank has."""
-    void: bool = False
-    """It has taken back what it sent in this round, so all ranks must repeat the round."""
     failed: bool = False
     """One of its backward passes has raised since the last step."""
     edited_early: bool = False
     """The user changed its gradients while they were still waiting to be reduced."""
     vanished: bool = False
     """Something inside the backward pass took gradients away before they were reduced."""
-    order: Sequence[int] = ()
     loss: float | None = None
-    bucket_bytes: int | None = None
-    """The size that the autotuner asks for from the next round on."""
     hooked: int | None = None
     """A bit for each parameter on which the user has a post-accumulate hook."""
     factor: float | None = None
@@ -78,15 +73,15 @@ class Findings(NamedTuple):
 class Window:
     """The rounds between two steps."""
 
-    def __init__(self, exchange: GradientExchange) -> None:
+    def __init__(self, reducer: GradientReducer) -> None:
         self.reports: dict[int, Report] = {}
         """Those of the last round, by global rank. Ranks in `join()` have none."""
         self.blind: set[int] = set()
         """The ranks that were already in `step()` when the others' gradients were reduced."""
         self._failed: set[int] = set()
         self._edited_early: set[int] = set()
-        self._exchange = exchange
-        self._has_unequal = self._had_pass = False
+        self._reducer = reducer
+        self._has_unequal = self._had_pass = self._was_void = False
 
     @property
     def is_irregular(self) -> bool:
@@ -95,7 +90,7 @@ class Window:
 
     @property
     def wants_more(self) -> bool:
-        return self._has_unequal or any(r.leftovers or r.void for r in self.reports.values())
+        return self._has_unequal or self._was_void or bool(self.ranks("leftovers"))
 
     @property
     def have_met(self) -> bool:
@@ -114,11 +109,13 @@ class Window:
         """Those whose last report has this field set."""
         return [rank for rank, report in self.reports.items() if getattr(report, field)]
 
-    def conclude(self, reports: dict[int, Report], reduced: Container[int]) -> Findings | None:
-        """`reduced` holds the gradients that the round has reduced. None means that it is void."""
-        self.reports = reports
+    def conclude(
+        self, reports: dict[int, Report], reduced: Container[int], void: bool
+    ) -> Findings | None:
+        """`reduced` holds the gradients that the round has reduced. A void one finds nothing."""
+        self.reports, self._was_void = reports, void
         self._failed.update(self.ranks("failed"))
-        if self.ranks("void"):
+        if void:
             return None
         self._edited_early.update(self.ranks("edited_early"))
         self._had_pass |= not all(report.closing for report in reports.values())
@@ -144,7 +141,7 @@ class Window:
         # A rank that retries or skips a failed pass has a good reason for its different count.
         if not self._failed and self.ranks("idle") and (repeating := self.ranks("repeating")):
             raise MismatchError(
-                f"The ranks' counts of backward passes have parted in {self._exchange.name!r}: "
+                f"The ranks' counts of backward passes have parted in {self._reducer.name!r}: "
                 f"{name_ranks(repeating)} ran one more while the others were in step(). Put a "
                 "backward pass that only some ranks run under `with optimizer.no_sync():`."
             )
@@ -154,7 +151,7 @@ class Window:
         if not math.isclose(low, high, rel_tol=_FACTOR_TOLERANCE):
             sent = who_sent({rank: f"{factor:.3g}" for rank, factor in factors.items()})
             raise MismatchError(
-                f"The ranks multiplied the reduced gradients of {self._exchange.name!r} by "
+                f"The ranks multiplied the reduced gradients of {self._reducer.name!r} by "
                 f"different factors, so the replicas diverge: {sent}. When backward() returns, "
                 ".grad already holds all ranks' gradients. Put a rank's own factor on its loss."
             )
@@ -163,7 +160,7 @@ class Window:
         self, index: int, edits: Mapping[int, Edit | None], reduced: bool, findings: Findings
     ) -> None:
         """`reduced` means that the round has already mixed the edited values with new ones."""
-        name = self._exchange.slots[index].name
+        name = self._reducer.specs[index].name
         edits = {rank: edit for rank, edit in edits.items() if not edit or edit[0] != UNKNOWN}
         editors = {rank: edit[0] for rank, edit in edits.items() if edit}
         kinds = set(editors.values())
@@ -186,7 +183,7 @@ class Window:
         if 0 < len(self.ranks("stepping")) < len(self.reports):
             raise self._aborted(editors, f"changed the gradient of {name!r} before all had theirs")
         is_mixed_in = IN_PLACE in kinds or (REPLACED in kinds and reduced)
-        if self._exchange.op == Sum and is_mixed_in:
+        if self._reducer.op == Sum and is_mixed_in:
             raise _ambiguous(name, "was changed after its reduction, and differs between ranks")
         if not reduced:
             findings.unequal.append(index)

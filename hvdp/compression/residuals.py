@@ -1,4 +1,4 @@
-"""What a codec's reducer remembers: staged by a round, committed by a step, saved by name.
+"""What a codec's hook remembers: staged by a round, committed by a step, saved by name.
 
 An array that was saved or loaded is never written to again, so a checkpoint needs no copies.
 """
@@ -64,7 +64,7 @@ def _broadcast(transport: Transport, value: Any, root: int, ops: HostOps) -> Any
     return value if transport.rank == root else pickle.loads(ops.to_host(tensor).data)
 
 
-class Memory:
+class Residuals:
     def __init__(self) -> None:
         self.steps = 0
         self.ops = HOST

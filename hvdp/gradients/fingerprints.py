@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hvdp.core.arrays import Array, flat
-from hvdp.core.gradients import Sparse
+from hvdp.gradients.buckets import Sparse
 
 Fingerprint = tuple[tuple[float, ...], ...]
 

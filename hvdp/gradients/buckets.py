@@ -8,13 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvdp.core.arrays import Array
 from hvdp.transport.base import even_counts
 
 Groups = int | Sequence[Sequence[int]] | None
-"""A number of buckets, or lists of slots that each form a bucket."""
+"""A number of buckets, or lists of indices that each form a bucket."""
 
 
-class Slot(NamedTuple):
+class Sparse(NamedTuple):
+    """`values[i]` belongs at `indices[i]`, a row of int64 for the leading axes. Repeats add up."""
+
+    indices: Array
+    values: Array
+
+
+class TensorSpec(NamedTuple):
     """One gradient, as it lies in memory."""
 
     dtype: str
@@ -34,15 +42,15 @@ class Slot(NamedTuple):
 
 
 def plan_buckets(
-    slots: Sequence[Slot], order: Iterable[int], bucket_bytes: int, groups: Groups = None
+    specs: Sequence[TensorSpec], order: Iterable[int], bucket_bytes: int, groups: Groups = None
 ) -> list[list[int]]:
     """Cut `order`, the order in which gradients appear, into at least one bucket.
 
-    Slots missing from `order` go into the last bucket, where nothing waits for them.
+    Gradients missing from `order` go into the last bucket, where nothing waits for them.
     """
     position = {index: at for at, index in enumerate(dict.fromkeys(order))}
     if isinstance(groups, int):
-        counts = even_counts(len(slots), groups)
+        counts = even_counts(len(specs), groups)
         ends = np.cumsum(counts).tolist()
         groups = [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
     buckets = [list(group) for group in groups or () if group]
@@ -50,7 +58,7 @@ def plan_buckets(
     filled = math.inf
     for index in position:
         if index not in grouped:
-            nbytes = slots[index].nbytes
+            nbytes = specs[index].nbytes
             if filled + nbytes > bucket_bytes:
                 buckets.append([])
                 filled = 0
@@ -58,5 +66,5 @@ def plan_buckets(
             filled += nbytes
     buckets.sort(key=lambda bucket: max(position.get(index, math.inf) for index in bucket))
     buckets = buckets or [[]]
-    buckets[-1] += [i for i in range(len(slots)) if i not in position and i not in grouped]
+    buckets[-1] += [i for i in range(len(specs)) if i not in position and i not in grouped]
     return buckets

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.control.limits import switch
 from hvdp.core import runtime
 from hvdp.core.arrays import GPU, Array, contiguous, flat
-from hvdp.core.buckets import Slot
-from hvdp.core.lane import Lane
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet
 from hvdp.core.request import name_ranks
+from hvdp.environ import switch
 from hvdp.errors import MismatchError
+from hvdp.gradients.buckets import TensorSpec
 from hvdp.log import log, notice
 from hvdp.transport.base import as_bytes
 
@@ -40,14 +39,14 @@ _USUAL_CAUSES = (
 
 def compare(named: Iterable[tuple[str, Array]], process_set: ProcessSet) -> None:
     """Raises `MismatchError` on all members unless their arrays are the same, bit for bit."""
-    lane = runtime.lane(process_set)
+    comm = runtime.communicator(process_set)
     mine = [(name, _digest(array)) for name, array in named]
     if not mine:
         raise ValueError("check_replicas found no weights. Build the model first.")
     whole = hashlib.sha256(b"".join(digest for _, digest in mine)).digest()[:16]
-    if len(set(_gather(lane, "check_replicas", whole).values())) == 1:
+    if len(set(comm.gather("check_replicas", whole).values())) == 1:
         return
-    everyone = _gather(lane, "check_replicas.details", tuple(mine))
+    everyone = comm.gather("check_replicas.details", tuple(mine))
     counts = {rank: len(each) for rank, each in everyone.items()}
     if len(set(counts.values())) > 1:
         raise MismatchError(f"The replicas have different numbers of weights: {who_sent(counts)}.")
@@ -70,28 +69,22 @@ def _digest(array: Array) -> bytes:
     return digest.digest()[:8]
 
 
-def _gather(lane: Lane, name: str, value: Any) -> dict[int, Any]:
-    """By global rank, without the ranks that are in `join()`."""
-    values = zip(lane.ranks, lane.engine.gather(name, value, lane.set_id), strict=True)
-    return {rank: each for rank, each in values if each is not None}
-
-
 def _between(sides: Iterable[Sequence[int]]) -> str:
     return " and ".join(map(name_ranks, sides))
 
 
-def describe_difference(samples: Mapping[int, bytes], slots: Sequence[Slot]) -> str:
+def describe_difference(samples: Mapping[int, bytes], specs: Sequence[TensorSpec]) -> str:
     """Which weights differ between which ranks, if any do. `samples` is by global rank."""
-    if {len(each) for each in samples.values()} != {4 * SAMPLED * len(slots)}:
+    if {len(each) for each in samples.values()} != {4 * SAMPLED * len(specs)}:
         return ""  # the buckets report models that differ in form
     rows = np.stack([np.frombuffer(each, np.float32) for each in samples.values()])
-    values = rows.reshape(len(samples), len(slots), SAMPLED)
-    is_coarse = [slot.device == GPU or slot.dtype.endswith("16") for slot in slots]
+    values = rows.reshape(len(samples), len(specs), SAMPLED)
+    is_coarse = [spec.device == GPU or spec.dtype.endswith("16") for spec in specs]
     tolerance = np.where(is_coarse, _GPU_TOLERANCE, _TOLERANCE)[:, None]
     with np.errstate(all="ignore"):
         size = np.fmax.reduce(np.abs(values), axis=(0, 2), keepdims=True)
         apart = (np.abs(values - values[0]) > tolerance * size).any(axis=2)
-    names = [slot.name for slot, odd in zip(slots, apart.any(axis=0), strict=True) if odd]
+    names = [spec.name for spec, odd in zip(specs, apart.any(axis=0), strict=True) if odd]
     if not names:
         return ""
     ranks = [rank for rank, odd in zip(samples, apart.any(axis=1), strict=True) if odd]
@@ -113,63 +106,69 @@ def pack_sample(weights: Sequence[Any]) -> bytes:
 class ReplicaCheck:
     """Compares a few values of an optimizer's weights, after steps 2, 4, ... 128, 256, 384, ...
 
-    They travel in the note of one bucket, so no collective is added. Replicas that were never
+    They travel in the metadata of one bucket, so no collective is added. Replicas that were never
     equal lack a broadcast, and get a warning. Replicas that were equal and part get an error.
+    `judge` runs on the thread that runs that bucket, while the training thread leaves this alone.
     """
 
     def __init__(self) -> None:
-        self.read: Callable[[int], Any] | None = None
-        """Gives at least the first `SAMPLED` values of a slot's weight, or None."""
-        self.suspect = ""
-        """What the loop has done that is likely to be the cause, if the replicas part."""
+        self._read: Callable[[int], Any] | None = None
+        self._suspect = ""
         self._warned = False
         self.restart()
 
+    def read_with(self, read: Callable[[int], Any]) -> None:
+        """`read` gives at least the first `SAMPLED` values of the weight at an index, or None."""
+        self._read = read
+
+    def suspect(self, cause: str) -> None:
+        """Say what the loop has done that is likely to be the cause, if the replicas part."""
+        self._suspect = cause
+
     def restart(self) -> None:
         """Forget what was seen, since the ranks or the weights are no longer the same ones."""
+        self.next_step = 0
+        """No sample is due before so many steps."""
+        self.has_samples = False
+        """Whether there are any to send. The first ones wait, since they only tell the cause."""
+        self.failure = ""
         self._samples: list[list[Any]] = []
-        self._taken_at = -1
         self._was_equal = False
-        self._failure = ""
 
     def excuse(self) -> None:
         """The ranks have stepped on their own gradients on purpose, as in local SGD."""
         self.restart()
         self._warned = True
 
-    def skip(self, steps: int) -> None:
-        """Take no sample after so many steps, since the weights may rightly differ then."""
-        self._taken_at = steps
-
-    def take(self, lane: Lane, steps: int, slots: Sequence[Slot]) -> None:
-        """Sample the weights as they are after so many steps, if that is due and not done."""
-        is_due = steps & (steps - 1) == 0 or steps % _LONGEST_INTERVAL == 0
-        if not is_due or steps == self._taken_at or self.read is None:
+    def take(self, steps: int, count: int, skip: bool = False) -> None:
+        """Sample `count` weights as they are after so many steps, unless they may differ now."""
+        if steps < self.next_step or self._read is None:
             return
-        self._taken_at = steps
-        if lane.engine.broadcast_to_come:
+        doubled = 1 << steps.bit_length()
+        self.next_step = min(doubled, (steps // _LONGEST_INTERVAL + 1) * _LONGEST_INTERVAL)
+        if skip or (steps & (steps - 1) and steps % _LONGEST_INTERVAL):
             return
         try:
-            weights = list(map(self.read, range(len(slots))))
+            weights = list(map(self._read, range(count)))
         except Exception as error:  # a check must never be what stops the training
             log("INFO", f"The replicas are not compared, since a weight is unreadable: {error}")
             return
         # An array may be a view of the weight, which is about to change.
         self._samples.append([w.copy() if isinstance(w, np.ndarray) else w for w in weights])
+        self.has_samples = steps >= _AFTER_STEPS
 
     def outgoing(self) -> tuple[bytes, ...]:
-        """The samples to send. The first ones wait, since they only tell what the cause is."""
-        if self._taken_at < _AFTER_STEPS:
-            return ()
         return tuple(map(pack_sample, self._samples))
 
-    def judge(self, lane: Lane, sent: Mapping[int, Sequence[bytes]], slots: Sequence[Slot]) -> None:
-        """`sent` has each `outgoing`, by global rank. Runs on the thread that runs the bucket."""
-        self._samples = []
+    def judge(
+        self, rank: int, sent: Mapping[int, Sequence[bytes]], specs: Sequence[TensorSpec]
+    ) -> None:
+        """`sent` has each `outgoing` by global rank, of which `rank` is this one."""
+        self._samples, self.has_samples = [], False
         if len(sent) < 2 or len(set(map(len, sent.values()))) > 1:
             return
         *earlier, latest = (
-            describe_difference(dict(zip(sent, samples, strict=True)), slots)
+            describe_difference(dict(zip(sent, samples, strict=True)), specs)
             for samples in zip(*sent.values(), strict=True)
         )
         parted = self._was_equal or not all(earlier)
@@ -178,23 +177,17 @@ class ReplicaCheck:
             return
         if parted:
             text = f"The replicas were equal, and have diverged: {latest}. "
-            text += self.suspect or _USUAL_CAUSES
+            text += self._suspect or _USUAL_CAUSES
             if not switch("HVDP_ALLOW_DIVERGENCE"):
-                self._failure = f"{text} If that is intended, set HVDP_ALLOW_DIVERGENCE=1."
+                self.failure = f"{text} If that is intended, set HVDP_ALLOW_DIVERGENCE=1."
                 self._warned = True
                 return
         else:
             text = f"The ranks are training different models: {latest}. {_REMEDY}"
-        if not self._warned and min(sent) == lane.engine.job.rank:
+        if not self._warned and min(sent) == rank:
             notice(f"{text} hvd.check_replicas(model) compares every value.")
         self._warned = True
 
-    def dismiss(self) -> None:
-        """Another error has named the cause."""
-        self._failure = ""
-
-    def raise_if_diverged(self) -> None:
-        """Call after the buckets, since a rank in `join()` serves them without judging."""
-        failure, self._failure = self._failure, ""
-        if failure:
-            raise MismatchError(failure)
+    def take_failure(self) -> str:
+        failure, self.failure = self.failure, ""
+        return failure

@@ -1,63 +1,60 @@
-"""How the dense gradients of a bucket are combined. Compression plugs in here."""
+"""How the dense gradients of a bucket are combined, like DDP's comm hook. Compression is one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hvdp.core.arrays import Array
-from hvdp.core.buckets import Slot
+from hvdp.gradients.buckets import TensorSpec
 from hvdp.transport.base import Transport
+from hvdp.transport.device import Device
 from hvdp.transport.reduction import Reduction
 
 
-class Reducer:
+class CommHook:
     """The plain allreduce. One instance serves one optimizer or tape."""
 
     description = "none"
     """Must be equal on all ranks."""
     lossless = True
     """Whether averaging values that all ranks share leaves them as they are."""
+    keeps_state = False
+    """Whether it has `metadata` to send and anything to `commit`."""
     bucket_factor = 1
     """How many times larger than usual a bucket may be, since less of it travels."""
 
     @property
     def reentrant(self) -> bool:
         """Whether several threads may be in `reduce` at once, each with its own transport."""
-        return type(self) is Reducer
+        return type(self) is CommHook
 
-    def runs_on(self, device: Any) -> bool:
+    def runs_on(self, device: Device) -> bool:
         """Whether `reduce` takes this GPU's arrays. If not, it gets copies on the host."""
-        return type(self) is Reducer
+        return type(self) is CommHook
 
-    def loss_scale(self) -> float:
-        """What the gradients are multiplied by at present. An adapter that knows replaces this."""
-        return 1.0
+    def use_loss_scale(self, read: Callable[[], float]) -> None:
+        """`read` gives what the gradients are multiplied by at present."""
 
-    def bytes_sent(self, slot: Slot, ranks: int) -> float:
-        """What one of `ranks` ranks sends for `slot` in a step, without the network's headers."""
-        return 2 * (ranks - 1) / ranks * slot.nbytes
-
-    def note(self) -> Any:
+    def metadata(self) -> object:
         """A few plain values that travel with this rank's request for a bucket."""
         return None
-
-    def agree(self, notes: Sequence[Any], joined: bool) -> None:
-        """Called before `reduce` with the notes of the ranks that have not joined."""
 
     def reduce(
         self,
         transport: Transport,
-        slots: Sequence[Slot],
+        specs: Sequence[TensorSpec],
         sources: Sequence[Array],
         outs: Sequence[Array],
-        how: Reduction,
+        reduction: Reduction,
+        metadata: Sequence[Any],
     ) -> None:
         """Reduce flat `sources` into `outs`, with any number of the transport's collectives.
 
-        All ranks are here with the same slots. A source may be its out; if not, it is read-only.
+        All ranks are here with the same specs. A source may be its out; if not, it is read-only.
+        `metadata` has each rank's, or None for a rank in `join()`.
         """
-        transport.allreduce(sources, outs, how)
+        transport.allreduce(sources, outs, reduction)
 
     def commit(self) -> None:
         """The optimizer has stepped on the results since the last commit or discard."""

@@ -1,6 +1,6 @@
 """What every adapter exports unchanged."""
 
-from hvdp.core.capabilities import (
+from hvdp.adapter.capabilities import (
     ccl_built,
     cuda_built,
     ddl_built,

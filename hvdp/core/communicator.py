@@ -1,0 +1,419 @@
+"""Runs the collectives of one process set: a cycle of negotiation, then whatever became ready.
+
+One thread at a time makes progress. A caller that waits takes that role when it is free, so a
+blocking call involves no other thread; the communicator's own progress thread has it the rest of
+the time. A rank with nothing pending stays out of the cycles, since nothing can be ready without
+it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic, perf_counter, process_time
+from typing import Any, NamedTuple
+
+from hvdp.core.collectives import Gather, Join
+from hvdp.core.executor import Execution, Executor
+from hvdp.core.negotiation import JOIN, Negotiator, Response
+from hvdp.core.request import Key, Observer, Request, label
+from hvdp.core.settings import Settings
+from hvdp.core.waits import WaitTracker
+from hvdp.errors import HorovodInternalError, MismatchError, PeerError
+from hvdp.transport.base import SLICE_SECONDS, Transport
+from hvdp.transport.scheduling import take_short_turns
+from hvdp.transport.staged import DeviceState
+
+_LONGEST_NAP_SECONDS = 0.005
+_CLOSE_SECONDS = 5.0
+_LOOK_SECONDS = 0.05
+_LONGEST_HOLD_SECONDS = 2.0
+
+
+class RankState(NamedTuple):
+    """What all communicators of one rank share."""
+
+    settings: Settings
+    waits: WaitTracker
+    gpu: DeviceState
+    abandon: Callable[[BaseException], None]
+    """Tells the job that this rank has stopped in the middle of a collective."""
+
+
+class Snapshot(NamedTuple):
+    cycles: int
+    executing: bool
+    pending: dict[Key, Request]
+
+
+class Communicator:
+    """Any thread may submit, wait, cancel and fail.
+
+    `_lock` guards the queues, `failure` and `_progressing`. The thread named in `_progressing`
+    owns the transport, the negotiator, the executor, `cycles` and `executing`. No other lock is
+    taken under `_lock`, and `transport.abort`, which runs under it, never blocks.
+    """
+
+    def __init__(
+        self,
+        set_id: int,
+        ranks: Sequence[int],
+        connect: Callable[[str], Transport],
+        shared: RankState,
+    ) -> None:
+        """`connect(name)` is a collective over `ranks` that opens one more transport."""
+        self.transport = connect("main")
+        self.set_id, self.ranks = set_id, list(ranks)
+        self.rank, self.size = self.transport.rank, self.transport.size
+        self.global_rank = self.ranks[self.rank]
+        self.settings, self.waits, self.gpu, self._abandon = shared
+        self.observer: Observer | None = None
+        self.cycles = 0
+        """Cycles that this rank has seen through, the work that they released included."""
+        self.executing = False
+        self.failure: str | None = None
+        self.forked = False
+        """Whether this is the copy in a forked child, which shares its parent's connections."""
+        self._negotiator = Negotiator(self.ranks, self.rank, self.settings.cache_capacity)
+        self._executor = Executor(self, connect, self._complete, self._notify)
+        self._pending: dict[Key, Request] = {}
+        self._unsent: list[Request] = []
+        self._cancellations: list[Key] = []
+        self._unnamed: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._work_arrived = threading.Condition(self._lock)
+        self._sleepers = 0
+        self._progressing: int | None = None
+        self._thread: threading.Thread | None = None
+        self._holding: tuple[float, float, float] | None = None
+        self._quiet_since: float | None = None
+        self._last_cycle: tuple[int, str] | None = None
+        self.transport.call_when_slow(self.waits.tick)
+
+    def observe(self, observer: Observer | None) -> None:
+        self.observer = observer
+
+    def after_fork(self) -> None:
+        self.forked = True
+
+    def refuse_forked_child(self) -> None:
+        if self.forked:
+            raise HorovodInternalError(
+                "A collective was called in a forked child, such as a DataLoader worker. "
+                "Only the process that called init() can communicate."
+            )
+
+    def submit(self, request: Request, name: str, unnamed: bool = False, wake: bool = True) -> None:
+        """Queue `request`. A caller that will wait at once passes `wake=False`."""
+        self.refuse_forked_child()
+        request.comm = self
+        self.waits.submitting()
+        with self._lock:
+            if self.failure is not None:
+                raise PeerError(self.failure)
+            number = -1
+            if unnamed:
+                number = self._unnamed[name] = self._unnamed.get(name, 0) + 1
+            key = request.key = (name, number)
+            if key in self._pending:
+                raise ValueError(
+                    f"{label(key)!r} is already in flight on rank {self.global_rank}. "
+                    "Wait for it first, or give this collective another name."
+                )
+            self._pending[key] = request
+            self._unsent.append(request)
+            if self.observer:
+                self.observer.submitted(request)
+            if self._sleepers:
+                self._changed.notify_all()
+            if wake and not (request.deferred and self._holding):
+                self._wake_thread()
+
+    def cancel(self, request: Request) -> None:
+        """Take `request` back unless it matches first. Either way it still has to be awaited."""
+        with self._lock:
+            if not request.done and request.key not in self._cancellations:
+                self._cancellations.append(request.key)
+                self._changed.notify_all()
+
+    def wait(self, request: Request) -> Any:
+        """The result of `request`, or its error."""
+        if not request.done:
+            self.block(request)
+        if request.error is not None:
+            raise request.error
+        return request.result
+
+    def block(
+        self, request: Request, cancellable: Sequence[Request] = (), yields_first: bool = False
+    ) -> None:
+        """Return when `request` is done, successfully or not.
+
+        If all ranks turn out to be waiting for different things, `cancellable` are cancelled.
+        """
+        self.refuse_forked_child()
+        self.waits.begin(request, cancellable, yields_first)
+        try:
+            if self._take_over_progress(request):
+                self._progress(request)
+        finally:
+            wait = self.waits.end()
+        if wait and self.observer:
+            self.observer.waited(request, monotonic() - wait.since)
+
+    def gather(self, name: str, value: Any) -> dict[int, Any]:
+        """The members' small plain values by global rank, without those in `join()`."""
+        request = Gather(value)
+        self.submit(request, name, wake=False)
+        values = zip(self.ranks, self.wait(request), strict=True)
+        return {rank: each for rank, each in values if each is not None}
+
+    def wake(self) -> None:
+        """Have the progress thread look whether it should take part in cycles."""
+        with self._lock:
+            self._wake_thread()
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            return Snapshot(self.cycles, self.executing, dict(self._pending))
+
+    def _take_over_progress(self, request: Request) -> bool:
+        """Sleep while another thread makes progress. False if that has completed `request`."""
+        me = threading.get_ident()
+        with self._lock:
+            while self._progressing is not None and not request.done:
+                if self._progressing == me:
+                    raise HorovodInternalError(
+                        f"{label(request.key)!r} was awaited inside another collective, as from "
+                        "a signal handler. Set a flag there, and communicate in the main loop."
+                    )
+                self.transport.set_spinning(True)
+                self._sleep(SLICE_SECONDS)
+                self._lock.release()
+                try:
+                    self.waits.tick()
+                finally:
+                    self._lock.acquire()
+            if request.done:
+                return False
+            self._progressing, self._holding = me, None
+            return True
+
+    def _sleep(self, seconds: float) -> None:
+        self._sleepers += 1
+        try:
+            self._changed.wait(seconds)
+        finally:
+            self._sleepers -= 1
+
+    def _notify(self) -> None:
+        with self._lock:
+            self._changed.notify_all()
+
+    def _has_work(self) -> bool:
+        return self.failure is None and (bool(self._pending) or self.waits.is_long())
+
+    def _wake_thread(self) -> None:
+        if self._progressing is not None:
+            return
+        if self._thread is None:
+            name = f"hvdp-set-{self.set_id}"
+            self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+            self._thread.start()
+        self._work_arrived.notify()
+
+    def _serve(self) -> None:
+        if self.transport.wants_pool:
+            take_short_turns()
+        while True:
+            with self._lock:
+                while self._progressing is not None or not self._has_work() or self._hold_back():
+                    if self.failure is not None:
+                        return
+                    self._work_arrived.wait(_LOOK_SECONDS if self._holding else None)
+                    if not self._pending or self._progressing is not None:
+                        self._holding = None
+                self._holding = None
+                self._progressing = threading.get_ident()
+            self._progress(None)
+
+    def _hold_back(self) -> bool:
+        """Whether all that is pending can wait for an idle core, and the process is computing."""
+        if not self._pending or not all(request.deferred for request in self._pending.values()):
+            return False
+        now, used = monotonic(), process_time()
+        first, looked, used_before = self._holding or (now, now, used)
+        if now - looked < _LOOK_SECONDS / 2:
+            self._holding = (first, looked, used_before)
+            return True
+        self._holding = (first, now, used)
+        return used - used_before > (now - looked) / 4 and now - first < _LONGEST_HOLD_SECONDS
+
+    def _progress(self, until: Request | None) -> None:
+        self.transport.set_spinning(until is not None)
+        try:
+            while self._has_work() if until is None else not until.done:
+                while self._cycle():
+                    pass
+        except PeerError as error:
+            self.fail(str(error))
+        except BaseException as error:
+            # Peers are in the middle of a collective that this rank will not finish.
+            self.abandon(error)
+            if until is not None:
+                raise
+        finally:
+            if self._executor.pooled:
+                self._executor.close()  # the job has failed, but the pool may still be writing
+            with self._lock:
+                self._progressing = None
+                if self.failure is not None:
+                    self._fail_pending()
+                elif self._pending:
+                    self._wake_thread()
+                if self._sleepers:
+                    self._changed.notify_all()
+
+    def _cycle(self) -> bool:
+        """Returns whether the pool is still at work. Then all ranks go on to another cycle."""
+        with self._lock:
+            if self._quiet_since is not None and not (self._unsent or self._cancellations):
+                # Every rank waits for something else, and only a new submission can help.
+                self._sleep(min((monotonic() - self._quiet_since) / 4, _LONGEST_NAP_SECONDS))
+            if self._last_cycle is not None and self.cycles >= self._last_cycle[0]:
+                raise PeerError(self._last_cycle[1])
+            if self.failure is not None:
+                raise PeerError(self.failure)
+            new, self._unsent = self._unsent, []
+            cancellations, self._cancellations = self._cancellations, []
+        observer = self.observer
+        trace, sent = (observer.outgoing(self), perf_counter()) if observer else (None, 0.0)
+        message = self._negotiator.compose(new, cancellations, self.waits.status(), trace)
+        outcome = self._negotiator.apply(self.transport.exchange(message))
+        if observer:
+            observer.incoming(self, sent, outcome.traces)
+        for key, absent in outcome.cancelled.items():
+            request = self._pending[key]
+            request.cancelled, request.absent = True, absent
+            self._complete(Execution(request, ()))
+        if outcome.news or self.executing:
+            self._quiet_since, self.executing = None, True
+            self.executing = self._execute(outcome.responses)
+        else:
+            self._quiet_since = self._quiet_since or monotonic()
+            self.waits.quiet_cycle(self, outcome.blocked)
+        self.cycles += 1
+        return self.executing
+
+    def _execute(self, responses: list[Response]) -> bool:
+        """Returns whether all of it went to the pool, where it may still be running."""
+        executor, executions = self._executor, self._match(responses)
+        joining = executions.pop() if responses and responses[-1].key == JOIN else None
+        before = len(executor.pooled)
+        executor.run(executions)
+        if responses and len(executor.pooled) == before + len(responses):
+            self._await_pool(or_more_work=True)
+            return True
+        # Pooled requests complete together. A rank that got its results sooner could leave,
+        # while the others still need it in the next cycle.
+        if executor.pooled:
+            self._await_pool()
+            executor.complete_pooled()
+        if joining:  # last, since nothing may be left running once join() returns
+            with self._lock:
+                self._unnamed.clear()  # the ranks have made different numbers of calls
+            executor.run([joining])
+        return False
+
+    def _match(self, responses: list[Response]) -> list[Execution]:
+        """Pair each response with this rank's request or, if the rank has joined, a shadow."""
+        with self._lock:
+            mine = {response.key: self._pending.get(response.key) for response in responses}
+            # A joined rank may have queued a request of the same name since the cycle began.
+            for unsent in self._unsent:
+                mine[unsent.key] = None
+        executions = []
+        for key, signature, metadata, error in responses:
+            request = mine[key]
+            if error is not None:
+                if request is not None:
+                    self._complete(Execution(request, (), error=MismatchError(error)))
+                continue
+            if request is None:
+                join = self._pending[JOIN]
+                assert isinstance(join, Join)
+                request = join.shadow_for(key, signature)
+                request.comm, request.key = self, key
+            executions.append(Execution(request, metadata))
+        return executions
+
+    def _await_pool(self, or_more_work: bool = False) -> None:
+        executor = self._executor
+        while True:
+            with self._lock:
+                if self.failure is not None:
+                    raise PeerError(self.failure)
+                started = {execution.request for execution in executor.pooled}
+                has_more = not started.issuperset(self._pending.values())
+                if executor.is_pool_idle() or (or_more_work and has_more):
+                    return
+                self._sleep(SLICE_SECONDS)
+            self.waits.tick()
+
+    def _complete(self, execution: Execution) -> None:
+        request = execution.request
+        if self.observer and execution.ended and execution.error is None:
+            self.observer.ran(request, execution.began, execution.ended)
+        with self._lock:
+            if self._pending.get(request.key) is request:
+                del self._pending[request.key]
+                if request.key in self._cancellations:
+                    self._cancellations.remove(request.key)
+            request.result, request.error, request.done = execution.result, execution.error, True
+            if self._sleepers:
+                self._changed.notify_all()
+
+    def peer_left(self, cycles: int, reason: str) -> None:
+        """A member left after so many cycles, so those can finish and no later one can."""
+        with self._lock:
+            if self._last_cycle is None or cycles < self._last_cycle[0]:
+                self._last_cycle = (cycles, reason)
+        if self.cycles >= cycles:
+            self.fail(reason)
+
+    def abandon(self, error: BaseException) -> None:
+        """This rank stopped in the middle of a collective, so its peers must not wait for it."""
+        self._abandon(error)
+
+    def fail(self, reason: str) -> None:
+        """Fail every pending and later request."""
+        with self._lock:
+            if self.failure is None:
+                self.failure = reason
+            self.transport.abort(self.failure)
+            # A thread in progress may be writing into a request's arrays, and fails them later.
+            if self._progressing is None:
+                self._fail_pending()
+            self._changed.notify_all()
+            self._work_arrived.notify()
+
+    def _fail_pending(self) -> None:
+        for key, request in self._pending.items():
+            request.error = PeerError(f"{label(key)!r} cannot finish. {self.failure}")
+            request.done = True
+        self._pending.clear()
+        self._unsent.clear()
+
+    def close(self, reason: str) -> None:
+        self.fail(reason)
+        with self._lock:
+            deadline = monotonic() + _CLOSE_SECONDS
+            while self._progressing not in (None, threading.get_ident()) and monotonic() < deadline:
+                self._sleep(SLICE_SECONDS)
+            idle = self._progressing is None
+        if idle:
+            self._executor.close()
+            self.transport.close()
+            if self._thread is not None:
+                self._thread.join()

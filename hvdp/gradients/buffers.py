@@ -1,0 +1,95 @@
+"""The memory of one bucket: its local gradients, and the place where the results go."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdp.core.arrays import Array, aligned_empty
+from hvdp.gradients.buckets import Sparse, TensorSpec
+from hvdp.transport.base import Transport
+from hvdp.transport.device import Device, DeviceArray
+from hvdp.transport.reduction import Reduction
+
+LARGE_BYTES = 128 << 10  # the allocator reuses smaller blocks by itself
+_SPARES = 2  # a framework may let go of one step's results only during the next
+
+Gradient = Array | DeviceArray | Sparse | None
+
+
+class BufferPool:
+    """Reuses the memory of reduced gradients, since fresh pages cost more than the reduction.
+
+    A block comes back when the last view of it has gone, on whichever thread that happens.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[TensorSpec, deque[Array]] = {}
+
+    def take(self, spec: TensorSpec) -> Array:
+        dtype, nbytes = np.dtype(spec.dtype), spec.nbytes
+        if nbytes < LARGE_BYTES:
+            return aligned_empty((math.prod(spec.shape),), dtype)
+        free = self._blocks.setdefault(spec, deque(maxlen=_SPARES))
+        block = free.pop() if free else aligned_empty((nbytes,), np.dtype(np.uint8))
+        # NumPy makes every view refer to the last array in a chain, and the memoryview ends it.
+        lent = np.frombuffer(memoryview(block), np.uint8)  # type: ignore[arg-type]
+        weakref.finalize(lent, free.append, block).atexit = False
+        return lent.view(dtype)
+
+
+class ArrayBuffers:
+    """Gradients given as arrays. Those at the `owned` positions may be reduced where they lie."""
+
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        gradients: Sequence[Gradient],
+        device: Device | None = None,
+        pool: BufferPool | None = None,
+        owned: Container[int] = (),
+    ) -> None:
+        """With a `device` the dense results are on that GPU, wherever the gradients were."""
+        self.gradients, self.device = gradients, device
+        self.sparse = {at: each for at, each in enumerate(gradients) if isinstance(each, Sparse)}
+        self.used = sum(1 << at for at, each in enumerate(gradients) if each is not None)
+        self._specs, self._pool, self._owned = specs, pool or BufferPool(), owned
+
+    def prepare(self, positions: Sequence[int], keep: bool) -> None:
+        if keep:
+            self._owned = ()
+
+    def allreduce(self, transport: Transport, positions: Sequence[int], _: Reduction) -> bool:
+        return False
+
+    def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        sources, outs = [], []
+        for at in positions:
+            spec, given = self._specs[at], self.gradients[at]
+            source: Any = None if given is None or isinstance(given, Sparse) else given.ravel()
+            if self.device is not None:
+                out: Any = self.device.empty((math.prod(spec.shape),), np.dtype(spec.dtype))
+            elif at in self._owned and source is not None and source.flags.writeable:
+                out = source
+            else:
+                out = self._pool.take(spec)
+            if source is None or type(source) is not type(out):
+                out[...] = 0 if source is None else source
+                source = out
+            sources.append(source)
+            outs.append(out)
+        return sources, outs
+
+    def results(self, positions: Sequence[int], outs: Sequence[Any]) -> list[Any]:
+        results: list[Any] = [None] * len(self._specs)
+        for at, out in zip(positions, outs, strict=True):
+            results[at] = out.reshape(self._specs[at].shape)
+        return results
+
+    def restore(self) -> None:
+        """A result that may be thrown away was never written over its source."""

@@ -111,7 +111,7 @@ def test_starting_and_stopping_on_rank_0_alone(tmp_path):
 
 def test_the_file_of_a_killed_job_opens(tmp_path):
     script = (
-        "import os; from hvdp.adapter import basics, calls; basics.init()\n"
+        "import os; from hvdp.adapter import basics; from hvdp.core import calls; basics.init()\n"
         "for n in range(50): calls.barrier()\n"
         f"os.kill(os.getpid(), {signal.SIGKILL.value})"
     )

@@ -1,1 +1,74 @@
-"""What all adapters share, and their only way to the core. It knows no framework."""
+"""What all adapters share, and their only way to the layers below. It knows no framework.
+
+An adapter takes from here whatever it needs of `hvdp.core` and `hvdp.transport`, and imports
+neither. `runtime` finds the job and its communicators, and `calls` submits requests to them.
+"""
+
+from hvdp.core import calls, runtime
+from hvdp.core.arrays import GPU, Array, aligned_empty, contiguous, dtype_name
+from hvdp.core.calls import allgather_object, barrier, broadcast_object
+from hvdp.core.collectives import (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Gather,
+    Reducescatter,
+    root_index,
+)
+from hvdp.core.communicator import Communicator
+from hvdp.core.mismatch import who_sent
+from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Sum, choose_op
+from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.core.request import KINDS, Request, name_ranks
+from hvdp.transport.base import Transport, even_counts
+from hvdp.transport.cuda import DriverDevice, driver_device, gpu_count
+from hvdp.transport.device import Device, DeviceArray, DType
+from hvdp.transport.reduction import Reduction, is_full_float, is_integral, register_cast_kernel
+from hvdp.transport.staged import DeviceState
+
+__all__ = [
+    "GPU",
+    "KINDS",
+    "OP_NAMES",
+    "Adasum",
+    "Allgather",
+    "Allreduce",
+    "Alltoall",
+    "Array",
+    "Average",
+    "Broadcast",
+    "Communicator",
+    "DType",
+    "Device",
+    "DeviceArray",
+    "DeviceState",
+    "DriverDevice",
+    "Gather",
+    "Max",
+    "ProcessSet",
+    "Reducescatter",
+    "Reduction",
+    "Request",
+    "Sum",
+    "Transport",
+    "aligned_empty",
+    "allgather_object",
+    "barrier",
+    "broadcast_object",
+    "calls",
+    "choose_op",
+    "contiguous",
+    "driver_device",
+    "dtype_name",
+    "even_counts",
+    "global_process_set",
+    "gpu_count",
+    "is_full_float",
+    "is_integral",
+    "name_ranks",
+    "register_cast_kernel",
+    "root_index",
+    "runtime",
+    "who_sent",
+]

@@ -1,4 +1,7 @@
-"""What every adapter exports unchanged."""
+"""The public names that all adapters share.
+
+An adapter imports `*` from here, and adds this module's `__all__` to its own.
+"""
 
 from hvdp.adapter.capabilities import (
     ccl_built,
@@ -9,6 +12,8 @@ from hvdp.adapter.capabilities import (
     nccl_built,
     rocm_built,
 )
+from hvdp.adapter.evaluation import average_metrics, shard
+from hvdp.compression import Compression
 from hvdp.core.ops import Adasum, Average, Max, Min, Product, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.runtime import (
@@ -30,18 +35,21 @@ from hvdp.core.runtime import (
     start_timeline,
     stop_timeline,
 )
-from hvdp.errors import HorovodInternalError
+from hvdp.errors import HorovodInternalError, StepAbortedError
 
 __all__ = [
     "Adasum",
     "Average",
+    "Compression",
     "HorovodInternalError",
     "Max",
     "Min",
     "ProcessSet",
     "Product",
+    "StepAbortedError",
     "Sum",
     "add_process_set",
+    "average_metrics",
     "ccl_built",
     "cross_rank",
     "cross_size",
@@ -62,6 +70,7 @@ __all__ = [
     "rank",
     "remove_process_set",
     "rocm_built",
+    "shard",
     "shutdown",
     "size",
     "start_timeline",

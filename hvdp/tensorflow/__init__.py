@@ -4,69 +4,14 @@ from hvdp.frameworks import require
 
 require("tensorflow", extra="tensorflow")
 
-from hvdp.adapter.evaluation import average_metrics, shard
+from hvdp.adapter import basics
+from hvdp.adapter.basics import *
 from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.errors import StepAbortedError
-from hvdp.tensorflow.compression import Compression
-from hvdp.tensorflow.functions import (
-    BroadcastGlobalVariablesHook,
-    allgather_object,
-    broadcast_global_variables,
-    broadcast_object,
-    broadcast_object_fn,
-    broadcast_variables,
-    check_replicas,
-)
-from hvdp.tensorflow.mpi_ops import (
-    Adasum,
-    Average,
-    HorovodInternalError,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    allgather,
-    allreduce,
-    alltoall,
-    broadcast,
-    broadcast_,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    grouped_allgather,
-    grouped_allreduce,
-    grouped_reducescatter,
-    init,
-    is_homogeneous,
-    is_initialized,
-    join,
-    local_rank,
-    local_rank_op,
-    local_size,
-    local_size_op,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    process_set_included_op,
-    rank,
-    rank_op,
-    reducescatter,
-    remove_process_set,
-    rocm_built,
-    shutdown,
-    size,
-    size_op,
-    start_timeline,
-    stop_timeline,
-)
+from hvdp.tensorflow import collectives, functions
+from hvdp.tensorflow import compression as compression
+from hvdp.tensorflow import mpi_ops as mpi_ops
+from hvdp.tensorflow.collectives import *
+from hvdp.tensorflow.functions import *
 from hvdp.tensorflow.optimizer import DistributedOptimizer
 from hvdp.tensorflow.sync_batch_norm import SyncBatchNormalization
 from hvdp.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
@@ -76,70 +21,14 @@ extend_keras()
 from hvdp.tensorflow import elastic
 
 __all__ = [
-    "Adasum",
-    "Average",
-    "BroadcastGlobalVariablesHook",
-    "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
-    "HorovodInternalError",
-    "Max",
-    "Min",
     "PartialDistributedGradientTape",
-    "ProcessSet",
-    "Product",
-    "StepAbortedError",
-    "Sum",
     "SyncBatchNormalization",
-    "add_process_set",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "alltoall",
-    "average_metrics",
-    "broadcast",
-    "broadcast_",
-    "broadcast_global_variables",
-    "broadcast_object",
-    "broadcast_object_fn",
-    "broadcast_variables",
-    "ccl_built",
-    "check_replicas",
     "compression_state",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
     "elastic",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_reducescatter",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "join",
     "load_compression_state",
-    "local_rank",
-    "local_rank_op",
-    "local_size",
-    "local_size_op",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "process_set_included_op",
-    "rank",
-    "rank_op",
-    "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shard",
-    "shutdown",
-    "size",
-    "size_op",
-    "start_timeline",
-    "stop_timeline",
 ]
+__all__ += basics.__all__
+__all__ += collectives.__all__
+__all__ += functions.__all__

@@ -22,6 +22,24 @@ from hvdp.tensorflow.bridge import Notes, blocking_call, quick_call, unconverted
 from hvdp.tensorflow.operations import Call, Tensors, dense
 from hvdp.tensorflow.variables import native
 
+__all__ = [
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "broadcast_",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "join",
+    "local_rank_op",
+    "local_size_op",
+    "process_set_included_op",
+    "rank_op",
+    "reducescatter",
+    "size_op",
+]
+
 
 def _compressed(tensors: Tensors, compression: Any, run: Callable[[Tensors], Tensors]) -> list[Any]:
     pairs = [compression.compress(dense(tensor)) for tensor in tensors]

@@ -22,6 +22,17 @@ from hvdp.torch.operations import Tensors
 from hvdp.torch.refusals import fault
 from hvdp.torch.tensors import never_compiled
 
+__all__ = [
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "reducescatter",
+]
+
 Rule = Callable[[Tensors], Tensors]
 
 

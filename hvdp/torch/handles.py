@@ -31,6 +31,27 @@ from hvdp.torch.operations import Operation
 from hvdp.torch.refusals import Refusal
 from hvdp.torch.tensors import never_compiled
 
+__all__ = [
+    "allgather_async",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall_async",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "grouped_allgather_async",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter_async",
+    "join",
+    "poll",
+    "reducescatter_async",
+    "sparse_allreduce_async",
+    "synchronize",
+]
+
 _ONLY = itemgetter(0)
 _handles: dict[int, tuple[Request, Callable[[], Any]]] = {}
 """Each request in flight, and what waits for it and delivers the result, once."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import runtime
-from hvdp.core.arrays import Array, flat
+from hvdp.core.arrays import Array, dtype_named, flat
 from hvdp.core.mismatch import who_sent
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
@@ -51,7 +51,7 @@ class CastHook(CommHook):
 
     def __init__(self, dtype: str) -> None:
         self.description = dtype
-        self._dtype = np.dtype(dtype)
+        self._dtype = dtype_named(dtype)
 
     def runs_on(self, device: Any) -> bool:
         return True

@@ -8,9 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.transport.reduction import Array
+from hvdp.transport.base import FIRST_ADDRESS, MEMORY, view_at
+from hvdp.transport.reduction import Array, dtype_named
 
-__all__ = ["GPU", "Array", "aligned_empty", "contiguous", "dtype_name", "flat"]
+__all__ = [
+    "FIRST_ADDRESS",
+    "GPU",
+    "MEMORY",
+    "Array",
+    "aligned_empty",
+    "contiguous",
+    "dtype_name",
+    "dtype_named",
+    "flat",
+    "view_at",
+]
 
 GPU = "gpu"
 """What signatures and slots give as the device of `DeviceArray`s."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +12,31 @@ from time import perf_counter
 import numpy as np
 
 from hvdp.errors import PeerError
-from hvdp.transport.reduction import Array, Reduction, fold
+from hvdp.transport.reduction import Array, DType, Reduction, fold
 
 SLICE_SECONDS = 0.1
 """The longest that a transport sleeps before it looks whether the wait was abandoned."""
 _SLOW_YIELD_SECONDS = 1e-3
+
+
+class _Memory(ctypes.c_char * (1 << 60)):  # type: ignore[misc]
+    """The bytes from an address on."""
+
+    __slots__ = ("owner",)
+
+
+FIRST_ADDRESS = 4096  # a buffer may not begin at the null pointer
+MEMORY = memoryview(_Memory.from_address(FIRST_ADDRESS)).cast("B")
+"""The address space from `FIRST_ADDRESS` on. Slicing it is the quickest way to a tensor's bytes."""
+
+
+def view_at(address: int, owner: object, dtype: DType, shape: int | Sequence[int]) -> Array:
+    """An array on memory that the caller has checked. It keeps `owner` alive, and so the memory."""
+    if not address:  # frameworks give an empty tensor no memory
+        return np.empty(shape, dtype)
+    memory = _Memory.from_address(address)
+    memory.owner = owner  # a transfer that was abandoned may still write to it
+    return np.ndarray(shape, dtype, memory)
 
 
 def even_counts(total: int, parts: int) -> list[int]:

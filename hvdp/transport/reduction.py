@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
+DType = np.dtype[Any]
 
 _COMBINE: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -32,6 +35,15 @@ class Reduction(NamedTuple):
     divisor: int = 1
 
 
+@cache
+def dtype_named(name: str) -> DType:
+    """`np.dtype(name)`, also for bfloat16 and the 8-bit floats. Raises TypeError as that does."""
+    if name not in np.sctypeDict:
+        # It teaches NumPy those names, but can take a second to import, so only on demand.
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
+
+
 def _numpy_cast(source: Array, out: Array) -> None:
     np.copyto(out, source, casting="unsafe")
 
@@ -45,11 +57,11 @@ def register_cast_kernel(kernel: Callable[[Array, Array], None]) -> None:
     _float_cast = kernel
 
 
-def is_integral(dtype: np.dtype[Any]) -> bool:
+def is_integral(dtype: DType) -> bool:
     return dtype.kind in "iub"
 
 
-def is_full_float(dtype: np.dtype[Any]) -> bool:
+def is_full_float(dtype: DType) -> bool:
     """Whether sums can be kept in `dtype` itself without avoidable rounding or overflow."""
     return dtype in _FULL_FLOATS
 
@@ -64,13 +76,13 @@ def cast(source: Array, out: Array) -> None:
         _numpy_cast(source, out)
 
 
-def converted(source: Array, dtype: np.dtype[Any]) -> Array:
+def converted(source: Array, dtype: DType) -> Array:
     out = np.empty(source.shape, dtype)
     cast(source, out)
     return out
 
 
-def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def accumulator(dtype: DType) -> DType:
     """The dtype in which values of `dtype` are combined."""
     if dtype in _FULL_FLOATS:
         return dtype
@@ -122,7 +134,7 @@ def fold(parts: Sequence[Array], out: Array, reduction: Reduction) -> None:
     cast(total, out)
 
 
-def identity(combine: str, dtype: np.dtype[Any]) -> Any:
+def identity(combine: str, dtype: DType) -> Any:
     """The value that leaves a reduction unchanged."""
     if combine not in ("min", "max"):
         return int(combine == "product")

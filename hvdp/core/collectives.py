@@ -20,7 +20,7 @@ from hvdp.core.request import KINDS, Context, Key, Request, Signature, label
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.transport.base import Transport, even_counts
 from hvdp.transport.device import DeviceArray, on_host
-from hvdp.transport.reduction import fold, identity, is_integral, scale
+from hvdp.transport.reduction import dtype_named, fold, identity, is_integral, scale
 from hvdp.transport.staged import StagedTransport, StreamOrder
 
 _INLINE_BYTES = 32 << 10
@@ -164,7 +164,7 @@ class Allreduce(Request):
         combine = ops.reduction(op, comm.size).combine
         empty = aligned_empty if gpu is None else gpu.empty
         with nullcontext() if gpu is None else gpu.side():
-            arrays = [empty(shape, np.dtype(dtype)) for dtype, shape in layout]
+            arrays = [empty(shape, dtype_named(dtype)) for dtype, shape in layout]
             for array in arrays:
                 array[...] = identity(combine, array.dtype)
         prescale = prescale if combine in ("sum", "adasum") else 1.0

@@ -13,13 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from hvdp.core.arrays import GPU
 from hvdp.core.request import Context, Request, label
 from hvdp.core.timeline import Timeline
 from hvdp.log import notice
 from hvdp.transport.nccl import NcclTransport
+from hvdp.transport.reduction import dtype_named
 
 DYNAMIC = "DYNAMIC"
 _KEPT_RECORDS = 100_000  # by a rank that shares no collective with rank 0 for a long time
@@ -39,7 +38,7 @@ def _describe(request: Request) -> tuple[str, dict[str, Any]]:
     tensors = fields.get("tensors", ())
     kind = {"gradients": "allreduce", "gather": "barrier"}.get(request.kind, request.kind)
     sizes = (
-        math.prod(n for n in shape if n != "any") * np.dtype(dtype).itemsize
+        math.prod(n for n in shape if n != "any") * dtype_named(dtype).itemsize
         for dtype, shape, *_ in tensors
     )
     args = {

@@ -10,6 +10,7 @@ import numpy as np
 
 from hvdp.core.arrays import Array
 from hvdp.transport.base import even_counts
+from hvdp.transport.reduction import DType, dtype_named
 
 Groups = int | Sequence[Sequence[int]] | None
 """A number of buckets, or lists of indices that each form a bucket."""
@@ -33,8 +34,16 @@ class TensorSpec(NamedTuple):
     device: str = "cpu"
 
     @property
+    def numpy_dtype(self) -> DType:
+        return dtype_named(self.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return self.size * self.numpy_dtype.itemsize
 
     @property
     def is_plain(self) -> bool:

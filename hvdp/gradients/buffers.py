@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import deque
 from collections.abc import Container, Sequence
@@ -32,9 +31,9 @@ class BufferPool:
         self._blocks: dict[TensorSpec, deque[Array]] = {}
 
     def take(self, spec: TensorSpec) -> Array:
-        dtype, nbytes = np.dtype(spec.dtype), spec.nbytes
+        dtype, nbytes = spec.numpy_dtype, spec.nbytes
         if nbytes < LARGE_BYTES:
-            return aligned_empty((math.prod(spec.shape),), dtype)
+            return aligned_empty((spec.size,), dtype)
         free = self._blocks.setdefault(spec, deque(maxlen=_SPARES))
         block = free.pop() if free else aligned_empty((nbytes,), np.dtype(np.uint8))
         # NumPy makes every view refer to the last array in a chain, and the memoryview ends it.
@@ -73,7 +72,7 @@ class ArrayBuffers:
             spec, given = self._specs[at], self.gradients[at]
             source: Any = None if given is None or isinstance(given, Sparse) else given.ravel()
             if self.device is not None:
-                out: Any = self.device.empty((math.prod(spec.shape),), np.dtype(spec.dtype))
+                out: Any = self.device.empty((spec.size,), spec.numpy_dtype)
             elif at in self._owned and source is not None and source.flags.writeable:
                 out = source
             else:

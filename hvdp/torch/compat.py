@@ -5,13 +5,16 @@ Most are bound here once, so that using them on a hot path costs no Python call.
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from types import CodeType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.amp import GradScaler
 
 _TESTED = "2.13"
 
@@ -30,9 +33,23 @@ def _private(name: str, feature: str) -> Any:
         raise _missing(name, feature) from None
 
 
-def _attribute(name: str, feature: str) -> Callable[[Tensor], Any]:
-    _private(f"torch.Tensor.{name}", feature)
+def _attribute(name: str, feature: str, of: object = Tensor) -> Callable[[Any], Any]:
+    if not hasattr(of, name):
+        raise _missing(name, feature)
     return attrgetter(name)
+
+
+def _mentions(code: CodeType, name: str) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    words = (*code.co_names, *code.co_varnames, *code.co_consts)
+    return name in words or any(_mentions(each, name) for each in inner)
+
+
+def _convention(name: str, function: str, feature: str) -> str:
+    """For a name that only one of torch's functions knows, and whose loss would raise nothing."""
+    if not _mentions(inspect.unwrap(_private(function, feature)).__code__, name):
+        raise _missing(f"{name} in {function}", feature)
+    return name
 
 
 _END = "finding the end of backward()"
@@ -55,7 +72,40 @@ identity = _attribute("_cdata", "following swap_tensors()")
 version = _attribute("_version", "noticing changed gradients")
 sparse_indices = _private("torch.Tensor._indices", "sparse gradients")
 sparse_values = _private("torch.Tensor._values", "sparse gradients")
-foreach_mul = _private("torch._foreach_mul", "keeping copies of gradients")
+_FOREACH = "add add_ addcmul_ copy_ lerp_ mul mul_ norm reciprocal_ sqrt sub sub_"
+foreach = SimpleNamespace(
+    **{name: _private(f"torch._foreach_{name}", "lists of tensors") for name in _FOREACH.split()}
+)
+
+_WRAPPING, _SCHEDULER = "wrapping an optimizer", "torch.optim.lr_scheduler.LRScheduler.__init__"
+RUNS_STEP_HOOKS = _convention("hooked", "torch.optim.Optimizer._patch_step_function", _WRAPPING)
+"""The attribute of a `step` that torch must not wrap in the step hooks again."""
+with_step_hooks = _private("torch.optim.Optimizer.profile_hook_step", _WRAPPING)
+SCHEDULER_MARK = _convention("_wrapped_by_lr_sched", _SCHEDULER, _WRAPPING)
+HAS_STEPPED = _convention("_opt_called", _SCHEDULER, _WRAPPING)
+
+_SCALING = "error feedback under a loss scale"
+SCALER_LOCAL = _convention("self", "torch.amp.GradScaler.step", _SCALING)
+_SCALE = _convention("_scale", "torch.amp.GradScaler.__init__", _SCALING)
+
+_STATE, _layer = "finding a model's state", nn.Module()
+buffers = _attribute("_buffers", _STATE, _layer)
+parameters = _attribute("_parameters", _STATE, _layer)
+children = _attribute("_modules", _STATE, _layer)
+transient_buffers = _attribute("_non_persistent_buffers_set", _STATE, _layer)
+forward_pre_hooks = _attribute("_forward_pre_hooks", _STATE, _layer)
+load_pre_hooks = _attribute("_load_state_dict_pre_hooks", _STATE, _layer)
+load_post_hooks = _attribute("_load_state_dict_post_hooks", _STATE, _layer)
+loader = _attribute("_load_from_state_dict", _STATE, _layer)
+LAYERS_IN_STATE = _convention("_metadata", "torch.nn.Module.state_dict", _STATE)
+EXTRA_STATE: str = _private("torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX", _STATE)
+PRUNED_NAME = _convention("_tensor_name", "torch.nn.utils.prune:BasePruningMethod.apply", _STATE)
+PACKED = _convention("_packed_params", "torch.ao.nn.quantized:Linear.__init__", _STATE)
+NormBase = _private("torch.nn.modules.batchnorm._NormBase", "batch normalisation")
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+else:
+    BatchNorm = _private("torch.nn.modules.batchnorm._BatchNorm", "batch normalisation")
 
 _SHARED = "finding gradients that share memory"
 storage_use_count = _private("torch._C._storage_Use_Count", _SHARED)
@@ -67,6 +117,16 @@ SOLE_USE_COUNT: int = storage_use_count(storage_identity(_storage))
 _view = _probe[:]
 if storage_use_count(storage_identity(_storage)) <= SOLE_USE_COUNT:
     raise _missing("a use count of storages that includes views", _SHARED)
+
+
+def has_scale(scaler: GradScaler) -> bool:
+    """Whether it has scaled a loss yet."""
+    return getattr(scaler, _SCALE) is not None
+
+
+def is_built(module: nn.Module) -> bool:
+    """False while its constructor has yet to run."""
+    return "_modules" in vars(module)
 
 
 def will_accumulate(param: Tensor) -> bool:

@@ -51,7 +51,7 @@ class _LossScale:
             frame = frame.f_back
         self._scaler, self._older = None, None
         if frame is not None:
-            self._scaler = frame.f_locals["self"]
+            self._scaler = frame.f_locals[compat.SCALER_LOCAL]
             self._seen.add(self._scaler)
 
     def resumed(self) -> None:
@@ -64,7 +64,7 @@ class _LossScale:
             used = [
                 scaler
                 for scaler in scalers
-                if scaler._scale is not None and scaler not in self._older
+                if compat.has_scale(scaler) and scaler not in self._older
             ]
             if len({scaler.get_scale() for scaler in used}) == 1:
                 self._scaler = used[0]

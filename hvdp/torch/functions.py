@@ -9,10 +9,14 @@ from typing import Any
 
 import torch
 
-from hvdp.core import runtime
-from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.core.mismatch import who_sent
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import (
+    ProcessSet,
+    allgather_object,
+    broadcast_object,
+    global_process_set,
+    runtime,
+    who_sent,
+)
 from hvdp.torch import operations
 from hvdp.torch.nested import is_dense
 from hvdp.torch.parameters import broadcast_parameters, check_replicas

@@ -5,7 +5,6 @@ Gradients are reduced where they lie whenever that is safe, and otherwise in a s
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from operator import is_
@@ -15,10 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdp.core.arrays import GPU, dtype_name
-from hvdp.core.communicator import Communicator
-from hvdp.core.ops import Sum
-from hvdp.core.request import Request
+from hvdp.adapter import (
+    GPU,
+    Communicator,
+    DeviceArray,
+    Reduction,
+    Request,
+    Sum,
+    Transport,
+    dtype_name,
+)
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.reducer import (
@@ -45,9 +50,6 @@ from hvdp.torch.device import TorchDevice, gpu_for
 from hvdp.torch.ledger import Ledger, grad_of, is_marked, lies_as, require_readable, unmark
 from hvdp.torch.packing import allreduce_in_place
 from hvdp.torch.tensors import Located, address, flat_view, locate, numpy_dtype, to_array, to_tensor
-from hvdp.transport.base import Transport
-from hvdp.transport.device import DeviceArray
-from hvdp.transport.reduction import Reduction
 
 
 def spec_of(param: Tensor, name: str) -> TensorSpec:
@@ -145,7 +147,7 @@ class TensorBuffers:
                 self._stage(at).copy_(grad.detach())
         if keep and (grads := [self.gradients[at] for at in positions if at not in self.staged]):
             with torch.no_grad():
-                self._kept = (grads, compat.foreach_mul(grads, 1))
+                self._kept = (grads, compat.foreach.mul(grads, 1))
 
     def _stage(self, at: int) -> Tensor:
         spec = self._layout.specs[at]
@@ -165,9 +167,8 @@ class TensorBuffers:
     def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
         arrays, (addresses, storages) = [], self._located
         for at in positions:
-            dtype = np.dtype(self._layout.specs[at].dtype)
-            count = self._layout.sizes[at] // dtype.itemsize
-            arrays.append(flat_view(addresses[at], storages[at], dtype, count))
+            spec = self._layout.specs[at]
+            arrays.append(flat_view(addresses[at], storages[at], spec.numpy_dtype, spec.size))
             if at in self._factors:
                 arrays[-1] *= self._factors[at]
         return arrays, arrays
@@ -241,7 +242,7 @@ class DeviceTensorBuffers(TensorBuffers):
 
     def _in_copy(self, at: int, grad: Tensor | None) -> DeviceArray:
         spec = self._layout.specs[at]
-        array = self.device.empty((math.prod(spec.shape),), np.dtype(spec.dtype))
+        array = self.device.empty((spec.size,), spec.numpy_dtype)
         staged = _like_parameter(self.device.tensor(array).view(spec.shape), spec)
         self.staged[at] = staged.data
         if grad is None:

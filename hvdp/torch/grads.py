@@ -22,10 +22,7 @@ from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from hvdp.core import runtime
-from hvdp.core.arrays import Array
-from hvdp.core.communicator import Communicator
-from hvdp.core.request import Request, name_ranks
+from hvdp.adapter import Array, Communicator, Request, name_ranks, runtime
 from hvdp.errors import MismatchError, PeerError
 from hvdp.gradients.buckets import Groups
 from hvdp.gradients.reducer import BucketLayout, GradientReducer

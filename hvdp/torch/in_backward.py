@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from hvdp.core import calls
-from hvdp.core.communicator import Communicator
-from hvdp.core.ops import Average, Sum
+from hvdp.adapter import Average, Communicator, Sum, calls
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.window import Report
 from hvdp.log import notice

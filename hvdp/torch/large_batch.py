@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hvdp.adapter.large_batch import batch_scale, rate_factor, require_between
+from hvdp.torch import compat
 
 __all__ = ["LAMB", "LARS", "ScaledWarmup"]
 
@@ -32,7 +33,7 @@ class _Layerwise(Optimizer):
     def _norms(self, tensors: Sequence[Tensor]) -> list[float]:
         """The L2 norm of each whole tensor."""
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=wide)).tolist()
+        return torch.stack(compat.foreach.norm(list(tensors), 2, dtype=wide)).tolist()
 
     def _update(self, group: Group, params: list[Tensor], exempt: bool) -> None:
         """Step on parameters of one device and dtype."""
@@ -98,19 +99,19 @@ class LARS(_Layerwise):
     def _update(self, group: Group, params: list[Tensor], exempt: bool) -> None:
         grads, lr, decay = _grads(params), float(group["lr"]), group["weight_decay"]
         velocities = self._buffers(params, "velocity")
-        torch._foreach_mul_(velocities, group["momentum"])
+        compat.foreach.mul_(velocities, group["momentum"])
         if exempt:
-            torch._foreach_add_(velocities, grads, alpha=lr)
+            compat.foreach.add_(velocities, grads, alpha=lr)
         else:
             norms = self._norms(params + grads)
             rates = [
                 lr * group["trust_coefficient"] * w / (g + decay * w) if w and g else lr
                 for w, g in zip(norms, norms[len(params) :], strict=False)
             ]
-            steps = torch._foreach_add(grads, params, alpha=decay)
-            torch._foreach_mul_(steps, rates)
-            torch._foreach_add_(velocities, steps)
-        torch._foreach_sub_(params, velocities)
+            steps = compat.foreach.add(grads, params, alpha=decay)
+            compat.foreach.mul_(steps, rates)
+            compat.foreach.add_(velocities, steps)
+        compat.foreach.sub_(params, velocities)
 
 
 class LAMB(_Layerwise):
@@ -146,27 +147,27 @@ class LAMB(_Layerwise):
         states = [self.state[param] for param in params]
         for state in states:
             state["step"] = int(state.get("step", 0)) + 1
-        torch._foreach_lerp_(means, grads, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+        compat.foreach.lerp_(means, grads, 1 - beta1)
+        compat.foreach.mul_(squares, beta2)
+        compat.foreach.addcmul_(squares, grads, grads, 1 - beta2)
 
         # One temporary serves as the denominator and then as u, with both corrections folded in.
         roots = [(1 - beta2 ** state["step"]) ** 0.5 for state in states]
-        updates = torch._foreach_sqrt(squares)
-        torch._foreach_add_(updates, [group["eps"] * root for root in roots])
-        torch._foreach_reciprocal_(updates)
-        torch._foreach_mul_(updates, means)
-        torch._foreach_mul_(
+        updates = compat.foreach.sqrt(squares)
+        compat.foreach.add_(updates, [group["eps"] * root for root in roots])
+        compat.foreach.reciprocal_(updates)
+        compat.foreach.mul_(updates, means)
+        compat.foreach.mul_(
             updates,
             [root / (1 - beta1 ** s["step"]) for root, s in zip(roots, states, strict=True)],
         )
         if not exempt:
             if group["weight_decay"]:
-                torch._foreach_add_(updates, params, alpha=group["weight_decay"])
+                compat.foreach.add_(updates, params, alpha=group["weight_decay"])
             norms = self._norms([*params, *updates])
             pairs = zip(norms, norms[len(params) :], strict=False)
-            torch._foreach_mul_(updates, [w / u if w and u else 1.0 for w, u in pairs])
-        torch._foreach_add_(params, updates, alpha=-lr)
+            compat.foreach.mul_(updates, [w / u if w and u else 1.0 for w, u in pairs])
+        compat.foreach.add_(params, updates, alpha=-lr)
 
 
 class ScaledWarmup(LRScheduler):

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from hvdp.core.arrays import Array
-from hvdp.core.ops import Sum
+from hvdp.adapter import Array, Sum
 from hvdp.gradients import fingerprints
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.fingerprints import Fingerprint

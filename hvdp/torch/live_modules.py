@@ -7,6 +7,8 @@ import sys
 
 from torch import nn
 
+from hvdp.torch import compat
+
 _FROZEN_BY_PYTHON = 5000  # at most; importing torch alone makes many times more objects
 _when_unused: dict[frozenset[int], int] = {}
 """For the ids of some classes, the fewest references that they had while there was no instance."""
@@ -34,4 +36,4 @@ def live(*kinds: type[nn.Module]) -> list[nn.Module]:
     found = [each for each in objects if type(each) in family]
     if not found:
         _when_unused[key] = min(references, _when_unused.get(key, references))
-    return [each for each in found if "_modules" in vars(each)]
+    return [each for each in found if compat.is_built(each)]

@@ -13,12 +13,13 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from hvdp.torch import compat
 from hvdp.torch.aliasing import write_back
 from hvdp.torch.live_modules import live
 from hvdp.torch.nested import digest, is_dense
 from hvdp.torch.refusals import fault, start_of
 
-EXTRA = "_extra_state"
+EXTRA = compat.EXTRA_STATE
 _owners: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 """Tried first, since a script may broadcast at every step and the search is slow."""
 
@@ -51,13 +52,15 @@ def _prefixed(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def slots(model: nn.Module) -> dict[str, Slot]:
     found = {}
     for prefix, layer in _prefixed(model):
-        for key in dict(layer._buffers.items()):  # TorchScript's cannot be iterated
-            kind = "transient" if key in layer._non_persistent_buffers_set else "persistent"
+        for key in dict(compat.buffers(layer).items()):  # TorchScript's cannot be iterated
+            kind = "transient" if key in compat.transient_buffers(layer) else "persistent"
             found[prefix + key] = Slot(layer, key, kind)
         # These hooks compute a weight before each forward pass, and it may be read before that.
-        for hook in layer._forward_pre_hooks.values():
+        for hook in compat.forward_pre_hooks(layer).values():
             if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
-                key = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+                key = getattr(
+                    hook, compat.PRUNED_NAME if isinstance(hook, BasePruningMethod) else "name"
+                )
                 found[prefix + key] = Slot(layer, key, "derived")
     return found
 
@@ -94,13 +97,13 @@ def fit(model: nn.Module, forms: Mapping[str, Form], kinds: tuple[str, ...]) -> 
     mine, layers = slots(model), dict(_prefixed(model))
     for name, slot in mine.items():
         if name not in forms and slot.kind in kinds and slot.kind != "derived":
-            slot.layer._buffers.pop(slot.key, None)
+            compat.buffers(slot.layer).pop(slot.key, None)
     for name, (kind, new, device, sizes) in forms.items():
         key = name.rpartition(".")[2]
         layer = layers.get(name.removesuffix(key))
         if layer is None or kind not in kinds or (kind == "derived" and name not in mine):
             continue  # the models differ in more than state, which whoever fills them reports
-        if key not in layer._buffers and kind != "derived":
+        if key not in compat.buffers(layer) and kind != "derived":
             vars(layer).pop(key, None)
             layer.register_buffer(key, None, persistent=kind == "persistent")
         old = getattr(layer, key)
@@ -133,10 +136,10 @@ def overwrite(slot: Slot, value: Tensor) -> None:
 def has_own_loading(model: nn.Module) -> bool:
     """Whether a layer that is not torch's own may derive something in `load_state_dict`."""
     return any(
-        not type(layer)._load_from_state_dict.__module__.startswith("torch.")
+        not compat.loader(type(layer)).__module__.startswith("torch.")
         or not type(layer).load_state_dict.__module__.startswith("torch.")
-        or layer._load_state_dict_post_hooks
-        or any(not _is_stock(hook) for hook in layer._load_state_dict_pre_hooks.values())
+        or compat.load_post_hooks(layer)
+        or any(not _is_stock(hook) for hook in compat.load_pre_hooks(layer).values())
         for layer in model.modules()
     )
 
@@ -151,14 +154,15 @@ def _place(value: object) -> int:
 
 def owner_of(content: Mapping[str, object]) -> nn.Module | None:
     """The module whose present `state_dict()` this is, if there is exactly one."""
-    layers = list(getattr(content, "_metadata", ()))
+    layers = list(getattr(content, compat.LAYERS_IN_STATE, ()))
     children = [name for name in layers if name and "." not in name]
 
     def matching(models: Iterable[nn.Module]) -> list[nn.Module]:
         return [
             model
             for model in models
-            if [name for name, child in model._modules.items() if child is not None] == children
+            if [name for name, child in compat.children(model).items() if child is not None]
+            == children
             and _is_state_of(model, content)
         ]
 
@@ -199,7 +203,8 @@ def with_originals(tensor: Tensor) -> list[Tensor]:
     def place(each: Tensor) -> int:
         if each.layout != tensor.layout or each.dtype != tensor.dtype:
             return 0
-        return (each._values() if each.is_sparse else each).untyped_storage()._cdata
+        values = compat.sparse_values(each) if each.is_sparse else each
+        return compat.storage_identity(values.untyped_storage())
 
     if not (tensor.is_sparse or tensor.is_quantized):
         return [tensor]

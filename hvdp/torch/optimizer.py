@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.checkpoints import consolidate
-from hvdp.core.ops import Adasum, Average, Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.gradients.arguments import choose_groups, require_positive
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.torch import compat
 from hvdp.torch.feedback import attach
 from hvdp.torch.grads import GradHooks
 from hvdp.torch.sharding import ShardedUpdate
@@ -176,16 +176,16 @@ class _Distributed(Optimizer):
         self._stepped(owners)
         return result
 
-    step.hooked = True  # type: ignore[attr-defined]  # or torch would run the step hooks twice
+    setattr(step, compat.RUNS_STEP_HOOKS, True)  # or torch would run the step hooks twice
 
     @never_compiled
-    @Optimizer.profile_hook_step
+    @compat.with_step_hooks
     def _step_with_update(self, closure: Any) -> Any:
         """The step hooks run around this, rather than around the local step, to see the result."""
         update = self._hvdp.update
         assert update is not None
         local_step = type(self).__bases__[1].step  # type: ignore[attr-defined]
-        while getattr(local_step, "hooked", False):
+        while getattr(local_step, compat.RUNS_STEP_HOOKS, False):
             local_step = local_step.__wrapped__
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -252,12 +252,12 @@ def _distributed_class(base: type[Optimizer]) -> type[_Distributed]:
 def _follow_new_class(optimizer: Optimizer) -> None:
     """A scheduler puts a `step` on the instance that would bypass the class's new one."""
     patched = vars(optimizer).get("step")
-    if patched is None or not hasattr(patched, "_wrapped_by_lr_sched"):
+    if patched is None or not hasattr(patched, compat.SCHEDULER_MARK):
         return
 
     @functools.wraps(patched)
     def step(*args: Any, **kwargs: Any) -> Any:
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        setattr(optimizer, compat.HAS_STEPPED, True)
         return type(optimizer).step(optimizer, *args, **kwargs)
 
     vars(optimizer)["step"] = step

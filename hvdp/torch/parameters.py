@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.ao.quantization.fake_quantize import FakeQuantizeBase
 from torch.ao.quantization.observer import ObserverBase
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from hvdp.core import runtime
-from hvdp.core.arrays import Array
-from hvdp.core.calls import broadcast_object
-from hvdp.core.collectives import root_index
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import (
+    Array,
+    ProcessSet,
+    broadcast_object,
+    global_process_set,
+    root_index,
+    runtime,
+)
 from hvdp.gradients import replicas
 from hvdp.log import notice
-from hvdp.torch import model_state, nested, operations
+from hvdp.torch import compat, model_state, nested, operations
 from hvdp.torch.aliasing import checksum, identity, mark_changed
 from hvdp.torch.model_state import EXTRA
 from hvdp.torch.nested import digest, is_dense
@@ -32,7 +34,7 @@ Parameters = nn.Module | Mapping[str, object] | Iterable[Tensor] | Iterable[tupl
 Named = list[tuple[str, object]]
 
 _NAME = "broadcast_parameters"
-_OBSERVERS = (_NormBase, ObserverBase, FakeQuantizeBase)
+_OBSERVERS = (compat.NormBase, ObserverBase, FakeQuantizeBase)
 _STATISTICS = {"running", "moving", "tracked", "mean", "var"}
 """Words in the name of a buffer that each rank fills from its own batches."""
 _mentioned: set[str] = set()
@@ -146,7 +148,7 @@ class _Broadcast:
         fixed = [
             (name, value)
             for name, value in found
-            if not isinstance(value, Tensor) or EXTRA in name or "_packed_params" in name
+            if not isinstance(value, Tensor) or EXTRA in name or compat.PACKED in name
         ]
         for name, ranks in self.differing(fixed).items():
             raise ValueError(
@@ -292,7 +294,9 @@ def _compared(model: nn.Module, process_set: ProcessSet) -> Named:
     slots = model_state.slots(model)
     for name, (layer, key, kind) in slots.items():
         is_statistic = isinstance(layer, _OBSERVERS) or _STATISTICS & set(key.split("_"))
-        is_shared = isinstance(layer, _NormBase) and vars(layer).get("process_set") is process_set
+        is_shared = (
+            isinstance(layer, compat.NormBase) and vars(layer).get("process_set") is process_set
+        )
         tensor = getattr(layer, key, None)
         if kind != "derived" and (is_shared or not is_statistic) and not nested.is_random(tensor):
             named[name] = tensor

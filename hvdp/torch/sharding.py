@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from hvdp.core import calls
-from hvdp.core.communicator import Communicator
+from hvdp.adapter import Communicator, calls, even_counts
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch import operations
@@ -30,7 +29,6 @@ from hvdp.torch.spread_state import Original, Share, SpreadState, State, refuse_
 from hvdp.torch.update_check import describe, parameters_of
 from hvdp.torch.updates import Update
 from hvdp.torch.verdicts import gather, sides
-from hvdp.transport.base import even_counts
 
 _SPLIT_FROM_ELEMENTS = 1 << 16
 _PIECE_ELEMENTS = 1 << 18  # the optimizer's temporaries then stay in cache

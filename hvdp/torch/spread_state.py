@@ -11,6 +11,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from hvdp.torch import compat
+
 State = dict[str, object]
 
 
@@ -103,7 +105,7 @@ class Original:
         self._state: State | None = state
         self._items = self._identities()
         tensors = [t for t in state.values() if isinstance(t, Tensor) and not t.is_inference()]
-        self._versions = [(weakref.ref(tensor), tensor._version) for tensor in tensors]
+        self._versions = [(weakref.ref(tensor), compat.version(tensor)) for tensor in tensors]
 
     def _identities(self) -> list[tuple[str, int]]:
         return [(key, id(value)) for key, value in (self._state or {}).items()]
@@ -114,7 +116,9 @@ class Original:
     def was_written(self) -> bool:
         if self._state is not None and self._identities() != self._items:
             return True
-        return any((t := held()) is not None and t._version != at for held, at in self._versions)
+        return any(
+            (t := held()) is not None and compat.version(t) != at for held, at in self._versions
+        )
 
     def is_held(self) -> bool:
         """Lets go of the dict once nothing else has it, since it cannot be referred to weakly."""

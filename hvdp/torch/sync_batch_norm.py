@@ -16,17 +16,13 @@ from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from hvdp.core import calls, runtime
-from hvdp.core.ops import Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import name_ranks
+from hvdp.adapter import ProcessSet, Sum, calls, global_process_set, name_ranks, runtime
 from hvdp.errors import StepAbortedError
-from hvdp.torch import operations
+from hvdp.torch import compat, operations
 from hvdp.torch.live_modules import live
 from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.tensors import never_compiled
@@ -213,7 +209,7 @@ def _new_converted(base: type[nn.Module]) -> nn.Module:
     return object.__new__(_converted(base))
 
 
-class SyncBatchNorm(_Synchronized, _BatchNorm):
+class SyncBatchNorm(_Synchronized, compat.BatchNorm):
     """Like `BatchNorm1d`, `2d` or `3d` on the joined batches, which may differ in size.
 
     In training, every rank must run the forward and the backward pass.
@@ -252,7 +248,7 @@ class SyncBatchNorm(_Synchronized, _BatchNorm):
                 raise ValueError(
                     f"{name!r} is TorchScript, and cannot be converted. Convert first."
                 )
-            if isinstance(layer, _BatchNorm):
+            if isinstance(layer, compat.BatchNorm):
                 layer.__class__ = _converted(type(layer))  # type: ignore[assignment]
                 vars(layer).update(process_set=process_set, _sync_name=name or None)
         return module
@@ -305,7 +301,11 @@ def adopt_for(optimizer: Optimizer, names: Mapping[Tensor, str], process_set: Pr
         _adopt(layer, process_set)
         # Only the members are sure to wrap this optimizer. A job of one may get more of them.
         is_ours = getattr(layer, "process_set", process_set) is process_set
-        if is_ours and (weight := layer._parameters.get("weight")) is not None and weight in names:
+        if (
+            is_ours
+            and (weight := compat.parameters(layer).get("weight")) is not None
+            and weight in names
+        ):
             vars(layer)["_sync_name"] = names[weight]
     if runtime.size() == 1:
         return

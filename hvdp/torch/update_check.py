@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from hvdp.core.communicator import Communicator
-from hvdp.core.mismatch import who_sent
+from hvdp.adapter import Communicator, who_sent
 from hvdp.environ import switch
 from hvdp.errors import MismatchError
 from hvdp.log import notice
+from hvdp.torch import compat
 from hvdp.torch.aliasing import checksum
 from hvdp.torch.refusals import explain, fault
 from hvdp.torch.tensors import to_array
@@ -121,7 +121,7 @@ class UpdateCheck:
             # Reading a GPU's values would make every step wait for it.
             readable = [p for p in params if p.is_cpu and p.requires_grad and not problem]
             self._memory, self._probes = [], list(map(_probe, readable))
-        written = self._versions != [param._version for param in params]
+        written = self._versions != list(map(compat.version, params))
         mine = (problem, _options(optimizer), moved or is_edited, written, self._sample(), note)
         everyone = gather(comm, f"{name}.update", mine)
         problems, options, edits, writes, samples, notes = (
@@ -138,7 +138,7 @@ class UpdateCheck:
         return any(edits.values()), notes
 
     def updated(self) -> None:
-        self._versions = [param._version for param in self._params]
+        self._versions = list(map(compat.version, self._params))
 
     def forget(self) -> None:
         """The next `run` reports a change again, since its caller has not caught up with it."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from hvdp.adapter import Adasum, Communicator
 from hvdp.compression import Compression
 from hvdp.compression.feedback import CodecHook
-from hvdp.core.communicator import Communicator
-from hvdp.core.ops import Adasum
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.torch import compat
 from hvdp.torch.collectives import grouped_allreduce
 from hvdp.torch.update_check import UpdateCheck, parameters_of
 
@@ -72,12 +72,12 @@ class AdasumUpdate(Update):
             return
         with torch.no_grad():
             changes = grouped_allreduce(
-                torch._foreach_sub(params, before),
+                compat.foreach.sub(params, before),
                 name=f"{self.reducer.name}.adasum",
                 compression=self._compression,
                 op=Adasum,
                 process_set=self.reducer.process_set,
             )
-            torch._foreach_add_(before, changes)
-            torch._foreach_copy_(params, before)
+            compat.foreach.add_(before, changes)
+            compat.foreach.copy_(params, before)
         self.check.updated()

@@ -36,6 +36,9 @@ class ProcessSet:
     def _register(self, set_id: int | None, ranks: list[int] | None, rank: int | None) -> None:
         self.process_set_id, self.ranks, self._global_rank = set_id, ranks, rank
 
+    def _set_mpi_comm(self, mpi_comm: object) -> None:
+        self.mpi_comm = mpi_comm
+
     def size(self) -> int | None:
         """The number of members, or None if it is not registered."""
         return None if self.process_set_id is None else len(self.ranks or ())
@@ -74,4 +77,4 @@ class ProcessSet:
 
 
 global_process_set = ProcessSet([])
-global_process_set.process_set_id = 0
+global_process_set._register(0, [], None)

@@ -85,7 +85,7 @@ def _start(comm: Any, process_sets: Sequence[ProcessSet] | str | None) -> None:
     atexit.register(shutdown)
     try:
         global_process_set._register(0, _engine.sets[0], _engine.job.rank)
-        global_process_set.mpi_comm = comm if is_communicator(comm) else None
+        global_process_set._set_mpi_comm(comm if is_communicator(comm) else None)
         _engine.require_equal("The number of process sets given to init()", len(static))
         for process_set in static:
             _add(_engine, process_set)

@@ -46,6 +46,9 @@ class ParameterRegistry:
         self._owners: list[GradHooks] = []
         self._transfers = -1
 
+    def skip(self, levels: int) -> None:
+        self.skipping += levels
+
     def _has_changed(self, optimizer: Optimizer) -> bool:
         groups = [group["params"] for group in optimizer.param_groups]
         if self._has_scalars:
@@ -115,11 +118,11 @@ class _Distributed(Optimizer):
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Inside, `step()` takes the gradients as they are."""
-        self._hvdp.skipping += 1
+        self._hvdp.skip(1)
         try:
             yield
         finally:
-            self._hvdp.skipping -= 1
+            self._hvdp.skip(-1)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

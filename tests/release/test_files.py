@@ -1,6 +1,7 @@
 """The files that each frozen release wrote still open, and mean what they meant."""
 
 import json
+import pickle
 import re
 import shutil
 from pathlib import Path
@@ -60,3 +61,10 @@ def test_plan_reads_the_report_of_check(release, monkeypatch, capsys):
     monkeypatch.chdir(release)
     assert cli.main(command.split()[1:]) == 0
     _assert_has_figures(capsys.readouterr().out, frozen)
+
+
+def test_pickles_that_name_a_module_which_has_moved():
+    assert list(pickle.loads(b"(dV_hvdp_tag\nchvdp.core.pipeline\nTag\n(tRs.")) == ["_hvdp_tag"]
+    stream = pickle.loads(b"chvdp.core.evaluation\n_stream\n((lI5\naI6\naI7\naI1\nI2\ntR.")
+    assert list(stream) == [6]
+    assert pickle.loads(b"chvdp.core.evaluation\n_Subset\n.")("abc", range(1, 3))[0] == "b"

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from hvdp.transport.base import Transport
-from hvdp.transport.reduction import cast
 
 Tensor = Any
 
@@ -41,9 +40,6 @@ class HostOps:
 
     def empty(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
         return np.empty(shape, dtype)
-
-    def cast(self, source: Tensor, out: Tensor) -> None:
-        cast(source, out)
 
     def pack_signs(self, matrix: Tensor) -> Tensor:
         """A set bit for each negative entry, with every row padded to whole bytes."""
@@ -126,9 +122,6 @@ class DeviceOps(HostOps):
 
     def empty(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
         return self.xp.empty(tuple(shape), dtype=getattr(self.xp, dtype), device=self._place)
-
-    def cast(self, source: Tensor, out: Tensor) -> None:
-        out.copy_(source)
 
     def pack_signs(self, matrix: Tensor) -> Tensor:
         negative = (matrix < 0).view(self.xp.uint8)

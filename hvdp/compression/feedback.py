@@ -19,7 +19,7 @@ from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.hook import CommHook
 from hvdp.log import notice
 from hvdp.transport.base import Transport
-from hvdp.transport.reduction import Reduction
+from hvdp.transport.reduction import Reduction, cast
 
 _REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -105,7 +105,7 @@ class CodecHook(CommHook):
         # Whatever decides which collectives follow comes from metadata that all ranks share.
         steps, sizes, scales = zip(*filter(None, metadata), strict=True)
         if set(sizes) != {transport.size}:
-            memory.settle(transport, summing=reduction.divisor == 1)
+            memory.redistribute(transport, summing=reduction.divisor == 1)
         memory.steps, scale = max(steps), scales[0]
         memory.begin([spec.name for spec in specs])
         if memory.steps < self.codec.warmup_steps:
@@ -129,7 +129,7 @@ class CodecHook(CommHook):
         given, results = list(map(ops.tensor, sources)), list(map(ops.tensor, outs))
         coded = [at for at, spec in enumerate(specs) if self.compresses(spec)]
         dense = [at for at, spec in enumerate(specs) if not self.compresses(spec)]
-        riding = [at for at in dense if specs[at].dtype == "float32"]
+        piggybacked = [at for at in dense if specs[at].dtype == "float32"]
         apart = [at for at in dense if specs[at].dtype != "float32"]
         transport.allreduce([sources[at] for at in apart], [outs[at] for at in apart], reduction)
 
@@ -141,13 +141,13 @@ class CodecHook(CommHook):
         # Signs and selections would hide an overflow from the other ranks; the squares show it.
         for index in np.flatnonzero(~np.isfinite(ops.to_host(squares))).tolist():
             gradients[index].value[...] = 0
-        group = Group(transport, ops, [*(given[at] for at in riding), squares])
+        group = Group(transport, ops, [*(given[at] for at in piggybacked), squares])
         if gradients:
             self.codec.exchange(gradients, group)
-        *means, squares = group._averaged_riders()
+        *means, squares = group.finish()
 
         factor = reduction.prescale * reduction.postscale * transport.size / reduction.divisor
-        for at, mean in zip(riding, means, strict=True):
+        for at, mean in zip(piggybacked, means, strict=True):
             ops.xp.multiply(mean, factor, out=results[at])
         finite = np.isfinite(ops.to_host(squares))
         for at, gradient, is_finite in zip(coded, gradients, finite, strict=True):
@@ -165,7 +165,7 @@ class CodecHook(CommHook):
         value = memory.buffer(spec.name, spec.shape).reshape(-1)
         if spec.dtype != "float32":
             out = ops.empty([len(source)])
-            ops.cast(source, out)
+            cast(source, out)
             source = out
         if entry.residual is None or not self.codec.error_feedback:
             value[...] = source
@@ -182,7 +182,7 @@ class CodecHook(CommHook):
         if factor != 1:
             result *= factor
         if spec.dtype != "float32":
-            self.memory.ops.cast(result, out)
+            cast(result, out)
         residual = gradient.value if self.codec.error_feedback else None
         self.memory.staged[spec.name] = Entry(spec.shape, residual, gradient.state)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from hvdp.compression.arrays import HostOps, Tensor
-from hvdp.transport.base import Transport, split
+from hvdp.transport.base import FusionBuffer, Transport, split
 from hvdp.transport.reduction import Reduction
 
 Message = Sequence[Tensor]
@@ -27,27 +27,29 @@ class Group:
     Results have memory of their own, and can be kept or changed.
     """
 
-    def __init__(self, transport: Transport, ops: HostOps, riders: Message = ()) -> None:
+    def __init__(self, transport: Transport, ops: HostOps, piggybacked: Message = ()) -> None:
+        """The `piggybacked` tensors are averaged along with the codec's first `average`."""
         self.rank, self.size = transport.rank, transport.size
-        self._transport, self._ops = transport, ops
-        self._riders = riders
-        self._ridden: list[Tensor] = []
+        self.ops = ops
+        """Operations on tensors that work on the host and on a GPU alike."""
+        self._transport = transport
+        self._piggybacked = piggybacked
+        self._piggybacked_means: list[Tensor] = []
 
     def average(self, tensors: Message) -> list[Tensor]:
         """The float32 mean over the ranks of each tensor. Shapes are equal on all ranks."""
-        everything = [*tensors, *self._riders]
+        everything = [*tensors, *self._piggybacked]
         sizes = [math.prod(tensor.shape) for tensor in everything]
-        pack = self._ops.empty([sum(sizes)])
+        pack = self.ops.empty([sum(sizes)])
         means = [
             part.reshape(tensor.shape)
             for part, tensor in zip(split(pack, sizes), everything, strict=True)
         ]
-        for mean, tensor in zip(means, everything, strict=True):
-            mean[...] = tensor
-        array = self._ops.array(pack)
+        FusionBuffer(pack, means).pack(everything)
+        array = self.ops.array(pack)
         self._transport.allreduce([array], [array], Reduction(divisor=self.size))
-        self._ridden += means[len(tensors) :]
-        self._riders = ()
+        self._piggybacked_means += means[len(tensors) :]
+        self._piggybacked = ()
         return means[: len(tensors)]
 
     def allgather(
@@ -59,9 +61,8 @@ class Group:
         """
         like = like or [tensors] * self.size
         counts = [_length(message) for message in like]
-        out = self._ops.empty([sum(counts)], "uint8")
-        sent = self._pack([tensors])
-        self._transport.allgather(self._ops.array(sent), self._ops.array(out), counts)
+        out = self.ops.empty([sum(counts)], "uint8")
+        self._transport.allgather(self._pack([tensors]), self.ops.array(out), counts)
         return self._unpack(out, like)
 
     def alltoall(self, messages: Sequence[Message]) -> list[list[Tensor]]:
@@ -70,24 +71,22 @@ class Group:
         The shapes and dtypes in `messages[j]` are equal on all ranks.
         """
         counts = [_length(message) for message in messages]
-        out = self._ops.empty([counts[self.rank] * self.size], "uint8")
-        sent = self._pack(messages)
-        self._transport.alltoall(self._ops.array(sent), self._ops.array(out), [counts] * self.size)
+        out = self.ops.empty([counts[self.rank] * self.size], "uint8")
+        self._transport.alltoall(self._pack(messages), self.ops.array(out), [counts] * self.size)
         return self._unpack(out, [messages[self.rank]] * self.size)
 
-    def _averaged_riders(self) -> list[Tensor]:
-        """Riders join the codec's first `average`, and need their own only if it made none."""
-        if self._riders:
+    def finish(self) -> list[Tensor]:
+        """The means of the piggybacked tensors. hvdp calls this once the codec has returned."""
+        if self._piggybacked:
             self.average([])
-        return self._ridden
+        return self._piggybacked_means
 
     def _pack(self, messages: Sequence[Message]) -> Tensor:
-        pack = self._ops.empty([sum(map(_length, messages))], "uint8")
+        tensors = [tensor for message in messages for tensor in message]
+        pack = self.ops.empty([_length(tensors)], "uint8")
         pack[...] = 0
-        for views, message in zip(self._unpack(pack, messages), messages, strict=True):
-            for view, tensor in zip(views, message, strict=True):
-                view[...] = tensor
-        return pack
+        FusionBuffer(pack, *self._unpack(pack, [tensors])).pack(tensors)
+        return self.ops.array(pack)
 
     @staticmethod
     def _unpack(pack: Tensor, like: Sequence[Message]) -> list[list[Tensor]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,34 +14,12 @@ from hvdp.core.mismatch import who_sent
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.hook import CommHook
-from hvdp.transport.base import Transport, split
-from hvdp.transport.reduction import Reduction, cast
+from hvdp.transport.base import Transport, fusion_groups
+from hvdp.transport.device import Device
+from hvdp.transport.reduction import Reduction
 
 _PACK_ELEMENTS = 2 << 20
 _WIDE = ("float32", "float64")
-
-
-def _cast(source: Any, out: Any) -> None:
-    if isinstance(out, np.ndarray):
-        cast(source, out)
-    else:
-        out[...] = source  # on a GPU
-
-
-def _packs(pairs: Sequence[tuple[Array, Array]]) -> Iterator[list[tuple[Array, Array]]]:
-    """Cut and join (source, out) pairs into packs of bounded size."""
-    pack: list[tuple[Array, Array]] = []
-    room = _PACK_ELEMENTS
-    for source, out in pairs:
-        for start in range(0, len(source), _PACK_ELEMENTS):
-            piece = source[start : start + _PACK_ELEMENTS]
-            if len(piece) > room:
-                yield pack
-                pack, room = [], _PACK_ELEMENTS
-            pack.append((piece, out[start : start + _PACK_ELEMENTS]))
-            room -= len(piece)
-    if pack:
-        yield pack
 
 
 class CastHook(CommHook):
@@ -53,7 +32,7 @@ class CastHook(CommHook):
         self.description = dtype
         self._dtype = dtype_named(dtype)
 
-    def runs_on(self, device: Any) -> bool:
+    def runs_on(self, device: Device) -> bool:
         return True
 
     def reduce(
@@ -65,18 +44,21 @@ class CastHook(CommHook):
         reduction: Reduction,
         metadata: Sequence[Any],
     ) -> None:
-        wide = [at for at, spec in enumerate(specs) if spec.dtype in _WIDE]
-        rest = sorted(set(range(len(specs))) - set(wide))
+        rest = [at for at, spec in enumerate(specs) if spec.dtype not in _WIDE]
         transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], reduction)
-        for pack in _packs([(sources[at], outs[at]) for at in wide]):
-            counts = [len(source) for source, _ in pack]
-            packed = transport.scratch("cast", sum(counts), self._dtype)
-            parts = split(packed, counts)
-            for (source, _), part in zip(pack, parts, strict=True):
-                _cast(source, part)
-            transport.allreduce([packed], [packed], reduction)
-            for (_, out), part in zip(pack, parts, strict=True):
-                _cast(part, out)
+        pieces = [
+            (source[start : start + _PACK_ELEMENTS], out[start : start + _PACK_ELEMENTS])
+            for spec, source, out in zip(specs, sources, outs, strict=True)
+            if spec.dtype in _WIDE
+            for start in range(0, len(source), _PACK_ELEMENTS)
+        ]
+        sizes = [(self._dtype, len(source)) for source, _ in pieces]
+        for group in fusion_groups(sizes, math.inf, _PACK_ELEMENTS):
+            parts, targets = zip(*[pieces[index] for index in group], strict=True)
+            buffer = transport.fusion_buffer(parts, self._dtype)
+            buffer.pack(parts)
+            transport.allreduce([buffer.array], [buffer.array], reduction)
+            buffer.unpack(targets)
 
 
 class PairHook(CommHook):

@@ -69,7 +69,7 @@ class OneBit(Codec):
     on_device = True
 
     def exchange(self, gradients: list[Gradient], group: Group) -> None:
-        ops, me = group._ops, group.rank
+        ops, me = group.ops, group.rank
         shares = _share_out(gradients, group.size)
         # An owner adds its own rows exactly, so their residual is that of encoding the sum.
         messages = [(_blank if r == me else _encode)(ops, share) for r, share in enumerate(shares)]

@@ -30,7 +30,7 @@ class PowerSGD(Codec):
         return generator.standard_normal((self.rank, columns), np.float32)
 
     def exchange(self, gradients: list[Gradient], group: Group) -> None:
-        ops = group._ops
+        ops = group.ops
         matrices = [each.value.reshape(matrix_shape(each.value.shape)) for each in gradients]
         lefts = []
         for gradient, matrix in zip(gradients, matrices, strict=True):

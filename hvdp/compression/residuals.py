@@ -69,7 +69,7 @@ class Residuals:
         self.steps = 0
         self.ops = HOST
         self.size = 0
-        """The number of ranks that the entries suit; 0 until `settle` has run."""
+        """The number of ranks that the entries suit; 0 until `redistribute` has run."""
         self.committed: dict[str, Entry] = {}
         self.staged: dict[str, Entry] = {}
         self._holding = _NOTHING
@@ -124,7 +124,7 @@ class Residuals:
     def discard(self) -> None:
         self.staged, self._earlier, self._seen, self._spoiled = {}, {}, set(), False
 
-    def settle(self, transport: Transport, summing: bool) -> None:
+    def redistribute(self, transport: Transport, summing: bool) -> None:
         """Make the ranks' entries one whole, after a start, a load or a change of ranks.
 
         Only the sum of all ranks' residuals is an update that is owed. Some of them alone would

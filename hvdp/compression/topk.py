@@ -34,7 +34,7 @@ class TopK(Codec):
         message = []
         for gradient in gradients:
             value, out = gradient.value.reshape(-1), gradient.out.reshape(-1)
-            indices = group._ops.largest(value, self._count(len(value)), out)
+            indices = group.ops.largest(value, self._count(len(value)), out)
             message += [indices, value[indices] / group.size]
             value[indices] = 0
             out[...] = 0

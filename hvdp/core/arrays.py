@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from hvdp.transport.base import FIRST_ADDRESS, MEMORY, view_at
+from hvdp.transport.base import FIRST_ADDRESS, MEMORY, aligned_empty, view_at
 from hvdp.transport.reduction import Array, dtype_named
 
 __all__ = [
@@ -25,15 +24,7 @@ __all__ = [
 ]
 
 GPU = "gpu"
-"""What signatures and slots give as the device of `DeviceArray`s."""
-
-_ALIGNMENT = 64  # TensorFlow and JAX adopt an array without a copy only at this alignment
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    nbytes = math.prod(shape) * dtype.itemsize
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+"""What signatures and specs give as the device of `DeviceArray`s."""
 
 
 def contiguous(value: Any) -> Array:

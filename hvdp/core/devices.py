@@ -18,7 +18,7 @@ from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.nccl import NcclTransport
 from hvdp.transport.nccl_communicator import version_or_problem, version_text
-from hvdp.transport.staged import DeviceState, LoneTransport, StagedTransport, StreamOrder
+from hvdp.transport.staged import DeviceState, StagedTransport, StreamOrder
 
 _TURN_SECONDS = 0.002
 _backoff = random.Random()  # not the global generator, which users seed
@@ -84,15 +84,12 @@ def _in_launch_order(comm: Context) -> Iterator[None]:
 
 def _connect(comm: Context, device: Device) -> StagedTransport:
     host = comm.transport
-    if comm.size == 1:
-        transport: StagedTransport = LoneTransport(host, device)
-    else:
-        obstacle, lasting = _obstacle(comm, device)
-        if not lasting:
-            return StagedTransport(host, device)
-        if obstacle:
-            transport = StagedTransport(host, device)
-        else:
+    transport = StagedTransport(host, device)
+    if comm.size > 1:
+        obstacle, is_final = _obstacle(comm, device)
+        if not is_final:
+            return transport
+        if not obstacle:
             if comm.gpu.is_on_one_host:
                 # Or NCCL would listen on an outside address, even on one host.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

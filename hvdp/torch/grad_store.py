@@ -48,7 +48,6 @@ from hvdp.log import notice
 from hvdp.torch import compat, device, operations
 from hvdp.torch.device import TorchDevice, gpu_for
 from hvdp.torch.ledger import Ledger, grad_of, is_marked, lies_as, require_readable, unmark
-from hvdp.torch.packing import allreduce_in_place
 from hvdp.torch.tensors import Located, address, flat_view, locate, numpy_dtype, to_array, to_tensor
 
 
@@ -161,7 +160,8 @@ class TensorBuffers:
         self, transport: Transport, positions: Sequence[int], reduction: Reduction
     ) -> bool:
         if self.device is None:
-            allreduce_in_place(transport, self._layout, positions, self._located, reduction)
+            specs, cache = self._layout.specs, self._layout.cache
+            transport.allreduce_at(specs, positions, self._located, reduction, cache)
         return self.device is None
 
     def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:

@@ -1,22 +1,34 @@
-"""The interface of a transport, and the packing that all of them share."""
+"""The interface of a transport, and the fusion of small arrays that all transports share."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from hvdp.errors import PeerError
-from hvdp.transport.reduction import Array, DType, Reduction, fold
+from hvdp.transport.device import DeviceArray
+from hvdp.transport.reduction import Array, DType, Reduction, cast, dtype_named, fold
+
+Flat = Any
+"""A one-dimensional, contiguous host array or `DeviceArray`."""
+Flats = Sequence[Flat]
 
 SLICE_SECONDS = 0.1
 """The longest that a transport sleeps before it looks whether the wait was abandoned."""
 _SLOW_YIELD_SECONDS = 1e-3
+_ALIGNMENT = 64  # TensorFlow and JAX adopt an array without a copy only at this alignment
+_BY_ADDRESS_BELOW = 64 << 10
+_BY_ADDRESS_BYTES = 4 << 20
+_dtype, _dtype_and_nbytes = attrgetter("dtype"), attrgetter("dtype", "nbytes")
 
 
 class _Memory(ctypes.c_char * (1 << 60)):  # type: ignore[misc]
@@ -39,13 +51,19 @@ def view_at(address: int, owner: object, dtype: DType, shape: int | Sequence[int
     return np.ndarray(shape, dtype, memory)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+
+
 def even_counts(total: int, parts: int) -> list[int]:
     """Split `total`; the earlier parts are one longer when it does not divide."""
     share, extra = divmod(total, parts)
     return [share + (part < extra) for part in range(parts)]
 
 
-def split(array: Array, counts: Sequence[int]) -> list[Array]:
+def split(array: Flat, counts: Sequence[int]) -> list[Flat]:
     """Consecutive views of `array` with the given lengths."""
     return [array[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
 
@@ -54,9 +72,80 @@ def as_bytes(array: Array) -> Array:
     return array.view(np.uint8)
 
 
+def fusion_groups(
+    items: Iterable[tuple[Hashable, int]], alone_from: float, capacity: int
+) -> Iterator[list[int]]:
+    """The indices of the items that travel together. An item is a kind and a size.
+
+    Those of one kind fill a group in order, up to `capacity`. Empty ones are left out. Gloo and
+    NCCL round a sum by its place in the buffer, so another grouping gives other weights.
+    """
+    groups: dict[Hashable, list[int]] = {}
+    filled: dict[Hashable, int] = {}
+    for index, (kind, size) in enumerate(items):
+        if size >= alone_from:
+            yield [index]
+        elif size:
+            total = filled.get(kind, 0) + size
+            if total > capacity:
+                yield groups.pop(kind)
+                total = size
+            filled[kind] = total
+            groups.setdefault(kind, []).append(index)
+    yield from groups.values()
+
+
+class FusionBuffer:
+    """One flat array, on the host or a GPU, in which several parts travel through a collective."""
+
+    def __init__(self, array: Flat, places: Sequence[Any] = ()) -> None:
+        """Flat parts lie end to end in `array`, unless `places` has a view of it for each part."""
+        self.array, self._places = array, places
+
+    def pack(self, parts: Flats) -> None:
+        """Copy `parts` in, casting them if need be."""
+        array, is_uniform = self.array, self._is_uniform(parts)
+        if is_uniform and isinstance(array, np.ndarray) and parts[0].dtype == array.dtype:
+            np.concatenate(parts, out=array)
+        elif is_uniform and isinstance(array, DeviceArray) and array.device.computes:
+            array.device.pack(parts, array)
+        else:
+            for part, place in zip(parts, self._places_of(parts), strict=True):
+                cast(part, place)
+
+    def unpack(self, parts: Flats) -> None:
+        """Copy out into `parts`, casting if need be."""
+        array = self.array
+        if isinstance(array, DeviceArray) and array.device.computes and self._is_uniform(parts):
+            array.device.unpack(array, parts)
+        else:
+            for part, place in zip(parts, self._places_of(parts), strict=True):
+                if part.dtype is place.dtype:
+                    part[...] = place  # spares each of many small parts a Python call
+                else:
+                    cast(place, part)
+
+    def pack_at(self, starts: Sequence[int], sizes: Sequence[int]) -> None:
+        """`pack` for parts given as ranges of `MEMORY`. The places must be memoryviews."""
+        for start, size, place in zip(starts, sizes, self._places, strict=True):
+            place[:] = MEMORY[start : start + size]
+
+    def unpack_at(self, starts: Sequence[int], sizes: Sequence[int]) -> None:
+        for start, size, place in zip(starts, sizes, self._places, strict=True):
+            MEMORY[start : start + size] = place
+
+    def _is_uniform(self, parts: Flats) -> bool:
+        """Whether a single kernel can copy all of `parts`."""
+        return not self._places and len(set(map(_dtype, parts))) == 1
+
+    def _places_of(self, parts: Flats) -> Sequence[Any]:
+        return self._places or split(self.array, list(map(len, parts)))
+
+
 class Transport(ABC):
     """Collectives over a fixed group of ranks, called by one thread at a time.
 
+    That thread owns all fields, but any thread may call `abort`.
     Arrays are one-dimensional and contiguous, and counts are in elements.
     """
 
@@ -72,8 +161,8 @@ class Transport(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self.spin_wait = True
-        self.on_slow: Callable[[], None] = lambda: None
+        self._spin_wait = True
+        self._on_slow: Callable[[], None] = lambda: None
         self.children: dict[str, Transport] = {}
         self._aborted: str | None = None
         self._spin_again = 0.0
@@ -106,78 +195,105 @@ class Transport(ABC):
         """Reduce one array that is not empty; `out` may be `source`."""
 
     def allreduce(
-        self,
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        ordered: bool = False,
+        self, sources: Flats, outs: Flats, reduction: Reduction, ordered: bool = False
     ) -> None:
         """Reduce each source into its out, which may be the same array.
 
         `ordered` asks for sums that do not depend on which arrays travel together.
         """
-        for run in self.packs(sources):
-            if len(run) == 1:
-                self._allreduce(sources[run[0]], outs[run[0]], reduction, ordered)
+        for group in self._groups(sources):
+            if len(group) == 1:
+                self._allreduce(sources[group[0]], outs[group[0]], reduction, ordered)
                 continue
-            parts = [sources[index] for index in run]
-            pack = self.scratch("pack", sum(map(len, parts)), parts[0].dtype)
-            np.concatenate(parts, out=pack)
-            self._allreduce(pack, pack, reduction, ordered)
-            start = 0
-            for index in run:
-                out = outs[index]
-                end = start + len(out)
-                out[...] = pack[start:end]
-                start = end
+            parts = [sources[index] for index in group]
+            buffer = self.fusion_buffer(parts, parts[0].dtype)
+            buffer.pack(parts)
+            self._allreduce(buffer.array, buffer.array, reduction, ordered)
+            buffer.unpack([outs[index] for index in group])
 
-    def broadcast_all(self, arrays: Sequence[Array], root: int) -> None:
+    def allreduce_at(
+        self,
+        specs: Sequence[Any],
+        positions: Sequence[int],
+        located: tuple[Sequence[int], Sequence[object]],
+        reduction: Reduction,
+        cache: dict[object, Any],
+    ) -> None:
+        """Reduce the host tensors at `positions` in place, without making an array for each.
+
+        A spec has `nbytes` and the name of its `dtype`. `located` has each tensor's address, which
+        the caller has checked, and an object that keeps that memory alive. The plan is kept in
+        `cache`, which must serve these `specs` only.
+        """
+        plan = cache.get(self)
+        if plan is None or plan[0] != positions:
+            plan = cache[self] = positions, *self._plan_addresses(specs, positions)
+        (_, large, fused), (addresses, owners) = plan, located
+        arrays = [view_at(addresses[at], owners[at], dtype, count) for at, dtype, count in large]
+        for members, sizes, buffer in fused:
+            # Numbers rather than views, of which so many would set off the garbage collector.
+            starts = [addresses[at] - FIRST_ADDRESS for at in members]
+            buffer.pack_at(starts, sizes)
+            arrays.append(buffer.array)  # the large tensors share the first call, to save a trip
+            self.allreduce(arrays, arrays, reduction)
+            buffer.unpack_at(starts, sizes)
+            arrays = []
+        if arrays:
+            self.allreduce(arrays, arrays, reduction)
+
+    def _plan_addresses(
+        self, specs: Sequence[Any], positions: Sequence[int]
+    ) -> tuple[list[tuple[int, DType, int]], list[tuple[list[int], list[int], FusionBuffer]]]:
+        """The large tensors, and the groups of small ones, which take turns in one buffer."""
+        memory = self.scratch("by address", _BY_ADDRESS_BYTES, dtype_named("uint8"))
+        items = [_dtype_and_nbytes(specs[at]) for at in positions]
+        large, fused = [], []
+        for group in sorted(fusion_groups(items, _BY_ADDRESS_BELOW, _BY_ADDRESS_BYTES)):
+            members, sizes = [positions[i] for i in group], [items[i][1] for i in group]
+            dtype = dtype_named(specs[members[0]].dtype)
+            if sizes[0] >= _BY_ADDRESS_BELOW:
+                large.append((members[0], dtype, sizes[0] // dtype.itemsize))
+            else:
+                array, places = memory[: sum(sizes)].view(dtype), split(memory.data, sizes)
+                fused.append((members, sizes, FusionBuffer(array, places)))
+        return large, fused
+
+    def broadcast_all(self, arrays: Flats, root: int) -> None:
         """Overwrite each array with the root's."""
-        data = list(map(as_bytes, arrays))
-        for run in self.packs(data):
-            parts = [data[index] for index in run]
+        for group in self._groups(arrays):
+            parts = [arrays[index] for index in group]
             if len(parts) == 1:
                 self.broadcast(parts[0], root)
                 continue
-            pack = np.concatenate(parts)
-            self.broadcast(pack, root)
+            buffer = self.fusion_buffer(parts, parts[0].dtype)
+            if self.rank == root:
+                buffer.pack(parts)
+            self.broadcast(buffer.array, root)
             if self.rank != root:
-                for part, piece in zip(parts, split(pack, list(map(len, parts))), strict=True):
-                    part[...] = piece
+                buffer.unpack(parts)
 
-    def packs(self, arrays: Sequence[Array]) -> Iterator[list[int]]:
-        """Indices of the arrays that travel together: small ones of one dtype, or a large one."""
-        runs: dict[object, list[int]] = {}
-        filled: dict[object, int] = {}
-        for index, array in enumerate(arrays):
-            nbytes = array.nbytes
-            if nbytes >= self.pack_below:
-                yield [index]
-            elif nbytes:
-                dtype = array.dtype
-                total = filled.get(dtype, 0) + nbytes
-                if total > self.pack_bytes:
-                    yield runs.pop(dtype)
-                    total = nbytes
-                filled[dtype] = total
-                runs.setdefault(dtype, []).append(index)
-        yield from runs.values()
+    def _groups(self, arrays: Flats) -> Iterator[list[int]]:
+        return fusion_groups(map(_dtype_and_nbytes, arrays), self.pack_below, self.pack_bytes)
 
-    def scratch(self, purpose: str, count: int, dtype: np.dtype[np.generic]) -> Array:
+    def fusion_buffer(self, parts: Flats, dtype: DType) -> FusionBuffer:
+        """Room for `parts` as `dtype`, in memory that the next such buffer may reuse."""
+        return FusionBuffer(self.scratch("fusion", sum(map(len, parts)), dtype))
+
+    def scratch(self, purpose: str, count: int, dtype: DType) -> Flat:
         """A buffer that is kept between calls, and overwritten by the next with this purpose."""
         nbytes = count * dtype.itemsize
         buffer = self._scratches.get(purpose)
         if buffer is None or len(buffer) < nbytes:
-            buffer = self._scratches[purpose] = np.empty(nbytes, np.uint8)
+            buffer = self._scratches[purpose] = aligned_empty((nbytes,), dtype_named("uint8"))
         return buffer[:nbytes].view(dtype)
 
     def set_spinning(self, spin_wait: bool) -> None:
         """A background thread turns it off, since it should sleep and not hog the core."""
-        self.spin_wait = spin_wait
+        self._spin_wait = spin_wait
 
     def call_when_slow(self, callback: Callable[[], None]) -> None:
         """Have `callback` called now and then during a long wait."""
-        self.on_slow = callback
+        self._on_slow = callback
 
     def adopt(self, name: str, child: Transport) -> None:
         """Have another transport over the same ranks aborted and closed with this one."""
@@ -213,14 +329,53 @@ class Transport(ABC):
             self._spin_again = after + min(50 * (after - before), 1.0)
         return True
 
-    def _still_waiting(self) -> None:
+    def still_waiting(self) -> None:
+        """Call this now and then during a long wait. It raises once the wait is abandoned."""
         if self._aborted is not None:
             raise PeerError(self._aborted)
-        self.on_slow()
+        self._on_slow()
+
+
+class ScatteringTransport(Transport):
+    """Builds collectives of any size from one move: each rank sends a bounded piece to each."""
+
+    @abstractmethod
+    def _step(self, array: Array) -> int:
+        """The most elements of `array` in a piece."""
+
+    @abstractmethod
+    def _scatter(self, source: Array, pieces: list[Array], counts: list[int]) -> list[Array]:
+        """Send piece j of `source` to rank j, and return the `counts[j]` elements that j sent."""
+
+    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
+        sent = split(source, counts[self.rank])
+        received = split(out, [row[self.rank] for row in counts])
+        step = self._step(source)
+        for start in range(0, max(map(max, counts)), step):
+            targets = [part[start : start + step] for part in received]
+            pieces = [part[start : start + step] for part in sent]
+            arrived = self._scatter(source, pieces, list(map(len, targets)))
+            for target, piece in zip(targets, arrived, strict=True):
+                target[...] = piece
+
+    def reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
+    ) -> None:
+        parts, step = split(source, counts), self._step(source)
+        for start in range(0, max(counts), step):
+            target = out[start : start + step]
+            pieces = [part[start : start + step] for part in parts]
+            fold(self._scatter(source, pieces, [len(target)] * self.size), target, reduction)
+
+    def _exchange_long(self, message: bytes, lengths: list[int]) -> list[bytes]:
+        """Finishes an `exchange` whose first move had room for the lengths but not the messages."""
+        joined = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(message, np.uint8), joined, lengths)
+        return [part.tobytes() for part in split(joined, lengths)]
 
 
 class SoloTransport(Transport):
-    """A group of one."""
+    """A group of one. It also takes `DeviceArray`s, which stay on their GPU."""
 
     name = "none"
     pack_below = 1
@@ -243,7 +398,12 @@ class SoloTransport(Transport):
     def reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        fold([source], out, reduction)
+        self._allreduce(source, out, reduction, ordered=False)
 
-    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
-        fold([source], out, reduction)
+    def _allreduce(self, source: Flat, out: Flat, reduction: Reduction, ordered: bool) -> None:
+        if isinstance(out, DeviceArray):
+            out[...] = source
+            out.scale(reduction.prescale)
+            out.scale(reduction.postscale, reduction.divisor)
+        else:
+            fold([source], out, reduction)

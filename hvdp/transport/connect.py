@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from hvdp.log import notice
 from hvdp.transport.base import SoloTransport, Transport
 from hvdp.transport.hierarchical import HierarchicalTransport
-from hvdp.transport.segment import Segment
-from hvdp.transport.shm import SharedMemoryTransport, create_segment
+from hvdp.transport.shm import Segment, SharedMemoryTransport
 from hvdp.transport.store import Membership
 
 
@@ -44,11 +43,11 @@ def _shared_memory(job: Membership, ranks: Sequence[int], key: str) -> Transport
     try:
         if job.rank == ranks[0]:
             try:
-                segment = create_segment(len(ranks))
+                segment = Segment(len(ranks))
             finally:
                 job.put(f"{key}/segment", segment.ticket() if segment else b"")
         elif ticket := job.get(f"{key}/segment", ranks[0]):
-            segment = Segment.attach(ticket)
+            segment = Segment(len(ranks), ticket)
     except OSError as error:
         problem = f"rank {job.rank}: {error}"
     try:

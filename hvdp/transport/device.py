@@ -1,4 +1,4 @@
-"""What a framework lends of a GPU (memory, a side stream, events, kernels), and arrays on it."""
+"""A GPU as a framework provides it (memory, a side stream, events, kernels), and arrays on it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hvdp.transport.base import split
-from hvdp.transport.reduction import Array, converted, scale
-
-DType = np.dtype[Any]
+from hvdp.transport.reduction import Array, DType, converted, scale
 
 
 class Event(Protocol):
@@ -85,6 +82,11 @@ class DeviceArray:
         elif (value.pointer, value.dtype) != (self.pointer, self.dtype):
             self.device.copy(value.ravel(), self.ravel())
 
+    def scale(self, factor: float, divisor: int = 1) -> None:
+        """Multiply a flat array by `factor / divisor` in place."""
+        if factor != divisor and self.size:
+            self.device.scale(self, factor, divisor)
+
 
 class Device(ABC):
     """One GPU. Kernels take flat arrays that are not empty, and run inside `side()`.
@@ -98,7 +100,7 @@ class Device(ABC):
     """The side stream's `cudaStream_t`."""
     speaks_nccl = True
     computes = True
-    """Whether it scales and casts without going through the host."""
+    """Whether it has `pack` and `unpack`, and scales and casts without going through the host."""
     xp: Any = None
     """The framework's module, if `tensor` and `array` give access to its arithmetic."""
 
@@ -131,13 +133,11 @@ class Device(ABC):
         self.upload(converted(to_host(source), out.dtype), out)
 
     def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
-        """Copy `parts`, which have one dtype, behind each other."""
-        for part, piece in zip(parts, pieces(out, [len(part) for part in parts]), strict=True):
-            self.copy(part, piece)
+        """Copy `parts`, which have one dtype, end to end, with few launches."""
+        raise NotImplementedError
 
     def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
-        for part, piece in zip(parts, pieces(source, [len(part) for part in parts]), strict=True):
-            self.copy(piece, part)
+        raise NotImplementedError
 
     def fill(self, array: DeviceArray, value: Any) -> None:
         self.upload(np.full(array.size, value, array.dtype), array)
@@ -154,11 +154,6 @@ class Device(ABC):
     def array(self, tensor: Any) -> DeviceArray:
         """An array on the memory of one of the framework's contiguous tensors."""
         raise NotImplementedError
-
-
-def pieces(array: Any, counts: Sequence[int]) -> list[Any]:
-    """Consecutive views of a flat `DeviceArray`."""
-    return split(array, counts)
 
 
 def to_host(array: DeviceArray) -> Array:

@@ -20,7 +20,7 @@ from hvdp.transport.base import SLICE_SECONDS
 from hvdp.transport.network import CALL_BYTES, NetworkTransport
 from hvdp.transport.reduction import Array, Reduction, scale
 from hvdp.transport.scheduling import take_short_turns
-from hvdp.transport.store import Membership, Store
+from hvdp.transport.store import Membership
 
 # A late rank is no failure. Deaths are reported by the job, which aborts the wait.
 _NEVER = timedelta(days=20)
@@ -36,7 +36,7 @@ atexit.register(_dropping.acquire, timeout=10)
 class _TorchStore(dist.Store):
     """Lets Gloo meet through the job's authenticated store."""
 
-    def __init__(self, store: Store, prefix: str) -> None:
+    def __init__(self, store: Membership, prefix: str) -> None:
         super().__init__()
         self._store = store
         self._prefix = prefix
@@ -115,7 +115,7 @@ class GlooTransport(NetworkTransport):
                 # A slice that runs out raises too, and leaves the work running.
                 if finished:
                     raise PeerError(self._cause(error)) from None
-            self._still_waiting()
+            self.still_waiting()
         self._work = None
 
     def _cause(self, error: RuntimeError) -> str:

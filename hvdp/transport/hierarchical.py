@@ -21,12 +21,13 @@ class HierarchicalTransport(Transport):
         self._levels = [everyone, local] + ([leaders] if leaders else [])
         self.children.update((f"level {n}", level) for n, level in enumerate(self._levels))
         for level in self._levels:
-            level.on_slow = self._still_waiting
+            level.call_when_slow(self.still_waiting)
+
+    def set_spinning(self, spin_wait: bool) -> None:
+        for level in self._levels:
+            level.set_spinning(spin_wait)
 
     def exchange(self, message: bytes) -> list[bytes]:
-        # Every round begins here, so this is where the caller may have changed.
-        for level in self._levels:
-            level.spin_wait = self.spin_wait
         return self._everyone.exchange(message)
 
     def broadcast(self, array: Array, root: int) -> None:
@@ -44,27 +45,20 @@ class HierarchicalTransport(Transport):
         self._everyone.reducescatter(source, out, counts, reduction)
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
-        self._local.spin_wait = self.spin_wait  # a channel has no rounds
         wide = accumulator(source.dtype)
         inside = Reduction(reduction.combine, reduction.prescale)
         between = reduction._replace(prescale=1.0)
         if wide != source.dtype and not is_integral(wide) and reduction.combine == "sum":
             inside, between = reduction, Reduction()  # a host's unscaled sum could overflow a half
-        step = CALL_BYTES // source.itemsize
+        local, step = self._local, CALL_BYTES // source.itemsize
         for start in range(0, len(source), step):
             piece, target = source[start : start + step], out[start : start + step]
             if is_integral(wide):
                 piece = converted(piece, wide)
-            self._reduce_piece(piece, target, inside, between, ordered)
-
-    def _reduce_piece(
-        self, piece: Array, target: Array, inside: Reduction, between: Reduction, ordered: bool
-    ) -> None:
-        local = self._local
-        total = self.scratch("total", len(piece), piece.dtype)
-        counts = [len(piece)] + [0] * (local.size - 1)
-        local.reducescatter(piece, total[: counts[local.rank]], counts, inside)
-        if self._leaders is not None:
-            self._leaders.allreduce([total], [total], between, ordered)
-            cast(total, target)
-        local.broadcast(target, 0)
+            total = self.scratch("total", len(piece), piece.dtype)
+            counts = [len(piece)] + [0] * (local.size - 1)
+            local.reducescatter(piece, total[: counts[local.rank]], counts, inside)
+            if self._leaders is not None:
+                self._leaders.allreduce([total], [total], between, ordered)
+                cast(total, target)
+            local.broadcast(target, 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from mpi4py import MPI
 
@@ -34,7 +33,7 @@ class MpiTransport(NetworkTransport):
 
     name = "MPI"
 
-    def __init__(self, world: Any, ranks: Sequence[int]) -> None:
+    def __init__(self, world: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Called by the `ranks` of the communicator `world` alone."""
         everyone = world.Get_group()
         members = everyone.Incl(list(ranks))
@@ -44,18 +43,18 @@ class MpiTransport(NetworkTransport):
         self._clean = True
         super().__init__(self._comm.Get_rank(), self._comm.Get_size())
 
-    def _finish(self, request: Any, *buffers: Array, all_present: bool = True) -> None:
+    def _finish(self, request: MPI.Request, *buffers: Array, all_present: bool = True) -> None:
         started = checked = time.perf_counter()
         try:
             while not request.Test():
                 now = time.perf_counter()
                 if now - checked > SLICE_SECONDS or self._aborted is not None:
                     checked = now
-                    self._still_waiting()
+                    self.still_waiting()
                 waited = now - started
                 # Data moves only during Test, so a transfer under way is polled often.
                 spin_for = SLICE_SECONDS if all_present else _SPIN_SECONDS
-                if self.spin_wait and waited < spin_for and self._spin():
+                if self._spin_wait and waited < spin_for and self._spin():
                     continue
                 if all_present and waited < 10 * SLICE_SECONDS:
                     time.sleep(_BUSY_NAP_SECONDS)

@@ -5,21 +5,29 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from hvdp.errors import PeerError
-from hvdp.transport.base import Transport
-from hvdp.transport.device import Device, DeviceArray, DType, Event, pieces
+from hvdp.transport.base import Flat, Flats, Transport, split
+from hvdp.transport.device import Device, DeviceArray, Event
 from hvdp.transport.nccl_communicator import Call, NcclComm, bindings
-from hvdp.transport.reduction import Reduction, accumulator, is_integral
-from hvdp.transport.staged import Flat, StagedTransport
+from hvdp.transport.reduction import DType, Reduction, accumulator, is_integral
+from hvdp.transport.staged import StagedTransport
 
-_NATIVE = ("Int8", "Uint8", "Int32", "Uint32", "Int64", "Uint64")
-_NATIVE_FLOATS = ("Float16", "Bfloat16", "Float32", "Float64")
+_INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
+_NATIVE = (*_INTEGERS, "float16", "bfloat16", "float32", "float64")
+_PAIRS = {"complex64": "float32", "complex128": "float64"}  # these are summed as pairs of floats
 _OPS = {"sum": "Sum", "product": "Prod", "min": "Min", "max": "Max", "average": "Avg"}
-_PAIRS = {np.dtype(np.complex64): np.dtype(np.float32), np.dtype(np.complex128): np.dtype(float)}
+_UNSCALED = (1.0, 1)
+
+
+class _Plan(NamedTuple):
+    """How NCCL does one reduction. `before` and `after` are each a factor and a divisor."""
+
+    wire: DType
+    combine: str
+    before: tuple[float, int] = _UNSCALED
+    after: tuple[float, int] = _UNSCALED
 
 
 class NcclTransport(StagedTransport):
@@ -32,12 +40,10 @@ class NcclTransport(StagedTransport):
         super().__init__(host, device)
         self.name = "NCCL"
         nccl = bindings()
-        self._types = {
-            np.dtype(name.lower()): nccl.DataType[name] for name in _NATIVE + _NATIVE_FLOATS
-        }
+        self._types = {name: nccl.DataType[name.title()] for name in _NATIVE}
         self._byte = nccl.DataType.Uint8
         self._ops = {combine: nccl.RedOp[name] for combine, name in _OPS.items()}
-        self._comm = NcclComm(device, host._still_waiting, on_error)
+        self._comm = NcclComm(device, host.still_waiting, on_error)
         self.last_launch = -math.inf
         """When NCCL was last given work, by `time.perf_counter`."""
 
@@ -46,7 +52,7 @@ class NcclTransport(StagedTransport):
         unique_id = self.host.exchange(b"" if self.rank else self._comm.new_id())[0]
         self._comm.open(unique_id, self.rank, self.size)
 
-    def finish(self, keep: Any) -> Event:
+    def finish(self, keep: object) -> Event:
         return self._comm.finish(keep)
 
     def check(self) -> None:
@@ -65,25 +71,25 @@ class NcclTransport(StagedTransport):
             self.last_launch = time.perf_counter()
         self._comm.launch(calls)
 
-    def _spread(self, source: DeviceArray, out: DeviceArray, root: int) -> list[Call]:
+    def _broadcast_calls(self, source: DeviceArray, out: DeviceArray, root: int) -> list[Call]:
         call = ("broadcast", source.pointer, out.pointer, out.nbytes, self._byte, root)
         return [call] if out.size else []
 
     def broadcast(self, array: Flat, root: int) -> None:
-        self._launch(self._spread(array, array, root))
+        self._launch(self._broadcast_calls(array, array, root))
 
     def allgather(self, source: Flat, out: Flat, counts: Sequence[int]) -> None:
         calls: list[Call] = []
         if len(set(counts)) == 1 and out.size:
             calls.append(("all_gather", source.pointer, out.pointer, source.nbytes, self._byte))
         else:
-            for root, part in enumerate(pieces(out, counts)):
-                calls += self._spread(source if root == self.rank else part, part, root)
+            for root, part in enumerate(split(out, counts)):
+                calls += self._broadcast_calls(source if root == self.rank else part, part, root)
         self._launch(calls)
 
     def alltoall(self, source: Flat, out: Flat, counts: Sequence[Sequence[int]]) -> None:
-        sent = pieces(source, counts[self.rank])
-        received = pieces(out, [row[self.rank] for row in counts])
+        sent = split(source, counts[self.rank])
+        received = split(out, [row[self.rank] for row in counts])
         received[self.rank][...] = sent[self.rank]
         self._launch(
             [
@@ -94,111 +100,79 @@ class NcclTransport(StagedTransport):
             ]
         )
 
-    def _wire(self, dtype: DType, reduction: Reduction) -> DType | None:
-        """The dtype in which NCCL reduces `dtype`, or None if it cannot."""
-        if "complex" in dtype.name:
-            return dtype if dtype in _PAIRS and reduction.combine == "sum" else None
-        scaled = reduction.prescale != 1.0 or reduction.postscale != reduction.divisor
-        if dtype in self._types and not (scaled and is_integral(dtype)):
-            return dtype
-        return accumulator(dtype)
+    def _plan(self, dtype: DType, reduction: Reduction) -> _Plan | None:
+        """None if NCCL cannot do it."""
+        combine, prescale, postscale, divisor = reduction
+        wire, name, is_scaled = dtype, dtype.name, prescale != 1.0 or postscale != divisor
+        if "complex" in name:
+            if name not in _PAIRS or combine != "sum":
+                return None
+        elif name not in _NATIVE or (is_scaled and is_integral(dtype)):
+            wire = accumulator(dtype)
+        is_plain = combine == "sum" and math.isclose(prescale * postscale, 1)
+        scales_on_host = not (self.device.computes or is_integral(wire))
+        if scales_on_host and is_plain and divisor in (1, self.size):
+            return _Plan(wire, "average" if divisor == self.size else "sum")
+        if name == "float16" and prescale == 1.0:
+            # The sum could overflow where the average does not. A prescale is the user's own cure.
+            return _Plan(wire, combine, (prescale, divisor), (postscale, 1))
+        return _Plan(wire, combine, (prescale, 1), (postscale, divisor))
 
-    def _plan(self, wire: DType, reduction: Reduction) -> Reduction:
-        """Leaves an average of floats to NCCL where the device could only divide on the host."""
-        plain = reduction.combine == "sum" and math.isclose(
-            reduction.prescale * reduction.postscale, 1
-        )
-        if self.device.computes or is_integral(wire) or not plain:
-            return reduction
-        return {1: Reduction(), self.size: Reduction("average")}.get(reduction.divisor, reduction)
-
-    def _reduction(
-        self, name: str, source: DeviceArray, out: DeviceArray, count: int, reduction: Reduction
-    ) -> Call:
-        dtype = _PAIRS.get(source.dtype, source.dtype)
-        count *= source.itemsize // dtype.itemsize
-        return (
-            name,
-            source.pointer,
-            out.pointer,
-            count,
-            self._types[dtype],
-            self._ops[reduction.combine],
-        )
-
-    def _scale_before(self, array: DeviceArray, reduction: Reduction) -> None:
-        self._scale(
-            array,
-            reduction.prescale,
-            reduction.divisor if _divides_first(array.dtype, reduction) else 1,
-        )
-
-    def _scale_after(self, array: DeviceArray, reduction: Reduction) -> None:
-        self._scale(
-            array,
-            reduction.postscale,
-            1 if _divides_first(array.dtype, reduction) else reduction.divisor,
-        )
+    def _call(self, name: str, source: DeviceArray, out: DeviceArray, plan: _Plan) -> Call:
+        """One of NCCL's reductions, whose count is that of `out`."""
+        dtype = plan.wire.name
+        count = 2 * len(out) if dtype in _PAIRS else len(out)
+        wire = self._types[_PAIRS.get(dtype, dtype)]
+        return name, source.pointer, out.pointer, count, wire, self._ops[plan.combine]
 
     def allreduce(
-        self,
-        sources: Sequence[Flat],
-        outs: Sequence[Flat],
-        reduction: Reduction,
-        ordered: bool = False,
+        self, sources: Flats, outs: Flats, reduction: Reduction, ordered: bool = False
     ) -> None:
         """NCCL chooses the order of a sum by the size of the call, whatever `ordered` says."""
-        calls, totals = [], []
-        for run in self.packs(sources):
-            parts, targets = [sources[index] for index in run], [outs[index] for index in run]
-            wire = self._wire(parts[0].dtype, reduction)
-            if wire is None:
+        calls, launched = [], []
+        for group in self._groups(sources):
+            parts, targets = [sources[index] for index in group], [outs[index] for index in group]
+            plan = self._plan(parts[0].dtype, reduction)
+            if plan is None:
                 super().allreduce(parts, targets, reduction)
                 continue
-            source, total, plan = parts[0], targets[0], self._plan(wire, reduction)
-            if len(run) > 1 or wire != source.dtype:
-                source = total = self.device.empty((sum(map(len, parts)),), wire)
-                self.device.pack(parts, total)
-            elif plan.prescale != 1.0 or _divides_first(wire, plan):
+            source, total, buffer = parts[0], targets[0], None
+            if len(parts) > 1 or plan.wire != source.dtype:
+                buffer = self.fusion_buffer(parts, plan.wire)
+                buffer.pack(parts)
+                source = total = buffer.array
+            elif plan.before != _UNSCALED:
                 total[...] = source
                 source = total
-            self._scale_before(source, plan)
-            calls.append(self._reduction("all_reduce", source, total, len(total), plan))
-            totals.append((total, targets, plan))
+            source.scale(*plan.before)
+            calls.append(self._call("all_reduce", source, total, plan))
+            launched.append((total, plan, buffer, targets))
         self._launch(calls)
-        for total, targets, plan in totals:
-            self._scale_after(total, plan)
-            if total is not targets[0]:
-                self.device.unpack(total, targets)
+        for total, plan, buffer, targets in launched:
+            total.scale(*plan.after)
+            if buffer is not None:
+                buffer.unpack(targets)
 
     def reducescatter(
         self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        wire = self._wire(source.dtype, reduction)
-        if wire is None:
+        plan = self._plan(source.dtype, reduction)
+        if plan is None:
             super().reducescatter(source, out, counts, reduction)
             return
-        reduction = self._plan(wire, reduction)
-        total = out if wire == out.dtype else self.device.empty(out.shape, wire)
-        if wire != source.dtype or reduction.prescale != 1.0 or _divides_first(wire, reduction):
-            original, source = source, self.device.empty(source.shape, wire)
+        total = out if plan.wire == out.dtype else self.device.empty(out.shape, plan.wire)
+        if plan.wire != source.dtype or plan.before != _UNSCALED:
+            original, source = source, self.device.empty(source.shape, plan.wire)
             source[...] = original
-            self._scale_before(source, reduction)
+            source.scale(*plan.before)
         calls = []
         if len(set(counts)) == 1 and out.size:
-            calls.append(self._reduction("reduce_scatter", source, total, len(total), reduction))
+            calls.append(self._call("reduce_scatter", source, total, plan))
         else:
-            for root, part in enumerate(pieces(source, counts)):
+            for root, part in enumerate(split(source, counts)):
                 target = total if root == self.rank else part  # only the root's is written
                 if part.size:
-                    calls.append(
-                        (*self._reduction("reduce", part, target, len(part), reduction), root)
-                    )
+                    calls.append((*self._call("reduce", part, target, plan), root))
         self._launch(calls)
-        self._scale_after(total, reduction)
+        total.scale(*plan.after)
         out[...] = total
-
-
-def _divides_first(dtype: DType, reduction: Reduction) -> bool:
-    """A float16 sum would overflow where its average does not. A prescale is the user's cure."""
-    return dtype == np.float16 and reduction.divisor > 1 and reduction.prescale == 1.0

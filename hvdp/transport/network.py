@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvdp.transport.base import Transport, as_bytes, even_counts, split
-from hvdp.transport.reduction import Array, Reduction, fold
+from hvdp.transport.base import FusionBuffer, ScatteringTransport, as_bytes, even_counts, split
+from hvdp.transport.reduction import Array, Reduction
 
 _LENGTH = struct.Struct("<q")
 _MESSAGE_BYTES = 128  # most negotiation messages fit, and then take a single collective
 CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 bits
 
 
-class NetworkTransport(Transport):
+class NetworkTransport(ScatteringTransport):
     pack_below = 4 << 20
     pack_bytes = 8 << 20
 
@@ -42,9 +42,7 @@ class NetworkTransport(Transport):
         lengths = [_LENGTH.unpack_from(data, at)[0] for at in starts]
         if max(lengths) <= room:
             return [data[at + 8 : at + 8 + n] for at, n in zip(starts, lengths, strict=True)]
-        joined = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(message, np.uint8), joined, lengths)
-        return [part.tobytes() for part in split(joined, lengths)]
+        return self._exchange_long(message, lengths)
 
     def broadcast(self, array: Array, root: int) -> None:
         data = as_bytes(array)
@@ -52,7 +50,6 @@ class NetworkTransport(Transport):
             self._broadcast(data[start : start + CALL_BYTES], root)
 
     def _step(self, array: Array) -> int:
-        """Elements per peer in one call."""
         return max(1, CALL_BYTES // self.size // array.itemsize)
 
     def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
@@ -73,10 +70,10 @@ class NetworkTransport(Transport):
                 target[...] = gathered[peer * width : peer * width + len(target)]
 
     def _scatter(self, source: Array, pieces: list[Array], counts: list[int]) -> list[Array]:
-        """Send piece j of `source` to rank j, and return the `counts[j]` elements that j sent."""
         dtype, packed = source.dtype, source
         if (length := sum(map(len, pieces))) < len(source):
-            packed = np.concatenate(pieces, out=self.scratch("send", length, dtype))
+            packed = self.scratch("send", length, dtype)
+            FusionBuffer(packed).pack(pieces)
         received = self.scratch("receive", sum(counts), dtype)
         self._alltoall(
             as_bytes(packed),
@@ -85,26 +82,6 @@ class NetworkTransport(Transport):
             [count * dtype.itemsize for count in counts],
         )
         return split(received, counts)
-
-    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
-        sent = split(source, counts[self.rank])
-        received = split(out, [row[self.rank] for row in counts])
-        step = self._step(source)
-        for start in range(0, max(map(max, counts)), step):
-            targets = [part[start : start + step] for part in received]
-            pieces = [part[start : start + step] for part in sent]
-            arrived = self._scatter(source, pieces, [len(target) for target in targets])
-            for target, piece in zip(targets, arrived, strict=True):
-                target[...] = piece
-
-    def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
-    ) -> None:
-        parts, step = split(source, counts), self._step(source)
-        for start in range(0, max(counts), step):
-            target = out[start : start + step]
-            pieces = [part[start : start + step] for part in parts]
-            fold(self._scatter(source, pieces, [len(target)] * self.size), target, reduction)
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         step = self._step(source) * self.size

@@ -23,7 +23,7 @@ _COMBINE: dict[str, np.ufunc] = {
 _FLOAT32 = np.dtype(np.float32)
 _INT64 = np.dtype(np.int64)
 _FULL_FLOATS = frozenset(map(np.dtype, (np.float32, np.float64, np.complex64, np.complex128)))
-_LEND_ABOVE = 1024  # elements; below it the call into a framework costs more than it saves
+_KERNEL_ABOVE = 1024  # elements; below it the call into a framework costs more than it saves
 
 
 class Reduction(NamedTuple):
@@ -66,11 +66,13 @@ def is_full_float(dtype: DType) -> bool:
     return dtype in _FULL_FLOATS
 
 
-def cast(source: Array, out: Array) -> None:
-    """Copy one contiguous array into another of the same shape and any dtype."""
-    if source.dtype == out.dtype:
+def cast(source: Any, out: Any) -> None:
+    """Copy into a contiguous array of the same shape and any dtype, on the host or on a GPU."""
+    if source.dtype == out.dtype or not isinstance(out, np.ndarray):
         out[...] = source
-    elif source.size > _LEND_ABOVE and not (is_integral(source.dtype) or is_integral(out.dtype)):
+    elif is_integral(source.dtype) or is_integral(out.dtype):
+        _numpy_cast(source, out)
+    elif source.size > _KERNEL_ABOVE and source.flags.c_contiguous:
         _float_cast(source, out)
     else:
         _numpy_cast(source, out)

@@ -7,38 +7,92 @@ enough to stay in cache, and tensors of any size pass through them in pieces.
 
 from __future__ import annotations
 
+import ctypes
+import json
+import mmap
+import os
 import struct
 from collections.abc import Sequence
-from time import perf_counter
+from functools import partial
+from time import perf_counter, time
 
 import numpy as np
 
-from hvdp.transport.base import SLICE_SECONDS, Transport, as_bytes, even_counts, split
+from hvdp import memfd
+from hvdp.transport.base import SLICE_SECONDS, ScatteringTransport, as_bytes, even_counts, split
 from hvdp.transport.reduction import Array, Reduction, fold
-from hvdp.transport.segment import SEMAPHORE_BYTES, Segment, Semaphore
 
 _LENGTH = struct.Struct("q")
-_URGENT_SPIN_SECONDS = 1e-3
+_CALLER_SPIN_SECONDS = 1e-3
 _BACKGROUND_SPIN_SECONDS = 50e-6
+_SEMAPHORE_BYTES = 128  # two cache lines, so that neighbours are not prefetched together
+_TOKEN_BYTES = 16
 
 
-def _piece_bytes(size: int) -> int:
-    """What one rank sends to one peer in a move."""
-    return max(16 << 10, (1 << 20) // size // 4096 * 4096)
+class Semaphore:
+    """A POSIX semaphore at an address. Unlike a flag, it orders memory on every processor."""
+
+    def __init__(self, address: int, is_new: bool) -> None:
+        self._pointer = ctypes.c_void_p(address)
+        # PyDLL keeps the GIL, which a call that cannot block has no reason to hand over.
+        quick = ctypes.PyDLL(None)
+        self._timedwait = ctypes.CDLL(None).sem_timedwait
+        self.post = partial(quick.sem_post, self._pointer)
+        self.try_wait = partial(quick.sem_trywait, self._pointer)
+        """Returns 0 when it took the semaphore."""
+        if is_new and ctypes.CDLL(None, use_errno=True).sem_init(self._pointer, 1, 0):
+            raise OSError(ctypes.get_errno(), "sem_init failed")
+
+    def wait(self, seconds: float) -> bool:
+        whole, fraction = divmod(time() + seconds, 1)
+        timespec = (ctypes.c_long * 2)(int(whole), int(fraction * 1e9))
+        return bool(self._timedwait(self._pointer, timespec) == 0)
 
 
-def _header_bytes(size: int) -> int:
-    return -(-size * SEMAPHORE_BYTES // 4096) * 4096
+class Segment:
+    """The semaphores and outboxes of `size` ranks, in a file that vanishes with the last process.
+
+    The file has no name, so peers open it through its creator's /proc entry. It ends in a random
+    token, by which they know that they have opened the right one.
+    """
+
+    def __init__(self, size: int, ticket: bytes | None = None) -> None:
+        """Creates the segment, or attaches to the one whose `ticket()` is given."""
+        self.piece_bytes = max(16 << 10, (1 << 20) // size // 4096 * 4096)
+        """What one rank sends to one peer in a move."""
+        self.first_box = -(-size * _SEMAPHORE_BYTES // 4096) * 4096
+        end = self.first_box + 2 * size * size * self.piece_bytes
+        if ticket is None:
+            self._descriptor = memfd.create("hvdp")
+            os.pwrite(self._descriptor, os.urandom(_TOKEN_BYTES), end)
+        else:
+            self._descriptor = self._open(*json.loads(ticket), end)
+        self.memory = mmap.mmap(self._descriptor, end + _TOKEN_BYTES)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        addresses = (start + rank * _SEMAPHORE_BYTES for rank in range(size))
+        self.semaphores = [Semaphore(address, is_new=ticket is None) for address in addresses]
+
+    @staticmethod
+    def _open(path: str, token: str, token_offset: int) -> int:
+        # In another PID namespace the same path means some other file.
+        if os.readlink(path).startswith("/memfd:hvdp"):
+            descriptor = os.open(path, os.O_RDWR)
+            if os.pread(descriptor, _TOKEN_BYTES, token_offset).hex() == token:
+                return descriptor
+            os.close(descriptor)
+        raise OSError("the ranks are in different containers")
+
+    def ticket(self) -> bytes:
+        """What a peer needs in order to attach. It is valid until `seal`."""
+        path = memfd.path(os.getpid(), self._descriptor)
+        return json.dumps([path, self.memory[-_TOKEN_BYTES:].hex()]).encode()
+
+    def seal(self) -> None:
+        """Let nobody else attach. The mapping lasts until the last view of it is dropped."""
+        os.close(self._descriptor)
 
 
-def create_segment(size: int) -> Segment:
-    segment = Segment.create(_header_bytes(size) + 2 * size * size * _piece_bytes(size))
-    for rank in range(size):
-        Semaphore(segment.address + rank * SEMAPHORE_BYTES).initialise()
-    return segment
-
-
-class SharedMemoryTransport(Transport):
+class SharedMemoryTransport(ScatteringTransport):
     """Sums are taken in rank order by one owner, so they are the same everywhere, every time."""
 
     name = "shared memory"
@@ -48,12 +102,11 @@ class SharedMemoryTransport(Transport):
         super().__init__(rank, size)
         self._memory = segment.memory
         self._peers = [peer for peer in range(size) if peer != rank]
-        semaphores = [Semaphore(segment.address + r * SEMAPHORE_BYTES) for r in range(size)]
-        self._semaphore = semaphores[rank]
-        self._posts = [semaphores[peer].post for peer in self._peers]
-        self._piece = _piece_bytes(size)
+        self._semaphore = segment.semaphores[rank]
+        self._posts = [segment.semaphores[peer].post for peer in self._peers]
+        self._piece = segment.piece_bytes
         self._box = box = self._piece * size
-        first = _header_bytes(size)
+        first = segment.first_box
         self._starts = [[first + (2 * r + turn) * box for r in range(size)] for turn in (0, 1)]
         whole = np.frombuffer(self._memory, np.uint8)
         self._boxes = [[whole[at : at + box] for at in starts] for starts in self._starts]
@@ -72,21 +125,20 @@ class SharedMemoryTransport(Transport):
             if try_wait():
                 self._wait()
         if self._aborted is not None:
-            self._still_waiting()
+            self.still_waiting()
         turn = self._turn
         self._turn = turn ^ 1
         return turn
 
     def _wait(self) -> None:
         try_wait = self._semaphore.try_wait
-        give_up = perf_counter() + (
-            _URGENT_SPIN_SECONDS if self.spin_wait else _BACKGROUND_SPIN_SECONDS
-        )
+        spin_seconds = _CALLER_SPIN_SECONDS if self._spin_wait else _BACKGROUND_SPIN_SECONDS
+        give_up = perf_counter() + spin_seconds
         while perf_counter() < give_up and self._spin():
             if not try_wait():
                 return
         while not self._semaphore.wait(SLICE_SECONDS):
-            self._still_waiting()
+            self.still_waiting()
 
     def abort(self, reason: str) -> None:
         if self._aborted is None:
@@ -111,9 +163,7 @@ class SharedMemoryTransport(Transport):
             messages.append(memory[at + 8 : at + 8 + min(length, room)])
         if max(lengths) <= room:
             return messages
-        joined = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(message, np.uint8), joined, lengths)
-        return [part.tobytes() for part in split(joined, lengths)]
+        return self._exchange_long(message, lengths)
 
     def broadcast(self, array: Array, root: int) -> None:
         data = as_bytes(array)
@@ -137,38 +187,20 @@ class SharedMemoryTransport(Transport):
                 piece = parts[peer][start : start + self._box]
                 piece[...] = boxes[peer][: len(piece)]
 
-    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
-        sent = split(source, counts[self.rank])
-        received = split(out, [row[self.rank] for row in counts])
-        step = self._piece // source.itemsize
-        for start in range(0, max(map(max, counts)), step):
-            targets = [part[start : start + step] for part in received]
-            pieces = self._scatter([part[start : start + step] for part in sent])
-            for target, piece in zip(targets, pieces, strict=True):
-                target[...] = piece[: len(target)]
+    def _step(self, array: Array) -> int:
+        return self._piece // array.itemsize
 
-    def _scatter(self, pieces: list[Array]) -> list[Array]:
-        """Send piece j to rank j. Returns views that begin with what each rank sent here."""
-        rank, piece_bytes, dtype = self.rank, self._piece, pieces[0].dtype
+    def _scatter(self, source: Array, pieces: list[Array], counts: list[int]) -> list[Array]:
+        rank, dtype = self.rank, source.dtype
         outbox = self._boxes[self._turn][rank]
         for peer in self._peers:
             piece = pieces[peer]
-            at = peer * piece_bytes
+            at = peer * self._piece
             outbox[at : at + piece.nbytes].view(dtype)[...] = piece
-        at = rank * piece_bytes
-        received = [box[at : at + piece_bytes].view(dtype) for box in self._boxes[self._meet()]]
-        received[rank] = pieces[rank]
+        at, boxes, received = rank * self._piece, self._boxes[self._meet()], pieces.copy()
+        for peer in self._peers:
+            received[peer] = boxes[peer][at : at + counts[peer] * dtype.itemsize].view(dtype)
         return received
-
-    def reducescatter(
-        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
-    ) -> None:
-        parts = split(source, counts)
-        step = self._piece // source.itemsize
-        for start in range(0, max(counts), step):
-            target = out[start : start + step]
-            pieces = self._scatter([part[start : start + step] for part in parts])
-            fold([piece[: len(target)] for piece in pieces], target, reduction)
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         rank, dtype = self.rank, source.dtype
@@ -177,12 +209,13 @@ class SharedMemoryTransport(Transport):
         step = self._piece // source.itemsize
         for start in range(0, counts[0], step):
             end = start + step
-            pieces = self._scatter([part[start:end] for part in parts])
             mine = targets[rank][start:end]
+            pieces = [part[start:end] for part in parts]
+            terms = self._scatter(source, pieces, [len(mine)] * self.size)
             total = self._boxes[self._turn][rank][: mine.nbytes].view(dtype)
             # Adding in place is quicker, and keeps the order only for the first two terms.
             first, second = (mine, total) if rank < 2 else (total, mine)
-            fold([piece[: len(mine)] for piece in pieces], first, reduction)
+            fold(terms, first, reduction)
             second[...] = first
             boxes = self._boxes[self._meet()]
             for peer in self._peers:

@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-import numpy as np
-
-from hvdp.transport.base import Transport
+from hvdp.transport.base import Flat, Flats, Transport
 from hvdp.transport.device import Device, DeviceArray, Event, on_host
-from hvdp.transport.reduction import Reduction
-
-Flat = Any
-"""A flat `DeviceArray`, where `Transport` has a host array."""
+from hvdp.transport.reduction import DType, Reduction
 
 
 class StagedTransport(Transport):
@@ -22,12 +16,10 @@ class StagedTransport(Transport):
 
     def __init__(self, host: Transport, device: Device) -> None:
         super().__init__(host.rank, host.size)
-        self.name = f"{host.name}, through the host"
-        self.host = host
-        self.device = device
-        self._buffers: dict[str, DeviceArray] = {}
+        self.name = host.name if self.size == 1 else f"{host.name}, through the host"
+        self.host, self.device = host, device
 
-    def finish(self, keep: Any) -> Event:
+    def finish(self, keep: object) -> Event:
         """An event after the calls so far. `keep` stays alive for as long as they need it."""
         done = self.device.record()
         done.synchronize()
@@ -36,101 +28,44 @@ class StagedTransport(Transport):
     def check(self) -> None:
         """Raise `PeerError` if some work was given up after its `finish`."""
 
-    def _scale(self, array: DeviceArray, factor: float, divisor: int = 1) -> None:
-        if factor != divisor and array.size:
-            self.device.scale(array, factor, divisor)
+    def _staged(self, sources: Flats, outs: Flats) -> AbstractContextManager[tuple[Flats, Flats]]:
+        """The arrays as the host's transport takes them. That of a single rank needs no copies."""
+        return nullcontext((sources, outs)) if self.size == 1 else on_host(sources, outs)
 
     def exchange(self, message: bytes) -> list[bytes]:
         return self.host.exchange(message)
 
     def broadcast(self, array: Flat, root: int) -> None:
         sides = ([array], []) if self.rank == root else ([], [array])
-        with on_host(*sides) as (sent, received):
-            self.host.broadcast((sent + received)[0], root)
-
-    def broadcast_all(self, arrays: Sequence[Flat], root: int) -> None:
-        for run in self.packs(arrays):
-            parts = [arrays[index] for index in run]
-            if len(parts) == 1:
-                self.broadcast(parts[0], root)
-                continue
-            pack = self.device.empty((sum(map(len, parts)),), parts[0].dtype)
-            if self.rank == root:
-                self.device.pack(parts, pack)
-            self.broadcast(pack, root)
-            if self.rank != root:
-                self.device.unpack(pack, parts)
+        with self._staged(*sides) as (sent, received):
+            self.host.broadcast((sent or received)[0], root)
 
     def allgather(self, source: Flat, out: Flat, counts: Sequence[int]) -> None:
-        with on_host([source], [out]) as ((sent,), (received,)):
+        with self._staged([source], [out]) as ((sent,), (received,)):
             self.host.allgather(sent, received, counts)
 
     def alltoall(self, source: Flat, out: Flat, counts: Sequence[Sequence[int]]) -> None:
-        with on_host([source], [out]) as ((sent,), (received,)):
+        with self._staged([source], [out]) as ((sent,), (received,)):
             self.host.alltoall(sent, received, counts)
 
     def reducescatter(
         self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        with on_host([source], [out]) as ((sent,), (received,)):
+        with self._staged([source], [out]) as ((sent,), (received,)):
             self.host.reducescatter(sent, received, counts, reduction)
 
     def _allreduce(self, source: Flat, out: Flat, reduction: Reduction, ordered: bool) -> None:
-        StagedTransport.allreduce(self, [source], [out], reduction, ordered)
+        self.allreduce([source], [out], reduction, ordered)
 
     def allreduce(
-        self,
-        sources: Sequence[Flat],
-        outs: Sequence[Flat],
-        reduction: Reduction,
-        ordered: bool = False,
+        self, sources: Flats, outs: Flats, reduction: Reduction, ordered: bool = False
     ) -> None:
-        with on_host(sources, outs) as (sent, received):
+        with self._staged(sources, outs) as (sent, received):
             self.host.allreduce(sent, received, reduction, ordered)
 
-    def scratch(self, purpose: str, count: int, dtype: np.dtype[np.generic]) -> Flat:
-        nbytes = count * dtype.itemsize
-        buffer = self._buffers.get(purpose)
-        if buffer is None or len(buffer) < nbytes:
-            buffer = self._buffers[purpose] = self.device.empty((nbytes,), np.dtype(np.uint8))
-        return buffer[:nbytes].view(dtype)
-
-    def close(self) -> None:
-        self._buffers.clear()
-
-
-class LoneTransport(StagedTransport):
-    """A group of one, whose arrays stay on the device."""
-
-    def __init__(self, host: Transport, device: Device) -> None:
-        super().__init__(host, device)
-        self.name = host.name
-
-    def broadcast(self, array: Flat, root: int) -> None:
-        pass
-
-    def allgather(self, source: Flat, out: Flat, counts: Sequence[int]) -> None:
-        out[...] = source
-
-    def alltoall(self, source: Flat, out: Flat, counts: Sequence[Sequence[int]]) -> None:
-        out[...] = source[: len(out)]
-
-    def reducescatter(
-        self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction
-    ) -> None:
-        self.allreduce([source], [out], reduction)
-
-    def allreduce(
-        self,
-        sources: Sequence[Flat],
-        outs: Sequence[Flat],
-        reduction: Reduction,
-        ordered: bool = False,
-    ) -> None:
-        for source, out in zip(sources, outs, strict=True):
-            out[...] = source
-            self._scale(out, reduction.prescale)
-            self._scale(out, reduction.postscale, reduction.divisor)
+    def scratch(self, purpose: str, count: int, dtype: DType) -> DeviceArray:
+        """The device's allocator reuses memory, and knows when the stream has done with it."""
+        return self.device.empty((count,), dtype)
 
 
 class DeviceState:

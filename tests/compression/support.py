@@ -78,7 +78,7 @@ class Counting:
     def __init__(self, transport):
         self._transport, self.rank, self.size = transport, transport.rank, transport.size
         self.exchange = transport.exchange
-        self.scratch = transport.scratch
+        self.fusion_buffer = transport.fusion_buffer
         self.sent, self.calls = 0, Counter()
 
     def allreduce(self, sources, outs, reduction):

@@ -4,8 +4,19 @@ An adapter takes from here whatever it needs of `hvdp.core` and `hvdp.transport`
 neither. `runtime` finds the job and its communicators, and `calls` submits requests to them.
 """
 
+# ruff: noqa: F401
 from hvdp.core import calls, runtime
-from hvdp.core.arrays import GPU, Array, aligned_empty, contiguous, dtype_name
+from hvdp.core.arrays import (
+    FIRST_ADDRESS,
+    GPU,
+    MEMORY,
+    Array,
+    aligned_empty,
+    contiguous,
+    dtype_name,
+    dtype_named,
+    view_at,
+)
 from hvdp.core.calls import allgather_object, barrier, broadcast_object
 from hvdp.core.collectives import (
     Allgather,
@@ -26,49 +37,3 @@ from hvdp.transport.cuda import DriverDevice, driver_device, gpu_count
 from hvdp.transport.device import Device, DeviceArray, DType
 from hvdp.transport.reduction import Reduction, is_full_float, is_integral, register_cast_kernel
 from hvdp.transport.staged import DeviceState
-
-__all__ = [
-    "GPU",
-    "KINDS",
-    "OP_NAMES",
-    "Adasum",
-    "Allgather",
-    "Allreduce",
-    "Alltoall",
-    "Array",
-    "Average",
-    "Broadcast",
-    "Communicator",
-    "DType",
-    "Device",
-    "DeviceArray",
-    "DeviceState",
-    "DriverDevice",
-    "Gather",
-    "Max",
-    "ProcessSet",
-    "Reducescatter",
-    "Reduction",
-    "Request",
-    "Sum",
-    "Transport",
-    "aligned_empty",
-    "allgather_object",
-    "barrier",
-    "broadcast_object",
-    "calls",
-    "choose_op",
-    "contiguous",
-    "driver_device",
-    "dtype_name",
-    "even_counts",
-    "global_process_set",
-    "gpu_count",
-    "is_full_float",
-    "is_integral",
-    "name_ranks",
-    "register_cast_kernel",
-    "root_index",
-    "runtime",
-    "who_sent",
-]

@@ -1,29 +1,28 @@
-"""How TensorFlow and JAX lend GPU tensors to the core, and get results back, by DLPack address."""
+"""How the core reads and writes the GPU tensors of TensorFlow and JAX, through DLPack."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hvdp.core import runtime
 from hvdp.core.arrays import GPU
 from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.functional import ReducerOptions, VariableKey
 from hvdp.transport import cuda
 from hvdp.transport.device import DeviceArray
-
-if TYPE_CHECKING:
-    from hvdp.gradients.functional import ReducerOptions, VariableKey
 
 _NARROW = ("float16", "bfloat16")
 _WIDE = ("float32", "float64")
 
 
-def lendable(dtypes: Iterable[str]) -> bool:
+def stay_on_gpu(dtypes: Iterable[str]) -> bool:
     """Whether tensors of these dtypes should travel together on the GPU.
 
-    Floats are the bulk. TensorFlow keeps int32 on the host even when it says otherwise.
+    Floats do, along with any int64 indices. Other types are rarely large, and TensorFlow keeps
+    int32 on the host even when it says otherwise.
     """
     names = set(dtypes) - {"int64"}
     return bool(names) and names <= {*_NARROW, *_WIDE}
@@ -43,7 +42,7 @@ def gpu_specs(
     local = {at for at, key in enumerate(keys) if key in options.local}
     placed = list(specs)
     for at, spec in enumerate(specs):
-        if at not in local and lendable([spec.dtype]):
+        if at not in local and stay_on_gpu([spec.dtype]):
             dtype = options.description if narrow and spec.dtype in _WIDE else spec.dtype
             placed[at] = spec._replace(device=GPU, dtype=dtype)
     return placed
@@ -64,7 +63,9 @@ def gpu_of(capsule: Any) -> cuda.DriverDevice | None:
     return gpu
 
 
-def borrow(gpu: cuda.DriverDevice, tensors: Iterable[tuple[Any, Any, Any]]) -> list[DeviceArray]:
+def from_dlpack(
+    gpu: cuda.DriverDevice, tensors: Iterable[tuple[Any, Any, Any]]
+) -> list[DeviceArray]:
     """Arrays on tensors, each given as DLPack capsule, shape and dtype, once they are computed."""
     arrays = []
     for capsule, shape, dtype in tensors:
@@ -76,8 +77,8 @@ def borrow(gpu: cuda.DriverDevice, tensors: Iterable[tuple[Any, Any, Any]]) -> l
     return arrays
 
 
-def deliver(values: Sequence[Any], outs: Sequence[DeviceArray]) -> None:
-    """Copy results, which may be on the host, into tensors that were borrowed for them."""
+def copy_out(values: Sequence[Any], outs: Sequence[DeviceArray]) -> None:
+    """Copy results, which may be on the host, into arrays from `from_dlpack`."""
     if outs:
         gpu = outs[0].device
         with gpu.side():

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import TypeVar
 
+from hvdp.adapter import even_counts
 from hvdp.adapter.capabilities import ccl_built, ddl_built, gloo_built, mpi_built, nccl_built
 from hvdp.frameworks import require
-from hvdp.transport.base import even_counts
 
 __all__ = [
     "ccl_built",

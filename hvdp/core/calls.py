@@ -17,6 +17,7 @@ from hvdp.errors import MismatchError
 from hvdp.transport.base import split
 
 R = TypeVar("R", bound=Request)
+T = TypeVar("T")
 
 
 def start(comm: Communicator, request: R, kind: str, name: str | None, wake: bool = True) -> R:
@@ -35,6 +36,12 @@ def wait(request: Request) -> Any:
 def run(comm: Communicator, request: Request, kind: str, name: str | None) -> Any:
     """Submit and wait."""
     return comm.wait(start(comm, request, kind, name, False))
+
+
+def gather(comm: Communicator, kind: str, value: T) -> dict[int, T]:
+    """The members' plain values by global rank, without those in `join()`. All members call."""
+    values = run(comm, Gather(value), kind, None)
+    return {rank: each for rank, each in zip(comm.ranks, values, strict=True) if each is not None}
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

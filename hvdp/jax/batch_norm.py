@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from hvdp.core.ops import Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.jax.operations import Allreduce
+from hvdp.adapter import ProcessSet, Sum, global_process_set
+from hvdp.jax.operations import reduction
 
 Axis = int | Sequence[int]
 
@@ -42,7 +41,7 @@ def batch_moments(
     others = _other_axes(x, axis)
     counted = jnp.broadcast_to(jnp.asarray(True if mask is None else mask, bool), x.shape)
     x = jnp.where(counted, x, 0)
-    add_up = Allreduce("batch_norm", None, process_set, Sum)
+    add_up = reduction("batch_norm", process_set, Sum)
     total, count = add_up(x.sum(others), counted.sum(others, dtype=x.real.dtype))
     count = jnp.maximum(jax.lax.stop_gradient(count), 1)
     mean = total / count

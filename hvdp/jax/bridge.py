@@ -11,13 +11,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from hvdp.adapter import dlpack
+from hvdp.adapter import Array, contiguous, dlpack
 from hvdp.compression.catalogue import make_hook
-from hvdp.core.arrays import Array, contiguous
 from hvdp.gradients.hook import CommHook
 from hvdp.jax import compat, device
 
@@ -39,7 +37,7 @@ def shape_of(array: jax.Array) -> Shape:
     return Shape(array.shape, array.dtype)
 
 
-def settle() -> None:
+def wait_for_effects() -> None:
     """Wait for compiled functions that are still running, so that calls keep their order."""
     try:
         jax.effects_barrier()
@@ -87,16 +85,16 @@ class HostCall:
         """At once if `shapes` is None, and otherwise as a part of a compiled function."""
         on_gpu = self.on_gpu
         if on_gpu is None:
-            on_gpu = device.available() and dlpack.lendable(each.dtype.name for each in inputs)
+            on_gpu = device.available() and dlpack.stay_on_gpu(each.dtype.name for each in inputs)
         if shapes is None:
-            settle()
+            wait_for_effects()
             if on_gpu:
                 return device.call_now(self.run, inputs)
             return list(jax.device_put(self._run_on_host(*inputs)))
         compat.allow_retries()
         if on_gpu:
             return device.call_traced(self.run, inputs, shapes)
-        return list(io_callback(self._run_on_host, list(shapes), *inputs, ordered=True))
+        return list(compat.io_callback(self._run_on_host, list(shapes), *inputs, ordered=True))
 
     def _run_on_host(self, *arrays: jax.Array) -> list[Array]:
         return list(map(contiguous, self.run(*map(contiguous, arrays))))

@@ -8,27 +8,41 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvdp.adapter import (
+    Array,
+    Average,
+    ProcessSet,
+    Sum,
+    calls,
+    global_process_set,
+    runtime,
+    who_sent,
+)
+from hvdp.adapter.collectives import (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Reducescatter,
+    compressed,
+)
+from hvdp.adapter.framework import Call
 from hvdp.compression import Compression
-from hvdp.core import calls, runtime
-from hvdp.core.arrays import Array
-from hvdp.core.collectives import Gather
-from hvdp.core.mismatch import who_sent
-from hvdp.core.ops import Average, Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.errors import MismatchError
 from hvdp.jax.bridge import Arrays, Callback
 from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import checksum, is_float0, is_key, is_sparse, named_leaves
-from hvdp.jax.operations import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.jax.operations import FRAMEWORK, AllreduceOperation, AlltoallOperation
 
 
-class ByHand(Allreduce):
+class ByHand(AllreduceOperation):
     """A script's own allreduce. The optimizer must not sum its result a second time."""
 
     runs: ClassVar[Counter[int]] = Counter()
@@ -38,17 +52,15 @@ class ByHand(Allreduce):
 
     def run(self, *arrays: Array) -> Sequence[Array]:
         results = super().run(*arrays)
-        self.runs[self.op] += 1
-        if self.op == Sum:
+        self.runs[self.collective.op] += 1
+        if self.collective.op == Sum:
             self.sums.extend(np.asarray(each).item() for each in results if not each.shape)
         return results
 
 
 def gather_values(value: int, name: str, process_set: ProcessSet) -> dict[int, int]:
-    """Each member's `value` by global rank, without those in `join()`. For use on the host."""
-    comm = runtime.communicator(process_set)
-    values = zip(comm.ranks, calls.run(comm, Gather(value), name, None), strict=True)
-    return {rank: each for rank, each in values if each is not None}
+    """For use on the host, at once or in a callback."""
+    return calls.gather(runtime.communicator(process_set), name, value)
 
 
 def require_same_indices(name: str, matrix: PyTree, process_set: ProcessSet) -> None:
@@ -73,12 +85,12 @@ def with_values(matrix: PyTree, values: jax.Array) -> PyTree:
     return structure.unflatten([values, *leaves[1:]])
 
 
-def _over(tree: PyTree, collective: Callable[..., Arrays]) -> PyTree:
+def _over(tree: PyTree, send: Callable[[Arrays], Arrays]) -> PyTree:
     """Keys travel as their data, and float0 leaves, which hold nothing, stay as they are."""
     leaves, structure = jax.tree.flatten(tree)
     sent = {at: leaf for at, leaf in enumerate(leaves) if not is_float0(leaf)}
     arrays = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x) for x in sent.values()]
-    for (at, leaf), result in zip(sent.items(), collective(*arrays) if sent else (), strict=True):
+    for (at, leaf), result in zip(sent.items(), send(arrays) if sent else (), strict=True):
         if is_key(leaf):
             result = jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))
         leaves[at] = result
@@ -113,16 +125,13 @@ def allreduce(
             require_same_indices(jax.tree_util.keystr(path), leaf, process_set)
         return leaf.data if is_sparse(leaf) else leaf
 
-    def collective(*arrays: jax.Array) -> Arrays:
-        sent, contexts = zip(*map(compression.compress, arrays), strict=True)
-        call = ByHand("allreduce", name, process_set, op, prescale_factor, postscale_factor)
-        return list(map(compression.decompress, call(*sent), contexts))
-
+    collective = Allreduce(op, prescale_factor, postscale_factor)
+    reduce = ByHand(Call("allreduce", name, process_set), collective)
     dense = jax.tree_util.tree_map_with_path(stored_values, tree, is_leaf=is_sparse)
     return jax.tree.map(
         lambda leaf, result: with_values(leaf, result) if is_sparse(leaf) else result,
         tree,
-        _over(dense, collective),
+        _over(dense, lambda arrays: compressed(compression, arrays, lambda sent: reduce(*sent))),
         is_leaf=is_sparse,
     )
 
@@ -132,7 +141,7 @@ def allgather(
 ) -> PyTree:
     """The members' arrays joined along the first axis. Outside `jit` their lengths may differ."""
     _refuse("allgather", tree, sparse=True, keys=False)
-    return _over(tree, Allgather("allgather", name, process_set))
+    return _over(tree, partial(FRAMEWORK.apply, Call("allgather", name, process_set), Allgather()))
 
 
 def broadcast(
@@ -143,7 +152,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
     """The root's arrays. `root_rank` is a global rank."""
-    return _over(tree, Broadcast("broadcast", name, process_set, root_rank))
+    call = Call("broadcast", name, process_set)
+    return _over(tree, partial(FRAMEWORK.apply, call, Broadcast(root_rank)))
 
 
 def alltoall(
@@ -161,12 +171,12 @@ def alltoall(
     received: list[int] = []
 
     def exchange(array: jax.Array) -> jax.Array:
-        call = Alltoall("alltoall", name, process_set, splits)
-        (result,) = call(array)
-        received[:] = call.received or ()
+        operation = AlltoallOperation(Call("alltoall", name, process_set), Alltoall(splits))
+        (result,) = operation(array)
+        received[:] = operation.rows[0] if operation.rows else ()
         return result
 
-    result = _over(tree, lambda *arrays: list(map(exchange, arrays)))
+    result = _over(tree, lambda arrays: list(map(exchange, arrays)))
     return result if splits is None else (result, jnp.asarray(received, jnp.int32))
 
 
@@ -181,5 +191,7 @@ def reducescatter(
 ) -> PyTree:
     """This member's rows of each reduced leaf. Earlier members get any rows left over."""
     _refuse("reducescatter", tree, sparse=True, keys=True)
-    call = Reducescatter("reducescatter", name, process_set, op, prescale_factor, postscale_factor)
-    return _over(tree, call)
+    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    return _over(
+        tree, partial(FRAMEWORK.apply, Call("reducescatter", name, process_set), collective)
+    )

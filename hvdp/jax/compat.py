@@ -1,4 +1,4 @@
-"""Every private name of JAX that hvdp relies on. A release that lacks one fails at import."""
+"""Every private or experimental name of JAX that hvdp uses. A missing one stops the import."""
 
 from __future__ import annotations
 
@@ -7,27 +7,37 @@ from typing import Any, TypeAlias
 
 import jax
 
+from hvdp.frameworks import PrivateNames
 from hvdp.log import notice
 
-try:
-    from jax._src.callback import OrderedIOEffect, _OrderedIOEffect
-    from jax._src.core import Token, get_axis_env
-    from jax._src.dispatch import runtime_tokens
-    from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
-    from jax._src.mesh import get_abstract_mesh
+_private = PrivateNames("JAX", jax.__version__, tested="0.10")
 
-    _token_input = type(runtime_tokens).get_token_input
-except (ImportError, AttributeError) as error:
-    raise ImportError(
-        f"hvdp does not work with JAX {jax.__version__}, which lacks a name that it relies on: "
-        f"{error}. Upgrade hvdp, or install JAX 0.10."
-    ) from error
+_JIT = "collectives under jit"
+io_callback = _private.get("jax.experimental:io_callback", _JIT)
+_OrderedEffect: Any = _private.get("jax._src.callback:OrderedIOEffect", _JIT)
+_ordered_effect = _private.get("jax._src.callback:_OrderedIOEffect", _JIT)
+
+_RETRY = "calling a compiled step again after it has failed"
+_tokens = _private.get("jax._src.dispatch:runtime_tokens", _RETRY)
+_token_input = _private.get("jax._src.dispatch:RuntimeTokenSet.get_token_input", _RETRY)
+_private.attribute(_tokens, "current_tokens", _RETRY)
+_private.attribute(_tokens, "clear", _RETRY)
+_private.attribute(_private.get("jax._src.core:Token", _RETRY)(None), "_buf", _RETRY)
+
+_AXES = "refusing a vmap with an axis_name"
+_axis_env = _private.get("jax._src.core:get_axis_env", _AXES)
+_abstract_mesh = _private.get("jax._src.mesh:get_abstract_mesh", _AXES)
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:  # before JAX 0.6.1, so GPU arrays go through the host
+    buffer_callback = None
 
 PyTree: TypeAlias = Any
 """JAX has no type for a nest of containers with arrays as its leaves."""
 
 
-class _Communication(OrderedIOEffect):
+class _Communication(_OrderedEffect):
     """The effect of an ordered `io_callback`, but allowed under `jax.checkpoint`.
 
     It equals JAX's own, so that both use one token and keep one order. `jax.checkpoint` saves the
@@ -35,33 +45,34 @@ class _Communication(OrderedIOEffect):
     """
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OrderedIOEffect)
+        return isinstance(other, _OrderedEffect)
 
     def __hash__(self) -> int:
-        return hash(_OrderedIOEffect)
+        return hash(_ordered_effect)
 
 
 EFFECT = _Communication()
-remat_allowed_effects.add_type(_Communication)
-custom_derivatives_allowed_effects.add_type(_Communication)
+for _name in ("remat_allowed_effects", "custom_derivatives_allowed_effects"):
+    _allowed = _private.get(f"jax._src.effects:{_name}", "differentiating collectives")
+    _allowed.add_type(_Communication)
 
 
 def forget_failure(error: Exception) -> None:
     """Every later callback would inherit the failure of a compiled function that has ended."""
-    runtime_tokens.clear()
+    _tokens.clear()
     last_line = str(error).strip().rpartition("\n")[2]
     notice(f"This rank goes on after a compiled function failed: {last_line}")
 
 
-def _healthy_token_input(effect: object, devices: Sequence[jax.Device]) -> Token:
-    token = runtime_tokens.current_tokens.get(effect)
+def _healthy_token_input(effect: object, devices: Sequence[jax.Device]) -> object:
+    token = _tokens.current_tokens.get(effect)
     if token is not None and effect == EFFECT:
         try:
             if token._buf.is_ready():
                 token.block_until_ready()
         except jax.errors.JaxRuntimeError as error:
             forget_failure(error)
-    return _token_input(runtime_tokens, effect, devices)
+    return _token_input(_tokens, effect, devices)
 
 
 def allow_retries() -> None:
@@ -69,10 +80,10 @@ def allow_retries() -> None:
 
     JAX hands the failed step's token to the next call, and no code of hvdp runs in between.
     """
-    runtime_tokens.get_token_input = _healthy_token_input
+    _tokens.get_token_input = _healthy_token_input
 
 
 def vmap_axis_names() -> list[str]:
     """The `axis_name` of each `vmap` that is being traced."""
-    of_devices = get_abstract_mesh().axis_names
-    return [n for n in get_axis_env().axis_sizes if isinstance(n, str) and n not in of_devices]
+    of_devices = _abstract_mesh().axis_names
+    return [n for n in _axis_env().axis_sizes if isinstance(n, str) and n not in of_devices]

@@ -8,17 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
-from hvdp.adapter import dlpack
-from hvdp.core.arrays import contiguous
-from hvdp.transport.cuda import DriverDevice, gpu_count
-from hvdp.transport.device import DeviceArray
-
-try:
-    from jax.experimental.buffer_callback import buffer_callback
-except ImportError:  # before JAX 0.6.1
-    buffer_callback = None
+from hvdp.adapter import DeviceArray, DriverDevice, contiguous, dlpack, gpu_count
+from hvdp.jax.compat import buffer_callback, io_callback
 
 PLATFORM = "gpu"
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
@@ -31,8 +23,8 @@ def available() -> bool:
     return buffer_callback is not None and jax.default_backend() == PLATFORM and gpu_count() > 0
 
 
-def _borrow(gpu: DriverDevice, arrays: Sequence[Any]) -> list[DeviceArray]:
-    return dlpack.borrow(gpu, [(a.__dlpack__(), a.shape, a.dtype) for a in arrays])
+def _arrays_on(gpu: DriverDevice, arrays: Sequence[Any]) -> list[DeviceArray]:
+    return dlpack.from_dlpack(gpu, [(a.__dlpack__(), a.shape, a.dtype) for a in arrays])
 
 
 def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]:
@@ -41,11 +33,11 @@ def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]
     gpu = dlpack.gpu_of(sample.__dlpack__())
     if gpu is None:  # the default device is a CPU
         return list(jax.device_put(list(map(contiguous, function(*map(contiguous, inputs))))))
-    values = function(*_borrow(gpu, jax.block_until_ready(jax.device_put(list(inputs), place))))
+    values = function(*_arrays_on(gpu, jax.block_until_ready(jax.device_put(list(inputs), place))))
     # Nothing has seen these yet, so they may be written to. A scalar might be shared.
     outs = jax.block_until_ready([jnp.zeros(value.shape or 1, value.dtype) for value in values])
-    shaped = zip(_borrow(gpu, outs), values, strict=True)
-    dlpack.deliver(values, [out.reshape(value.shape) for out, value in shaped])
+    shaped = zip(_arrays_on(gpu, outs), values, strict=True)
+    dlpack.copy_out(values, [out.reshape(value.shape) for out, value in shaped])
     return [out.reshape(value.shape) for out, value in zip(outs, values, strict=True)]
 
 
@@ -59,7 +51,7 @@ def call_traced(
             for value, out in zip(values, outs[1:], strict=True):
                 np.asarray(out)[...] = value
         else:
-            dlpack.deliver(function(*_borrow(gpu, buffers)), _borrow(gpu, outs[1:]))
+            dlpack.copy_out(function(*_arrays_on(gpu, buffers)), _arrays_on(gpu, outs[1:]))
 
     # A buffer callback has no place in the order of effects, so it goes between two that have.
     ticket = io_callback(lambda: np.int32(0), _TICKET, ordered=True)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from hvdp.core import runtime
+from hvdp.adapter import runtime
 from hvdp.elastic import ObjectState, State, run_fn
-from hvdp.jax.bridge import settle
+from hvdp.jax.bridge import wait_for_effects
 from hvdp.jax.leaves import is_nnx
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def restart() -> None:
-    settle()  # what is still queued fails as the step before it did
+    wait_for_effects()  # what is still queued fails as the step before it did
     runtime.restart()
 
 

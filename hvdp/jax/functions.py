@@ -6,10 +6,9 @@ import atexit
 from collections.abc import Sequence
 from typing import Any
 
-from hvdp.core import calls, runtime
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import ProcessSet, calls, global_process_set, runtime
 from hvdp.gradients import join as joining
-from hvdp.jax.bridge import settle
+from hvdp.jax.bridge import wait_for_effects
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
@@ -21,17 +20,17 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """Leave the job, once this rank's compiled functions have finished."""
-    settle()
+    wait_for_effects()
     runtime.shutdown()
 
 
 def join() -> int:
     """Serve the others' reductions until all ranks have called this. Returns the last to call."""
-    settle()
+    wait_for_effects()
     return joining.join()
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return when every member has called this."""
-    settle()
+    wait_for_effects()
     calls.barrier(process_set)

@@ -1,7 +1,8 @@
-"""Takes gradients through a store of the core."""
+"""Takes gradients through a `FunctionalStore`, at once or from a traced function."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.core import runtime
-from hvdp.core.arrays import GPU, Array
+from hvdp.adapter import Array, runtime
+from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
 from hvdp.gradients.functional import FunctionalStore
 from hvdp.gradients.replicas import SAMPLED
 from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
-from hvdp.jax.operations import Allreduce
+from hvdp.jax.operations import reduction
 
-_MOST_SAMPLES = 16  # they stay in the compiled step for good
+_MOST_SAMPLES = 16  # few, since a compiled step computes them at every call
 
 
 def _sampled(weights: Sequence[jax.Array | None]) -> dict[int, jax.Array]:
@@ -29,7 +30,8 @@ def _sampled(weights: Sequence[jax.Array | None]) -> dict[int, jax.Array]:
     usable = [(at, w) for at, w in enumerate(weights) if w is not None and is_inexact(w) and w.size]
     # Biases and scales tend to start equal anyway.
     usable = [(at, weight) for at, weight in usable if weight.ndim > 1] or usable
-    return dict(usable[:: -(-len(usable) // _MOST_SAMPLES) or 1])
+    stride = max(1, math.ceil(len(usable) / _MOST_SAMPLES))
+    return dict(usable[::stride])
 
 
 @jax.jit
@@ -42,7 +44,7 @@ def _samples(weights: Arrays) -> jax.Array:
 
 
 @dataclass(eq=False)
-class _Round(HostCall):
+class _Pass(HostCall):
     """Takes the gradients, the settings and the samples. Gives the gradients, and `due`."""
 
     store: FunctionalStore
@@ -61,9 +63,8 @@ class _Round(HostCall):
         values = (np.asarray(array).item() for array in arrays[count:])
         settings = dict(zip(self.settings, values, strict=False))
         specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
-        if self.on_gpu:
-            local = {at: a if specs[at].device == GPU else np.asarray(a) for at, a in local.items()}
-        results, due = store.run(list(map(local.get, range(len(specs)))), **settings)
+        given = list(map(local.get, range(len(specs))))
+        results, due = store.run(placed(store, given) if self.on_gpu else given, **settings)
         for at, result in enumerate(results):
             if result is not None and at not in local:
                 raise MismatchError(
@@ -78,13 +79,13 @@ class _Round(HostCall):
     def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
         options = self.store.options
-        reduce = Allreduce("gradients", None, options.process_set, options.op)
+        reduce = reduction("gradients", options.process_set, options.op)
         own = {at: each for at, each in tangents.items() if at < len(self.positions)}
         return reduce.jvp(own) if own and options.process_set.included() else own
 
 
 @dataclass(eq=False)
-class _RoundOfState(_Round):
+class _PassOfState(_Pass):
     """Also takes a state's marks and its index under `vmap`, and gives what `choose` returns."""
 
     choose: Callable[[Sequence[int], int], int]
@@ -107,7 +108,7 @@ def _reduce(
     gradients: Sequence[jax.Array | None],
     weights: Sequence[jax.Array | None],
     settings: dict[str, jax.typing.ArrayLike],
-    make: Callable[..., _Round],
+    make: Callable[..., _Pass],
     more: Arrays = (),
 ) -> tuple[list[jax.Array | None], Arrays]:
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
@@ -130,7 +131,7 @@ def reduce_gradients(
     **settings: jax.typing.ArrayLike,
 ) -> tuple[list[jax.Array | None], jax.Array]:
     """The reduced gradients, and whether an update is due. `settings` go to the store's `begin`."""
-    reduced, (due,) = _reduce(store, gradients, weights, settings, _Round)
+    reduced, (due,) = _reduce(store, gradients, weights, settings, _Pass)
     return reduced, due
 
 
@@ -142,6 +143,6 @@ def reduce_for_state(
     choose: Callable[[Sequence[int], int], int],
 ) -> tuple[list[jax.Array | None], jax.Array]:
     """The reduced gradients, and the result of `choose(marks, index)`, which runs just before."""
-    make = partial(_RoundOfState, choose=choose)
+    make = partial(_PassOfState, choose=choose)
     reduced, (_, chosen) = _reduce(store, gradients, weights, {}, make, [marks, jnp.int32(0)])
     return reduced, chosen

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import ProcessSet, global_process_set
 from hvdp.jax.batch_norm import batch_moments, feature_shape, normalise
 
 __all__ = ["SyncBatchNorm"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.core import runtime
-from hvdp.core.arrays import Array
-from hvdp.core.ops import Sum
+from hvdp.adapter import Array, Sum, runtime
+from hvdp.adapter.collectives import Allreduce
+from hvdp.adapter.framework import Call
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.jax.bridge import Arrays, Callback, is_inexact
+from hvdp.jax.bridge import Arrays, Callback, Shape, is_inexact
 from hvdp.jax.collectives import ByHand, gather_values
 from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import checksum
-from hvdp.jax.operations import Allreduce, Replicated
+from hvdp.jax.operations import Operation, reduction
 
 _VALUES = ("value", "loss")
 _LOSS_FUNCTIONS = ("value_fn", "obj_fn", "loss_fn")
@@ -37,7 +37,7 @@ def join(
     joined = {name: each for name, each in extra.items() if each is not None}
     for name in _arguments_of(extra.get("value_fn")) - {"value", "grad"}:
         joined.pop(name, None)  # the transformation only passes it on
-    combine = Allreduce("loss", None, options.process_set, options.op)
+    combine = reduction("loss", options.process_set, options.op)
     if "grad" in joined:
         joined["grad"] = reduced if extra["grad"] is local else _floating(combine, extra["grad"])
     if options.op == Sum and "value" in joined and (stored := _stored_value(state)) is not None:
@@ -77,7 +77,7 @@ def _all(options: ReducerOptions, flag: Array | bool) -> bool:
 
 
 def _value(options: ReducerOptions, is_stored: jax.typing.ArrayLike, value: jax.Array) -> jax.Array:
-    (joined,) = Allreduce("loss", None, options.process_set, options.op)(value)
+    (joined,) = reduction("loss", options.process_set, options.op)(value)
     if options.op != Sum or joined.ndim:
         return joined
     is_summed = Callback(
@@ -93,6 +93,13 @@ def _floating(collective: Callable[..., Arrays], tree: PyTree) -> PyTree:
     return structure.unflatten([results.get(at, leaf) for at, leaf in enumerate(leaves)])
 
 
+class _Replicated(Operation):
+    """Returns values that all members share as they are, and averages their gradients."""
+
+    def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
+        return list(inputs)
+
+
 class _JoinedFunction:
     """A function of the parameters and a rank's batch, turned into one of the joined batches.
 
@@ -106,10 +113,11 @@ class _JoinedFunction:
         self.__wrapped__ = local  # optax chooses its arguments by the signature
 
     def __call__(self, params: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        where, summing = ("loss", None, self._options.process_set), self._options.op == Sum
+        process_set, summing = self._options.process_set, self._options.op == Sum
         before = Callback(self._reductions)() if summing else []
-        local = self.__wrapped__(_floating(Replicated(*where), params), *args, **kwargs)
-        mean = _floating(Allreduce(*where), local)
+        params = _floating(_Replicated(Call("loss", None, process_set), Allreduce()), params)
+        local = self.__wrapped__(params, *args, **kwargs)
+        mean = _floating(reduction("loss", process_set), local)
         if not summing:
             return mean
         (factor,) = Callback(self._factor)(*before, checksum(local))

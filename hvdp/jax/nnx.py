@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import ProcessSet, global_process_set
 from hvdp.jax.batch_norm import batch_moments, normalise
 
 __all__ = ["SyncBatchNorm"]

@@ -1,134 +1,134 @@
-"""The collectives on lists of arrays, with their derivatives.
+"""JAX as a `Framework`: each collective with its result's shape, its tangents and its mapping.
 
-Gradients are scaled as in the other adapters, which for some is not the exact transpose.
+A traced function must know its shapes beforehand. So an operation that is traced takes the ranks
+to have equally many rows, unless an eager run of the same call has shown otherwise.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.core import calls, collectives, runtime
-from hvdp.core.arrays import Array
-from hvdp.core.communicator import Communicator
-from hvdp.core.ops import OP_NAMES, Adasum, Average, Sum
-from hvdp.core.process_sets import ProcessSet
-from hvdp.core.request import Request
+from hvdp.adapter import OP_NAMES, Adasum, Array, Average, ProcessSet, Sum, even_counts, runtime
+from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.adapter.framework import Call, Collective, Framework
 from hvdp.errors import MismatchError
+from hvdp.jax import bridge
 from hvdp.jax.bridge import Arrays, Axes, Callback, HostCall, Shape
-from hvdp.transport.base import even_counts
 
-R = TypeVar("R", bound=Request)
+Rows = Sequence[Sequence[int]] | None
+"""For each result, how many of its rows come from each member. None while that is not known."""
+
+
+@dataclass
+class Jax(Framework[jax.Array]):
+    rows: Rows = None
+    """Those of the collective that is applied, where a forward pass has shown them."""
+    hook_for = staticmethod(bridge.hook_for)
+
+    def apply(self, call: Call, collective: Collective, tensors: Arrays) -> Arrays:
+        return _OPERATIONS[type(collective)](call, collective, self.rows)(*tensors)
+
+    def scale(self, tensor: jax.Array, factor: float) -> jax.Array:
+        return tensor * factor
+
+    def keep_if(self, condition: jax.Array, tensor: jax.Array) -> jax.Array:
+        return jnp.where(condition, tensor, 0)
+
+    def pad_rows(self, tensor: jax.Array, count: int) -> jax.Array:
+        return jnp.concatenate([tensor, jnp.zeros((count, *tensor.shape[1:]), tensor.dtype)])
+
+
+FRAMEWORK = Jax()
 
 
 @dataclass(eq=False)
-class Collective(HostCall):
+class Operation(HostCall):
     """Has one result for each input. An object serves one call in the script."""
 
-    kind: str
-    name: str | None
-    process_set: ProcessSet
+    call: Call
+    collective: Any
+    rows: Rows = None
+    even: bool = False
+    """Whether a traced function relies on equally many rows from each member."""
 
-    @property
-    def comm(self) -> Communicator:
-        """Looked up at each use, as the job may have been resized."""
-        return runtime.communicator(self.process_set)
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        return self.call.run(self.collective, arrays).result
 
-    @property
-    def backward(self) -> tuple[str, str | None, ProcessSet]:
-        """The first arguments of a collective in this one's backward pass."""
-        return self.kind + ".grad", self.name, self.process_set
-
-    def send(self, request: R) -> R:
-        calls.run(self.comm, request, self.kind, self.name)
-        return request
-
-    def for_tangents(self, positions: Sequence[int]) -> Collective:
-        return replace(self)
+    def for_tangents(self, positions: Sequence[int]) -> Operation:
+        return replace(self, rows=self.rows and [self.rows[at] for at in positions])
 
     def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         results = self.for_tangents(list(tangents))(*tangents.values())
         return dict(zip(tangents, results, strict=True))
 
+    def saved(self, inputs: Sequence[Shape]) -> Sequence[Any]:
+        """`Collective.saved`, worked out while tracing, when there is no request to ask."""
+        return ()
+
+    def rows_of_gradients(self, inputs: Sequence[Shape]) -> Rows:
+        return None
+
+    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
+        framework, given = Jax(self.rows_of_gradients(inputs)), dict(enumerate(gradients))
+        return self.collective.backward(framework, self.call.backward(), given, *self.saved(inputs))
+
     def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
         """All elements travel in one message, along a last axis that no collective looks at."""
         pairs = list(zip(inputs, axes, strict=True))
+        self._require_rows([x.ndim - (axis is not None) for x, axis in pairs])
         outs = self(*(x if axis is None else jnp.moveaxis(x, axis, -1) for x, axis in pairs))
         return outs, [None if axis is None else x.ndim - 1 for x, axis in pairs]
 
-
-class _OverRows(Collective):
     def with_rows(self, inputs: Sequence[Shape], rows: Callable[[int, int], int]) -> list[Shape]:
         """`rows` gives a result's number of rows from the input's position and length."""
         self._require_rows([len(each.shape) for each in inputs])
         return [Shape((rows(at, len(x)), *x.shape[1:]), x.dtype) for at, x in enumerate(inputs)]
 
-    def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
-        self._require_rows([x.ndim - (a is not None) for x, a in zip(inputs, axes, strict=True)])
-        return super().vmap(inputs, axes)
-
     def _require_rows(self, dimensions: Sequence[int]) -> None:
-        if 0 in dimensions:
-            raise ValueError(f"{self.kind} works along the first axis. Reshape a scalar to (1,).")
+        if 0 in dimensions and not self.collective.keeps_shape:
+            kind = self.call.kind
+            raise ValueError(f"{kind} works along the first axis. Reshape a scalar to (1,).")
 
 
-@dataclass(eq=False)
-class Allreduce(Collective):
-    op: int = Average
-    prescale: float = 1.0
-    postscale: float = 1.0
-
-    def run(self, *arrays: Array) -> Sequence[Array]:
-        request = collectives.Allreduce(
-            self.comm, arrays, None, self.op, self.prescale, self.postscale
-        )
-        return self.send(request).result
-
-    def for_tangents(self, positions: Sequence[int]) -> Collective:
-        kind = Allreduce if self.op in (Average, Sum) else _ReverseOnly
-        return kind(self.kind, self.name, self.process_set, self.op, self.prescale, self.postscale)
-
-    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        return Allreduce(*self.backward, self.op, self.prescale, self.postscale)(*gradients)
+class AllreduceOperation(Operation):
+    def for_tangents(self, positions: Sequence[int]) -> Operation:
+        kind = AllreduceOperation if self.collective.op in (Average, Sum) else _ReverseOnly
+        return kind(self.call, self.collective)
 
     def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
-        if self.op == Adasum:  # it weighs each array by its norm
+        if self.collective.op == Adasum:  # it weighs each array by its norm
             return HostCall.vmap(self, inputs, axes)
         return super().vmap(inputs, axes)
 
 
-class _ReverseOnly(Allreduce):
+class _ReverseOnly(AllreduceOperation):
     def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
         raise ValueError(
-            f"allreduce with op={OP_NAMES[self.op]} has no forward-mode derivative. Pass its "
-            "input through jax.lax.stop_gradient, or combine the result of allgather yourself."
+            f"allreduce with op={OP_NAMES[self.collective.op]} has no forward-mode derivative. "
+            "Pass its input through jax.lax.stop_gradient, or combine the result of allgather "
+            "yourself."
         )
 
 
-class Replicated(Collective):
-    """Returns values that all members share as they are, and averages their gradients."""
-
-    def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
-        return list(inputs)
-
-    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        return Allreduce(*self.backward)(*gradients)
+def reduction(kind: str, process_set: ProcessSet, op: int = Average) -> Operation:
+    """An allreduce without a name, as a function of arrays."""
+    return AllreduceOperation(Call(kind, None, process_set), Allreduce(op))
 
 
-@dataclass(eq=False)
-class Allgather(_OverRows):
-    rows: Sequence[Sequence[int]] | None = None
-    """Each member's share of each result, once that is known."""
-    even: bool = False
-    """Whether a traced function relies on equal shares."""
+class _Broadcast(Operation):
+    def saved(self, inputs: Sequence[Shape]) -> Sequence[Any]:
+        return Callback(lambda: runtime.rank() == self.collective.root_rank, np.bool_)()
 
+
+class _Allgather(Operation):
     def run(self, *arrays: Array) -> Sequence[Array]:
-        request = self.send(collectives.Allgather(arrays))
+        request: Any = self.call.run(self.collective, arrays)
         if not self.even:
             self.rows = request.rows
         elif any(len(set(rows)) > 1 for rows in request.rows):
@@ -139,78 +139,53 @@ class Allgather(_OverRows):
         return request.result
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        known, size, self.even = self.rows, self.comm.size, self.rows is None
+        known, size, self.even = self.rows, self.call.comm.size, self.rows is None
         return self.with_rows(inputs, lambda at, rows: sum(known[at]) if known else rows * size)
 
-    def for_tangents(self, positions: Sequence[int]) -> Collective:
-        return replace(self, rows=self.rows and [self.rows[at] for at in positions])
-
-    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        rank, mine = self.comm.rank, []
-        for at, gradient in enumerate(Allreduce(*self.backward)(*gradients)):
-            start = sum(self.rows[at][:rank]) if self.rows else rank * len(inputs[at])
-            mine.append(gradient[start : start + len(inputs[at])])
-        return mine
+    def saved(self, inputs: Sequence[Shape]) -> Sequence[Any]:
+        comm = self.call.comm
+        return [Allgather.spans(self.rows or [[len(x)] * comm.size for x in inputs], comm.rank)]
 
 
-@dataclass(eq=False)
-class Broadcast(Collective):
-    root_rank: int
-
-    def run(self, *arrays: Array) -> Sequence[Array]:
-        return self.send(collectives.Broadcast(self.comm, arrays, None, self.root_rank)).result
-
-    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        (is_root,) = Callback(lambda: runtime.rank() == self.root_rank, np.bool_)()
-        return [jnp.where(is_root, each, 0) for each in Allreduce(*self.backward)(*gradients)]
-
-
-@dataclass(eq=False)
-class Reducescatter(_OverRows):
-    op: int
-    prescale: float
-    postscale: float
-
-    def run(self, *arrays: Array) -> Sequence[Array]:
-        request = collectives.Reducescatter(
-            self.comm, arrays, self.op, self.prescale, self.postscale
-        )
-        return self.send(request).result
-
+class _Reducescatter(Operation):
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        comm = self.comm
+        comm = self.call.comm
         return self.with_rows(inputs, lambda _, rows: even_counts(rows, comm.size)[comm.rank])
 
-    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        size = self.comm.size
-        factor = self.prescale * self.postscale * (size if self.op == Sum else 1)
-        gather = Allgather(*self.backward, [even_counts(len(each), size) for each in inputs])
-        return gather(*(gradient * factor for gradient in gradients))
+    def saved(self, inputs: Sequence[Shape]) -> Sequence[Any]:
+        return [self.collective.gradient_factor(self.call.comm.size)]
+
+    def rows_of_gradients(self, inputs: Sequence[Shape]) -> Rows:
+        return [even_counts(len(each), self.call.comm.size) for each in inputs]
 
 
-@dataclass(eq=False)
-class Alltoall(_OverRows):
-    """Takes one array."""
-
-    splits: Sequence[int] | None = None
-    received: Sequence[int] | None = None
-    even: bool = False
-    """Whether a traced function relies on equal blocks."""
-
+class AlltoallOperation(Operation):
     def run(self, *arrays: Array) -> Sequence[Array]:
-        request = self.send(collectives.Alltoall(self.comm, arrays[0], self.splits))
+        request = self.call.run(self.collective, arrays)
         out, received = request.result
         if not self.even:
-            self.splits, self.received = request.metadata, received.tolist()
+            self.collective, self.rows = Alltoall(request.metadata), [received.tolist()]
         return [out]
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        known, self.even = self.received, self.received is None
-        if self.even and self.splits is not None:
+        known, self.even = self.rows, self.rows is None
+        if self.even and self.collective.splits is not None:
             raise ValueError("Under jit, alltoall takes no `splits`: its shape must be known.")
-        return self.with_rows(inputs, lambda _, rows: sum(known) if known else rows)
+        return self.with_rows(inputs, lambda _, rows: sum(known[0]) if known else rows)
 
-    def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        (returned,) = Alltoall(*self.backward, self.received, self.splits)(*gradients)
-        unsent = jnp.zeros((len(inputs[0]) - len(returned), *returned.shape[1:]), returned.dtype)
-        return [jnp.concatenate([returned, unsent])]
+    def saved(self, inputs: Sequence[Shape]) -> Sequence[Any]:
+        if self.rows is None:
+            return [None, 0]
+        return [self.rows[0], len(inputs[0]) - sum(self.collective.splits)]
+
+    def rows_of_gradients(self, inputs: Sequence[Shape]) -> Rows:
+        return self.rows and [self.collective.splits]
+
+
+_OPERATIONS: dict[type[Collective], type[Operation]] = {
+    Allreduce: AllreduceOperation,
+    Allgather: _Allgather,
+    Alltoall: AlltoallOperation,
+    Broadcast: _Broadcast,
+    Reducescatter: _Reducescatter,
+}

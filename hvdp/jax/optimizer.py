@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from hvdp.adapter import dlpack
+from hvdp.adapter import Average, ProcessSet, global_process_set
+from hvdp.adapter.stores import reducer_options, store_for
 from hvdp.compression import Compression
 from hvdp.compression.feedback import CodecHook
-from hvdp.core.ops import Average
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.frameworks import require
 from hvdp.gradients.arguments import require_positive
-from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax import bridge, compat, device, losses
 from hvdp.jax.collectives import require_same_indices, with_values
 from hvdp.jax.compat import PyTree
 from hvdp.jax.gradients import reduce_gradients
 from hvdp.jax.leaves import is_float0, is_key, is_sparse, named_leaves
+from hvdp.jax.operations import FRAMEWORK
 from hvdp.jax.residuals import Residuals
 
 if TYPE_CHECKING:
@@ -87,17 +85,13 @@ class _Distributed:
             for at, (name, leaf) in enumerate(named)
             if not is_float0(leaf) and not is_key(leaf)
         }
-        specs = [
-            TensorSpec(leaf.dtype.name, leaf.shape, named[at][0]) for at, leaf in given.items()
-        ]
-        weights = [None if is_sparse(known.get(s.name)) else known.get(s.name) for s in specs]
-        if device.available():
-            specs = dlpack.gpu_specs(self._options, specs)
-        arguments = (self._options.store(specs, ()), list(given.values()), weights)
+        gradients, names = list(given.values()), [named[at][0] for at in given]
+        weights = [None if is_sparse(known.get(name)) else known.get(name) for name in names]
+        store = store_for(FRAMEWORK, self._options, gradients, (), names, on_gpu=device.available())
         if self._residuals:
-            results, track = self._residuals.reduce(*arguments, state, params)
+            results, track = self._residuals.reduce(store, gradients, weights, state, params)
         else:
-            results, track = reduce_gradients(*arguments)[0], None
+            results, track = reduce_gradients(store, gradients, weights)[0], None
         leaves = [leaf for _, leaf in named]
         for at, result in zip(given, results, strict=True):
             leaves[at] = _in_form_of(leaves[at], result, known.get(named[at][0]))
@@ -225,9 +219,10 @@ def DistributedOptimizer(
 
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"Expected an optax transformation, but got {optimizer!r}.")
-    options = ReducerOptions(
+    options = reducer_options(
+        FRAMEWORK,
         "optimizer",
-        partial(bridge.hook_for, compression),
+        compression,
         op=op,
         predivide=gradient_predivide_factor,
         groups=None if groups is None else require_positive("groups", groups),

@@ -12,11 +12,9 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-from hvdp.core import calls, runtime
-from hvdp.core.arrays import Array
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import Array, ProcessSet, calls, global_process_set, runtime
 from hvdp.gradients import replicas
-from hvdp.jax.bridge import is_traced, settle
+from hvdp.jax.bridge import is_traced, wait_for_effects
 from hvdp.jax.collectives import broadcast, gather_values
 from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import is_float0, is_key, is_nnx, named_leaves
@@ -91,7 +89,7 @@ def check_replicas(model: PyTree, process_set: ProcessSet = global_process_set) 
     All members call, outside `jit`. The comparison is bit for bit. It leaves out the random
     streams of Flax NNX, and gradients that are being accumulated.
     """
-    settle()
+    wait_for_effects()
     _refuse_local_layers(model, process_set)
     own = _own_parts(model, totals=True)
     shared = (each for at, each in enumerate(named_leaves(model)) if at not in own)
@@ -150,7 +148,7 @@ def broadcast_parameters(
     Leaves that are not arrays, such as a step count, keep their Python type. Each rank keeps its
     random streams of Flax NNX, and the gradients that it is accumulating.
     """
-    settle()
+    wait_for_effects()
     _refuse_local_layers(params, process_set)
     tree, rebuild = _without_modules(params)
     leaves, structure = jax.tree.flatten(tree)

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hvdp.adapter import Array
 from hvdp.compression.codec import Codec
 from hvdp.compression.feedback import CodecHook, Users
-from hvdp.core.arrays import Array
 from hvdp.errors import MismatchError
 from hvdp.gradients.functional import FunctionalStore
 from hvdp.jax.bridge import Callback, is_inexact, is_traced
@@ -41,7 +41,7 @@ class _Marks(NamedTuple):
     weights: int = 0
 
 
-class _Reducer(CodecHook):
+class _StateHook(CodecHook):
     """Saves which state its residuals belong to, since a checkpoint may hold several."""
 
     expected = _Marks()
@@ -101,7 +101,7 @@ class _Track:
     """The steps of one state."""
 
     number: int
-    hook: _Reducer
+    hook: _StateHook
     place: tuple[FunctionalStore, int]
     """The store, and the index under `vmap`."""
     label: int = 0
@@ -245,5 +245,5 @@ class Residuals:
             return track
         pending = Users.of(self._codec).pending
         pending.sort(key=lambda saved: -_likeness(saved.get("marks", ()), marks))
-        self._tracks.append(_Track(next(self._numbers), _Reducer(self._codec), place))
+        self._tracks.append(_Track(next(self._numbers), _StateHook(self._codec), place))
         return self._tracks[-1]

@@ -16,15 +16,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.context import eager_mode as eager_mode
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
+from hvdp.adapter import Array, contiguous
 from hvdp.compression import Compressor
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.hooks import PairHook
-from hvdp.core.arrays import Array, contiguous
 from hvdp.errors import HorovodInternalError, MismatchError, NotInitializedError
 from hvdp.gradients.hook import CommHook
+from hvdp.tensorflow import compat
 
 F = TypeVar("F", bound=Callable[..., Any])
 HostFunction = Callable[..., Sequence[Any]]
@@ -63,11 +62,11 @@ class _EagerPair(Compressor):
         self._pair = pair
 
     def compress(self, tensor: Any) -> tuple[Any, Any]:  # type: ignore[override]
-        with eager_mode():
+        with compat.eager_mode():
             return self._pair.compress(to_tensor(tensor))
 
     def decompress(self, tensor: Any, ctx: Any) -> Any:  # type: ignore[override]
-        with eager_mode():
+        with compat.eager_mode():
             return self._pair.decompress(to_tensor(tensor), ctx)
 
 
@@ -80,37 +79,42 @@ def hook_for(compression: Any) -> CommHook:
     return eager
 
 
-class Notes:
+class GraphState:
     """What hvdp keeps on a graph."""
 
     def __init__(self) -> None:
         self.names: Counter[str] = Counter()
+        """How often each name has been given to a collective."""
         self.callbacks: list[HostFunction] = []
+        """Only weak references lead to these from elsewhere, so they live as long as the graph."""
         self.unordered: list[tf.Operation] = []
+        """The collectives that are not in program order, which `join` must still follow."""
         self.has_tape = False
 
     @staticmethod
-    def of(graph: tf.Graph) -> Notes:
-        if not hasattr(graph, "_hvdp_notes"):
-            graph._hvdp_notes = Notes()
-        return graph._hvdp_notes
+    def of(graph: tf.Graph) -> GraphState:
+        if not hasattr(graph, "_hvdp_state"):
+            graph._hvdp_state = GraphState()
+        return graph._hvdp_state
 
 
 def graphs() -> list[tf.Graph]:
     """The graph being built, and then those of the functions that it is being built in."""
     found = [tf.compat.v1.get_default_graph()]
-    while found[-1].building_function and found[-1].outer_graph.building_function:
-        found.append(found[-1].outer_graph)
+    while found[-1].building_function and compat.outer_graph(found[-1]).building_function:
+        found.append(compat.outer_graph(found[-1]))
     return found
 
 
-def _refuse_xla() -> None:
-    if GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+def _add_to_graph(callback: HostFunction) -> None:
+    if compat.is_under_xla(tf.compat.v1.get_default_graph()):
         raise ValueError(
             "XLA cannot compile a call to hvdp. Pass jit_compile=False, or compile the forward "
             "and backward pass in a tf.function(jit_compile=True) of their own and call that "
             "from a plain tf.function, which then reduces and applies the gradients."
         )
+    for graph in graphs():
+        GraphState.of(graph).callbacks.append(callback)
 
 
 def _describe(error: Exception) -> str:
@@ -136,7 +140,8 @@ def translated(function: Callable[..., Any], *arguments: Any) -> Any:
 def _checked(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     """A callback that can fail with FailedPreconditionError, which no Python exception becomes.
 
-    A table does, when it is given two values for one key, and it quotes the key.
+    A hash table raises that type when it is given two values for one key, and its message quotes
+    the key. So the error's text becomes the key, and the two values differ only after a failure.
     """
 
     def callback(*arrays: Any) -> list[Any]:
@@ -181,11 +186,9 @@ def blocking_call(
     """
     if tf.executing_eagerly():
         return _call_now(function, inputs)
-    _refuse_xla()
+    _add_to_graph(function)
     key = next(_keys)
     _callbacks[key] = function
-    for graph in graphs():
-        Notes.of(graph).callbacks.append(function)
     traced = _dispatcher(tuple(tensor.dtype.base_dtype for tensor in inputs), tuple(dtypes))
     unknown = tf.TensorShape(None)
     gives = {"output_types": list(dtypes), "output_shapes": [unknown] * len(dtypes)}
@@ -202,12 +205,8 @@ def blocking_call(
             **gives,
         )
         outs = tf.raw_ops.DatasetToSingleElement(dataset=mapped, **gives)
-    graph = tf.compat.v1.get_default_graph()
-    order = getattr(graph, "experimental_acd_manager", None)
-    if order is not None and not ordered:
-        for tensor in (source, mapped, outs[0]):
-            order.run_independently(tensor.op)
-        Notes.of(graph).unordered.append(outs[0].op)
+    if not ordered and compat.run_independently([source.op, mapped.op, outs[0].op]):
+        GraphState.of(tf.compat.v1.get_default_graph()).unordered.append(outs[0].op)
     return list(outs)
 
 
@@ -224,9 +223,7 @@ def quick_call(
 
     if tf.executing_eagerly():
         return _call_now(callback, inputs)[0]
-    _refuse_xla()
-    for graph in graphs():
-        Notes.of(graph).callbacks.append(callback)
+    _add_to_graph(callback)
     with tf.device(None), tf.device("CPU:0"):
         (out,) = tf.numpy_function(callback, inputs, [tf.int32], stateful, name="hvdp")
     out.set_shape([])

@@ -7,19 +7,26 @@ collective too. The `device` arguments are accepted and have no effect.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from hvdp.adapter import OP_NAMES, Average, ProcessSet, Sum, choose_op, global_process_set, runtime
+from hvdp.adapter.collectives import (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Reducescatter,
+    compressed,
+)
+from hvdp.adapter.framework import Call, Collective
 from hvdp.compression import Compression
-from hvdp.core import runtime
-from hvdp.core.ops import Average, Sum, choose_op
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.gradients import join as joining
-from hvdp.tensorflow import operations
-from hvdp.tensorflow.bridge import Notes, blocking_call, quick_call, unconverted
-from hvdp.tensorflow.operations import Call, Tensors, dense
+from hvdp.tensorflow.bridge import GraphState, blocking_call, quick_call, unconverted
+from hvdp.tensorflow.operations import FRAMEWORK, call_named, dense
 from hvdp.tensorflow.variables import native
 
 __all__ = [
@@ -41,15 +48,17 @@ __all__ = [
 ]
 
 
-def _compressed(tensors: Tensors, compression: Any, run: Callable[[Tensors], Tensors]) -> list[Any]:
-    pairs = [compression.compress(dense(tensor)) for tensor in tensors]
-    results = run([tensor for tensor, _ in pairs])
-    return [compression.decompress(out, ctx) for out, (_, ctx) in zip(results, pairs, strict=True)]
+def _apply(
+    call: Call, collective: Collective, tensors: Sequence[Any], compression: Any = Compression.none
+) -> list[tf.Tensor]:
+    send = partial(FRAMEWORK.apply, call, collective)
+    return compressed(compression, list(map(dense, tensors)), send)
 
 
 def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> list[Any]:
-    parts = [dense(part) for each in slices for part in (each.values, each.indices)]
-    *parts, ranks = operations.allgather(call, [*parts, tf.ones([1], tf.int8)])
+    parts = [part for each in slices for part in (each.values, each.indices)]
+    # Gathering a one from each member counts them when the graph runs.
+    *parts, ranks = _apply(call, Allgather(), [*parts, tf.ones([1], tf.int8)])
     results = []
     for each, values, indices in zip(slices, parts[::2], parts[1::2], strict=True):
         if op == Average:
@@ -59,23 +68,21 @@ def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> l
 
 
 def reduce_any(
-    call: Call, tensors: Sequence[Any], compression: Any, op: int, pre: float, post: float
+    call: Call, collective: Allreduce, tensors: Sequence[Any], compression: Any
 ) -> list[Any]:
     """Dense tensors and `IndexedSlices`, in any mixture."""
     is_sparse = [isinstance(tensor, tf.IndexedSlices) for tensor in tensors]
     slices = [tensor for tensor, sparse in zip(tensors, is_sparse, strict=True) if sparse]
     others = [tensor for tensor, sparse in zip(tensors, is_sparse, strict=True) if not sparse]
     if slices:
-        if op not in (Average, Sum) or (pre, post) != (1.0, 1.0):
+        if collective not in (Allreduce(Average), Allreduce(Sum)):
             raise NotImplementedError(
                 "IndexedSlices take only op=Average or op=Sum, without scale factors. "
                 "Make them dense first, with tf.convert_to_tensor or sparse_as_dense=True."
             )
-        slices = _gather_slices(call._replace(kind=call.kind + ".sparse"), slices, op)
+        slices = _gather_slices(call._replace(kind=call.kind + ".sparse"), slices, collective.op)
     if others:
-        others = _compressed(
-            others, compression, lambda each: operations.allreduce(call, each, op, pre, post)
-        )
+        others = _apply(call, collective, others, compression)
     return [(slices if sparse else others).pop(0) for sparse in is_sparse]
 
 
@@ -94,9 +101,9 @@ def allreduce(
     ignore_name_scope: bool = False,
 ) -> Any:
     """The members' tensors combined by `op`; by default, averaged. Slices are gathered."""
-    call = Call.named("allreduce", name, tensor, ignore_name_scope, process_set)
-    op = choose_op(average, op)
-    return reduce_any(call, [tensor], compression, op, prescale_factor, postscale_factor)[0]
+    call = call_named("allreduce", name, process_set, tensor, ignore_name_scope)
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    return reduce_any(call, collective, [tensor], compression)[0]
 
 
 @unconverted
@@ -110,8 +117,8 @@ def _allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """The dense `allreduce` that libraries import from `mpi_ops`. It sums by default."""
-    call = Call.named("allreduce", name, tensor, ignore_name_scope, process_set)
-    return operations.allreduce(call, [dense(tensor)], op, prescale_factor, postscale_factor)[0]
+    call = call_named("allreduce", name, process_set, tensor, ignore_name_scope)
+    return _apply(call, Allreduce(op, prescale_factor, postscale_factor), [tensor])[0]
 
 
 @unconverted
@@ -129,11 +136,11 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> Any:
     """`allreduce` of several tensors in one message."""
-    op = choose_op(average, op)
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
     if not tensors:
         return tensors
-    call = Call.named("grouped_allreduce", name, tensors[0], ignore_name_scope, process_set)
-    return reduce_any(call, tensors, compression, op, prescale_factor, postscale_factor)
+    call = call_named("grouped_allreduce", name, process_set, tensors[0], ignore_name_scope)
+    return reduce_any(call, collective, tensors, compression)
 
 
 @unconverted
@@ -144,8 +151,8 @@ def allgather(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """The members' tensors joined along the first dimension, in which they may differ."""
-    call = Call.named("allgather", name, tensor, ignore_name_scope, process_set)
-    return operations.allgather(call, [dense(tensor)])[0]
+    call = call_named("allgather", name, process_set, tensor, ignore_name_scope)
+    return _apply(call, Allgather(), [tensor])[0]
 
 
 @unconverted
@@ -158,8 +165,8 @@ def grouped_allgather(
     """`allgather` of several tensors in one message."""
     if not tensors:
         return []
-    call = Call.named("grouped_allgather", name, tensors[0], ignore_name_scope, process_set)
-    return list(operations.allgather(call, list(map(dense, tensors))))
+    call = call_named("grouped_allgather", name, process_set, tensors[0], ignore_name_scope)
+    return _apply(call, Allgather(), tensors)
 
 
 @unconverted
@@ -171,8 +178,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """The root's tensor. `root_rank` is a global rank."""
-    call = Call.named("broadcast", name, tensor, ignore_name_scope, process_set)
-    return operations.broadcast(call, [dense(tensor)], root_rank)[0]
+    call = call_named("broadcast", name, process_set, tensor, ignore_name_scope)
+    return _apply(call, Broadcast(root_rank), [tensor])[0]
 
 
 @unconverted
@@ -196,9 +203,9 @@ def assign_from_root(
 ) -> list[tf.Tensor]:
     if not variables:
         return []
-    call = Call.named("broadcast_", name, None, False, process_set)
+    call = call_named("broadcast_", name, process_set)
     values = [tf.stop_gradient(dense(variable)) for variable in variables]
-    values = list(operations.broadcast(call, values, root_rank))
+    values = _apply(call, Broadcast(root_rank), values)
     done = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
     with tf.control_dependencies(done):
         return [tf.identity(value) for value in values]
@@ -213,16 +220,23 @@ def alltoall(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Send `splits[r]` rows to member r. With `splits`, also returns the splits received."""
-    call = Call.named("alltoall", name, tensor, ignore_name_scope, process_set)
+    call = call_named("alltoall", name, process_set, tensor, ignore_name_scope)
     if splits is None:
-        return operations.alltoall(call, dense(tensor), None)[0]
+        return FRAMEWORK.apply(call, Alltoall(), [dense(tensor)])[0]
     if tf.is_tensor(splits) and splits.dtype.base_dtype != tf.int32:
         raise TypeError(f"`splits` must be int32, not {splits.dtype.name}. Use tf.cast.")
-    return tuple(operations.alltoall(call, dense(tensor), tf.convert_to_tensor(splits, tf.int32)))
+    tensors, collective = [dense(tensor)], Alltoall(tf.convert_to_tensor(splits, tf.int32))
+    return tuple(FRAMEWORK.apply(call, collective, tensors))
 
 
-def _scatter(call: Call, tensors: Sequence[Any], compression: Any, *how: Any) -> list[tf.Tensor]:
-    return _compressed(tensors, compression, lambda t: operations.reducescatter(call, t, *how))
+def _scatter(op: int, prescale: float, postscale: float) -> Reducescatter:
+    if op not in (Average, Sum):
+        message = (
+            f"reducescatter takes op=Average or op=Sum, not {OP_NAMES.get(op, op)}. "
+            "Use allreduce and take a slice."
+        )
+        raise tf.errors.AbortedError(None, None, message)
+    return Reducescatter(op, prescale, postscale)
 
 
 @unconverted
@@ -238,8 +252,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
     """This member's rows of the reduced tensor. Earlier members get any rows left over."""
-    call = Call.named("reducescatter", name, tensor, ignore_name_scope, process_set)
-    return _scatter(call, [tensor], compression, op, prescale_factor, postscale_factor)[0]
+    call = call_named("reducescatter", name, process_set, tensor, ignore_name_scope)
+    return _apply(call, _scatter(op, prescale_factor, postscale_factor), [tensor], compression)[0]
 
 
 @unconverted
@@ -255,15 +269,15 @@ def grouped_reducescatter(
     """`reducescatter` of several tensors in one message."""
     if not tensors:
         return []
-    call = Call.named("grouped_reducescatter", None, tensors[0], False, process_set)
-    return _scatter(call, tensors, compression, op, prescale_factor, postscale_factor)
+    call = call_named("grouped_reducescatter", None, process_set, tensors[0])
+    return _apply(call, _scatter(op, prescale_factor, postscale_factor), tensors, compression)
 
 
 @unconverted
 def join() -> tf.Tensor:
     """Serve the others' reductions until all ranks have called this. Returns the last to call."""
-    earlier = [] if tf.executing_eagerly() else Notes.of(tf.compat.v1.get_default_graph()).unordered
-    with tf.control_dependencies(earlier):
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies([] if tf.executing_eagerly() else GraphState.of(graph).unordered):
         (last,) = blocking_call(lambda: [np.int32(joining.join())], [], [tf.int32], ordered=True)
     last.set_shape([])
     return last

@@ -12,12 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdp.adapter import dlpack
-from hvdp.core import runtime
-from hvdp.core.arrays import Array
-from hvdp.tensorflow import bridge
-from hvdp.transport.cuda import gpu_count
-from hvdp.transport.device import DeviceArray
+from hvdp.adapter import Array, DeviceArray, dlpack, gpu_count, runtime
+from hvdp.tensorflow import bridge, compat
 
 DEVICE_TYPE = "GPU"
 
@@ -28,17 +24,17 @@ def available() -> bool:
 
 
 def _place() -> str:
-    """A script normally shows a rank one GPU."""
+    """The rank's GPU. A script normally leaves only one visible; else the local rank picks."""
     count, engine = len(tf.config.list_logical_devices(DEVICE_TYPE)), runtime.current()
     return f"{DEVICE_TYPE}:{engine.job.local_rank % count if engine else 0}"
 
 
-def _borrow(tensors: Sequence[tf.Tensor]) -> list[DeviceArray]:
+def _arrays_on(tensors: Sequence[tf.Tensor]) -> list[DeviceArray]:
     """Called eagerly, with the GPU as the current device."""
     export = tf.experimental.dlpack.to_dlpack
     gpu = dlpack.gpu_of(export(tf.zeros([1])))
     assert gpu is not None
-    return dlpack.borrow(gpu, [(export(t), t.shape, t.dtype.as_numpy_dtype) for t in tensors])
+    return dlpack.from_dlpack(gpu, [(export(t), t.shape, t.dtype.as_numpy_dtype) for t in tensors])
 
 
 def _on_gpu(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]) -> Any:
@@ -47,9 +43,7 @@ def _on_gpu(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequenc
             return bridge.translated(function, *map(tf.identity, inputs))
         outs = tf.py_function(bridge.unconverted(function), inputs, dtypes, name="hvdp_gpu")
     # In program order, a call would hold up all later ones while it waits for the other ranks.
-    order = getattr(tf.compat.v1.get_default_graph(), "experimental_acd_manager", None)
-    if order is not None:
-        order.run_independently(outs[0].op)
+    compat.run_independently([outs[0].op])
     return outs
 
 
@@ -71,22 +65,22 @@ class Shelf:
     def clear(self) -> None:
         self._values = ()
 
-    def lend(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    def put_tensors(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         """A token, after which `take` gives the tensors' `DeviceArray`s."""
 
         def function(*given: tf.Tensor) -> list[tf.Tensor]:
-            return [tf.constant(self.put(_borrow(given)))]
+            return [tf.constant(self.put(_arrays_on(given)))]
 
         return _on_gpu(function, [tf.stop_gradient(tensor) for tensor in tensors], [tf.int64])[0]
 
-    def fetch(self, token: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+    def take_tensors(self, token: tf.Tensor, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
         """Tensors on the GPU with the values that were put here."""
 
         def function(_: tf.Tensor) -> list[tf.Tensor]:
             values = self.take()
             # Nothing has seen these yet, so they may be written to.
             outs = [tf.zeros(v.shape, dtype) for v, dtype in zip(values, dtypes, strict=True)]
-            dlpack.deliver(values, _borrow(outs))
+            dlpack.copy_out(values, _arrays_on(outs))
             return outs
 
         return list(_on_gpu(function, [token], dtypes))
@@ -100,7 +94,7 @@ def collective_call(
 ) -> list[tf.Tensor]:
     """`blocking_call`, in which `tensors`, and a result for each, stay on the GPU if they can."""
     dtypes = [tensor.dtype.base_dtype for tensor in tensors]
-    if not (available() and dlpack.lendable(dtype.name for dtype in dtypes)):
+    if not (available() and dlpack.stay_on_gpu(dtype.name for dtype in dtypes)):
         return bridge.blocking_call(function, [*tensors, *more_inputs], [*dtypes, *more_dtypes])
 
     shelf = Shelf()
@@ -109,6 +103,6 @@ def collective_call(
         results = function(*shelf.take(), *more)
         return [shelf.put(results[: len(dtypes)]), *results[len(dtypes) :]]
 
-    inputs = [shelf.lend(tensors), *more_inputs]
+    inputs = [shelf.put_tensors(tensors), *more_inputs]
     token, *rest = bridge.blocking_call(through_shelf, inputs, [tf.int64, *more_dtypes])
-    return [*shelf.fetch(token, dtypes), *rest]
+    return [*shelf.take_tensors(token, dtypes), *rest]

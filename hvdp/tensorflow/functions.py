@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdp.core import calls, runtime
-from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import name_ranks
+from hvdp.adapter import ProcessSet, calls, global_process_set, name_ranks, runtime
 from hvdp.errors import MismatchError
 from hvdp.gradients import replicas
 from hvdp.keras import compat, layer_state
 from hvdp.keras import functions as keras_functions
 from hvdp.keras.sync_batch_norm import synchronize
-from hvdp.tensorflow.bridge import blocking_call, eager_mode, to_array, translated, unconverted
+from hvdp.tensorflow.bridge import blocking_call, to_array, translated, unconverted
 from hvdp.tensorflow.collectives import assign_from_root
+from hvdp.tensorflow.compat import eager_mode
 from hvdp.tensorflow.variables import is_variable, native
 
 __all__ = [
@@ -76,9 +75,8 @@ def _broadcast_layers(
     changed = layer_state.broadcast(layers, root, members)
     stale = changed[0] if changed and _is_traced(variables) else None
     everyone = calls.allgather_object(stale, "keras.traced", members)
-    if ranks := [
-        r for r, name in zip(runtime.communicator(members).ranks, everyone, strict=True) if name
-    ]:
+    by_rank = zip(runtime.communicator(members).ranks, everyone, strict=True)
+    if ranks := [rank for rank, name in by_rank if name]:
         name = next(filter(None, everyone))
         raise _too_late(f"The broadcast has changed layer {name!r} on {name_ranks(ranks)}")
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
+from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
-from hvdp.core.ops import Adasum, Average, Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.tensorflow import gradients
 from hvdp.tensorflow.bridge import unconverted
 from hvdp.tensorflow.collectives import grouped_allreduce
+from hvdp.tensorflow.operations import FRAMEWORK
 from hvdp.tensorflow.variables import key_of
 
 __all__ = ["DistributedOptimizer"]
@@ -73,9 +74,8 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 class _AdasumOptimizer(_DistributedOptimizer):
     """Steps on local gradients, and combines the ranks' changes to the weights."""
 
-    def __init__(self, *wrapping: Any, compression: Any) -> None:
+    def __init__(self, *wrapping: Any) -> None:
         super().__init__(*wrapping)
-        self._compression = compression
         self._exempt: set[Any] = set()
 
     def register_local_var(self, var: Any) -> None:
@@ -94,7 +94,7 @@ class _AdasumOptimizer(_DistributedOptimizer):
             stepped = super()._update(pairs, global_step, **more)
         with tf.control_dependencies([stepped]):
             changes = [v.read_value() - old for v, old in zip(shared, before, strict=True)]
-        changes = grouped_allreduce(changes, compression=self._compression, op=Adasum)
+        changes = grouped_allreduce(changes, compression=self.distribution.compression, op=Adasum)
         triples = zip(shared, before, changes, strict=True)
         return tf.group(stepped, [v.assign(old + change) for v, old, change in triples])
 
@@ -118,7 +118,8 @@ def DistributedOptimizer(
 ) -> Any:
     """Wrap a `tf.compat.v1.train.Optimizer` or a Keras optimizer, so that it reduces."""
     adasum = op == Adasum and isinstance(optimizer, tf.compat.v1.train.Optimizer)
-    options = gradients.distribution(
+    options = reducer_options(
+        FRAMEWORK,
         "optimizer",
         compression,
         num_groups,
@@ -147,4 +148,4 @@ def DistributedOptimizer(
         raise ValueError("op=Adasum does not take average_aggregated_gradients; leave it False.")
     if process_set is not global_process_set:
         raise NotImplementedError("An optimizer with op=Adasum needs the global process set.")
-    return _AdasumOptimizer(*wrapping, compression=compression)
+    return _AdasumOptimizer(*wrapping)

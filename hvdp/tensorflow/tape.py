@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
+from hvdp.adapter.collectives import Allgather, Allreduce
+from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
-from hvdp.core.ops import Adasum, Average, Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.gradients.functional import ReducerOptions, weights_of
-from hvdp.tensorflow import gradients, operations
+from hvdp.tensorflow import compat, gradients
 from hvdp.tensorflow.bridge import unconverted
 from hvdp.tensorflow.collectives import reduce_any, size_op
-from hvdp.tensorflow.operations import Call
+from hvdp.tensorflow.operations import FRAMEWORK, Tensors, call_named, tie
 from hvdp.tensorflow.variables import is_variable, key_of, unwrapped
 
 __all__ = ["DistributedGradientTape", "PartialDistributedGradientTape"]
@@ -32,24 +33,24 @@ def _differentiable(
 ) -> list[Gradient]:
     """`reduced`, through which an outer tape reaches the `local` gradients that went into it."""
 
-    def rule(grads: operations.Tensors, which: list[int]) -> operations.Tensors:
+    def rule(grads: Tensors, which: list[int]) -> Tensors:
         is_member = options.process_set.included()
-        call = Call.named("tape.grad", None, None, False, options.process_set)
-        results = list(operations.allreduce(call, grads, options.op) if is_member else grads)
+        call = call_named("tape.grad", None, options.process_set)
+        results = list(FRAMEWORK.apply(call, Allreduce(options.op), grads) if is_member else grads)
         for index, at in enumerate(which):
             is_gathered = isinstance(reduced[at], tf.IndexedSlices)
             if is_gathered and is_member:
                 # The gathered rows are in rank order, so label them to find this rank's own.
                 me = options.process_set.rank()
                 labels = tf.fill(tf.shape(local[at].indices), me)
-                rows = Call.named("tape.rows", None, None, False, options.process_set)
-                (labels,) = operations.allgather(rows, [labels])
+                rows = call_named("tape.rows", None, options.process_set)
+                (labels,) = FRAMEWORK.apply(rows, Allgather(), [labels])
                 results[index] = tf.gather(results[index], tf.where(tf.equal(labels, me))[:, 0])
             elif isinstance(local[at], tf.IndexedSlices) and not is_gathered:
                 results[index] = tf.gather(results[index], local[at].indices)
         return results
 
-    tied = operations.tie(list(map(_values, local)), list(map(_values, reduced)), rule)
+    tied = tie(list(map(_values, local)), list(map(_values, reduced)), rule)
     return [
         tf.IndexedSlices(values, each.indices, each.dense_shape)
         if isinstance(each, tf.IndexedSlices)
@@ -61,12 +62,11 @@ def _differentiable(
 class _DistributedTape(tf.GradientTape):
     """Shares its state with the tape that it wraps, so either may be entered or watch."""
 
-    __slots__ = ("_compression", "_op", "_wrapped", "distribution")
+    __slots__ = ("_op", "_wrapped", "distribution")
 
-    def __init__(self, tape: tf.GradientTape, options: ReducerOptions, op: int, compression: Any):
-        self.__dict__ = vars(tape)  # type: ignore[misc]
-        self._wrapped, self.distribution = tape, options
-        self._op, self._compression = op, compression
+    def __init__(self, tape: tf.GradientTape, options: ReducerOptions, op: int):
+        compat.share_state(self, tape)
+        self._wrapped, self.distribution, self._op = tape, options, op
 
     def register_local_source(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
@@ -144,9 +144,9 @@ class _DistributedTape(tf.GradientTape):
         if self._is_local(source):
             size = size_op(options.process_set.process_set_id or 0) if options.scale_local else 1
             return gradient / tf.cast(size, gradient.dtype)
-        call = Call.named("tape", f"grad_{position}", None, False, options.process_set)
-        factors = (1 / options.predivide, options.predivide)
-        return reduce_any(call, [gradient], self._compression, self._op, *factors)[0]
+        call = call_named("tape", f"grad_{position}", options.process_set)
+        collective = Allreduce(self._op, 1 / options.predivide, options.predivide)
+        return reduce_any(call, collective, [gradient], options.compression)[0]
 
     @unconverted
     def get_local_and_global_gradients(
@@ -181,7 +181,8 @@ def DistributedGradientTape(
     """A view of `gradtape` whose `gradient` reduces. It is cheap to make one for every step."""
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"Expected a tf.GradientTape, but got a {type(gradtape).__name__}.")
-    options = gradients.distribution(
+    options = reducer_options(
+        FRAMEWORK,
         "tape",
         compression,
         num_groups,
@@ -192,7 +193,7 @@ def DistributedGradientTape(
         process_set=process_set,
         scale_local=scale_local_gradients,
     )
-    return _DistributedTape(gradtape, options, op, compression)
+    return _DistributedTape(gradtape, options, op)
 
 
 @unconverted

@@ -7,11 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from hvdp.gradients.functional import VariableKey
+from hvdp.tensorflow.compat import inside_keras_variable
 
 
 def unwrapped(value: Any) -> Any:
     """The `tf.Variable` inside a Keras variable; anything else as it is."""
-    inner = None if isinstance(value, tf.Variable) else getattr(value, "_value", None)
+    inner = None if isinstance(value, tf.Variable) else inside_keras_variable(value)
     return inner if isinstance(inner, tf.Variable) else value
 
 

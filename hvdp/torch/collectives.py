@@ -7,20 +7,28 @@ collective too. Gradients are scaled as in Horovod.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hvdp.adapter import Average, ProcessSet, choose_op, global_process_set
+from hvdp.adapter.collectives import (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Reducescatter,
+    compressed,
+)
+from hvdp.adapter.framework import Call, Collective, Framework
 from hvdp.compression import Compression
-from hvdp.core import runtime
-from hvdp.core.collectives import Allgather
-from hvdp.core.ops import Average, Sum, choose_op
-from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.torch import operations
-from hvdp.torch.operations import Tensors
+from hvdp.compression.catalogue import make_hook
+from hvdp.gradients.hook import CommHook
+from hvdp.torch.operations import Tensors, prepare
 from hvdp.torch.refusals import fault
-from hvdp.torch.tensors import never_compiled
+from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
 __all__ = [
     "allgather",
@@ -36,7 +44,7 @@ __all__ = [
 Rule = Callable[[Tensors], Tensors]
 
 
-class _Collective(torch.autograd.Function):
+class _WithGradient(torch.autograd.Function):
     """Ties results that are already computed to their inputs, with a rule for the gradients."""
 
     @staticmethod
@@ -49,81 +57,41 @@ class _Collective(torch.autograd.Function):
         return None, None, *ctx.rule(gradients)
 
 
-def _differentiable(inputs: Tensors, results: Tensors, rule: Rule) -> Tensors:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _Collective.apply(lambda: results, rule, *inputs)
-    return results
+class PyTorch(Framework[Tensor]):
+    def apply(self, call: Call, collective: Collective, tensors: Tensors) -> Tensors:
+        """After the result of `Alltoall` come the splits that were received."""
+        operation = prepare(collective, tensors, call.process_set)
+        results = operation.run(call.kind, call.name)
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return results
+        saved, count = collective.saved(operation.request, tensors), len(tensors)
+
+        def rule(gradients: Tensors) -> Tensors:
+            return collective.backward(self, call.backward(), dict(enumerate(gradients)), *saved)
+
+        return [*_WithGradient.apply(lambda: results[:count], rule, *tensors), *results[count:]]
+
+    def scale(self, tensor: Tensor, factor: float) -> Tensor:
+        return tensor * factor
+
+    def keep_if(self, condition: bool, tensor: Tensor) -> Tensor:
+        return torch.where(torch.tensor(condition, device=tensor.device), tensor, 0)
+
+    def pad_rows(self, tensor: Tensor, count: int) -> Tensor:
+        return torch.cat([tensor, tensor.new_zeros(count, *tensor.shape[1:])])
+
+    def hook_for(self, compression: Any) -> CommHook:
+        return make_hook(compression, to_tensor, to_array)
 
 
-def _compressed(tensors: Tensors, compression: Any, collective: Rule) -> list[Tensor]:
+FRAMEWORK = PyTorch()
+
+
+def _reduce(call: Call, collective: Collective, tensors: Tensors, compression: Any) -> list[Tensor]:
     # A compressor would crash on a tensor that cannot be read, which the collective refuses.
     if compression is Compression.none or any(map(fault, tensors)):
-        return list(collective(tensors))
-    pairs = [compression.compress(tensor) for tensor in tensors]
-    results = collective([tensor for tensor, _ in pairs])
-    return [compression.decompress(out, ctx) for out, (_, ctx) in zip(results, pairs, strict=True)]
-
-
-def reduce_all(
-    tensors: Tensors,
-    kind: str,
-    name: str | None,
-    process_set: ProcessSet,
-    op: int = Average,
-    prescale: float = 1.0,
-    postscale: float = 1.0,
-) -> Tensors:
-    results = operations.allreduce(tensors, op, prescale, postscale, process_set).run(kind, name)
-    return _differentiable(
-        tensors,
-        results,
-        lambda grads: reduce_all(grads, kind + ".grad", name, process_set, op, prescale, postscale),
-    )
-
-
-def _gather_all(tensors: Tensors, kind: str, name: str | None, process_set: ProcessSet) -> Tensors:
-    operation = operations.allgather(tensors, process_set)
-    results = operation.run(kind, name)
-    assert isinstance(operation.request, Allgather)
-    rank, all_rows = operation.comm.rank, operation.request.rows
-
-    def rule(grads: Tensors) -> Tensors:
-        grads = reduce_all(grads, kind + ".grad", name, process_set)
-        return [grad.split(rows)[rank] for grad, rows in zip(grads, all_rows, strict=True)]
-
-    return _differentiable(tensors, results, rule)
-
-
-def _scatter_all(
-    tensors: Tensors,
-    kind: str,
-    name: str | None,
-    process_set: ProcessSet,
-    op: int,
-    prescale: float,
-    postscale: float,
-) -> Tensors:
-    operation = operations.reducescatter(tensors, op, prescale, postscale, process_set)
-    factor = prescale * postscale * (operation.comm.size if op == Sum else 1)
-
-    def rule(grads: Tensors) -> Tensors:
-        return _gather_all([grad * factor for grad in grads], kind + ".grad", name, process_set)
-
-    return _differentiable(tensors, operation.run(kind, name), rule)
-
-
-def _exchange_rows(
-    tensor: Tensor, splits: Any, kind: str, name: str | None, process_set: ProcessSet
-) -> tuple[Tensor, Tensor]:
-    result, received = operations.alltoall(tensor, splits, process_set).run(kind, name)
-    rows, returning = len(tensor), received.tolist()
-
-    def rule(grads: Tensors) -> Tensors:
-        grad, _ = _exchange_rows(grads[0], returning, kind + ".grad", name, process_set)
-        unsent = grad.new_zeros(rows - len(grad), *grad.shape[1:])
-        return [torch.cat([grad, unsent])]
-
-    return _differentiable([tensor], [result], rule)[0], received
+        return list(FRAMEWORK.apply(call, collective, tensors))
+    return compressed(compression, tensors, partial(FRAMEWORK.apply, call, collective))
 
 
 @never_compiled
@@ -138,8 +106,8 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The reduction of `tensor` over the ranks. Its gradient is the same reduction."""
-    how = (process_set, choose_op(average, op), prescale_factor, postscale_factor)
-    return _compressed([tensor], compression, lambda ts: reduce_all(ts, "allreduce", name, *how))[0]
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    return _reduce(Call("allreduce", name, process_set), collective, [tensor], compression)[0]
 
 
 @never_compiled
@@ -154,10 +122,9 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors, as one collective."""
-    how = (process_set, choose_op(average, op), prescale_factor, postscale_factor)
-    return _compressed(
-        list(tensors), compression, lambda ts: reduce_all(ts, "grouped_allreduce", name, *how)
-    )
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    call = Call("grouped_allreduce", name, process_set)
+    return _reduce(call, collective, list(tensors), compression)
 
 
 @never_compiled
@@ -165,7 +132,7 @@ def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """The ranks' tensors joined along the first dimension. The gradient is averaged."""
-    return _gather_all([tensor], "allgather", name, process_set)[0]
+    return FRAMEWORK.apply(Call("allgather", name, process_set), Allgather(), [tensor])[0]
 
 
 @never_compiled
@@ -173,7 +140,8 @@ def grouped_allgather(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[Tensor, ...]:
     """`allgather` of several tensors, as one collective."""
-    return tuple(_gather_all(list(tensors), "grouped_allgather", name, process_set))
+    call = Call("grouped_allgather", name, process_set)
+    return tuple(FRAMEWORK.apply(call, Allgather(), list(tensors)))
 
 
 @never_compiled
@@ -184,15 +152,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """A copy of the root's tensor. The root gets the averaged gradient, and the others zeros."""
-    results = operations.broadcast([tensor], root_rank, process_set).run("broadcast", name)
-    is_root = runtime.rank() == root_rank
-
-    def rule(grads: Tensors) -> Tensors:
-        (grad,) = reduce_all(grads, "broadcast.grad", name, process_set)
-        # Selecting keeps the graph, so that all ranks take part in a second derivative.
-        return [torch.where(torch.tensor(is_root, device=grad.device), grad, 0)]
-
-    return _differentiable([tensor], results, rule)[0]
+    return FRAMEWORK.apply(Call("broadcast", name, process_set), Broadcast(root_rank), [tensor])[0]
 
 
 @never_compiled
@@ -206,7 +166,8 @@ def alltoall(
 
     Returns the received rows and, if `splits` was given, how many came from each rank.
     """
-    result, received = _exchange_rows(tensor, splits, "alltoall", name, process_set)
+    call = Call("alltoall", name, process_set)
+    result, received = FRAMEWORK.apply(call, Alltoall(splits), [tensor])
     return result if splits is None else (result, received)
 
 
@@ -221,10 +182,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """This rank's rows of the reduced tensor. The first ranks get a row more if any are over."""
-    how = (process_set, op, prescale_factor, postscale_factor)
-    return _compressed(
-        [tensor], compression, lambda ts: _scatter_all(ts, "reducescatter", name, *how)
-    )[0]
+    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    return _reduce(Call("reducescatter", name, process_set), collective, [tensor], compression)[0]
 
 
 @never_compiled
@@ -238,7 +197,6 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors, as one collective."""
-    how = (process_set, op, prescale_factor, postscale_factor)
-    return _compressed(
-        list(tensors), compression, lambda ts: _scatter_all(ts, "grouped_reducescatter", name, *how)
-    )
+    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    call = Call("grouped_reducescatter", name, process_set)
+    return _reduce(call, collective, list(tensors), compression)

@@ -148,3 +148,6 @@ def compiled_autograd() -> tuple[object, Callable[[object], bool]]:
 def forget_hooks(param: Tensor, empty: Callable[[], Any]) -> None:
     """After `swap_tensors` the old tables stay on the object, but autograd no longer reads them."""
     param._post_accumulate_grad_hooks, param._backward_hooks = empty(), empty()
+
+
+foreach_copy = _private("torch._foreach_copy_", "packing tensors on a GPU")

@@ -1,4 +1,4 @@
-"""Lends the core a GPU through PyTorch: its allocator, streams, events and kernels."""
+"""The core's `Device` for a GPU, with PyTorch's allocator, streams, events and kernels."""
 
 from __future__ import annotations
 
@@ -10,11 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdp.torch.tensors import is_plain, numpy_dtype, to_tensor
-from hvdp.transport.cuda import driver_device
-from hvdp.transport.device import Device, DeviceArray, DType
-from hvdp.transport.reduction import Array, is_full_float, is_integral
-from hvdp.transport.staged import DeviceState
+from hvdp.adapter import (
+    Array,
+    Device,
+    DeviceArray,
+    DeviceState,
+    DType,
+    driver_device,
+    is_full_float,
+    is_integral,
+)
+from hvdp.torch import compat
+from hvdp.torch.tensors import is_plain, numpy_dtype, to_tensor, torch_dtype
 
 GPU_TYPE = "cuda"
 """Tensors on other accelerators are copied to the host by the caller's thread."""
@@ -85,11 +92,11 @@ class TorchDevice(Device):
 
     def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
         pieces = self.tensor(out).split([len(part) for part in parts])
-        torch._foreach_copy_(pieces, [self.tensor(part) for part in parts])
+        compat.foreach_copy(pieces, [self.tensor(part) for part in parts])
 
     def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
         pieces = self.tensor(source).split([len(part) for part in parts])
-        torch._foreach_copy_([self.tensor(part) for part in parts], pieces)
+        compat.foreach_copy([self.tensor(part) for part in parts], pieces)
 
     def fill(self, array: DeviceArray, value: Any) -> None:
         if value == 0:
@@ -115,11 +122,6 @@ class TorchDevice(Device):
 def _divide(tensor: Tensor, divisor: int) -> Tensor:
     """By a plain number, CUDA would multiply with the reciprocal, and 1/3 is inexact."""
     return tensor.div_(tensor.new_full((), divisor))
-
-
-@cache
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)
 
 
 @cache

@@ -17,17 +17,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdp.core import calls, runtime
-from hvdp.core.mismatch import who_sent
-from hvdp.core.ops import Average, Sum, choose_op
-from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import Request
+from hvdp.adapter import (
+    Average,
+    ProcessSet,
+    Request,
+    Sum,
+    calls,
+    choose_op,
+    global_process_set,
+    runtime,
+    who_sent,
+)
+from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.adapter.framework import Call, Collective
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients import join as joining
-from hvdp.torch import operations
+from hvdp.torch import compat
 from hvdp.torch.aliasing import mark_changed
 from hvdp.torch.device import claim_index
-from hvdp.torch.operations import Operation
+from hvdp.torch.operations import Tensors, prepare, refuse
 from hvdp.torch.refusals import Refusal
 from hvdp.torch.tensors import never_compiled
 
@@ -52,35 +60,35 @@ __all__ = [
     "synchronize",
 ]
 
-_ONLY = itemgetter(0)
 _handles: dict[int, tuple[Request, Callable[[], Any]]] = {}
 """Each request in flight, and what waits for it and delivers the result, once."""
 _numbers = itertools.count(1)
 
 
-def _start(operation: Operation, kind: str, name: str | None, shape: Callable[[Any], Any]) -> int:
-    request = calls.start(operation.comm, operation.request, kind, name)
+def _start(
+    call: Call,
+    collective: Collective,
+    tensors: Tensors,
+    form: Callable[[Tensors], object] = itemgetter(0),
+    in_place: bool = False,
+) -> int:
+    """A handle that yields `form` of the results."""
+    comm, request, finish = prepare(collective, tensors, call.process_set, in_place, copied=True)
+    calls.start(comm, request, call.kind, call.name)
     if isinstance(request, Refusal):
         calls.wait(request)  # raises at the call that was given the tensor
     handle, delivered = next(_numbers), list[object]()
 
-    def result() -> Any:
+    def result() -> object:
         if not delivered:
-            delivered.append(shape(operation.finish(calls.wait(request))))
+            results = finish(calls.wait(request))
+            if in_place:
+                mark_changed(results)
+            delivered.append(form(results))
         return delivered[0]
 
     _handles[handle] = (request, result)
     return handle
-
-
-def _all_changed(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    mark_changed(tensors)
-    return tuple(tensors)
-
-
-def _only_changed(tensors: Sequence[Tensor]) -> Tensor:
-    mark_changed(tensors)
-    return tensors[0]
 
 
 @never_compiled
@@ -127,11 +135,10 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Reduce `tensor` in place and return it."""
-    op = choose_op(average, op)
-    operation = operations.allreduce(
-        [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True
-    )
-    return _only_changed(operation.run("allreduce", name))
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    comm, request, finish = prepare(collective, [tensor], process_set, in_place=True)
+    mark_changed(finish(calls.run(comm, request, "allreduce", name)))
+    return tensor
 
 
 @never_compiled
@@ -145,11 +152,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields the reduced tensor."""
-    op = choose_op(average, op)
-    operation = operations.allreduce(
-        [tensor], op, prescale_factor, postscale_factor, process_set, copied=True
-    )
-    return _start(operation, "allreduce", name, _ONLY)
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    return _start(Call("allreduce", name, process_set), collective, [tensor])
 
 
 @never_compiled
@@ -163,11 +167,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields `tensor`, reduced in place."""
-    op = choose_op(average, op)
-    operation = operations.allreduce(
-        [tensor], op, prescale_factor, postscale_factor, process_set, in_place=True, copied=True
-    )
-    return _start(operation, "allreduce", name, _only_changed)
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    return _start(Call("allreduce", name, process_set), collective, [tensor], in_place=True)
 
 
 @never_compiled
@@ -181,11 +182,11 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """Reduce `tensors` in place, as one collective, and return them."""
-    op = choose_op(average, op)
-    operation = operations.allreduce(
-        list(tensors), op, prescale_factor, postscale_factor, process_set, in_place=True
-    )
-    return _all_changed(operation.run("grouped_allreduce", name))
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    tensors = tuple(tensors)
+    operation = prepare(collective, tensors, process_set, in_place=True)
+    mark_changed(operation.run("grouped_allreduce", name))
+    return tensors
 
 
 @never_compiled
@@ -199,11 +200,8 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields a tuple of the reduced tensors."""
-    op = choose_op(average, op)
-    operation = operations.allreduce(
-        list(tensors), op, prescale_factor, postscale_factor, process_set, copied=True
-    )
-    return _start(operation, "grouped_allreduce", name, tuple)
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    return _start(Call("grouped_allreduce", name, process_set), collective, list(tensors), tuple)
 
 
 @never_compiled
@@ -217,17 +215,9 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields a tuple of `tensors`, reduced in place."""
-    op = choose_op(average, op)
-    operation = operations.allreduce(
-        list(tensors),
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        in_place=True,
-        copied=True,
-    )
-    return _start(operation, "grouped_allreduce", name, _all_changed)
+    collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
+    call = Call("grouped_allreduce", name, process_set)
+    return _start(call, collective, list(tensors), tuple, in_place=True)
 
 
 @never_compiled
@@ -240,13 +230,11 @@ def sparse_allreduce_async(
     size = runtime.communicator(process_set).size
     if tensor.layout is not torch.sparse_coo:
         if tensor.layout is torch.strided:
-            operations.refuse([tensor], process_set, "sparse_allreduce", name)
+            refuse([tensor], process_set, "sparse_allreduce", name)
         tensor = tensor.detach().to_sparse_coo()
     shape = torch.tensor(tensor.shape, device=tensor.device).unsqueeze(0)
-    parts = [tensor._indices().T, tensor._values(), shape]
-    handle = _start(
-        operations.allgather(parts, process_set, copied=True), "sparse_allreduce", name, tuple
-    )
+    parts = [compat.sparse_indices(tensor).T, compat.sparse_values(tensor), shape]
+    handle = _start(Call("sparse_allreduce", name, process_set), Allgather(), parts, tuple)
 
     @functools.cache
     def result() -> Tensor:
@@ -265,9 +253,7 @@ def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """A handle that yields the ranks' tensors, joined along the first dimension."""
-    return _start(
-        operations.allgather([tensor], process_set, copied=True), "allgather", name, _ONLY
-    )
+    return _start(Call("allgather", name, process_set), Allgather(), [tensor])
 
 
 @never_compiled
@@ -275,12 +261,7 @@ def grouped_allgather_async(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """A handle that yields a tuple of the gathered tensors."""
-    return _start(
-        operations.allgather(list(tensors), process_set, copied=True),
-        "grouped_allgather",
-        name,
-        tuple,
-    )
+    return _start(Call("grouped_allgather", name, process_set), Allgather(), list(tensors), tuple)
 
 
 @never_compiled
@@ -291,8 +272,9 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Overwrite `tensor` with the root's and return it."""
-    operation = operations.broadcast([tensor], root_rank, process_set, in_place=True)
-    return _only_changed(operation.run("broadcast", name))
+    operation = prepare(Broadcast(root_rank), [tensor], process_set, in_place=True)
+    mark_changed(operation.run("broadcast", name))
+    return tensor
 
 
 @never_compiled
@@ -303,8 +285,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields a copy of the root's tensor."""
-    operation = operations.broadcast([tensor], root_rank, process_set, copied=True)
-    return _start(operation, "broadcast", name, _ONLY)
+    return _start(Call("broadcast", name, process_set), Broadcast(root_rank), [tensor])
 
 
 @never_compiled
@@ -315,8 +296,8 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields `tensor`, overwritten with the root's."""
-    operation = operations.broadcast([tensor], root_rank, process_set, in_place=True, copied=True)
-    return _start(operation, "broadcast", name, _only_changed)
+    call = Call("broadcast", name, process_set)
+    return _start(call, Broadcast(root_rank), [tensor], in_place=True)
 
 
 @never_compiled
@@ -327,8 +308,7 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """A handle that yields the received rows and how many came from each rank."""
-    operation = operations.alltoall(tensor, splits, process_set, copied=True)
-    return _start(operation, "alltoall", name, tuple)
+    return _start(Call("alltoall", name, process_set), Alltoall(splits), [tensor], tuple)
 
 
 @never_compiled
@@ -341,10 +321,8 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """A handle that yields this rank's rows of the reduced tensor."""
-    operation = operations.reducescatter(
-        [tensor], op, prescale_factor, postscale_factor, process_set, copied=True
-    )
-    return _start(operation, "reducescatter", name, _ONLY)
+    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    return _start(Call("reducescatter", name, process_set), collective, [tensor])
 
 
 @never_compiled
@@ -357,7 +335,7 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """A handle that yields a tuple with this rank's rows of each reduced tensor."""
-    operation = operations.reducescatter(
-        list(tensors), op, prescale_factor, postscale_factor, process_set, copied=True
+    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    return _start(
+        Call("grouped_reducescatter", name, process_set), collective, list(tensors), tuple
     )
-    return _start(operation, "grouped_reducescatter", name, tuple)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hvdp.core.request import KINDS, Request
+from hvdp.adapter import KINDS, Request, Transport
 from hvdp.torch.tensors import address, is_plain, numpy_dtype
-from hvdp.transport.base import Transport
 
 _NO_TENSOR = "a value that is no tensor"
 _SPARSE = "a tensor that is not dense"

@@ -2,72 +2,44 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter, le
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import ml_dtypes
-import numpy as np
 import torch
 
-from hvdp.core.arrays import Array
-from hvdp.transport.reduction import register_cast_kernel
+from hvdp.adapter import FIRST_ADDRESS as FIRST_ADDRESS
+from hvdp.adapter import MEMORY as MEMORY
+from hvdp.adapter import Array, DType, dtype_named, register_cast_kernel, view_at
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NUMPY_NAMES = [
-    "bool",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float16",
-    "float32",
-    "float64",
-    "complex64",
-    "complex128",
-]
-_EXTRA_NAMES = (
-    "bfloat16",
-    "complex32",
-    "float8_e4m3fn",
-    "float8_e4m3fnuz",
-    "float8_e5m2",
-    "float8_e5m2fnuz",
-)
-_EXTRA = {
-    np.dtype(getattr(ml_dtypes, name)): getattr(torch, name)
-    for name in _EXTRA_NAMES
-    if hasattr(ml_dtypes, name)
-}
-_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    **{getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES},
-    **{theirs: ours for ours, theirs in _EXTRA.items()},
-}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_IN_NUMPY = ("bool", *_INTEGERS, "float16", "float32", "float64", "complex64", "complex128")
+_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_IN_ML_DTYPES = ("bfloat16", "complex32", *_FLOAT8)
 
 
-class _Memory(ctypes.c_char * (1 << 60)):  # type: ignore[misc]
-    """The bytes from an address on. `Tensor.numpy()` would forbid resizing the tensor for good."""
-
-    __slots__ = ("owner",)
-
-
-FIRST_ADDRESS = 4096  # a buffer may not begin at the null pointer
-MEMORY = memoryview(_Memory.from_address(FIRST_ADDRESS)).cast("B")
-"""The address space from `FIRST_ADDRESS` on. Slicing it is the quickest way to a tensor's bytes."""
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name in _IN_NUMPY or name in _IN_ML_DTYPES:
+        with suppress(TypeError):  # an older ml_dtypes lacks some
+            return dtype_named(name)
+    raise ValueError(f"Collectives do not take {dtype}; convert the tensor first.")
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    if dtype not in _DTYPES:
-        raise ValueError(f"Collectives do not take {dtype}; convert the tensor first.")
-    return _DTYPES[dtype]
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+@functools.cache
+def _needs_ml_dtypes(dtype: DType) -> bool:
+    return dtype.name in _IN_ML_DTYPES
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -142,22 +114,15 @@ def locate(tensors: Sequence[Any], sizes: list[int]) -> Located | None:
 
 
 def view(tensor: torch.Tensor) -> Array:
-    """An array on the memory of a plain tensor, which it keeps alive."""
+    """An array on the memory of a plain tensor, which it keeps alive.
+
+    `Tensor.numpy()` would forbid resizing the tensor for good.
+    """
     dtype, start = numpy_dtype(tensor.dtype), address(tensor)
-    if not start:
-        return np.empty(tensor.shape, dtype)
-    memory = _Memory.from_address(start)
-    memory.owner = tensor.untyped_storage()
-    return np.ndarray(tensor.shape, dtype, memory)
+    return view_at(start, tensor.untyped_storage() if start else None, dtype, tensor.shape)
 
 
-def flat_view(start: int, owner: torch.UntypedStorage, dtype: np.dtype[Any], count: int) -> Array:
-    """A faster `view`, of memory that `address` or `locate` has found."""
-    if not count:
-        return np.empty(0, dtype)
-    memory = _Memory.from_address(start)
-    memory.owner = owner  # a transfer that was abandoned may still write to it
-    return np.ndarray(count, dtype, memory)
+flat_view = view_at
 
 
 def to_array(tensor: torch.Tensor) -> Array:
@@ -168,8 +133,8 @@ def to_array(tensor: torch.Tensor) -> Array:
 def to_tensor(array: Array) -> torch.Tensor:
     if not array.flags.writeable:
         array = array.copy()
-    if array.dtype in _EXTRA:
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_EXTRA[array.dtype])
+    if _needs_ml_dtypes(array.dtype):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
     return torch.from_numpy(array)
 
 

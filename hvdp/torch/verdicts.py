@@ -4,21 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
 
-from hvdp.core import calls
-from hvdp.core.collectives import Gather
-from hvdp.core.communicator import Communicator
-from hvdp.core.request import name_ranks
+from hvdp.adapter import Communicator, calls, name_ranks
 from hvdp.errors import HorovodInternalError
 
-T = TypeVar("T")
-
-
-def gather(comm: Communicator, name: str, value: T) -> dict[int, T]:
-    """The members' plain values by global rank, without those in `join()`. All members call."""
-    values = calls.run(comm, Gather(value), name, None)
-    return {rank: each for rank, each in zip(comm.ranks, values, strict=True) if each is not None}
+gather = calls.gather
 
 
 def raise_problems(problems: Mapping[int, str]) -> None:

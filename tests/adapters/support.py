@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import os
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
@@ -51,6 +53,12 @@ def ranks(function=None, pool="tensorflow"):
         on_pool(kwargs.get("pool", pool), _run_body, function.__module__, function.__name__, kwargs)
 
     return test
+
+
+def restart_with(**variables):
+    """Join the job anew, with these settings."""
+    with mock.patch.dict(os.environ, variables):
+        runtime.restart()
 
 
 def close(actual, expected, tolerance=1e-5):

@@ -8,8 +8,13 @@ import pytest
 
 from hvdp.core import runtime
 from hvdp.core.wait_reporter import Sampler
+from tests.adapters import numpy_adapter
 from tests.adapters.support import ranks
 from tests.launch.support import wait_until
+
+
+def numpy():
+    return float(numpy_adapter.allreduce(1.0))
 
 
 def pytorch():
@@ -38,7 +43,8 @@ def jax():
 
 
 @pytest.mark.parametrize(
-    ("pool", "step"), [("torch", pytorch), ("tensorflow", tensorflow), ("jax", jax)]
+    ("pool", "step"),
+    [("torch", numpy), ("torch", pytorch), ("tensorflow", tensorflow), ("jax", jax)],
 )
 @ranks
 def test_the_frameworks_threads_do_not_count(pool, step):

@@ -1,11 +1,14 @@
 """N ranks equal one process on the joined batches, and their replicas are identical."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from hvdp.compression import Compression
 from hvdp.core import calls, runtime
 from hvdp.core.ops import Sum
+from hvdp.gradients import autotune
 from hvdp.gradients.join import join
 from tests.adapters import support, trainers
 from tests.adapters.support import all_close, assert_identical, my_batches, one_process, ranks
@@ -15,6 +18,7 @@ every_adapter = pytest.mark.parametrize(
     [
         pytest.param(pool, train, id=f"{train.__name__}-{pool}")
         for pool, train in [
+            ("torch", trainers.numpy),
             ("torch", trainers.pytorch),
             ("tensorflow", trainers.tensorflow_eager),
             ("tensorflow", trainers.tensorflow_function),
@@ -92,6 +96,51 @@ def test_a_rank_with_fewer_batches_joins(pool, train):
     x, y = support.joined_batches(3)[2]
     gradient = support.gradients(before, x[4:], y[4:])[0] * last / size
     support.close(result[0], before[0] + (0.9 * velocity - 0.1 * gradient) * bool(runtime.rank()))
+
+
+@every_adapter
+@ranks
+def test_autotuning_changes_the_buckets_and_not_the_result(pool, train, tmp_path):
+    log = tmp_path / "autotune.csv"
+    support.restart_with(
+        HOROVOD_AUTOTUNE="1",
+        HOROVOD_AUTOTUNE_WARMUP_SAMPLES="0",
+        HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE="1",
+        HOROVOD_AUTOTUNE_LOG=str(log),
+    )
+    # The model has 148 bytes, so only the larger size holds it in one bucket.
+    with mock.patch.object(autotune, "BUCKET_SIZES", (64, 256)), support.sent_buckets() as sent:
+        check(train(my_batches(16)), one_process(16))
+    _, *rows = log.read_text().split()
+    *tried, chosen = (int(row.split(",")[0]) for row in rows)
+    assert tried == [64, 256, 256, 64] and sent[-1].reducer.bucket_bytes == chosen
+    sizes = {len(bucket.layout.specs) for bucket in sent}
+    assert 4 in sizes and min(sizes) == 1
+
+
+@ranks
+def test_a_traced_tensorflow_step_learns_the_order_of_its_gradients():
+    import tensorflow as tf
+
+    import hvdp.tensorflow as hvd
+
+    support.restart_with(HOROVOD_FUSION_THRESHOLD="256")
+    layers = [tf.Variable(tf.eye(8), name=f"layer{depth}") for depth in range(4)]
+    listed = [layers[depth] for depth in (2, 0, 3, 1)]
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            for weight in layers:
+                x = tf.tanh(x @ weight)
+        return hvd.DistributedGradientTape(tape).gradient(x, listed)
+
+    x = tf.ones([1, 8]) * hvd.rank()
+    first = step(x)
+    with support.sent_buckets() as sent:
+        all_close(step(x), first)
+    names = [spec.name.partition(".")[2] for bucket in sent for spec in bucket.layout.specs]
+    assert len(sent) == 4 and names == ["layer3", "layer2", "layer1", "layer0"]
 
 
 @ranks

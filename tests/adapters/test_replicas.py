@@ -10,7 +10,7 @@ import pytest
 from hvdp.core import calls, runtime
 from hvdp.core.collectives import Broadcast
 from hvdp.errors import MismatchError
-from tests.adapters import support, trainers
+from tests.adapters import numpy_adapter, support, trainers
 from tests.adapters.support import my_batches, ranks, weights
 
 WARNING = "The ranks are training different models"
@@ -31,6 +31,7 @@ def keep_own_values(request, transport, notes):
 @pytest.mark.parametrize(
     ("pool", "train"),
     [
+        ("torch", trainers.numpy),
         ("torch", trainers.pytorch),
         ("tensorflow", trainers.tensorflow_eager),
         ("tensorflow", trainers.tensorflow_function),
@@ -92,6 +93,10 @@ def test_the_keras_callback_may_broadcast_after_several_steps():
     hvd.check_replicas(model)
 
 
+def numpy_dict(arrays):
+    return numpy_adapter, {f"w{at}": array for at, array in enumerate(arrays)}, "'w2'"
+
+
 def pytorch_model(arrays):
     import torch
 
@@ -127,6 +132,7 @@ def jax_pytree(arrays):
 @pytest.mark.parametrize(
     ("pool", "build"),
     [
+        ("torch", numpy_dict),
         ("torch", pytorch_model),
         ("tensorflow", tensorflow_variables),
         ("jax", jax_pytree),

@@ -3,11 +3,30 @@
 import numpy as np
 
 from hvdp.core import runtime
-from tests.adapters.support import weights
+from tests.adapters.support import gradients, weights
 
 
 def _start():
     return weights(seed=runtime.rank())
+
+
+def numpy(batches, clip=None, **options):
+    from tests.adapters import numpy_adapter as hvd
+
+    parameters = {str(at): hvd.broadcast(array, 0) for at, array in enumerate(_start())}
+    velocities = dict.fromkeys(parameters, 0)
+
+    def update(parameters, reduced):
+        norm = np.sqrt(sum((gradient**2).sum() for gradient in reduced.values()))
+        for name, gradient in reduced.items():
+            velocities[name] = 0.9 * velocities[name] + gradient * min(1, (clip or norm) / norm)
+            parameters[name] -= 0.1 * velocities[name]
+
+    optimizer = hvd.DistributedOptimizer(update, **options)
+    for x, y in batches:
+        local = gradients(list(parameters.values()), x, y)
+        optimizer.step(parameters, dict(zip(parameters, local, strict=True)))
+    return list(parameters.values())
 
 
 def pytorch(batches, clip=None, **options):
@@ -79,11 +98,11 @@ def tensorflow_v1(batches, clip=None, **options):
         variables = list(map(tf.Variable, _start()))
         x, y = tf.placeholder(tf.float32, [None, 4]), tf.placeholder(tf.float32, [None, 2])
         optimizer = hvd.DistributedOptimizer(tf.train.MomentumOptimizer(0.1, 0.9), **options)
-        gradients = [g for g, _ in optimizer.compute_gradients(tf_loss(variables, x, y), variables)]
+        reduced = [g for g, _ in optimizer.compute_gradients(tf_loss(variables, x, y), variables)]
         if clip:
-            gradients, _ = tf.clip_by_global_norm(gradients, clip)
+            reduced, _ = tf.clip_by_global_norm(reduced, clip)
         count = tf.train.get_or_create_global_step()
-        step = optimizer.apply_gradients(zip(gradients, variables, strict=True), count)
+        step = optimizer.apply_gradients(zip(reduced, variables, strict=True), count)
         hooks = [hvd.BroadcastGlobalVariablesHook(0)]
         with tf.train.MonitoredTrainingSession(hooks=hooks) as session:
             for batch in batches:

@@ -1,0 +1,145 @@
+"""The five collectives with their gradient rules, for every framework.
+
+Gradients are scaled as in Horovod. For some collectives that is not the exact transpose: a result
+that all ranks hold has its gradients averaged, as if the ranks' losses were.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hvdp.adapter.framework import Call, Collective, Framework, T
+from hvdp.core import collectives as requests
+from hvdp.core.collectives import Arrays
+from hvdp.core.communicator import Communicator
+from hvdp.core.ops import Average, Sum
+from hvdp.core.request import Request
+
+
+@dataclass
+class Allreduce(Collective):
+    """Its gradient is the same reduction."""
+
+    op: int = Average
+    prescale: float = 1.0
+    postscale: float = 1.0
+    keeps_shape = True
+
+    def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
+        return requests.Allreduce(
+            comm, arrays, outs, self.op, self.prescale, self.postscale, device
+        )
+
+    def backward(
+        self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
+    ) -> Sequence[T]:
+        return framework.apply(call, self, list(gradients.values()))
+
+
+class Allgather(Collective):
+    """Each member gets its own rows of the averaged gradient."""
+
+    saved_dtypes = ("int64",)
+
+    def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
+        return requests.Allgather(arrays, device)
+
+    def saved(self, request: requests.Allgather, inputs: Arrays) -> Sequence[Any]:
+        return [self.spans(request.rows, request.comm.rank)]
+
+    @staticmethod
+    def spans(rows: Sequence[Sequence[int]], rank: int) -> list[tuple[int, int]]:
+        """Where a member's rows start and stop in each result, from all members' `rows`."""
+        return [(sum(shares[:rank]), sum(shares[: rank + 1])) for shares in rows]
+
+    def backward(
+        self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
+    ) -> Sequence[T]:
+        (spans,) = saved
+        averages: Sequence[Any] = Allreduce().backward(framework, call, gradients)
+        pairs = zip(gradients, averages, strict=True)
+        return [average[spans[at][0] : spans[at][1]] for at, average in pairs]
+
+
+@dataclass
+class Broadcast(Collective):
+    """The root gets the averaged gradient, and the others get zeros."""
+
+    root_rank: int
+    names: Sequence[str] | None = None
+    """The tensors' names, if the ranks must agree on those too."""
+    keeps_shape = True
+    saved_dtypes = ("bool",)
+
+    def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
+        return requests.Broadcast(comm, arrays, outs, self.root_rank, device, self.names)
+
+    def saved(self, request: Request, inputs: Arrays) -> Sequence[Any]:
+        return [request.comm.global_rank == self.root_rank]
+
+    def backward(
+        self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
+    ) -> Sequence[T]:
+        (is_root,) = saved
+        averages = Allreduce().backward(framework, call, gradients)
+        return [framework.keep_if(is_root, average) for average in averages]
+
+
+@dataclass
+class Alltoall(Collective):
+    """Takes one tensor. Each row's gradient goes back to its sender; unsent rows get zeros."""
+
+    splits: Any = None
+    """How many rows go to each member; by default, equally many."""
+    saved_dtypes = ("int32", "int32")
+
+    def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
+        return requests.Alltoall(comm, arrays[0], self.splits, device)
+
+    def saved(self, request: Request, inputs: Arrays) -> Sequence[Any]:
+        received, sent = request.result[1], request.metadata
+        return [received.tolist(), len(inputs[0]) - sum(sent)]
+
+    def backward(
+        self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
+    ) -> Sequence[T]:
+        received, unsent = saved
+        returned = framework.apply(call, Alltoall(received), [gradients[0]])[0]
+        return [framework.pad_rows(returned, unsent)]
+
+
+@dataclass
+class Reducescatter(Collective):
+    """Its gradient is the members' gradients, scaled and gathered."""
+
+    op: int = Average
+    prescale: float = 1.0
+    postscale: float = 1.0
+    saved_dtypes = ("float64",)
+
+    def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
+        return requests.Reducescatter(comm, arrays, self.op, self.prescale, self.postscale, device)
+
+    def saved(self, request: Request, inputs: Arrays) -> Sequence[Any]:
+        return [self.gradient_factor(request.comm.size)]
+
+    def gradient_factor(self, size: int) -> float:
+        return self.prescale * self.postscale * (size if self.op == Sum else 1)
+
+    def backward(
+        self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
+    ) -> Sequence[T]:
+        (factor,) = saved
+        scaled = [framework.scale(gradient, factor) for gradient in gradients.values()]
+        return framework.apply(call, Allgather(), scaled)
+
+
+def compressed(
+    compression: Any, tensors: Sequence[T], send: Callable[[Sequence[T]], Sequence[T]]
+) -> list[T]:
+    """Compress each tensor, `send` them together, and decompress each result."""
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = send([tensor for tensor, _ in pairs])
+    return [compression.decompress(out, ctx) for out, (_, ctx) in zip(results, pairs, strict=True)]

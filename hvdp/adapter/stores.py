@@ -1,0 +1,74 @@
+"""From a user's arguments and a list of gradients to the `FunctionalStore` that reduces them.
+
+This serves every framework whose gradients are values that an optimizer is handed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hvdp.adapter.dlpack import gpu_specs
+from hvdp.adapter.framework import Framework
+from hvdp.core.arrays import GPU
+from hvdp.gradients.arguments import choose_groups
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions, spec_name
+
+
+def reducer_options(
+    framework: Framework[Any],
+    label: str,
+    compression: Any,
+    num_groups: int = 0,
+    groups: Any = None,
+    **settings: Any,
+) -> ReducerOptions:
+    """The checked options of one optimizer or tape. `settings` are fields of `ReducerOptions`."""
+    chosen: Any = choose_groups(num_groups, groups, framework.is_variable)
+    if isinstance(chosen, list):
+        chosen = [list(map(framework.key_of, group)) for group in chosen]
+    make_hook = partial(framework.hook_for, compression)
+    return ReducerOptions(label, make_hook, groups=chosen, compression=compression, **settings)
+
+
+def store_for(
+    framework: Framework[Any],
+    options: ReducerOptions,
+    gradients: Sequence[Any],
+    variables: Sequence[Any] = (),
+    names: Sequence[str] = (),
+    *,
+    on_gpu: bool = False,
+    narrow: bool = True,
+    **more: Any,
+) -> FunctionalStore:
+    """The store for these gradients, which is made at the first call.
+
+    Give `variables`, and then a gradient may be None, or `names`, or both. With `on_gpu`, the
+    caller casts each gradient to the dtype in the store's `specs`, and back: see `gpu_specs`.
+    `more` goes to `ReducerOptions.store`.
+    """
+    names = names or [spec_name(at, variable.name) for at, variable in enumerate(variables)]
+    specs = [
+        TensorSpec(_dtype_name(weight if g is None else g), tuple(map(int, weight.shape)), name)
+        for g, weight, name in zip(gradients, variables or gradients, names, strict=True)
+    ]
+    keys = list(map(framework.key_of, variables))
+    return options.store(gpu_specs(options, specs, keys, narrow) if on_gpu else specs, keys, **more)
+
+
+def _dtype_name(value: Any) -> str:
+    """Keras gives a string, and a TensorFlow 1 variable gives a name such as float32_ref."""
+    return getattr(value.dtype, "name", value.dtype).removesuffix("_ref")
+
+
+def placed(store: FunctionalStore, arrays: Sequence[Any]) -> list[Any]:
+    """Gradients on the GPU, with copies on the host of those that the store reduces there."""
+    return [
+        array if array is None or spec.device == GPU else np.asarray(array)
+        for spec, array in zip(store.specs, arrays, strict=True)
+    ]

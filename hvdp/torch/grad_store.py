@@ -201,7 +201,8 @@ class TensorBuffers:
         """
         param, sent, result = self.params[at], self.gradients[at], bucket.result[at]
         if isinstance(result, Sparse):
-            indices, values = (to_tensor(array).to(param.device) for array in result)
+            # Copies, since autograd resizes a sparse gradient, which NumPy's memory forbids.
+            indices, values = (to_tensor(array).to(param.device, copy=True) for array in result)
             return torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
         if sent is not None and at not in self.staged:
             return sent

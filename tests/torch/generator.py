@@ -304,7 +304,7 @@ class Loop:
             elif how == "drop one":
                 param.grad = None
             elif how == "one element":
-                param.grad[0, 1] = 0.5
+                param.grad[(0, 1)[-param.ndim :]] = 0.5
             elif how == "replace by own":
                 param.grad = self.own_term(param, self.world.ranks)
             elif how in OWN_EDITS:
@@ -326,6 +326,11 @@ class Loop:
         elif step.state == "swap":
             self.swap()
         self.clear(step.clear)
+        # If every rank throws its gradients away, the zeros from the last step go too.
+        thrown = [each for rank, each in step.failures.items() if rank not in step.idle]
+        to_none = [each for each in thrown if each.then != "go on" and "place" not in each.clear]
+        if len(to_none) == self.world.size and not self.world.distributed:
+            self.model.zero_grad()
         if step.source in BY_HAND:
             self.set_by_hand(number, step)
         elif step.source == "penalty":

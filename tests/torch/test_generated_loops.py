@@ -10,3 +10,8 @@ from tests.torch import generator
 def test_generated_loops_match_one_process(first, job):
     for seed in range(first + job, first + 40, len(generator.JOBS)):
         generator.check_seed(seed)
+
+
+@pytest.mark.parametrize("seed", [577, 1188, 1534])
+def test_seeds_that_long_runs_have_found(seed):
+    generator.check_seed(seed)

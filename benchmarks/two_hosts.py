@@ -16,7 +16,7 @@ import hvdp.torch as hvd
 from benchmarks import models, timing
 from hvdp.core import runtime
 from hvdp.diagnostics.cost_model import CostModel
-from hvdp.diagnostics.trials import HostTrials
+from hvdp.diagnostics.trials import Trials
 
 COMPRESSION = {"none": hvd.Compression.none, "fp16": hvd.Compression.fp16}
 
@@ -38,7 +38,7 @@ def variant(compression: str | None = None, ddp_mb: int | None = None) -> Callab
 
 
 def measure(rate: str, ddp_sizes: list[int], turns: int) -> list[dict[str, object]]:
-    link = HostTrials(runtime.communicator()).measure(16 << 20)  # as `hvdp check` does
+    link = Trials(runtime.communicator()).measure(16 << 20)  # as `hvdp check` does
     variants = {"alone": variant()}
     for name in COMPRESSION:
         variants[name] = variant(name)

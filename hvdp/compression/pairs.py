@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from hvdp.core.arrays import dtype_named
+
 
 class Compressor:
     """What `compress` returns is summed over the ranks and then handed to `decompress`."""
@@ -38,7 +40,7 @@ def _cast(tensor: Any, dtype: Any) -> Any:
         return tensor.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     if tensorflow is not None and tensorflow.is_tensor(tensor):
         return tensorflow.cast(tensor, dtype)
-    return tensor.astype(dtype)
+    return tensor.astype(dtype_named(dtype) if isinstance(dtype, str) else dtype)
 
 
 def _narrowed(tensor: Any, dtype: str) -> tuple[Any, Any]:

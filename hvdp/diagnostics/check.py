@@ -16,7 +16,7 @@ from hvdp._version import __version__
 from hvdp.core import runtime
 from hvdp.core.engine import Engine
 from hvdp.core.request import name_ranks
-from hvdp.diagnostics.trials import LINK_FIGURES, DeviceTrials, HostTrials
+from hvdp.diagnostics.trials import LINK_FIGURES, Trials
 from hvdp.errors import HorovodInternalError
 from hvdp.transport.cuda import driver_device, gpu_count
 from hvdp.transport.nccl_communicator import version_or_problem, version_text
@@ -99,7 +99,7 @@ def _describe(ranks: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _try(trials: HostTrials, most_bytes: int) -> dict[str, Any]:
+def _try(trials: Trials, most_bytes: int) -> dict[str, Any]:
     failures: dict[str, list[int]] = {}
     for rank, wrong in enumerate(runtime.engine().gather("check.wrong", tuple(trials.verify()))):
         for case in wrong:
@@ -123,7 +123,7 @@ def _summarise(result: dict[str, Any]) -> list[str]:
 
 def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
     def show(*lines: str) -> None:
-        # As it comes, so that a link that hangs is the last thing named.
+        # Each part is printed at once, so that if a link hangs, it is the last thing named.
         if engine.job.rank == 0:
             print(*lines, sep="\n", flush=True)
 
@@ -138,13 +138,13 @@ def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
     }
     ranks = [json.loads(each) for each in engine.gather("check.ranks", json.dumps(mine))]
     show(*_describe(ranks), "Host tensors")
-    results = {"cpu": _try(HostTrials(comm), options.megabytes << 20)}
+    results = {"cpu": _try(Trials(comm), options.megabytes << 20)}
     show(*_summarise(results["cpu"]))
     problems = []
     without = [rank for rank, each in enumerate(ranks) if each["gpu"] is None]
     if device is not None and not without:
         show("GPU tensors")
-        results["gpu"] = _try(DeviceTrials(comm, device), options.megabytes << 20)
+        results["gpu"] = _try(Trials(comm, device), options.megabytes << 20)
         show(*_summarise(results["gpu"]))
     elif len(without) < len(ranks):
         problems.append(f"Only some ranks can use a GPU; {name_ranks(without)} cannot.")

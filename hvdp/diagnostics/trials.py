@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import calls, devices, ops, runtime
-from hvdp.core.arrays import GPU, Array
+from hvdp.core.arrays import GPU, Array, dtype_named
 from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.core.communicator import Communicator
 from hvdp.core.request import Request
 from hvdp.core.settings import has_spare_core
+from hvdp.transport.base import Flat
 from hvdp.transport.device import Device
 
 LINK_FIGURES = ("latency_seconds", "bandwidth_bytes_per_second", "processor_seconds_per_byte")
@@ -27,23 +29,30 @@ _FIRST_BYTES = 1 << 20
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class HostTrials:
-    """All ranks make the same calls."""
+class Trials:
+    """On the host, or on `device`. All ranks make the same calls."""
 
-    def __init__(self, comm: Communicator) -> None:
-        self.comm = comm
+    def __init__(self, comm: Communicator, device: Device | None = None) -> None:
+        self.comm, self._device = comm, device
 
     def transport(self) -> str:
-        return self.comm.transport.name
+        host = self.comm.transport
+        return (host if self._device is None else host.children[GPU]).name
 
-    def _put(self, array: Array) -> Any:
-        return array.copy()
+    def _put(self, array: Array) -> Flat:
+        if self._device is None:
+            return array.copy()
+        with self._device.side():
+            copy = self._device.empty(array.shape, array.dtype)
+            copy[...] = array
+        return copy
 
-    def _result(self, request: Request) -> Array:
-        return calls.run(self.comm, request, "check", None)[0]
-
-    def _complete(self, request: Request) -> None:
-        calls.run(self.comm, request, "check", "timing")
+    def _run(self, request: Request, name: str | None = None) -> Flat:
+        """The request's first output, once the device has really computed it."""
+        output = calls.run(self.comm, request, "check", name)[0]
+        if self._device is not None:
+            devices.synchronize(self.comm.gpu, [self.comm])
+        return output
 
     def _cases(self, rows: int, dtype: str) -> Iterator[tuple[str, Request, Array]]:
         """Each collective's name, its request, and what NumPy makes of all ranks' values."""
@@ -56,7 +65,7 @@ class HostTrials:
             return np.where((index + rank) % size < _CONTRIBUTORS, drawn, 0)
 
         def put(array: Array) -> list[Any]:
-            return [self._put(array.astype(dtype))]
+            return [self._put(array.astype(dtype_named(dtype)))]
 
         everyone = [values(rank) for rank in range(size)]
         mine, total = everyone[me], np.sum(everyone, axis=0)
@@ -78,14 +87,11 @@ class HostTrials:
     def verify(self) -> list[str]:
         """The collectives that gave this rank a wrong result."""
         wrong = []
-        for dtype in _DTYPES:
-            for rows in _ROWS:
-                for name, request, expected in self._cases(rows, dtype):
-                    result = self._result(request)
-                    if result.shape != expected.shape or not np.allclose(
-                        result.astype(float), expected
-                    ):
-                        wrong.append(f"{name} of {rows} {dtype} values")
+        for dtype, rows in product(_DTYPES, _ROWS):
+            for name, request, expected in self._cases(rows, dtype):
+                result = np.asarray(self._run(request), float)
+                if result.shape != expected.shape or not np.allclose(result, expected):
+                    wrong.append(f"{name} of {rows} {dtype} values")
         return wrong
 
     def _seconds(self, nbytes: int, repeats: int) -> float:
@@ -94,12 +100,14 @@ class HostTrials:
         times = []
         for _ in range(repeats + 1):
             start = perf_counter()
-            self._complete(Allreduce(self.comm, [array], [array], ops.Sum))
+            self._run(Allreduce(self.comm, [array], [array], ops.Sum), "timing")
             times.append(perf_counter() - start)
         return float(max(self.comm.gather("check.time", statistics.median(times[1:])).values()))
 
     def _processor_seconds(self, nbytes: int) -> float:
         """What an allreduce takes from training, on the rank that loses most."""
+        if self._device is not None:
+            return 0.0
         engine, start = runtime.engine(), process_time()
         self._seconds(nbytes, 1)
         used = (process_time() - start) / 2  # with the warm-up call
@@ -123,30 +131,3 @@ class HostTrials:
             "processor_seconds_per_byte": self._processor_seconds(nbytes) / sent,
             "tensor_bytes": nbytes,
         }
-
-
-class DeviceTrials(HostTrials):
-    def __init__(self, comm: Communicator, device: Device) -> None:
-        super().__init__(comm)
-        self._device = device
-
-    def transport(self) -> str:
-        return self.comm.transport.children[GPU].name
-
-    def _put(self, array: Array) -> Any:
-        with self._device.side():
-            copy = self._device.empty(array.shape, array.dtype)
-            copy[...] = array
-        return copy
-
-    def _processor_seconds(self, nbytes: int) -> float:
-        return 0.0
-
-    def _result(self, request: Request) -> Array:
-        copy = np.asarray(super()._result(request))
-        devices.synchronize(self.comm.gpu, [self.comm])
-        return copy
-
-    def _complete(self, request: Request) -> None:
-        super()._complete(request)
-        devices.synchronize(self.comm.gpu, [self.comm])

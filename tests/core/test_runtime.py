@@ -10,7 +10,7 @@ from hvdp.adapter import basics as hvd
 from hvdp.core import calls, runtime
 from hvdp.core.collectives import Allreduce
 from hvdp.gradients.join import join
-from tests.harness import on_ranks, run_command
+from tests.harness import horovodrun, on_ranks, run_command
 
 
 def total(process_set=hvd.global_process_set, value=None):
@@ -46,6 +46,28 @@ def test_the_core_loads_no_framework_and_starts_no_mpi():
     )
     result = run_command([sys.executable, "-c", script])
     assert result.stdout == "[]\n", result.stderr
+
+
+def test_ml_dtypes_is_imported_only_once_a_rank_meets_such_a_dtype():
+    """Rank 1 has joined, so it meets bfloat16 only as a name in rank 0's request."""
+    script = """
+import sys, numpy as np, hvdp.compression, hvdp.diagnostics.check
+from hvdp.core import calls, runtime
+from hvdp.core.collectives import Allreduce
+from hvdp.gradients.join import join
+runtime.init()
+comm = runtime.communicator()
+calls.run(comm, Allreduce(comm, [np.ones(50_000, "float16")]), "allreduce", "half")
+assert "ml_dtypes" not in sys.modules
+if comm.rank == 0:
+    ones, _ = hvdp.compression.Compression.bf16.compress(np.ones(50_000))
+    (mean,) = calls.run(comm, Allreduce(comm, [ones]), "allreduce", "brain")
+    assert mean.dtype.name == "bfloat16" and (mean == 0.5).all()
+join()
+assert "ml_dtypes" in sys.modules
+"""
+    result = run_command(horovodrun("-np", 2, sys.executable, "-c", script))
+    assert result.returncode == 0, result.stderr
 
 
 def test_ranks_on_unequal_hosts():

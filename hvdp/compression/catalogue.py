@@ -61,10 +61,10 @@ def make_hook(
 
 
 def succeeding(old: CommHook, new: CommHook) -> CommHook:
-    """`new`, which takes over from a hook with the same description what is owed to the weights.
+    """`new`, with the residuals of `old`, a hook with the same description that it replaces.
 
     A loop may well make its compressor anew for every step, along with its tape.
     """
     if isinstance(old, CodecHook) and isinstance(new, CodecHook):
-        new.memory = old.memory
+        new.take_over(old)
     return new

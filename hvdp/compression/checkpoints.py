@@ -38,8 +38,8 @@ def consolidate(reducer: GradientReducer, to: int | None = 0) -> None:
     """
     hook = reducer.hook
     if isinstance(hook, CodecHook) and reducer.bind() is not None:
-        saved = _gather(hook.memory.save(alone=True), to, reducer.process_set)
-        hook.memory.hold_all(saved)
+        saved = _gather(hook.residuals.save(alone=True), to, reducer.process_set)
+        hook.residuals.hold_all(saved)
 
 
 def _users(compression: Any) -> Users:
@@ -82,6 +82,4 @@ def load_compression_state(compression: Any, state: dict[str, Any]) -> None:
     if not (isinstance(state, dict) and "users" in state):
         raise ValueError(f"Expected a result of compression_state, not a {type(state).__name__}.")
     check_version(state)
-    users.pending = list(state["users"])
-    for hook in users.live():
-        hook.load_state_dict(users.pending.pop(0) if users.pending else {})
+    users.load(state["users"])

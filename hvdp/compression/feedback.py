@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.compression.arrays import Tensor, ops_for
+from hvdp.compression.arrays import Tensor
 from hvdp.compression.codec import Codec, Gradient
 from hvdp.compression.group import Group
 from hvdp.compression.residuals import VERSION, Entry, Residuals
@@ -51,6 +51,12 @@ class Users:
         if self.pending:
             hook.load_state_dict(self.pending.pop(0))
 
+    def load(self, states: Iterable[dict[str, Any]]) -> None:
+        """Give the live hooks their states in order, and keep the rest for hooks still to come."""
+        self.pending = list(states)
+        for hook in self.live():
+            hook.load_state_dict(self.pending.pop(0) if self.pending else {})
+
     def live(self) -> list[CodecHook]:
         return [hook for reference in self._hooks if (hook := reference()) is not None]
 
@@ -59,7 +65,10 @@ class Users:
 
 
 class CodecHook(CommHook):
-    """Adds what the codec left unsent to the next step's gradient."""
+    """Adds what the codec left unsent to the next step's gradient.
+
+    The thread that runs a bucket owns it during `reduce`, and the training thread between rounds.
+    """
 
     lossless = False
     keeps_state = True
@@ -68,10 +77,17 @@ class CodecHook(CommHook):
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
         self.description = repr(codec)
-        self.memory = Residuals()
+        self.residuals = Residuals()
         self._accepted: dict[TensorSpec, bool] = {}
         self._loss_scale: Callable[[], float] = lambda: 1.0
         self._used = False
+
+    @property
+    def memory(self) -> Residuals:
+        return self.residuals
+
+    def take_over(self, old: CodecHook) -> None:
+        self.residuals = old.residuals
 
     def runs_on(self, device: Any) -> bool:
         return self.codec.on_device and device.xp is not None
@@ -89,7 +105,7 @@ class CodecHook(CommHook):
         if not self._used:
             self._used = True
             Users.of(self.codec).add(self)
-        return self.memory.steps, self.memory.size, self._loss_scale()
+        return self.residuals.steps, self.residuals.size, self._loss_scale()
 
     def reduce(
         self,
@@ -100,20 +116,21 @@ class CodecHook(CommHook):
         reduction: Reduction,
         metadata: Sequence[Any],
     ) -> None:
-        memory = self.memory
-        memory.ops = ops_for(transport, outs[0], memory.ops)
+        residuals = self.residuals
         # Whatever decides which collectives follow comes from metadata that all ranks share.
         steps, sizes, scales = zip(*filter(None, metadata), strict=True)
+        residuals.place_like(transport, outs[0])
         if set(sizes) != {transport.size}:
-            memory.redistribute(transport, summing=reduction.divisor == 1)
-        memory.steps, scale = max(steps), scales[0]
-        memory.begin([spec.name for spec in specs])
-        if memory.steps < self.codec.warmup_steps:
+            residuals.redistribute(transport, summing=reduction.divisor == 1)
+        residuals.begin([spec.name for spec in specs], max(steps))
+        scale = scales[0]
+        if residuals.steps < self.codec.warmup_steps:
             transport.allreduce(sources, outs, reduction)
         elif not self._compress(transport, specs, sources, outs, reduction, scale):
-            memory.spoil()
+            residuals.spoil()
         if metadata[transport.rank] is None:
-            memory.commit(scale)  # a joined rank takes no steps, but must not send a residual twice
+            # A joined rank takes no steps, but must not send a residual twice.
+            residuals.commit(scale)
 
     def _compress(
         self,
@@ -125,7 +142,7 @@ class CodecHook(CommHook):
         scale: float,
     ) -> bool:
         """Returns whether all results are finite, which is the same on all ranks."""
-        ops = self.memory.ops
+        ops = self.residuals.ops
         given, results = list(map(ops.tensor, sources)), list(map(ops.tensor, outs))
         coded = [at for at, spec in enumerate(specs) if self.compresses(spec)]
         dense = [at for at, spec in enumerate(specs) if not self.compresses(spec)]
@@ -157,12 +174,9 @@ class CodecHook(CommHook):
         return bool(finite.all()) and all(checks)
 
     def _prepare(self, spec: TensorSpec, source: Tensor, out: Tensor, scale: float) -> Gradient:
-        memory, ops = self.memory, self.memory.ops
-        # A tensor that is reduced again before a step holds its first result, and goes on from it.
-        entry = memory.staged.get(spec.name) or memory.committed.get(spec.name)
-        if entry is None or tuple(entry.shape) != spec.shape:
-            entry = Entry(spec.shape, None, {})
-        value = memory.buffer(spec.name, spec.shape).reshape(-1)
+        residuals, ops = self.residuals, self.residuals.ops
+        entry = residuals.latest(spec.name, spec.shape)
+        value = residuals.buffer(spec.name, spec.shape).reshape(-1)
         if spec.dtype != "float32":
             out = ops.empty([len(source)])
             cast(source, out)
@@ -184,23 +198,22 @@ class CodecHook(CommHook):
         if spec.dtype != "float32":
             cast(result, out)
         residual = gradient.value if self.codec.error_feedback else None
-        self.memory.staged[spec.name] = Entry(spec.shape, residual, gradient.state)
+        self.residuals.stage(spec.name, Entry(spec.shape, residual, gradient.state))
 
     def commit(self) -> None:
-        self.memory.commit(self._loss_scale())
+        self.residuals.commit(self._loss_scale())
 
     def discard(self) -> None:
-        self.memory.discard()
+        self.residuals.discard()
 
     def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.memory.staged.pop(name, None)
+        self.residuals.forget(names)
 
     def undo(self, names: Iterable[str]) -> None:
-        self.memory.undo(names)
+        self.residuals.undo(names)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"compression": self.description, **self.memory.save()}
+        return {"compression": self.description, **self.residuals.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
@@ -211,4 +224,4 @@ class CodecHook(CommHook):
                 "so error feedback starts afresh."
             )
             state = {**state, "size": 0, "ranks": {}}
-        self.memory.load(state or None)
+        self.residuals.load(state or None)

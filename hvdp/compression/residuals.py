@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdp.compression.arrays import HOST, HostOps, Tensor
+from hvdp.compression.arrays import HOST, HostOps, Tensor, ops_for
 from hvdp.log import notice
-from hvdp.transport.base import Transport
+from hvdp.transport.base import Flat, Transport
 
 VERSION = 1
 _FEW_STEPS = 10
@@ -70,32 +70,52 @@ class Residuals:
         self.ops = HOST
         self.size = 0
         """The number of ranks that the entries suit; 0 until `redistribute` has run."""
-        self.committed: dict[str, Entry] = {}
-        self.staged: dict[str, Entry] = {}
+        self._committed: dict[str, Entry] = {}
+        self._staged: dict[str, Entry] = {}
         self._holding = _NOTHING
         self._parts: dict[int, Part] = {}
         """All ranks' entries, from `load` or `hold_all`, until the next step."""
         self._private: set[str] = set()
-        """The committed residuals that nothing else refers to."""
+        """The committed residuals that no checkpoint refers to, whose memory may be reused."""
         self._spares: dict[str, Tensor] = {}
         self._seen: set[str] = set()
+        """The tensors that were reduced since the last step."""
         self._earlier: dict[str, Entry | None] = {}
+        """What `undo` puts back."""
         self._spoiled = False
         self._gathered_at: list[int] = []
+        """The steps of the first three `hold_all`s, for the notice about frequent ones."""
 
-    def begin(self, names: Sequence[str]) -> None:
-        """These tensors are about to be reduced."""
+    def place_like(self, transport: Transport, array: Flat) -> None:
+        """From now on, compute where this array of the transport's lies."""
+        self.ops = ops_for(transport, array, self.ops)
+
+    def begin(self, names: Sequence[str], steps: int) -> None:
+        """These tensors are about to be reduced, and the ranks agree to have taken `steps`."""
+        self.steps = steps
         if self._spoiled and not self._seen.isdisjoint(names):
-            self.discard()  # a loss scaler skipped the step, and nothing told us
+            self.discard()  # a loss scaler skipped the last step, and nothing told us
         self._seen.update(names)
-        self._earlier.update(zip(names, map(self.staged.get, names), strict=True))
+        self._earlier.update(zip(names, map(self._staged.get, names), strict=True))
+
+    def latest(self, name: str, shape: tuple[int, ...]) -> Entry:
+        """A gradient that is reduced twice before a step goes on from its staged entry."""
+        entry = self._staged.get(name) or self._committed.get(name)
+        return entry if entry and tuple(entry.shape) == shape else Entry(shape, None, {})
+
+    def stage(self, name: str, entry: Entry) -> None:
+        self._staged[name] = entry
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._staged.pop(name, None)
 
     def undo(self, names: Iterable[str]) -> None:
         """Put back what was staged for these tensors before their last reduction."""
         for name in names:
-            self.staged.pop(name, None)
+            self._staged.pop(name, None)
             if (entry := self._earlier.pop(name, None)) is not None:
-                self.staged[name] = entry
+                self._staged[name] = entry
 
     def buffer(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Room for a tensor's next residual. New pages would cost as much as a codec's work."""
@@ -112,22 +132,22 @@ class Residuals:
         if self._seen and not self._spoiled:
             self.steps += 1
             self._parts = {}
-            for name, entry in self.staged.items():
+            for name, entry in self._staged.items():
                 if name in self._private and self.ops is HOST:
-                    self._spares[name] = self.committed[name].residual
-                self.committed[name] = entry._replace(scale=scale)
-            self._private.update(self.staged)
+                    self._spares[name] = self._committed[name].residual
+                self._committed[name] = entry._replace(scale=scale)
+            self._private.update(self._staged)
         elif not self.size:
             self.load(None)  # a rank that trains alone has left its checkpoint behind
         self.discard()
 
     def discard(self) -> None:
-        self.staged, self._earlier, self._seen, self._spoiled = {}, {}, set(), False
+        self._staged, self._earlier, self._seen, self._spoiled = {}, {}, set(), False
 
     def redistribute(self, transport: Transport, summing: bool) -> None:
         """Make the ranks' entries one whole, after a start, a load or a change of ranks.
 
-        Only the sum of all ranks' residuals is an update that is owed. Some of them alone would
+        Only the sum of all ranks' residuals is an update that the weights lack. Some alone would
         act as a false gradient, so an incomplete set is dropped.
         """
         messages = transport.exchange(pickle.dumps(tuple(self._holding)))
@@ -140,22 +160,22 @@ class Residuals:
             if len(whole) < transport.size or len(set(holdings)) > 1:
                 self._parts = _broadcast(transport, self._parts, whole[0], self.ops)
             if len(self._parts) == transport.size:
-                self.committed = _entries(self._parts[transport.rank])
+                self._committed = _entries(self._parts[transport.rank])
             else:
                 factor = 1 / (transport.size if summing else len(self._parts))
-                self.committed = _pooled(self._parts.values(), factor)
+                self._committed = _pooled(self._parts.values(), factor)
         elif len({h[:2] for h in held}) != 1 or owners != list(range(before)):
-            self.committed = {}
+            self._committed = {}
         elif before != transport.size:
             factor = 1.0 if summing else transport.size / before
-            self.committed = _pooled([self.own_part()], factor)
+            self._committed = _pooled([self.own_part()], factor)
         self.size, self._parts, self._private = transport.size, {}, set()
         self._holding = _Holding(-1, transport.size, (transport.rank,))
 
     def own_part(self) -> Part:
         """This rank's entries, on the host."""
         part, to_host, self._private = {}, self.ops.to_host, set()
-        for name, entry in self.committed.items():
+        for name, entry in self._committed.items():
             state = {key: to_host(value) for key, value in entry.state.items()}
             part[name] = entry._replace(residual=to_host(entry.residual), state=state)._asdict()
         return part
@@ -187,11 +207,11 @@ class Residuals:
     def load(self, saved: dict[str, Any] | None) -> None:
         """None starts afresh."""
         self.discard()
-        self.size, self.committed, self._private = 0, {}, set()
+        self.size, self._committed, self._private = 0, {}, set()
         if saved is None:
             self.steps, self._parts, self._holding = 0, {}, _NOTHING
             return
         self.steps, self._parts = saved["steps"], dict(saved["ranks"])
         self._holding = _Holding(self.steps, saved["size"], tuple(sorted(self._parts)))
         if len(self._parts) == 1:
-            self.committed = _entries(*self._parts.values())
+            self._committed = _entries(*self._parts.values())

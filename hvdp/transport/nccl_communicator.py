@@ -7,6 +7,7 @@ inside NCCL with it at once.
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import threading
 from collections import deque
@@ -22,7 +23,7 @@ from hvdp.transport.device import Device, Event
 
 OLDEST_VERSION = 21400  # the first with non-blocking communicators
 GRACE_SECONDS = 10.0
-"""How long queued work may still take once a rank has left. Its last collective is sound."""
+"""How long queued work may still take after a rank has left, having done its part of it."""
 _FLUSH_SECONDS = 1.0
 _STALL_SECONDS = 60.0
 _SPIN_SECONDS = 0.001
@@ -59,6 +60,12 @@ def version_text(code: int) -> str:
 
 
 class NcclComm:
+    """The thread that makes progress opens, launches and finishes; any thread may `stop`.
+
+    The watcher thread polls for errors, drops finished work from `_queued`, and releases NCCL.
+    `_lock` guards `_comm`, `_unfinished` and the calls into NCCL that take the communicator.
+    """
+
     def __init__(
         self,
         device: Device,
@@ -74,7 +81,7 @@ class NcclComm:
         self._comm: Any = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._queued: deque[tuple[Event, Any, float]] = deque()
+        self._queued: deque[tuple[Event, object, float]] = deque()
         self._unfinished = False
         self._stop: tuple[str, float] | None = None
         self._watcher = threading.Thread(target=self._watch, name="hvdp-nccl", daemon=True)
@@ -111,7 +118,7 @@ class NcclComm:
                     nccl.group_end()
             self._await_call()
 
-    def finish(self, keep: Any) -> Event:
+    def finish(self, keep: object) -> Event:
         """An event after all that was launched. `keep` lives until the stream has passed it."""
         done = self._device.record()
         with self._lock:
@@ -202,7 +209,7 @@ class NcclComm:
             self._queued.clear()
 
     def _poll_until_stopped(self) -> None:
-        queued, reported = self._queued, None
+        queued, reported = self._queued, -math.inf
         while True:
             self._wake.wait(_POLL_SECONDS if queued or self._stop else SLICE_SECONDS)
             self._wake.clear()
@@ -216,9 +223,7 @@ class NcclComm:
                     log("ERROR", f"Unfinished collectives on the GPU were aborted. {self._stop[0]}")
                     self._abort(self._stop[0])
                     return
-            elif (
-                queued and queued[0][2] != reported and queued[0][2] < monotonic() - _STALL_SECONDS
-            ):
+            elif queued and reported < queued[0][2] < monotonic() - _STALL_SECONDS:
                 reported = queued[0][2]
                 notice(
                     f"A collective that all ranks have started has been on {self._device.name} for "

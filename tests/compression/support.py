@@ -57,7 +57,7 @@ class Rank:
         return outs
 
     def residuals(self):
-        return {name: saved["residual"] for name, saved in self.hook.memory.own_part().items()}
+        return {name: saved["residual"] for name, saved in self.hook.residuals.own_part().items()}
 
 
 def on_reducers(size, compression, function, through=lambda transport: transport):

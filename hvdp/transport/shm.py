@@ -66,14 +66,15 @@ class Segment:
             self._descriptor = memfd.create("hvdp")
             os.pwrite(self._descriptor, os.urandom(_TOKEN_BYTES), end)
         else:
-            self._descriptor = self._open(*json.loads(ticket), end)
+            self._descriptor = self._open(ticket, end)
         self.memory = mmap.mmap(self._descriptor, end + _TOKEN_BYTES)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         addresses = (start + rank * _SEMAPHORE_BYTES for rank in range(size))
         self.semaphores = [Semaphore(address, is_new=ticket is None) for address in addresses]
 
     @staticmethod
-    def _open(path: str, token: str, token_offset: int) -> int:
+    def _open(ticket: bytes, token_offset: int) -> int:
+        path, token = json.loads(ticket)
         # In another PID namespace the same path means some other file.
         if os.readlink(path).startswith("/memfd:hvdp"):
             descriptor = os.open(path, os.O_RDWR)

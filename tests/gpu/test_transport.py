@@ -20,6 +20,7 @@ from hvdp.transport import nccl_communicator
 from hvdp.transport.base import SoloTransport
 from hvdp.transport.nccl import NcclTransport
 from hvdp.transport.reduction import Reduction
+from hvdp.transport.staged import StagedTransport
 from tests.core import table
 from tests.gpu import ranks, stand_in, streams
 from tests.gpu.ranks import get, put, torch_gpu
@@ -98,6 +99,23 @@ def test_nccl_itself_serves_a_communicator_of_one(gpus):
         return errors
 
     assert gpus(3, run) == [[]] * 3
+
+
+def test_a_single_rank_keeps_its_arrays_on_the_gpu(pretending):
+    def run():
+        gpu, values = torch_gpu(), np.arange(6, dtype="float32")
+        source, outs = put(gpu, values), [put(gpu, -values) for _ in range(4)]
+        transport = StagedTransport(SoloTransport(), gpu)
+        with gpu.side(), mock.patch.object(gpu, "download", side_effect=AssertionError):
+            transport.allreduce([source], outs[:1], Reduction(prescale=8.0, divisor=4))
+            transport.reducescatter(source, outs[1], [6], Reduction(postscale=3.0))
+            transport.allgather(source, outs[2], [6])
+            transport.alltoall(source, outs[3], [[6]])
+            transport.broadcast_all(outs, 0)
+        for out, factor in zip(outs, (2, 3, 1, 1), strict=True):
+            table.same(get(out), values * factor)
+
+    pretending(3, run)
 
 
 def test_reductions_equal_the_hosts_for_random_dtypes_ops_and_scales(gpus):

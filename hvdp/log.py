@@ -1,7 +1,11 @@
-"""Messages to the user from inside a rank, in the form that Horovod's log readers expect."""
+"""Messages to the user, through the logger "hvdp", in the form that Horovod's log readers expect.
 
-from __future__ import annotations
+The logger has its own handler and does not propagate, so configuring the root logger changes
+nothing. A level that is set on it outranks HOROVOD_LOG_LEVEL.
+"""
 
+import contextlib
+import logging
 import os
 import sys
 import warnings
@@ -9,22 +13,54 @@ from datetime import datetime
 
 from hvdp.environ import switch
 
-LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
+LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "FATAL": 50}
+
+
+class _Console(logging.Handler):
+    """Looks up the stream for each record, since scripts and notebooks replace the streams."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stdout if record.levelno <= logging.INFO else sys.stderr
+        stream.write(f"{self.format(record)}\n")
+        stream.flush()
+
+
+class _HorovodFormat(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if getattr(record, "plain", False):
+            return f"hvdp: {record.message}"
+        time = f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M:%S.%f}: "
+        stamp = "" if switch("HOROVOD_LOG_HIDE_TIME") else time
+        return f"[{stamp}{record.levelname[0]} hvdp] {record.message}"
+
+
+logger = logging.getLogger("hvdp")
+if not logger.handlers:  # the user may have routed it before importing hvdp
+    logger.addHandler(_Console())
+    logger.handlers[0].setFormatter(_HorovodFormat())
+logger.propagate = False
+
+
+def _emit(level: str, text: str, plain: bool = False) -> None:
+    record = logger.makeRecord(logger.name, LEVELS[level], "", 0, text, (), None)
+    record.levelname, record.plain = level, plain
+    logger.handle(record)
 
 
 def log(level: str, text: str) -> None:
-    wanted = os.environ.get("HOROVOD_LOG_LEVEL", "WARNING").upper()
-    if LEVELS.index(level) < LEVELS.index(wanted if wanted in LEVELS else "WARNING"):
-        return
-    hidden = switch("HOROVOD_LOG_HIDE_TIME")
-    stamp = "" if hidden else f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}: "
-    stream = sys.stdout if LEVELS.index(level) <= LEVELS.index("INFO") else sys.stderr
-    stream.write(f"[{stamp}{level[0]} hvdp] {text}\n")
-    stream.flush()
+    wanted = LEVELS.get(os.environ.get("HOROVOD_LOG_LEVEL", "").upper(), logging.WARNING)
+    if LEVELS[level] >= (logger.level or wanted):
+        _emit(level, text)
 
 
 def notice(text: str) -> None:
     log("WARNING", text)
+
+
+def announce(text: str) -> None:
+    """Says what horovodrun would, under another launcher. No log level hides it."""
+    with contextlib.suppress(OSError):
+        _emit("WARNING", text, plain=True)
 
 
 def deprecated(text: str) -> None:

@@ -5,71 +5,81 @@ that closes without a goodbye is a death. Connections that never join (host agen
 share the keys of the job as a whole.
 """
 
+import functools
 import queue
-import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
 
 from hvdp._version import __version__
-from hvdp.control import network, wire
-from hvdp.control.limits import WARNING_SECONDS, Limits
-from hvdp.control.monitor import Monitor
-from hvdp.control.stalls import name_ranks as name_ranks
+from hvdp.control import messages, network, wire
+from hvdp.control.codec import Message, Request
+from hvdp.control.monitor import Finding, Monitor
+from hvdp.control.process_probe import Probes
+from hvdp.control.stalls import name_ranks
+from hvdp.control.timeouts import Timeouts
 
-LATE_SECONDS = WARNING_SECONDS
+MAIN_GUARD_ADVICE = (
+    "If a child process (a DataLoader worker, say) imports your script again, move hvd.init() "
+    "under `if __name__ == '__main__':`."
+)
+
+EventKind = Literal[
+    Finding,
+    "died",
+    "unreachable",  # its connection timed out
+    "raised",
+    "raised-after-peer",  # another rank's end caused the exception
+    "left",
+    "left-early",  # its end made another rank fail
+    "explained",  # the same, but that rank's script may yet recover
+    "stranded",  # others wait for it in init(), and it has ended
+    "bug",  # in the coordinator itself
+]
 
 
 @dataclass(frozen=True)
 class Event:
-    """What the coordinator tells its owner.
+    """What the coordinator tells its owner about a rank, which the launcher's number names."""
 
-    kind: "died", "raised" (uncaught exception), "raised-after-peer" (one caused by another
-    rank's end), "left", "late" (a warning), "stranded" (ranks wait in init() for one that ended),
-    "left-early" (its goodbye made another rank fail), "stuck" (a deadlock, or the stall limit),
-    "cut" (its host cannot be reached), "frozen" (it is stopped; only with `retire_frozen`).
-    """
-
-    kind: str
+    kind: EventKind
     rank: int
     text: str
+    detail: str = ""  # for an exception: `text` without the rank's name
 
 
-class _Peer:
+class Peer:
     """One connection. It sends from its own thread, so a frozen rank holds up nobody else."""
 
-    def __init__(self, channel: wire.SignedChannel, group: "_Group") -> None:
+    def __init__(self, channel: wire.SignedChannel) -> None:
         self.channel = channel
-        self.group = group
-        self.rank = -1  # as its launcher numbers it; -1 unless it is a member of a group
-        self.host = ""
-        self.pid = 0
-        self.join_request = 0
-        self.limits = Limits()
-        self.is_lookout = False
-        self._outbox: queue.SimpleQueue[tuple[wire.Message, bytes] | None] = queue.SimpleQueue()
+        self.is_open = True
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self.send: Callable[[Message], None] = self._outbox.put
         network.start_thread(self._drain)
 
-    def send(self, message: wire.Message, body: bytes = b"") -> None:
-        self._outbox.put((message, body))
-
     def close(self) -> None:
+        self.is_open = False
         self._outbox.put(None)
         self.channel.close()
 
     def _drain(self) -> None:
-        while item := self._outbox.get():
-            self.channel.post(*item)
+        while message := self._outbox.get():
+            self.channel.post(message)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
+    """A record that only the coordinator uses. Ranks have the launcher's numbers here."""
+
     ranks: tuple[int, ...]
-    members: dict[int, _Peer] = field(default_factory=dict)
+    members: dict[Peer, messages.Join] = field(default_factory=dict)
     values: dict[str, bytes] = field(default_factory=dict)
-    waiting: dict[str, list[tuple[_Peer, wire.Message]]] = field(default_factory=dict)
+    waiting: dict[str, list[tuple[Peer, messages.Get]]] = field(default_factory=dict)
+    monitor: Monitor | None = None
     failure: str | None = None
-    timer: threading.Timer | None = None
     first_death: Event | None = None
     left: dict[int, str] = field(default_factory=dict)  # the hosts of those that said goodbye
     errors: dict[int, str] = field(default_factory=dict)  # what some of those had just raised
@@ -77,84 +87,95 @@ class _Group:
     def put(self, key: str, value: bytes) -> None:
         self.values[key] = value
         for peer, request in self.waiting.pop(key, []):
-            peer.send({"id": request["id"]}, value)
+            peer.send(request.reply(value))
 
-    def get(self, peer: _Peer, request: wire.Message) -> None:
-        key = request["key"]
-        if key in self.values:
-            peer.send({"id": request["id"]}, self.values[key])
-        elif reason := self._hopeless(request["source"]):
-            peer.send({"id": request["id"], "error": reason})
+    def get(self, peer: Peer, request: messages.Get) -> None:
+        if request.key in self.values:
+            peer.send(request.reply(self.values[request.key]))
+        elif self.failure:
+            peer.send(request.refuse(self.failure))
+        elif request.source is not None and self.ranks[request.source] in self.left:
+            peer.send(request.refuse(f"rank {request.source} has left the job."))
+        elif len(self.ranks) > 1 and len(self.members) <= 1:
+            peer.send(request.refuse("every other rank has left the job."))
         else:
-            self.waiting.setdefault(key, []).append((peer, request))
+            self.waiting.setdefault(request.key, []).append((peer, request))
 
-    def review_waiters(self) -> None:
+    def announce(self, event: Message) -> None:
+        """Tells all members, and refuses those that wait for a key that cannot come any more."""
         waiting, self.waiting = self.waiting, {}
+        for member in self.members:
+            member.send(event)
         for waiters in waiting.values():
             for peer, request in waiters:
                 self.get(peer, request)
 
+    def remove(self, peer: Peer) -> None:
+        rank = self.members.pop(peer).rank
+        if self.monitor:
+            self.monitor.forget([self.ranks.index(rank)])
+
     def fail(self, text: str) -> None:
         if self.failure is None:
             self.failure = text
-            self.review_waiters()
-            for member in self.members.values():
-                member.send({"event": "failure", "text": text})
+            self.announce(messages.GroupFailed(text))
+            if self.monitor:
+                self.monitor.forget(range(len(self.ranks)))
 
-    def _hopeless(self, source: int | None) -> str | None:
-        """Why nobody will put the key, if that is so."""
-        if self.failure:
-            return self.failure
-        if source is not None and self.ranks[source] not in self.members:
-            return f"rank {source} has left the job."
-        if len(self.ranks) > 1 and len(self.members) <= 1:
-            return "every other rank has left the job."
-        return None
+    def blame_leaver(self, victim: int, error: messages.RankError, kind: EventKind) -> Event:
+        """Blames the rank that the victim's error does, or else the first that left."""
+        rank = min(self.left, key=lambda rank: self.ranks.index(rank) not in error.peers)
+        deed = self.errors.get(rank) or (
+            f"exited early, or called shutdown(), while rank {victim} still needed it"
+            f"{error.collective and f' for {error.collective}'}"
+            f"{error.where and f' at {error.where}'}. If it ran out of data, call hvd.join() on "
+            "every rank after the last batch."
+        )
+        return Event(kind, rank, f"rank {rank} on {self.left[rank]} {deed}")
 
 
 class Coordinator:
-    """`report` is called with the lock held, from any thread, and must not block."""
+    """Each connection and each group's monitor has a thread, and one lock guards all state.
+
+    The callbacks run on those threads with the lock held, so they must not block. `elastic` gets
+    the requests of an elastic job's workers, and giving it has frozen ranks given up.
+    """
 
     def __init__(
         self,
-        report: Callable[[Event], None] = lambda event: None,
-        *,
-        outside: bool = False,
-        late_seconds: float | None = None,
-        retire_frozen: bool = False,
+        report: Callable[[Event], None],
+        elastic: Callable[[Peer, messages.Ready | messages.Progress], None] | None = None,
     ) -> None:
-        self._report = report
-        self._late_seconds = late_seconds
+        self._report, self._elastic = report, elastic
         self._lock = threading.Condition()
         self._shared = _Group(())
         self._forming: dict[tuple[int, ...], _Group] = {}
-        self._peers: set[_Peer] = set()
+        self._groups: dict[Peer, _Group] = {}  # of every open connection
         self._ended: dict[int, str] = {}
-        self._dead: dict[int, _Peer] = {}
-        self._monitor = Monitor(self._lock, self._conclude, retire_frozen)
-        self._handlers = {
-            "pulse": self._monitor.on_pulse,
-            "lookout": self._monitor.on_lookout,
-            "looked": self._monitor.on_looked,
-            "join": self._join,
-            "put": self._put,
-            "get": self._get,
-            "raised": self._raised,
-            "goodbye": self._goodbye,
-        }
+        self._dead: dict[int, messages.Join] = {}
+        self._probes = Probes()
         self._secret = wire.make_secret()
-        self._listener = network.Listener(self._secret, self._serve, outside=outside)
+        self._listeners: dict[bool, network.Listener] = {}
 
-    def endpoint(self, addresses: Iterable[str] = (network.LOOPBACK,)) -> network.Endpoint:
-        return network.Endpoint(tuple(addresses), self._listener.port, self._secret)
+    def endpoint(
+        self, addresses: Iterable[str] = (network.LOOPBACK,), *, outside: bool = False
+    ) -> network.Endpoint:
+        """Only `outside` opens a port beyond loopback, which a job on one machine never needs."""
+        with self._lock:
+            if outside not in self._listeners:
+                listener = network.Listener(self._secret, self._serve, outside=outside)
+                self._listeners[outside] = listener
+            return network.Endpoint(tuple(addresses), self._listeners[outside].port, self._secret)
 
     def put(self, key: str, value: bytes) -> None:
         with self._lock:
             self._shared.put(key, value)
 
     def peek(self, key: str) -> bytes | None:
-        with self._lock:
-            return self._shared.values.get(key)
+        return self._shared.values.get(key)
+
+    def is_forming(self) -> bool:
+        return bool(self._forming)
 
     def rank_ended(self, rank: int, text: str) -> None:
         """The launcher saw this rank's process end, so nobody may wait for it in init()."""
@@ -162,217 +183,211 @@ class Coordinator:
             self._ended[rank] = text
             for group in list(self._forming.values()):
                 self._refuse_if_stranded(group)
+            # An elastic job also gives up ranks whose connection is open, as on a lost host.
+            for peer, group in self._groups.items() if self._elastic else ():
+                if peer in group.members and group.members[peer].rank == rank:
+                    self._fail(peer, "died", text)
 
     def abort(self, text: str) -> None:
         """Fails every present group, for a cause that only the owner has seen."""
         with self._lock:
-            for group in list(self._forming.values()):
-                self._refuse_joiners(group, text)
-            for peer in self._peers:
-                if peer.rank >= 0:
-                    peer.group.fail(text)
+            for group in set(self._groups.values()) - {self._shared}:
+                self._fail_group(group, text)
 
     def wait_until_deserted(self, timeout: float) -> bool:
         """Whether every connection closed in time."""
         with self._lock:
-            return self._lock.wait_for(lambda: all(p.is_lookout for p in self._peers), timeout)
+            return self._lock.wait_for(lambda: not self._groups, timeout)
 
     def ran_out_of_memory(self, rank: int, timeout: float) -> bool:
         """Whether the host of a rank that died has seen an out-of-memory kill."""
-        answers: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
-        with self._lock:
-            asked = self._monitor.look(self._dead[rank], answers.put, dead=True)
-        try:
-            return asked and answers.get(timeout=timeout)["out_of_memory"]
-        except queue.Empty:
-            return False
+        return self._probes.ran_out_of_memory(self._dead[rank].host, timeout)
 
     def close(self) -> None:
-        self._monitor.close()
-        self._listener.close()
         with self._lock:
-            for group in self._forming.values():
-                if group.timer:
-                    group.timer.cancel()
-            for peer in self._peers:
+            self._probes.close()
+            for listener in self._listeners.values():
+                listener.close()
+            for peer in self._groups:
                 peer.close()
 
     def _serve(self, channel: wire.SignedChannel) -> None:
-        peer = _Peer(channel, self._shared)
+        peer = Peer(channel)
         with self._lock:
-            self._peers.add(peer)
+            self._groups[peer] = self._shared
         try:
-            while True:
-                message, body = channel.receive()
+            while not isinstance(message := channel.receive(), messages.ProbeReady):
                 with self._lock:
-                    self._handlers[message["op"]](peer, message, body)
-        except (OSError, LookupError, TypeError, ValueError) as error:
-            cut = isinstance(error, OSError) and not isinstance(error, ConnectionError)
-            how = "cannot be reached any more" if cut else "died"
-            with self._lock:
-                self._peers.discard(peer)
-                self._lock.notify_all()
-                if peer.is_lookout and not cut:
-                    self._monitor.lookout_ended(peer)
-                if peer.rank >= 0:
-                    self._dead[peer.rank] = peer
-                    text = f"rank {peer.rank} on {peer.host} {how}."
-                    if not peer.group.failure:
-                        peer.group.first_death = Event("left-early", peer.rank, text)
-                    self._fail(peer, "died", text)
+                    self._handle_safely(peer, message)
+            self._disconnect(peer)
+            self._probes.serve(message.host, channel)
+        except OSError as error:
+            self._disconnect(peer, timed_out=not isinstance(error, ConnectionError))
         finally:
             peer.close()
 
-    def _put(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
-        peer.group.put(message["key"], body)
-        peer.send({"id": message["id"]})
+    def _disconnect(self, peer: Peer, timed_out: bool = False) -> None:
+        with self._lock:
+            group = self._groups[peer]
+            if join := group.members.get(peer):
+                self._dead[join.rank] = join
+                how = "cannot be reached any more" if timed_out else "died"
+                text = f"rank {join.rank} on {join.host} {how}."
+                if not group.failure:
+                    group.first_death = Event("left-early", join.rank, text)
+                self._fail(peer, "unreachable" if timed_out else "died", text)
+            del self._groups[peer]
+            self._lock.notify_all()
 
-    def _get(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
-        peer.group.get(peer, message)
+    def _handle_safely(self, peer: Peer, message: Message) -> None:
+        try:
+            self._handle(peer, self._groups[peer], message)
+        except Exception:
+            text = f"hvdp's coordinator failed, which is a bug in hvdp:\n{traceback.format_exc()}"
+            group = self._groups[peer]
+            self._report(Event("bug", -1, text))
+            if isinstance(message, Request):
+                peer.send(message.refuse(text))
+            if group is not self._shared:
+                self._fail_group(group, text)
 
-    def _join(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
-        ranks = tuple(message["ranks"])
-        if refusal := self._refusal(message, ranks):
-            peer.send({"id": message["id"], "error": refusal})
+    def _handle(self, peer: Peer, group: _Group, message: Message) -> None:
+        join = group.members.get(peer)
+        match message:
+            case messages.Put(key, value):
+                group.put(key, value)
+                peer.send(message.reply(None))
+            case messages.Get():
+                group.get(peer, message)
+            case messages.Heartbeat() if join and group.monitor:
+                peer.send(message.reply(group.monitor.hear(group.ranks.index(join.rank), message)))
+            case messages.Heartbeat():
+                peer.send(message.reply(messages.HeartbeatReply()))
+            case messages.Join():
+                self._join(peer, message)
+            case messages.Leave(error, fatal):
+                if join and error and fatal:
+                    self._raised(peer, group, join, error)
+                elif join:
+                    self._goodbye(peer, group, join, error)
+                peer.send(message.reply(None))
+            case messages.Ready() | messages.Progress() if self._elastic:
+                self._elastic(peer, message)
+            case _:
+                raise TypeError(f"unexpected message {type(message).__name__}")
+
+    def _join(self, peer: Peer, join: messages.Join) -> None:
+        if refusal := self._refusal(join):
+            peer.send(join.refuse(refusal))
             return
-        group = self._forming.setdefault(ranks, _Group(ranks))
-        peer.rank, peer.host, peer.pid = message["rank"], message["host"], message["pid"]
-        peer.group, peer.join_request = group, message["id"]
-        peer.limits = Limits(**message.get("limits", {}))
-        group.members[peer.rank] = peer
-        if len(group.members) == len(ranks):
-            self._stop_forming(group)
-            _welcome(group)
-            self._monitor.admit([group.members[rank] for rank in ranks])
-        elif not self._refuse_if_stranded(group) and group.timer is None and peer.limits.check:
-            self._warn_later(group, self._late_seconds or peer.limits.warning or 1.0)
+        group = self._groups[peer] = self._forming.setdefault(join.ranks, _Group(join.ranks))
+        group.members[peer] = join
+        self._probes.locate(join.host, peer.channel)
+        if len(group.members) == len(group.ranks):
+            self._start(group)
+        elif not self._refuse_if_stranded(group) and len(group.members) == 1:
+            network.start_thread(self._warn_of_late_ranks, group, join.timeouts)
 
-    def _refusal(self, message: wire.Message, ranks: tuple[int, ...]) -> str | None:
-        rank, host = message["rank"], message["host"]
-        if message["version"] != __version__:
+    def _refusal(self, join: messages.Join) -> str | None:
+        if join.version != __version__:
             return (
-                f"rank {rank} on {host} runs hvdp {message['version']}, but the job was started "
-                f"with {__version__}. Install the same version on every host."
+                f"rank {join.rank} on {join.host} runs hvdp {join.version}, but the job was "
+                f"started with {__version__}. Install the same version on every host."
             )
-        for other in self._peers:
-            if other.rank == rank and other.group.ranks == ranks and not other.group.failure:
+        for peer, group in self._groups.items():
+            other = group.members.get(peer)
+            if other and (other.rank, other.ranks) == (join.rank, join.ranks) and not group.failure:
                 return (
-                    f"rank {rank} is already taken by process {other.pid} on {other.host}. If a "
-                    "child process (a DataLoader worker, say) imports your script again, move "
-                    "hvd.init() under `if __name__ == '__main__':`."
+                    f"rank {join.rank} is already taken by process {other.pid} on {other.host}. "
+                    f"{MAIN_GUARD_ADVICE}"
                 )
         return None
 
-    def _stop_forming(self, group: _Group) -> None:
+    def _start(self, group: _Group) -> None:
         del self._forming[group.ranks]
-        if group.timer:
-            group.timer.cancel()
-
-    def _refuse_joiners(self, group: _Group, reason: str) -> None:
-        self._stop_forming(group)
-        for peer in group.members.values():
-            peer.send({"id": peer.join_request, "error": reason})
-            peer.rank = -1
+        self._lock.notify_all()
+        by_rank = {join.rank: peer for peer, join in group.members.items()}
+        peers = [by_rank[rank] for rank in group.ranks]
+        joins = [group.members[peer] for peer in peers]
+        hosts = [join.host for join in joins]
+        remote = [p.channel for p in peers if p.channel.remote_address != p.channel.local_address]
+        here = remote[0].local_address if remote else network.LOOPBACK
+        for peer, join in zip(peers, joins, strict=True):
+            address = peer.channel.remote_address if peer.channel in remote else here
+            peer.send(join.reply(messages.Welcome(hosts, address.removeprefix("::ffff:"))))
+        conclude = functools.partial(self._conclude, group, peers)
+        group.monitor = Monitor(joins, self._lock, self._probes, conclude, bool(self._elastic))
 
     def _refuse_if_stranded(self, group: _Group) -> bool:
         gone = [rank for rank in group.ranks if rank in self._ended]
         if gone:
+            waiting = name_ranks(join.rank for join in group.members.values())
             text = (
-                f"{self._ended[gone[0]]} while {name_ranks(group.members)} waited for it in "
-                "hvd.init(). Every rank must call init()."
+                f"{self._ended[gone[0]]} while {waiting} waited for it in hvd.init(). Every rank "
+                "must call init()."
             )
             self._report(Event("stranded", gone[0], text))
-            self._refuse_joiners(group, text)
+            self._fail_group(group, text)
         return bool(gone)
 
-    def _warn_later(self, group: _Group, seconds: float, waited: float = 0.0) -> None:
-        def warn() -> None:
-            with self._lock:
-                if self._forming.get(group.ranks) is group:
-                    late = set(group.ranks) - set(group.members)
-                    text = f"{name_ranks(late)} not in hvd.init() after {seconds:g} s"
-                    self._report(Event("late", min(late), f"{text}; still waiting."))
-                    self._warn_later(group, 2 * seconds, seconds)
+    def _warn_of_late_ranks(self, group: _Group, timeouts: Timeouts) -> None:
+        waited, seconds = 0.0, timeouts.warning or 1.0
+        with self._lock:
+            while timeouts.check and not self._lock.wait_for(
+                lambda: self._forming.get(group.ranks) is not group, seconds - waited
+            ):
+                late = set(group.ranks) - {join.rank for join in group.members.values()}
+                text = f"{name_ranks(late)} not in hvd.init() after {seconds:g} s; still waiting."
+                self._report(Event("late", min(late), text))
+                waited, seconds = seconds, 2 * seconds
 
-        group.timer = threading.Timer(seconds - waited, warn)
-        group.timer.daemon = True
-        group.timer.start()
+    def _raised(
+        self, peer: Peer, group: _Group, join: messages.Join, error: messages.RankError
+    ) -> None:
+        if error.after_peer and group.left and not group.failure:
+            self._report(group.blame_leaver(join.rank, error, "left-early"))
+        elif error.after_peer and group.first_death:
+            self._report(group.first_death)  # it may have had exit code 0
+        text = f"rank {join.rank} on {join.host} {error.text}"
+        self._fail(peer, "raised-after-peer" if error.after_peer else "raised", text, error.text)
 
-    def _raised(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
-        if peer.rank >= 0:
-            kind = "raised-after-peer" if message["after_peer"] else "raised"
-            if message["after_peer"] and peer.group.left and not peer.group.failure:
-                self._report(_left_early(peer, message))
-            elif message["after_peer"] and peer.group.first_death:
-                self._report(peer.group.first_death)  # it may have had exit code 0
-            self._fail(peer, kind, f"rank {peer.rank} on {peer.host} {message['text']}")
-        peer.send({"id": message["id"]})
+    def _goodbye(
+        self, peer: Peer, group: _Group, join: messages.Join, error: messages.RankError | None
+    ) -> None:
+        if error and not error.after_peer:
+            group.errors[join.rank] = error.text
+        elif error and group.left and not group.failure:
+            self._report(group.blame_leaver(join.rank, error, "explained"))
+        group.remove(peer)
+        group.left[join.rank] = join.host
+        self._report(Event("left", join.rank, f"rank {join.rank} on {join.host} left the job."))
+        group.announce(messages.RankLeft(group.ranks.index(join.rank)))
 
-    def _conclude(self, kind: str, peers: Sequence[_Peer], text: str) -> None:
-        """Acts on what the monitor found."""
+    def _conclude(
+        self, group: _Group, peers: list[Peer], kind: Finding, ranks: list[int], text: str
+    ) -> None:
+        """Acts on what a monitor found. It numbers ranks by their place in the group."""
         if kind in ("cut", "frozen"):
-            for peer in peers:
-                self._fail(peer, kind, text)
+            for rank in ranks:
+                if kind == "cut":  # it may still hear the coordinator, and is told nothing else
+                    peers[rank].send(messages.GroupFailed(text))
+                self._fail(peers[rank], kind, text)
             return
-        self._report(Event(kind, peers[0].rank, text))
+        self._report(Event(kind, group.ranks[ranks[0]], text))
         if kind == "stuck":
-            peers[0].group.fail(text)
-
-    def _fail(self, peer: _Peer, kind: str, text: str) -> None:
-        group, rank = peer.group, peer.rank
-        self._report(Event(kind, rank, text))
-        del group.members[rank]
-        peer.rank = -1
-        if self._forming.get(group.ranks) is group:
-            self._refuse_joiners(group, text)
-        else:
             group.fail(text)
 
-    def _goodbye(self, peer: _Peer, message: wire.Message, body: bytes) -> None:
-        group, rank = peer.group, peer.rank
-        if rank >= 0:
-            if (during := message.get("during")) and not during["after_peer"]:
-                group.errors[rank] = during["text"]
-            elif during and group.left and not group.failure:
-                # The script may yet recover, so this explains a failure but causes none.
-                self._report(replace(_left_early(peer, during), kind="explained"))
-            del group.members[rank]
-            peer.rank, group.left[rank] = -1, peer.host
-            self._report(Event("left", rank, f"rank {rank} on {peer.host} left the job."))
-            for member in group.members.values():
-                member.send({"event": "leave", "rank": group.ranks.index(rank)})
-            group.review_waiters()
-        peer.send({"id": message["id"]})
+    def _fail(self, peer: Peer, kind: EventKind, text: str, detail: str = "") -> None:
+        group = self._groups[peer]
+        self._report(Event(kind, group.members[peer].rank, text, detail))
+        group.remove(peer)
+        self._fail_group(group, text)
 
-
-def _left_early(victim: _Peer, message: wire.Message) -> Event:
-    """Blames the rank that the victim's error names, or else the first that left."""
-    group = victim.group
-    named = {int(number) for number in re.findall(r"\b[Rr]ank (\d+) ", message["text"])}
-    rank = min(group.left, key=lambda rank: group.ranks.index(rank) not in named)
-    if rank in group.errors:
-        return Event("left-early", rank, f"rank {rank} on {group.left[rank]} {group.errors[rank]}")
-    what = re.search(r"('[^'\n]*') cannot finish", message["text"])
-    text = (
-        f"rank {rank} on {group.left[rank]} exited early, or called shutdown(), while rank "
-        f"{victim.rank} still needed it{f' for {what[1]}' if what else ''}"
-        f"{' at ' + message['where'] if message['where'] else ''}. If it ran out of data, call "
-        "hvd.join() on every rank after the last batch."
-    )
-    return Event("left-early", rank, text)
-
-
-def _welcome(group: _Group) -> None:
-    """Tells each member the hosts, and the address at which its own host was seen."""
-    members = [group.members[rank] for rank in group.ranks]
-    hosts = [member.host for member in members]
-    remote = [
-        member.channel
-        for member in members
-        if member.channel.remote_address != member.channel.local_address
-    ]
-    here = remote[0].local_address if remote else network.LOOPBACK
-    for member in members:
-        address = member.channel.remote_address if member.channel in remote else here
-        address = address.removeprefix("::ffff:")
-        member.send({"id": member.join_request, "hosts": hosts, "address": address})
+    def _fail_group(self, group: _Group, text: str) -> None:
+        if self._forming.get(group.ranks) is group:
+            del self._forming[group.ranks]
+            self._lock.notify_all()
+            while group.members:
+                peer, join = group.members.popitem()
+                peer.send(join.refuse(text))
+        group.fail(text)

@@ -7,10 +7,11 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
-from hvdp.control import environment, wire
-from hvdp.control.link import Link
+from hvdp.control import environment
+from hvdp.control.client import CoordinatorClient
+from hvdp.control.codec import Request, T
+from hvdp.control.messages import GroupOutdated, Progress, Ready
 from hvdp.errors import HorovodInternalError, PeerError
 
 WORKER = "HVDP_WORKER"
@@ -24,36 +25,34 @@ class JobEnded(HorovodInternalError):
     """The launcher will form no further group, or is gone."""
 
 
-class Member:
+class ElasticClient:
+    """The script's thread makes the requests. The client's thread only sets `_outdated`."""
+
     def __init__(self, worker: int) -> None:
         self.worker = worker
         self.workers: list[int] = []
         """The present group, in rank order."""
         self.commit = NO_STATE
         self._group = self._outdated = 0
-        self._link = Link(environment.read_endpoint())
-        self._link.subscribe(self._heard)
+        self._client = CoordinatorClient(environment.read_endpoint())
+        self._client.subscribe(GroupOutdated, self._on_outdated)
 
-    def _heard(self, event: wire.Message) -> None:
-        if event["event"] == "outdated":
-            self._outdated = event["group"]
+    def _on_outdated(self, event: GroupOutdated) -> None:
+        self._outdated = event.number
 
-    def _ask(self, question: str, **fields: Any) -> wire.Message:
+    def _ask(self, request: Request[T]) -> T:
         try:
-            asked = self._link.submit("ask", question=question, worker=self.worker, **fields)
-            return asked.result()[0]
+            return self._client.call(request)
         except PeerError as error:
             raise JobEnded(f"The elastic job cannot go on: {error}") from None
 
     def next_group(self) -> environment.Placement:
         """Waits for the launcher to form one. Exits if this worker is not needed any more."""
-        answer = self._ask("ready", commit=self.commit)
-        if "workers" not in answer:
+        if (group := self._ask(Ready(self.worker, self.commit))) is None:
             raise SystemExit(0)
-        self.workers, self._group = answer["workers"], answer["group"]
-        place = environment.Placement(**answer["place"])
-        os.environ.update(place.variables())
-        return place
+        self.workers, self._group = group.workers, group.number
+        os.environ.update(group.place.variables())
+        return group.place
 
     def is_outdated(self) -> bool:
         """Whether the launcher wants other workers in the group. This costs no message."""
@@ -61,36 +60,37 @@ class Member:
 
     def synced(self) -> None:
         """From now on the job fails rather than go on without a rank that has the state."""
-        self._ask("synced")
+        self._ask(Progress(self.worker, "synced"))
 
     def finish(self) -> None:
         """Returns on every rank or on none, which no collective can promise."""
-        if not self._ask("finish")["granted"]:
+        if not self._ask(Progress(self.worker, "finished")):
             raise PeerError("A rank failed before all had finished.")
 
     def give_up(self) -> None:
         """This worker is about to raise an error that other ranks would only run into again."""
         with contextlib.suppress(JobEnded):
-            self._ask("give_up")
+            self._ask(Progress(self.worker, "giving up"))
 
 
 @functools.cache
-def current() -> Member | None:
+def current() -> ElasticClient | None:
     """None unless this process is a worker of an elastic job."""
     worker = os.environ.get(WORKER, "")
-    return Member(int(worker)) if worker.isdecimal() and environment.SECRET in os.environ else None
+    is_worker = worker.isdecimal() and environment.SECRET in os.environ
+    return ElasticClient(int(worker)) if is_worker else None
 
 
 def until_joined(join: Callable[[], None]) -> None:
     """Calls `join`; in an elastic job again whenever a rank dies in the middle of it."""
-    member, groups = current(), []
+    client, groups = current(), []
     while True:
         try:
             return join()
         except PeerError:
-            if member is None:
+            if client is None:
                 raise
-            groups.append(member.workers)
-            if groups.count(member.workers) == ATTEMPTS:
-                member.give_up()
+            groups.append(client.workers)
+            if groups.count(client.workers) == ATTEMPTS:
+                client.give_up()
                 raise

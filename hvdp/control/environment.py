@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdp.control.network import Endpoint
+from hvdp.environ import count, parse_list
 
 ADDRESSES = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
 PORT = "HOROVOD_GLOO_RENDEZVOUS_PORT"
@@ -149,18 +150,13 @@ def read_master() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"].strip("[]"), int(port)
 
 
-def _count(name: str) -> int:
-    text = os.environ.get(name, "").strip()
-    return int(text) if text.isdecimal() else 0
-
-
 def require_alone() -> None:
     """For a process that is about to be a job of one: raises if a launcher has said otherwise."""
     sizes = list(_SIZES)
-    steps = [_count(name) for name in ("SLURM_STEP_ID", "SLURM_STEPID") if name in os.environ]
+    steps = [count(name) for name in ("SLURM_STEP_ID", "SLURM_STEPID") if name in os.environ]
     if "SLURM_STEP_NUM_TASKS" not in os.environ and steps and steps[0] < _FIRST_SPECIAL_STEP:
         sizes.append("SLURM_NTASKS")
-    names = [name for name in sizes if _count(name) > 1] + list(filter(_count, _RANKS))
+    names = [name for name in sizes if count(name) > 1] + list(filter(count, _RANKS))
     if names:
         said = " and ".join(f"{name}={os.environ[name]}" for name in names)
         raise ValueError(
@@ -195,7 +191,7 @@ def read_backend(env: Mapping[str, str] = os.environ) -> str:
 
 
 def interface_names() -> list[str]:
-    return os.environ.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split()
+    return parse_list(os.environ.get("HOROVOD_GLOO_IFACE", ""))
 
 
 def python_command(module: str, executable: str | None = None) -> list[str]:

@@ -1,13 +1,39 @@
-"""Notices a failing `sys.exit()`, whose code Python shows to no exit handler.
-
-Under MPI the process would otherwise sit in MPI_Finalize, and no launcher would see it fail.
-"""
+"""Finds out why a rank's process is ending."""
 
 import functools
+import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
+
+from hvdp.control import hints, stacks
+from hvdp.control.messages import RankError
+from hvdp.errors import PeerError
+
+
+def describe(error: BaseException) -> RankError:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if len(text) > 2000:  # frameworks put the original error last
+        text = f"{text[:1000]} ... {text[-1000:]}"
+    text = f"raised {text}{hints.for_error(error)}"
+    frames = traceback.extract_tb(error.__traceback__)
+    where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
+    # TensorFlow and JAX pass on a callback's exception only as text inside one of their own, so
+    # the fields are read from the text, here and nowhere else.
+    whole = "".join(traceback.format_exception(error))
+    after_peer = isinstance(error, PeerError) or f"{PeerError.__name__}: " in whole
+    peers = tuple(map(int, re.findall(r"\b[Rr]ank (\d+) ", text)))
+    collective = re.search(r"('[^'\n]*') cannot finish", text)
+    return RankError(text, where, after_peer, peers, collective[1] if collective else "")
+
+
+def error_in_flight() -> RankError | None:
+    """Under `finally: shutdown()`, or another library's excepthook, ours comes late or never."""
+    is_exiting = not threading.main_thread().is_alive()
+    error = getattr(sys, "last_value", None) if is_exiting else sys.exc_info()[1]
+    return describe(error) if isinstance(error, Exception) else None
 
 
 class _Witness:
@@ -24,7 +50,11 @@ class _Witness:
 
 
 def on_failing_exit(report: Callable[[object], None]) -> None:
-    """Calls `report` with the argument of a `sys.exit()` that ends the process with an error."""
+    """Calls `report` with the argument of a `sys.exit()` that ends the process with an error.
+
+    Python shows that code to no exit handler. Under MPI the process would sit in MPI_Finalize, and
+    no launcher would see it fail.
+    """
     original = sys.exit
 
     @functools.wraps(original)

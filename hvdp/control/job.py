@@ -2,40 +2,27 @@
 
 import atexit
 import contextlib
-import dataclasses
 import functools
 import operator
 import os
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.control import (
-    elastic_client,
-    environment,
-    exits,
-    hints,
-    master,
-    mpi,
-    network,
-    rendezvous,
-    stacks,
-    wire,
-)
+from hvdp.control import elastic_client, environment, exits, master, mpi, network, rendezvous
+from hvdp.control.client import CoordinatorClient
 from hvdp.control.environment import Launcher
-from hvdp.control.limits import Limits
-from hvdp.control.link import Link
-from hvdp.control.pulse import Pulse
-from hvdp.control.reminder import remind_after
+from hvdp.control.heartbeat import start_heartbeat
+from hvdp.control.init_timer import remind_after
+from hvdp.control.messages import Get, GroupFailed, Join, Leave, Put, RankError, RankLeft, Welcome
+from hvdp.control.stalls import Snapshot
+from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
-
-__all__ = ["Job", "join_job"]
 
 _FAREWELL_SECONDS = 5.0
 _open_jobs: list["Job"] = []
@@ -43,7 +30,10 @@ _hooked_pid: int | None = None
 
 
 class Job:
-    """Who the ranks are, a key-value store among them, and word of their ends."""
+    """Who the ranks are, a key-value store among them, and word of their ends.
+
+    Any thread may call its methods. The heartbeat and the callbacks run on threads of their own.
+    """
 
     def __init__(
         self,
@@ -53,8 +43,8 @@ class Job:
         backend: str = "auto",
         mpi_comm: Any = None,
         address: str = network.LOOPBACK,
-        link: Link | None = None,
-        limits: Limits | None = None,
+        client: CoordinatorClient | None = None,
+        timeouts: Timeouts | None = None,
         place: environment.Placement | None = None,
     ) -> None:
         place = place or environment.place_ranks(hosts)[rank]
@@ -65,21 +55,21 @@ class Job:
         self.backend = backend
         self.mpi_comm = mpi_comm
         self.address = address
-        self._link = link
+        self._client = client
         self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
         self._pid = os.getpid()
-        self._pulse = Pulse(link, limits or Limits(), address) if link else None
-        if link:
+        self._sample: Callable[[], Snapshot | None] = lambda: None
+        if client:
+            start_heartbeat(client, timeouts or Timeouts(), address, lambda: self._sample())
             _open_jobs.append(self)
 
-    def report_waits(self, sample: Callable[[], wire.Message | None]) -> None:
+    def report_waits(self, sample: Callable[[], Snapshot | None]) -> None:
         """Has a background thread tell the job's monitor, about once a second, what this gives."""
-        if self._pulse:
-            self._pulse.sample = sample
+        self._sample = sample
 
     def put(self, key: str, value: bytes) -> None:
-        if self._link:
-            self._link.put(key, value)
+        if self._client:
+            self._client.call(Put(key, value))
         else:
             self._values[key] = value
 
@@ -89,8 +79,8 @@ class Job:
         That is when the job has failed, every other rank has left, or `source`, the rank that
         would put the key, has left.
         """
-        if self._link:
-            return self._link.get(key, source)
+        if self._client:
+            return self._client.call(Get(key, source))
         if key not in self._values:
             raise PeerError(f"No other rank exists that could provide {key!r}.")
         return self._values[key]
@@ -102,36 +92,30 @@ class Job:
         """
         once = threading.Lock()
 
-        def handle(event: wire.Message) -> None:
-            if event["event"] == "failure" and once.acquire(blocking=False):
-                callback(event["text"])
+        def handle(event: GroupFailed) -> None:
+            if once.acquire(blocking=False):
+                callback(event.text)
 
-        if self._link:
-            self._link.subscribe(handle)
+        if self._client:
+            self._client.subscribe(GroupFailed, handle)
 
     def on_leave(self, callback: Callable[[int], None]) -> None:
         """Calls back with each rank that says goodbye, or has said so already."""
-
-        def handle(event: wire.Message) -> None:
-            if event["event"] == "leave":
-                callback(event["rank"])
-
-        if self._link:
-            self._link.subscribe(handle)
+        if self._client:
+            self._client.subscribe(RankLeft, lambda event: callback(event.rank))
 
     def close(self) -> None:
         """Says goodbye. Harmless when repeated or in a forked child. Never finalises MPI."""
-        if self._link and self._pid == os.getpid() and self in _open_jobs:
+        if self._client and self._pid == os.getpid() and self in _open_jobs:
             _open_jobs.remove(self)
-            error = _error_in_flight()
-            self._tell("goodbye", **({"during": _describe(error)} if error else {}))
-            self._link.close()
+            self._tell(Leave(exits.error_in_flight()))
+            self._client.close()
             master.release_rank()
 
-    def _tell(self, op: str, **fields: Any) -> None:
-        if self._link:
+    def _tell(self, farewell: Leave) -> None:
+        if self._client:
             with contextlib.suppress(PeerError, futures.TimeoutError):
-                self._link.submit(op, **fields).result(_FAREWELL_SECONDS)
+                self._client.request(farewell).result(_FAREWELL_SECONDS)
 
 
 def join_job(comm: Any = None) -> Job:
@@ -163,17 +147,17 @@ def join_job(comm: Any = None) -> Job:
 
     if len(ranks) == 1 and launcher.kind != "horovodrun":
         return Job(0, [socket.gethostname()], backend=backend, mpi_comm=mpi_comm())
-    limits = Limits.from_environment()
-    link, welcome = _meet(launcher, ranks, mpi_comm, limits)
-    address = os.environ.get(environment.OWN_ADDRESS) or welcome["address"]
+    timeouts = Timeouts.from_environment()
+    client, welcome = _meet(launcher, ranks, mpi_comm, timeouts)
+    address = os.environ.get(environment.OWN_ADDRESS) or welcome.address
     return Job(
         ranks.index(launcher.rank),
-        welcome["hosts"],
+        welcome.hosts,
         backend=backend,
         mpi_comm=mpi_comm(),
-        address=address if len(set(welcome["hosts"])) > 1 else network.LOOPBACK,
-        link=link,
-        limits=limits,
+        address=address if len(set(welcome.hosts)) > 1 else network.LOOPBACK,
+        client=client,
+        timeouts=timeouts,
         place=place,
     )
 
@@ -191,40 +175,38 @@ def _with_known_size(launcher: Launcher | None, by_mpi: bool) -> Launcher:
 
 
 def _meet(
-    launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], limits: Limits
-) -> tuple[Link, wire.Message]:
+    launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], timeouts: Timeouts
+) -> tuple[CoordinatorClient, Welcome]:
     host = socket.gethostname()
     if launcher.kind == "horovodrun":
         host = os.environ.get("HOROVOD_HOSTNAME", host)
     with contextlib.ExitStack() as stack:
-        with _warning_of_delay(launcher, ranks, limits):
+        with _warning_of_delay(launcher, ranks, timeouts):
             endpoint = stack.enter_context(
-                rendezvous.find_coordinator(launcher, ranks, host, mpi_comm, limits)
+                rendezvous.find_coordinator(launcher, ranks, host, mpi_comm, timeouts)
             )
-        link = Link(endpoint)
+        client = CoordinatorClient(endpoint)
         try:
-            who = {"rank": launcher.rank, "host": host, "pid": os.getpid(), "version": __version__}
-            welcome = link.submit(
-                "join", b"", ranks=ranks, limits=dataclasses.asdict(limits), **who
-            )
+            join = Join(tuple(ranks), launcher.rank, host, os.getpid(), __version__, timeouts)
+            welcome = client.request(join)
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()
-            return link, welcome.result()[0]
+            return client, welcome.result()
         except BaseException:
-            link.close()
+            client.close()
             raise
 
 
 def _warning_of_delay(
-    launcher: Launcher, ranks: list[int], limits: Limits
+    launcher: Launcher, ranks: list[int], timeouts: Timeouts
 ) -> contextlib.AbstractContextManager[None]:
     """These launchers make ranks wait before a coordinator exists that could name the late ones."""
-    speaks = limits.check and launcher.rank in (ranks[0], ranks[-1])
+    speaks = timeouts.check and launcher.rank in (ranks[0], ranks[-1])
     if not speaks or launcher.kind not in ("mpirun", "torchrun") or mpi.loaded_module():
         return contextlib.nullcontext()
     return remind_after(
-        limits.warning,
-        f"hvdp: rank {launcher.rank} has waited {limits.warning:g} s for other ranks to reach "
+        timeouts.warning,
+        f"hvdp: rank {launcher.rank} has waited {timeouts.warning:g} s for other ranks to reach "
         "hvd.init(); still waiting.",
     )
 
@@ -278,8 +260,7 @@ def _install_exit_hooks(by_mpi: bool) -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)
         if os.getpid() == _hooked_pid and not (hasattr(sys, "ps1") or sys.flags.inspect):
-            report_exception(error)
-            mpi.abort_at_exit()
+            _report_end(exits.describe(error))
 
     sys.excepthook = hook
     if by_mpi:
@@ -287,46 +268,21 @@ def _install_exit_hooks(by_mpi: bool) -> None:
     atexit.register(_close_jobs)
 
 
-def _error_in_flight() -> BaseException | None:
-    """Under `finally: shutdown()`, or another library's excepthook, ours comes late or never."""
-    is_exiting = not threading.main_thread().is_alive()
-    error = getattr(sys, "last_value", None) if is_exiting else sys.exc_info()[1]
-    return error if isinstance(error, Exception) else None
-
-
-def report_exception(error: BaseException) -> None:
-    """Tells the other ranks that this one is ending because of `error`."""
-    _report_end(**_describe(error))
-
-
-def _describe(error: BaseException) -> dict[str, Any]:
-    text = "".join(traceback.format_exception_only(error)).strip()
-    if len(text) > 2000:  # frameworks put the original error last
-        text = f"{text[:1000]} ... {text[-1000:]}"
-    text += hints.for_error(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
-    # TensorFlow and JAX pass on a callback's exception as text inside one of their own.
-    after_peer = f"{PeerError.__name__}: " in "".join(traceback.format_exception(error))
-    after_peer |= isinstance(error, PeerError)
-    return {"text": f"raised {text}", "where": where, "after_peer": after_peer}
-
-
 def _report_exit(status: object) -> None:
     if os.getpid() == _hooked_pid and not sys.flags.inspect:
-        code, words = (
-            (status, "") if isinstance(status, int) else (1, f"; its last words: {status}")
-        )
-        _report_end(f"exited with code {code}{words}", "", after_peer=False)
-        mpi.abort_at_exit(code)
+        code = status if isinstance(status, int) else 1
+        words = "" if isinstance(status, int) else f"; its last words: {status}"
+        _report_end(RankError(f"exited with code {code}{words}"), code)
 
 
-def _report_end(text: str, where: str, after_peer: bool) -> None:
+def _report_end(error: RankError, code: int = 1) -> None:
+    """Tells the other ranks why this one is ending."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     for job in _open_jobs:
-        job._tell("raised", text=text, where=where, after_peer=after_peer)
+        job._tell(Leave(error, fatal=True))
+    mpi.abort_at_exit(code)
 
 
 def _close_jobs() -> None:

@@ -9,15 +9,22 @@ import os
 import socket
 from collections.abc import Iterator
 
-from hvdp.control import network, wire
+from hvdp.control import codec, network, wire
+from hvdp.control.coordinator import MAIN_GUARD_ADVICE
+from hvdp.control.coordinator_process import start_coordinator
 from hvdp.control.environment import Launcher, read_master
-from hvdp.control.watcher import start_watcher
 from hvdp.errors import HorovodInternalError
 
 _HOLDER = "HVDP_RANK_HOLDER"
 _ATTEMPT_SECONDS = 5.0
 # The ranks share no secret yet, so this only tells hvdp from another program on the port.
 _KEY = b"hvdp env://"
+
+
+class _Announcement(codec.Message):
+    world: int
+    meeting: str
+    endpoint: network.Endpoint
 
 
 def is_on_loopback() -> bool:
@@ -33,20 +40,18 @@ def announce(launcher: Launcher, meeting: str, size: int) -> Iterator[network.En
     """On rank 0: starts the coordinator, and gives its endpoint to whoever asks in the block."""
     _, port = read_master()
     outside = not is_on_loopback()
-    endpoint = start_watcher(size, outside=outside)
-
-    def answer(channel: wire.SignedChannel) -> None:
-        channel.post({"world": launcher.size, "meeting": meeting, **endpoint.to_message()})
-
+    answer = _Announcement(launcher.size, meeting, start_coordinator(size, outside=outside))
     try:
-        listener = network.Listener(_KEY, answer, outside=outside, port=port)
+        listener = network.Listener(
+            _KEY, lambda asker: asker.post(answer), outside=outside, port=port
+        )
     except OSError as error:
         raise HorovodInternalError(
             f"Rank 0 cannot listen on MASTER_PORT={port}: {os.strerror(error.errno or 0)}. Give "
             "the job a free port, and RANK=0 to one process only."
         ) from None
     with contextlib.closing(listener):
-        yield endpoint
+        yield answer.endpoint
 
 
 def ask(launcher: Launcher, meeting: str) -> network.Endpoint:
@@ -54,15 +59,17 @@ def ask(launcher: Launcher, meeting: str) -> network.Endpoint:
     address, port = read_master()
     address = network.LOOPBACK if is_on_loopback() else address
     with contextlib.closing(wire.connect(address, port, _KEY, _ATTEMPT_SECONDS)) as master:
-        answer, _ = master.receive()
-    if answer["world"] != launcher.size:
+        answer = master.receive()
+    if not isinstance(answer, _Announcement):
+        raise wire.LinkError("it runs another version of hvdp")
+    if answer.world != launcher.size:
         raise ValueError(
-            f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer['world']} on "
+            f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
             "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
         )
-    if answer["meeting"] != meeting:
+    if answer.meeting != meeting:
         raise ConnectionError("it is in another call of init()")
-    return network.Endpoint.from_message(answer)
+    return answer.endpoint
 
 
 def hold_rank(launcher: Launcher) -> None:
@@ -72,8 +79,7 @@ def hold_rank(launcher: Launcher) -> None:
     if held == place and pid != str(os.getpid()):
         raise HorovodInternalError(
             f"Rank {launcher.rank} is already taken by process {pid} on {socket.gethostname()}. "
-            "If a child process (a DataLoader worker, say) imports your script again, move "
-            "hvd.init() under `if __name__ == '__main__':`."
+            f"{MAIN_GUARD_ADVICE}"
         )
     os.environ[_HOLDER] = f"{os.getpid()} {place}"
 

@@ -8,10 +8,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from hvdp.control import wire
+from hvdp.control.codec import T
 
 LOOPBACK = "127.0.0.1"
 _MAX_STRANGERS = 256
@@ -23,6 +24,20 @@ def start_thread(target: Callable[..., object], *args: object) -> threading.Thre
     thread = threading.Thread(target=target, args=args, name="hvdp-control", daemon=True)
     thread.start()
     return thread
+
+
+def in_background(function: Callable[..., T], *args: object) -> Future[T]:
+    """Calls it on a daemon thread; those of an executor would hold up the process's exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
+
+    start_thread(run)
+    return future
 
 
 def allow_connections(count: int) -> None:
@@ -42,7 +57,8 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-class Interface(NamedTuple):
+@dataclass(frozen=True)
+class Interface:
     name: str
     subnet: str
 
@@ -88,13 +104,6 @@ class Endpoint:
     addresses: tuple[str, ...]
     port: int
     secret: bytes = field(repr=False)
-
-    def to_message(self) -> wire.Message:
-        return {"addresses": self.addresses, "port": self.port, "secret": self.secret.hex()}
-
-    @classmethod
-    def from_message(cls, message: wire.Message) -> "Endpoint":
-        return cls(tuple(message["addresses"]), message["port"], bytes.fromhex(message["secret"]))
 
     def connect(self, timeout: float = 20.0) -> wire.SignedChannel:
         """Tries the addresses side by side, each with a short head start over the next."""

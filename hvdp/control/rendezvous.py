@@ -4,7 +4,6 @@ import collections
 import contextlib
 import datetime
 import hashlib
-import json
 import os
 import sys
 import time
@@ -12,12 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdp.control import environment, master
+from hvdp.control import codec, environment, master
+from hvdp.control.coordinator_process import start_coordinator
 from hvdp.control.environment import Launcher
-from hvdp.control.limits import Limits
 from hvdp.control.network import Endpoint
-from hvdp.control.watcher import start_watcher
+from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
+from hvdp.log import announce
 
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
@@ -25,9 +25,9 @@ _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must ou
 
 @contextlib.contextmanager
 def find_coordinator(
-    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any], limits: Limits
+    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any], timeouts: Timeouts
 ) -> Iterator[Endpoint]:
-    """The first of `ranks` starts a watcher where needed. Leave the block once all have joined."""
+    """The first of `ranks` starts one where needed. Leave the block once all have joined."""
     if launcher.kind == "horovodrun":
         yield environment.read_endpoint()
     elif (comm := mpi_comm()) is not None:
@@ -36,7 +36,7 @@ def find_coordinator(
         yield _through_torch_store(launcher, ranks)
     else:
         through = _through_master if launcher.kind == environment.ENV_LAUNCHER else _through_file
-        with through(launcher, ranks, limits) as endpoint:
+        with through(launcher, ranks, timeouts) as endpoint:
             yield endpoint
 
 
@@ -47,13 +47,12 @@ def _through_mpi(comm: Any, host: str) -> Endpoint:
     comm.Allgather(mine, everyone)
     text = bytearray()
     if comm.rank == 0:
-        endpoint = start_watcher(comm.size, outside=everyone != mine * comm.size)
-        text += json.dumps(endpoint.to_message()).encode()
+        text += codec.dumps(start_coordinator(comm.size, outside=everyone != mine * comm.size))
     length = bytearray(len(text).to_bytes(4, "big"))
     comm.Bcast(length)
     text = text.ljust(int.from_bytes(length, "big"))
     comm.Bcast(text)
-    return Endpoint.from_message(json.loads(text))
+    return codec.loads(Endpoint, bytes(text))
 
 
 def _meeting_name(ranks: list[int], *variables: str) -> str:
@@ -75,8 +74,8 @@ def _through_torch_store(launcher: Launcher, ranks: list[int]) -> Endpoint:
     if launcher.rank == ranks[0]:
         outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
         outside &= launcher.kind == "torchrun" or not master.is_on_loopback()
-        store.set(key, json.dumps(start_watcher(len(ranks), outside=outside).to_message()))
-    return Endpoint.from_message(json.loads(store.get(key)))
+        store.set(key, codec.dumps(start_coordinator(len(ranks), outside=outside)))
+    return codec.loads(Endpoint, store.get(key))
 
 
 def _torch_world_size() -> int:
@@ -88,7 +87,7 @@ def _torch_world_size() -> int:
 
 
 @contextlib.contextmanager
-def _through_master(launcher: Launcher, ranks: list[int], limits: Limits) -> Iterator[Endpoint]:
+def _through_master(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
     address, port = environment.read_master()
     master.hold_rank(launcher)
     if _torch_stores or _torch_world_size() == launcher.size:
@@ -109,12 +108,12 @@ def _through_master(launcher: Launcher, ranks: list[int], limits: Limits) -> Ite
         launcher.rank,
         f"for rank 0 to call hvd.init() and listen at {address}:{port}",
         "Every rank needs the same MASTER_PORT, and rank 0's host as MASTER_ADDR.",
-        limits,
+        timeouts,
     )
 
 
 @contextlib.contextmanager
-def _through_file(launcher: Launcher, ranks: list[int], limits: Limits) -> Iterator[Endpoint]:
+def _through_file(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
     """srun without MPI offers no channel, but Slurm's nodes nearly always share a home folder."""
     folder = Path(os.environ.get("HVDP_RENDEZVOUS_DIR") or Path.home() / ".cache" / "hvdp")
     step = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
@@ -126,15 +125,15 @@ def _through_file(launcher: Launcher, ranks: list[int], limits: Limits) -> Itera
             f"for the first rank to write {path}",
             "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, or "
             "use `srun --mpi=pmix`.",
-            limits,
+            timeouts,
             FileNotFoundError,
         )
         return
-    endpoint = start_watcher(len(ranks), outside=os.environ.get("SLURM_STEP_NUM_NODES") != "1")
+    endpoint = start_coordinator(len(ranks), outside=os.environ.get("SLURM_STEP_NUM_NODES") != "1")
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     draft = path.with_suffix(f".{os.getpid()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        json.dump(endpoint.to_message(), file)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(codec.dumps(endpoint))
     draft.replace(path)
     try:
         yield endpoint
@@ -148,7 +147,7 @@ def _read_file(path: Path) -> Endpoint:
         raise FileNotFoundError("there is no such file")
     if path.stat().st_uid != os.getuid():
         raise PermissionError(f"{path} belongs to another user, so it is not trusted.")
-    return Endpoint.from_message(json.loads(path.read_text()))
+    return codec.loads(Endpoint, path.read_bytes())
 
 
 def _retry(
@@ -156,20 +155,20 @@ def _retry(
     rank: int,
     awaited: str,
     advice: str,
-    limits: Limits,
+    timeouts: Timeouts,
     not_yet: type[OSError] = OSError,
 ) -> Endpoint:
     """No coordinator exists yet that could warn of the delay or end it, so each rank does."""
-    start, warn_after = time.monotonic(), limits.warning or 1.0
+    start, warn_after = time.monotonic(), timeouts.warning or 1.0
     while True:
         try:
             return attempt()
         except not_yet as error:
             waited, reason = time.monotonic() - start, error.strerror or error
         text = f"rank {rank} has waited {waited:.0f} s {awaited} ({reason}). {advice}"
-        if limits.check and 0 < limits.shutdown < waited:
+        if timeouts.check and 0 < timeouts.shutdown < waited:
             raise PeerError(text)
-        if limits.check and waited > warn_after:
+        if timeouts.check and waited > warn_after:
             warn_after *= 2
-            print(f"hvdp: {text}", file=sys.stderr, flush=True)
+            announce(text)
         time.sleep(min(0.02 + waited / 20, 1.0))

@@ -1,15 +1,10 @@
-"""Reads the ranks' pictures of what they wait for: who is missing, and whether anything can move.
+"""Reads the ranks' snapshots of what they wait for: who is missing, and whether anything can move.
 
-A picture has `lanes` (for each process set: `set`, `ranks` or None for all, `rounds`, `moving`,
-`executing`, and `pending` with each name's age), `waits` (`set`, `name`, `number`, `where`),
-`where` the training thread is, whether it is `blocked`, and `others`: threads that could submit.
 Ranks are numbered as `hvd.rank()` numbers them.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-
-from hvdp.control import wire
 
 _NAMES_PER_RANK = 6
 _MOST_LINES = 16
@@ -31,6 +26,38 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 @dataclass
+class CommunicatorState:
+    set_id: int
+    ranks: list[int] | None  # None for all
+    cycles: int
+    moving: bool  # whether a cycle has ended since the last snapshot
+    executing: bool
+    pending: dict[str, float]  # each name's age
+
+
+@dataclass
+class WaitState:
+    set_id: int
+    name: str
+    number: int  # differs from one wait to the next
+    where: str
+
+
+@dataclass
+class Snapshot:
+    communicators: list[CommunicatorState]
+    waits: list[WaitState]
+    where: str  # the training thread is
+    blocked: bool  # whether that thread can do nothing until a wait ends
+    others: list[str]  # threads that could still submit
+
+    def essence(self) -> object:
+        """What stays the same for as long as a rank gets nowhere."""
+        pending = [list(comm.pending) for comm in self.communicators]
+        return self.blocked, self.others, [wait.number for wait in self.waits], pending
+
+
+@dataclass
 class Stall:
     """A collective that some ranks have had pending for a while."""
 
@@ -42,22 +69,22 @@ class Stall:
     """Empty if it is under way."""
 
 
-class Standstill:
+class StallInspector:
     def __init__(
-        self, hosts: Mapping[int, str], pictures: Mapping[int, wire.Message], silent: set[int]
+        self, hosts: Mapping[int, str], snapshots: Mapping[int, Snapshot], silent: set[int]
     ) -> None:
-        """`hosts` has every rank that is still in the job, and `pictures` those that wait."""
+        """`hosts` has every rank that is still in the job, and `snapshots` those that wait."""
         self.hosts = hosts
-        self.pictures = pictures
+        self.snapshots = snapshots
         self.stalls: dict[tuple[int, str], Stall] = {}
-        self._lanes: dict[int, list[wire.Message]] = {}
-        for rank, picture in pictures.items():
-            for lane in picture["lanes"]:
-                self._lanes.setdefault(lane["set"], []).append(lane)
-                for name, age in lane["pending"].items():
-                    key = (lane["set"], name)
+        self._states: dict[int, list[CommunicatorState]] = {}
+        for rank, snapshot in snapshots.items():
+            for comm in snapshot.communicators:
+                self._states.setdefault(comm.set_id, []).append(comm)
+                for name, age in comm.pending.items():
+                    key = (comm.set_id, name)
                     if key not in self.stalls:
-                        self.stalls[key] = Stall(name, lane["ranks"] or sorted(hosts))
+                        self.stalls[key] = Stall(name, comm.ranks or sorted(hosts))
                     self.stalls[key].present.add(rank)
                     self.stalls[key].age = max(self.stalls[key].age, age)
         joined = self.stalls.get((0, "join"))
@@ -67,17 +94,17 @@ class Standstill:
             stall.missing = [rank for rank in stall.members if rank in absent]
 
     def _in_transit(self, set_id: int) -> bool:
-        """Whether a round has begun everywhere, and some rank has not seen it through."""
-        lanes = self._lanes[set_id]
-        if any(lane["moving"] for lane in lanes):
+        """Whether a cycle has begun everywhere, and some rank has not seen it through."""
+        states = self._states[set_id]
+        if any(comm.moving for comm in states):
             return False
-        return any(lane["executing"] or lane["rounds"] != lanes[0]["rounds"] for lane in lanes)
+        return any(comm.executing or comm.cycles != states[0].cycles for comm in states)
 
     def nothing_can_match(self) -> bool:
         """Whether every rank is blocked, in collectives that all lack a rank."""
         return (
-            self.pictures.keys() == self.hosts.keys()
-            and all(picture["blocked"] for picture in self.pictures.values())
+            self.snapshots.keys() == self.hosts.keys()
+            and all(snapshot.blocked for snapshot in self.snapshots.values())
             and all(stall.missing for stall in self.stalls.values())
         )
 
@@ -86,9 +113,9 @@ class Standstill:
 
     def other_threads(self) -> list[str]:
         return [
-            f"On rank {rank}, thread {', '.join(map(repr, picture['others']))} could still submit."
-            for rank, picture in sorted(self.pictures.items())
-            if picture["others"]
+            f"On rank {rank}, thread {', '.join(map(repr, snapshot.others))} could still submit."
+            for rank, snapshot in sorted(self.snapshots.items())
+            if snapshot.others
         ][:_MOST_LINES]
 
     def missing_lines(self, warning: float, shutdown: float) -> list[str]:
@@ -106,7 +133,7 @@ class Standstill:
 
     def waiting_lines(self) -> list[str]:
         """A line per rank. In a large job, ranks that would have the same line share it."""
-        doing = {rank: self._doing(self.pictures[rank]) for rank in sorted(self.pictures)}
+        doing = {rank: self._doing(self.snapshots[rank]) for rank in sorted(self.snapshots)}
         if len(doing) <= _MOST_LINES:
             return [f"rank {rank} on {self.hosts[rank]} {what}" for rank, what in doing.items()]
         alike: dict[str, list[int]] = {}
@@ -114,17 +141,17 @@ class Standstill:
             alike.setdefault(what, []).append(rank)
         return [f"{name_ranks(ranks)}: {what}" for what, ranks in alike.items()]
 
-    def _doing(self, picture: wire.Message) -> str:
+    def _doing(self, snapshot: Snapshot) -> str:
         parts = []
-        for wait in picture["waits"]:
-            stall = self.stalls.get((wait["set"], wait["name"]))
-            inside = f" of process set {wait['set']}" if wait["set"] else ""
+        for wait in snapshot.waits:
+            stall = self.stalls.get((wait.set_id, wait.name))
+            inside = f" of process set {wait.set_id}" if wait.set_id else ""
             lacking = f" (missing: {name_ranks(stall.missing)})" if stall and stall.missing else ""
-            parts.append(f"waits for {wait['name']!r}{inside}{_at(wait['where'])}{lacking}")
+            parts.append(f"waits for {wait.name!r}{inside}{_at(wait.where)}{lacking}")
         if parts:
             return ", and ".join(parts)
-        names = [name for lane in picture["lanes"] for name in lane["pending"]]
-        return f"has started {names[0]!r} and is now{_at(picture['where']) or ' elsewhere'}"
+        names = [name for comm in snapshot.communicators for name in comm.pending]
+        return f"has started {names[0]!r} and is now{_at(snapshot.where) or ' elsewhere'}"
 
 
 def _at(where: str) -> str:

@@ -1,21 +1,18 @@
 """Messages between hvdp's processes, and the handshake that proves a job's secret.
 
-A message is a JSON object plus raw bytes. Nothing here unpickles, and a stranger gets to send
-only the fixed-size handshake, so it cannot make the listener allocate.
+A stranger gets to send only the fixed-size handshake, so it cannot make the listener allocate.
 """
 
 import contextlib
 import hmac
-import json
 import os
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-Message = dict[str, Any]
+from hvdp.control import codec
 
 HANDSHAKE_SECONDS = 10.0
 _MAGIC = b"hvdp/1\r\n"
@@ -59,18 +56,18 @@ class Channel:
         self._write = write
         self._send_lock = threading.Lock()
 
-    def send(self, message: Message, body: bytes = b"") -> None:
-        header = json.dumps(message).encode()
+    def send(self, message: codec.Message) -> None:
+        header, body = codec.encode(message)
         frame = _LENGTHS.pack(len(header), len(body)) + header
         with self._send_lock:
             self._write(b"".join((frame, body, self._seal(frame, body))))
 
-    def post(self, message: Message, body: bytes = b"") -> None:
+    def post(self, message: codec.Message) -> None:
         """Sends if the other end is still there; its loss is for the receiving thread to see."""
         with contextlib.suppress(OSError):
-            self.send(message, body)
+            self.send(message)
 
-    def receive(self) -> tuple[Message, bytes]:
+    def receive(self) -> codec.Message:
         """Raises OSError when the stream ends or is damaged."""
         lengths = _read_exactly(self._read, _LENGTHS.size)
         header_size, body_size = _LENGTHS.unpack(lengths)
@@ -80,8 +77,8 @@ class Channel:
         body = _read_exactly(self._read, body_size)
         self._verify(lengths + header, body)
         try:
-            return json.loads(header), body
-        except ValueError:
+            return codec.decode(header, body)
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise LinkError("a message was damaged") from None
 
     def _seal(self, frame: bytes, body: bytes) -> bytes:

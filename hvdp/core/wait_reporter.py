@@ -1,6 +1,6 @@
-"""Pictures what this rank waits for, for the job's monitor. `control.stalls` has the format.
+"""Takes snapshots of what this rank waits for, for the job's monitor.
 
-It only reads, from the pulse's thread, so the data path pays nothing for it.
+It only reads, from the heartbeat's thread, so the data path pays nothing for it.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks
+from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.core.communicator import Communicator
 from hvdp.core.negotiation import JOIN
 from hvdp.core.request import Request, label
@@ -30,9 +30,9 @@ class WaitReporter:
     def __init__(self, communicators: Mapping[int, Communicator], tracker: WaitTracker) -> None:
         self._communicators, self._tracker = communicators, tracker
         self._first_seen: weakref.WeakKeyDictionary[Request, float] = weakref.WeakKeyDictionary()
-        self._rounds: dict[int, int] = {}
+        self._cycles: dict[int, int] = {}
 
-    def __call__(self) -> dict[str, Any] | None:
+    def __call__(self) -> Snapshot | None:
         """None unless some request has been pending since the last call."""
         tracker, now = self._tracker, monotonic()
         before = set(self._first_seen)
@@ -41,43 +41,30 @@ class WaitReporter:
             return None
         waits = {t: w for t, w in tracker.by_thread.copy().items() if not w.request.done}
         stacks = current_stacks()
-        training_thread = stacks.get(tracker.training_thread, [])
-        return {
-            "lanes": communicators,
-            "waits": [
-                {
-                    "set": wait.request.comm.set_id,
-                    "name": label(wait.request.key),
-                    "number": wait.number,
-                    "where": call_site(stacks.get(thread, ())) or call_site(training_thread),
-                }
-                for thread, wait in sorted(waits.items(), key=lambda item: item[1].number)
-            ],
-            "where": call_site(training_thread),
-            **_freedom(tracker, waits, stacks),
-        }
+        where = call_site(stacks.get(tracker.training_thread, ()))
+        states = []
+        for thread, wait in sorted(waits.items(), key=lambda item: item[1].number):
+            request, site = wait.request, call_site(stacks.get(thread, ())) or where
+            states.append(WaitState(request.comm.set_id, label(request.key), wait.number, site))
+        return Snapshot(communicators, states, where, *_freedom(tracker, waits, stacks))
 
-    def _comm(self, comm: Communicator, now: float) -> dict[str, Any]:
-        rounds, executing, pending = comm.snapshot()
-        moving = rounds != self._rounds.get(comm.set_id)
-        self._rounds[comm.set_id] = rounds
+    def _comm(self, comm: Communicator, now: float) -> CommunicatorState:
+        cycles, executing, pending = comm.snapshot()
+        moving = cycles != self._cycles.get(comm.set_id)
+        self._cycles[comm.set_id] = cycles
         ages = {}
         for key, request in pending.items():
             if key == JOIN and moving:  # a joined rank is not stalled while the others train
                 self._first_seen[request] = now
             ages[label(key)] = round(now - self._first_seen.setdefault(request, now), 2)
-        return {
-            "set": comm.set_id,
-            "ranks": comm.ranks if comm.set_id else None,
-            "rounds": rounds,
-            "moving": moving,
-            "executing": executing,
-            "pending": ages,
-        }
+        ranks = list(comm.ranks) if comm.set_id else None
+        return CommunicatorState(comm.set_id, ranks, cycles, moving, executing, ages)
 
 
-def _freedom(tracker: WaitTracker, waits: Mapping[int, Wait], stacks: Stacks) -> dict[str, Any]:
-    """Whether the training thread is `blocked`, and which `others` could still submit."""
+def _freedom(
+    tracker: WaitTracker, waits: Mapping[int, Wait], stacks: Stacks
+) -> tuple[bool, list[str]]:
+    """Whether the training thread is blocked, and which other threads could still submit."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
     main = threading.main_thread().ident
     held = set(waits)
@@ -102,7 +89,7 @@ def _freedom(tracker: WaitTracker, waits: Mapping[int, Wait], stacks: Stacks) ->
         blocked = not _is_computing(ours)  # another branch of the graph may be on its way
     # A cancellable wait gives way by itself.
     cancellable = any(wait.cancellable for wait in waits.values())
-    return {"blocked": blocked and not cancellable, "others": sorted(others.values())}
+    return blocked and not cancellable, sorted(others.values())
 
 
 def _is_foreign(thread: int, stack: list[Place], main: int | None) -> bool:

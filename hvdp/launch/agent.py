@@ -1,7 +1,7 @@
-"""The launcher's hand on one host. It starts that host's ranks, and ends them if left alone.
+"""The launcher's process on one host. It starts that host's ranks, and ends them if left alone.
 
-It talks to the launcher over its standard input and output, which ssh carries to other hosts,
-so the secret and the environment appear on no command line.
+It talks to the driver over its standard input and output, which ssh carries to other hosts, so
+the secret and the environment appear on no command line.
 """
 
 import contextlib
@@ -11,15 +11,15 @@ import queue
 import re
 import shutil
 import signal
-import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from hvdp._version import __version__
 from hvdp.control import network, wire
-from hvdp.launch.handover import Identity, IdentityDesk
-from hvdp.launch.processes import Workers, usable_cores
+from hvdp.control.codec import Message, Request
+from hvdp.launch import messages
+from hvdp.launch.mpi_proxy import Identity, ProxyServer
+from hvdp.launch.processes import Processes, usable_cores
 
 GREETING = b"hvdp agent "
 _GUARD = str(Path(__file__).with_name("guard"))
@@ -28,150 +28,118 @@ _NOT_FROM_MPIRUN = ("PATH", "LD_LIBRARY_PATH", "PWD", "SHLVL", "_")
 
 
 class Agent:
-    """Runs the launcher's requests, one `_do_<op>` method each, on the main thread."""
+    """The main thread owns all state. Other threads put messages in its inbox."""
 
     def __init__(self, channel: wire.Channel) -> None:
         self._channel = channel
-        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._workers = Workers(channel, self._worker_exited)
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._processes = Processes(self._report)
         self._command: list[str] = []
         self._env: dict[str, str] = {}
-        self._desk: IdentityDesk | None = None
-        self._awaited: dict[int, wire.Message] = {}
+        self._proxies: ProxyServer | None = None
+        self._awaited: dict[int, messages.Start] = {}
         self._listener: network.Listener | None = None
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._leave_soon())
-        network.start_thread(self._receive)
-        try:
-            while True:
-                self._tasks.get()()
-        except Exception:
-            self._workers.end_all(sweep=True)
-            raise
+            signal.signal(number, lambda *_: self._inbox.put(messages.Quit(sweep=True)))
+        network.start_thread(self._receive, self._channel)
+        while True:
+            message = self._inbox.get()
+            try:
+                self._handle(message)
+            except (OSError, ValueError) as error:
+                refuse = message.refuse if isinstance(message, Request) else messages.HostFailed
+                self._channel.post(refuse(str(error)))
+            except Exception:
+                self._processes.end_all(sweep=True)
+                raise
 
-    def _receive(self) -> None:
+    def _receive(self, channel: wire.Channel) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self._tasks.put(functools.partial(self._handle, self._channel.receive()[0]))
-        self._leave_soon()
+                self._inbox.put(channel.receive())
+        self._inbox.put(messages.Quit(sweep=True))
 
-    def _leave_soon(self) -> None:
-        self._tasks.put(lambda: self._do_leave({"sweep": True}))
+    def _report(self, event: Message) -> None:
+        self._channel.post(event)
+        if self._proxies and isinstance(event, messages.Exited):
+            self._proxies.release(event)
 
-    def _handle(self, message: wire.Message) -> None:
-        try:
-            reply = getattr(self, f"_do_{message['op']}")(message)
-        except (OSError, ValueError) as error:
-            self._channel.post({"op": "error", "text": str(error)})
-        else:
-            if reply is not None:
-                self._channel.post({"op": "reply", **reply})
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.SetUp():
+                self._channel.post(message.reply(self._set_up(message)))
+            case messages.Reach(endpoint, timeout, hold):
+                channel = endpoint.connect(timeout)
+                if hold:
+                    network.start_thread(self._receive, channel)
+                else:
+                    channel.close()
+                self._channel.post(message.reply(channel.remote_address))
+            case messages.Start(rank):
+                if self._listener:
+                    self._listener.close()
+                if self._proxies:
+                    self._awaited[rank] = message
+                else:
+                    self._start(message)
+            case Identity():
+                self._start_as(message)
+            case messages.Signal(name, only):
+                self._processes.send_signal(signal.Signals[name], only)
+            case messages.FindStopped():
+                self._channel.post(message.reply(self._processes.stopped()))
+            case messages.Quit(sweep):
+                if self._proxies:
+                    self._proxies.close()
+                self._processes.end_all(sweep=sweep)
+                os._exit(0)  # a relay may be stuck on a link that was cut
 
-    def _do_setup(self, message: wire.Message) -> wire.Message:
+    def _set_up(self, job: messages.SetUp) -> messages.Machine:
         """Takes the job's folder, environment and command, and checks that it could run here."""
         with contextlib.suppress(OSError):
-            os.chdir(message["cwd"])
-        inherited = {name: os.environ[name] for name in os.environ if name not in message["unset"]}
-        self._env = {**inherited, **message["env"], "PWD": os.getcwd()}
-        self._command = message["command"]
+            os.chdir(job.cwd)
+        inherited = {name: os.environ[name] for name in os.environ if name not in job.unset}
+        self._command, self._env = job.command, {**inherited, **job.env, "PWD": os.getcwd()}
         _check_command(self._command, self._env)
-        if message["guard"]:
+        if job.refuse_mpi:
             paths = [_GUARD, self._env.get("PYTHONPATH")]
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        if desk := message["desk"]:
-            self._desk = IdentityDesk(desk, self._identity_arrived, self._identity_lost)
-        return {"cores": usable_cores(), "rdma": any(Path("/sys/class/infiniband").glob("*"))}
+        if job.proxy_folder:
+            self._proxies = ProxyServer(job.proxy_folder, self._inbox.put, self._channel.post)
+        addresses = {}
+        if job.interfaces is not None:
+            known = network.interface_addresses()
+            addresses = {each: known[each] for each in network.candidate_addresses(job.interfaces)}
+        if job.secret:
+            self._listener = network.Listener(job.secret, lambda channel: None, outside=True)
+        rdma = any(Path("/sys/class/infiniband").glob("*"))
+        port = self._listener.port if self._listener else 0
+        return messages.Machine(usable_cores(), rdma, addresses, port)
 
-    def _do_listen(self, message: wire.Message) -> wire.Message:
-        """Opens a port, so that another host can find out which address reaches this one."""
-        secret = bytes.fromhex(message["secret"])
-        addresses = network.candidate_addresses(message["interfaces"])
-        self._listener = network.Listener(secret, lambda channel: None, outside=True)
-        known = network.interface_addresses()
-        return {"port": self._listener.port, "addresses": {a: known[a] for a in addresses}}
-
-    def _do_probe(self, message: wire.Message) -> wire.Message:
-        """Finds an address that works. With `hold`, losing it later ends this host's ranks."""
-        try:
-            channel = network.Endpoint.from_message(message["endpoint"]).connect(message["timeout"])
-        except OSError as error:
-            return {"failure": str(error)}
-        if message["hold"]:
-            network.start_thread(self._hold, channel)
-        else:
-            channel.close()
-        return {"address": channel.remote_address}
-
-    def _hold(self, channel: wire.SignedChannel) -> None:
-        with contextlib.suppress(OSError):
-            channel.receive()
-        self._leave_soon()
-
-    def _do_unlisten(self, message: wire.Message) -> None:
-        if self._listener:
-            self._listener.close()
-
-    def _do_start(self, message: wire.Message) -> None:
-        if self._desk:
-            self._awaited[message["rank"]] = message
-        else:
-            self._start(message, self._env)
-
-    def _start(
-        self, message: wire.Message, env: dict[str, str], identity: Identity | None = None
-    ) -> None:
-        try:
-            self._workers.start(
-                message["rank"],
-                self._command,
-                {**message["defaults"], **env, **message["env"]},
-                stdin=message["stdin"] or subprocess.DEVNULL,
-                keep=identity.descriptors if identity else (),
-                cpus=identity.cpus if identity else (),
-            )
-        except OSError as error:
-            raise OSError(f"cannot run {self._command[0]}: {error.strerror}") from None
-
-    def _identity_arrived(self, identity: Identity) -> None:
-        request = {"op": "start_as", "identity": identity}
-        self._tasks.put(functools.partial(self._handle, request))
-
-    def _do_start_as(self, message: wire.Message) -> None:
-        identity: Identity = message["identity"]
-        added = {
+    def _start(self, start: messages.Start, identity: Identity | None = None) -> None:
+        from_mpirun = {
             name: value
-            for name, value in identity.env.items()
+            for name, value in (identity.env.items() if identity else ())
             if name not in self._env
             or (name not in _NOT_FROM_MPIRUN and value != os.environ.get(name))
         }
+        env = {**start.defaults, **self._env, **from_mpirun, **start.env}
+        keep, cpus = (identity.descriptors, identity.cpus) if identity else ([], [])
         try:
-            self._start(self._awaited.pop(identity.rank), {**self._env, **added}, identity)
+            self._processes.start(start.rank, self._command, env, start.stdin, keep, cpus)
+        except OSError as error:
+            raise OSError(f"cannot run {self._command[0]}: {error.strerror}") from None
+
+    def _start_as(self, identity: Identity) -> None:
+        try:
+            self._start(self._awaited.pop(identity.rank), identity)
         finally:
             for descriptor in identity.descriptors:
                 os.close(descriptor)
-        if self._desk and not self._awaited:
-            self._desk.close()
-
-    def _identity_lost(self, rank: int) -> None:
-        self._channel.post({"op": "disowned", "rank": rank})
-
-    def _worker_exited(self, rank: int, code: int) -> None:
-        if self._desk:
-            self._desk.release(rank, code)
-
-    def _do_signal(self, message: wire.Message) -> None:
-        self._workers.send_signal(signal.Signals[message["name"]], message.get("rank"))
-
-    def _do_look(self, message: wire.Message) -> None:
-        self._channel.post({"op": "looked", "stopped": self._workers.stopped()})
-
-    def _do_leave(self, message: wire.Message) -> None:
-        if self._desk:
-            self._desk.close()
-        self._workers.end_all(sweep=message["sweep"])
-        os._exit(0)  # a relay may be stuck on a link that was cut
+        if self._proxies and not self._awaited:
+            self._proxies.close()
 
 
 def _check_command(command: list[str], env: dict[str, str]) -> None:

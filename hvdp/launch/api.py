@@ -10,6 +10,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from hvdp.environ import parse_list
+from hvdp.launch.errors import Interrupted, JobFailed
+
 T = TypeVar("T")
 
 
@@ -64,7 +67,7 @@ def run(
     vars(options).update({name: given[name] for name in vars(options).keys() & given.keys()})
     options.backend = "gloo" if use_gloo else "mpi" if use_mpi else None
     nics = given["network_interfaces"]
-    options.nics = nics.replace(",", " ").split() if isinstance(nics, str) else nics
+    options.nics = parse_list(nics) if isinstance(nics, str) else nics
     return _call_everywhere(options, (func, args or (), kwargs or {}), executable)
 
 
@@ -85,20 +88,19 @@ def _call_everywhere(
 ) -> list[Any]:
     from hvdp.control.environment import python_command
     from hvdp.launch import call
-    from hvdp.launch.elastic import supervisor_for
+    from hvdp.launch.elastic_driver import driver_for
     from hvdp.launch.options import make_plan
-    from hvdp.launch.supervisor import Interrupted, JobFailed
 
     options.command = python_command(call.__name__, executable)
     plan, payload = make_plan(options), call.pack_call(work)
-    supervisor = supervisor_for(plan)
-    store = supervisor.coordinator
+    driver = driver_for(plan)
+    store = driver.coordinator
     # Another interpreter has its own packages; it gets only the caller's folder.
     paths = sys.path if executable in (None, sys.executable) else sys.path[:1]
     store.put(call.PATH_KEY, json.dumps(list(map(str, paths))).encode())
     store.put(call.CALL_KEY, payload)
     try:
-        supervisor.run()
+        ranks = driver.run()
     except Interrupted as error:
         signal.raise_signal(error.number)  # the caller's own handler: KeyboardInterrupt, usually
         raise
@@ -110,7 +112,7 @@ def _call_everywhere(
             cause = pickle.loads(store.peek(call.outcome_key("exception", error.rank)) or b"")
         raise RuntimeError(f"{error}\n\n{(trace or b'').decode()}".strip()) from cause
     results = []
-    for rank in supervisor.result_ranks():
+    for rank in ranks:
         result = store.peek(call.outcome_key("result", rank))
         if result is None:
             raise RuntimeError(f"rank {rank} exited before the function returned")

@@ -13,9 +13,10 @@ from typing import Any
 
 import cloudpickle
 
+from hvdp.control.client import CoordinatorClient
 from hvdp.control.elastic_client import WORKER
 from hvdp.control.environment import read_endpoint
-from hvdp.control.link import Link
+from hvdp.control.messages import Get, Put
 
 PATH_KEY = "run/path"
 CALL_KEY = "run/call"
@@ -47,13 +48,17 @@ def pack_call(call: object) -> bytes:
 
 def main() -> None:
     rank = int(os.environ.get(WORKER) or os.environ["HOROVOD_RANK"])
-    link = Link(read_endpoint())  # both ends have proved the secret from here on
-    sys.path[:] = dict.fromkeys([*json.loads(link.get(PATH_KEY)), *sys.path])
+    client = CoordinatorClient(read_endpoint())  # both ends have proved the secret from here on
+
+    def put(kind: str, value: bytes) -> None:
+        client.call(Put(outcome_key(kind, rank), value))
+
+    sys.path[:] = dict.fromkeys([*json.loads(client.call(Get(PATH_KEY))), *sys.path])
     try:
-        function, args, kwargs = pickle.loads(link.get(CALL_KEY))
-        link.put(outcome_key("result", rank), cloudpickle.dumps(function(*args, **kwargs)))
+        function, args, kwargs = pickle.loads(client.call(Get(CALL_KEY)))
+        put("result", cloudpickle.dumps(function(*args, **kwargs)))
     except Exception as error:
-        link.put(outcome_key("traceback", rank), traceback.format_exc().encode(errors="replace"))
+        put("traceback", traceback.format_exc().encode(errors="replace"))
         with contextlib.suppress(Exception):  # not every exception can be pickled
-            link.put(outcome_key("exception", rank), cloudpickle.dumps(error))
+            put("exception", cloudpickle.dumps(error))
         raise

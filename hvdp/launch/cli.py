@@ -4,12 +4,11 @@ import sys
 from typing import NoReturn
 
 from hvdp.launch.build import describe_build, shadowing_problem
-from hvdp.launch.elastic import supervisor_for
-from hvdp.launch.errors import LaunchError, UsageError
+from hvdp.launch.elastic_driver import driver_for
+from hvdp.launch.errors import Interrupted, LaunchError, UsageError
 from hvdp.launch.flags import parse_args
 from hvdp.launch.options import make_plan
 from hvdp.launch.output import say
-from hvdp.launch.supervisor import Interrupted
 
 
 def main(argv: list[str], prog: str = "hvdp run") -> int:
@@ -21,7 +20,7 @@ def main(argv: list[str], prog: str = "hvdp run") -> int:
         if options.check_build:
             print(describe_build(options.verbose))
         else:
-            supervisor_for(make_plan(options)).run()
+            driver_for(make_plan(options)).run()
     except (UsageError, LaunchError) as error:
         say(str(error))
         if isinstance(error, Interrupted):

@@ -2,18 +2,25 @@
 
 import collections
 import contextlib
+import functools
 import os
 import shlex
 import socket
 import subprocess
+import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 
 from hvdp._version import __version__
 from hvdp.control import wire
+from hvdp.control.client import Client
+from hvdp.control.codec import Message, Request, T
 from hvdp.control.environment import python_command
 from hvdp.control.network import start_thread
+from hvdp.errors import PeerError
 from hvdp.launch import agent
-from hvdp.launch.errors import LaunchError
+from hvdp.launch.errors import LaunchError, NoAnswer
+from hvdp.launch.messages import HostFailed
 from hvdp.launch.plan import LaunchPlan
 
 OPEN_MPI_SHELL = "OMPI_MCA_plm_rsh_agent"
@@ -56,20 +63,21 @@ def _remote_command() -> str:
 
 
 class AgentConnection:
-    """Passes the agent's messages to `deliver`, on a thread; the last has the op "lost"."""
+    """Any thread may send. One thread passes on the agent's events; the last is a `HostFailed`."""
 
     def __init__(
         self,
         host: str,
         plan: LaunchPlan,
-        deliver: Callable[["AgentConnection", wire.Message, bytes], None],
+        deliver: Callable[["AgentConnection", Message], None],
         *,
         local: bool,
         share: Sequence[int] = (),
     ) -> None:
-        self.host = host
-        self.local = local
-        self._deliver = deliver
+        self.host, self.local = host, local
+        self._seconds = plan.start_timeout
+        self._deliver = functools.partial(deliver, self)
+        self._greeted = threading.Event()
         self._complaints: collections.deque[str] = collections.deque(maxlen=3)
         if local:
             command = python_command(agent.__name__)
@@ -92,20 +100,27 @@ class AgentConnection:
         finally:
             theirs.close()
         self._stream = self._socket.makefile("rb")
-        self._channel = wire.Channel(self._stream.read, self._socket.sendall)
+        self._client = Client(wire.Channel(self._stream.read, self._socket.sendall))
+        self.post, self.request = self._client.post, self._client.request
         self._stderr_reader = start_thread(self._read_complaints)
         self._reader = start_thread(self._read)
 
-    def send(self, op: str, **fields: object) -> None:
-        self._channel.post({"op": op, **fields})
-
-    def hang_up(self) -> None:
-        """The agent then ends its ranks and itself."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+    def call(self, request: Request[T], explain: Callable[[str], str] | None = None) -> T:
+        """Waits for the agent to start, and then for its answer. `explain` words a refusal."""
+        try:
+            if self._greeted.wait(self._seconds + 2):
+                return self.request(request).result(self._seconds + 2)
+        except PeerError as error:
+            if explain and not self._client.ended.is_set():
+                raise LaunchError(explain(str(error))) from None
+            raise LaunchError(f"host {self.host}: {error}") from None
+        except futures.TimeoutError:
+            pass
+        raise NoAnswer(self.host, self._seconds)
 
     def close(self, timeout: float) -> None:
-        self.hang_up()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)  # the agent then ends its ranks and itself
         try:
             self._process.wait(timeout)
         except subprocess.TimeoutExpired:
@@ -122,28 +137,26 @@ class AgentConnection:
                     self._complaints.append(text[:300])
 
     def _read(self) -> None:
-        greeted = False
+        version = python = ""
         with self._stream, contextlib.suppress(OSError):
             # A login script may print before the agent does.
-            for line in self._stream:
-                if greeted := line.startswith(agent.GREETING):
-                    self._greeted(line.removeprefix(agent.GREETING).decode(errors="replace"))
-                    break
-            while greeted:
-                self._deliver(self, *self._channel.receive())
-        self._stderr_reader.join(1.0)
-        self._deliver(self, {"op": "lost", "text": self._explain_loss(greeted)}, b"")
-
-    def _greeted(self, line: str) -> None:
-        version, _, python = line.strip().partition(" ")
-        if version == __version__:
-            self._deliver(self, {"op": "reply"}, b"")
+            greeting = next((line for line in self._stream if line.startswith(agent.GREETING)), b"")
+            words = greeting.removeprefix(agent.GREETING).decode(errors="replace")
+            version, _, python = words.strip().partition(" ")
+            if version == __version__:
+                self._greeted.set()
+                self._client.receive(self._deliver)
+        if version in ("", __version__):
+            self._stderr_reader.join(1.0)
+            text = self._explain_loss(greeted=bool(version))
         else:
             text = (
                 f"it has hvdp {version} (in {python}), but this host has {__version__}. "
                 "Install the same version on every host"
             )
-            self._deliver(self, {"op": "error", "text": text}, b"")
+        self._client.end(text)
+        self._greeted.set()  # so that `call` learns why
+        self._deliver(HostFailed(text, lost=True))
 
     def _explain_loss(self, greeted: bool) -> str:
         said = self._complaints[-1] if self._complaints else "it gave no reason"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 from hvdp.control.network import start_thread
 from hvdp.launch.errors import LaunchError
+from hvdp.launch.files import decode
 from hvdp.launch.hosts import MAX_RANKS_PER_HOST, parse_discovered
 
 POLL_SECONDS = 1.0
@@ -73,7 +74,7 @@ class HostDiscoveryScript(HostDiscovery):
         if process.returncode:
             said = err.decode(errors="replace").strip().rpartition("\n")[2][:300]
             raise self._failure(f"exited with code {process.returncode} ({said or 'in silence'})")
-        return out.decode("utf-8-sig", errors="replace")
+        return decode(out)
 
     def _failure(self, text: str) -> LaunchError:
         return LaunchError(f"the host discovery script `{self._script}` {text}")

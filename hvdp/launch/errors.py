@@ -1,5 +1,7 @@
 """The launcher's errors. `horovodrun` prints their text and nothing else."""
 
+import signal
+
 
 class UsageError(ValueError):
     """A flag, setting or file is wrong. Nothing was started."""
@@ -7,3 +9,21 @@ class UsageError(ValueError):
 
 class LaunchError(RuntimeError):
     """The job could not start, or failed."""
+
+
+class NoAnswer(LaunchError):
+    def __init__(self, host: str, seconds: float) -> None:
+        super().__init__(f"host {host}: no answer in {seconds:g} s; see --start-timeout")
+        self.host = host
+
+
+class Interrupted(LaunchError):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}; all ranks were ended")
+        self.number = number
+
+
+class JobFailed(LaunchError):
+    def __init__(self, cause: str, rank: int | None) -> None:
+        super().__init__(f"the job failed: {cause}")
+        self.rank = rank

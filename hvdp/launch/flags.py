@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from hvdp._version import HOROVOD_VERSION
+from hvdp.environ import parse_list
 from hvdp.launch.errors import UsageError
 from hvdp.launch.settings import SETTINGS, Setting, number, switch, whole
 
@@ -41,10 +42,6 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert
-
-
-def _comma_list(text: str) -> list[str]:
-    return text.replace(",", " ").split()
 
 
 _COUNT: dict[str, Any] = {"type": _checked(whole), "metavar": "N"}
@@ -86,7 +83,7 @@ def _add_hosts(group: argparse._ArgumentGroup) -> None:
     add("-p", "--ssh-port", **_COUNT, help="ssh's port on the hosts")
     add("-i", "--ssh-identity-file", metavar="PATH", help="ssh's private key")
     add("--network-interface", "--network-interfaces", dest="nics", action="extend",
-        type=_comma_list, metavar="NAMES",
+        type=parse_list, metavar="NAMES",
         help="interfaces for traffic between hosts; each host needs one (default: try all)")
     add("--start-timeout", **_SECONDS, help="limit for each start-up check (default: 30)")
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from hvdp import memfd
 from hvdp.control.environment import python_command
 from hvdp.control.mpi import why_missing
-from hvdp.launch import handover
+from hvdp.launch import mpi_proxy
 from hvdp.launch.connection import ssh_command
 from hvdp.launch.errors import LaunchError
+from hvdp.launch.host_setup import Host
 from hvdp.launch.plan import LaunchPlan
-from hvdp.launch.routes import Route
 
 _PERMISSIONS = ("--allow-run-as-root", "--oversubscribe")
 _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
@@ -33,8 +33,6 @@ class Mpirun:
 
 def choose(plan: LaunchPlan) -> Mpirun | None:
     """The mpirun to go through, or None to start the ranks directly."""
-    if plan.elastic:
-        return None
     has_gloo = importlib.util.find_spec("torch") is not None
     if plan.backend == "mpi":
         return find_mpirun()
@@ -80,7 +78,7 @@ def _candidates(library: str | None) -> Iterator[str]:
 
 
 def mpirun_command(
-    mpirun: Mpirun, plan: LaunchPlan, desk_prefix: str, spread: list[str]
+    mpirun: Mpirun, plan: LaunchPlan, proxy_prefix: str, spread: list[str]
 ) -> list[str]:
     """`spread` comes from `spreading_arguments`, or is empty on one machine."""
     words = [mpirun.path, "-n", str(plan.size), *spread]
@@ -93,43 +91,32 @@ def mpirun_command(
         for flag, value in defaults.items():
             words += [] if flag in given else [flag, *value]
     slots = json.dumps([host.slots for host in plan.hosts], separators=(",", ":"))
-    return [*words, *extra, *python_command(handover.__name__), desk_prefix, slots]
+    return [*words, *extra, *python_command(mpi_proxy.__name__), proxy_prefix, slots]
 
 
 def spreading_arguments(
-    mpirun: Mpirun, plan: LaunchPlan, routes: dict[str, Route], folder: str
+    mpirun: Mpirun, plan: LaunchPlan, hosts: list[Host], folder: str
 ) -> list[str]:
     """Makes mpirun use the launcher's hosts, its ssh options and the addresses that it found."""
     shell = Path(folder, "ssh")
     shell.write_text(f'#!/bin/sh\nexec {shlex.join(ssh_command(plan))} "$@"\n')
     shell.chmod(0o700)
-    hosts = ",".join(f"{host.hostname}:{host.slots}" for host in plan.hosts)
+    slots = ",".join(f"{host.hostname}:{host.slots}" for host in plan.hosts)
     if not mpirun.open_mpi:
-        here = next(r.coordinator.addresses[0] for r in routes.values() if not r.local)
-        return [
-            "-hosts",
-            hosts,
-            "-launcher",
-            "ssh",
-            "-launcher-exec",
-            str(shell),
-            "-localhost",
-            here,
-        ]
-    networks = ",".join(dict.fromkeys(route.network for route in routes.values()))
-    settings = {
-        "plm_rsh_agent": str(shell),
-        "plm_rsh_no_tree_spawn": "1",
-        "oob_tcp_if_include": networks,
-    }
-    words = ["--host", hosts]
-    for name, value in settings.items():
-        words += ["--mca", name, value]
-    return words
+        here = next(host.coordinator.addresses[0] for host in hosts if not host.agent.local)
+        launcher = ["-launcher", "ssh", "-launcher-exec", str(shell)]
+        return ["-hosts", slots, *launcher, "-localhost", here]
+    networks = ",".join(dict.fromkeys(host.interface.subnet for host in hosts if host.interface))
+    return [
+        *("--host", slots),
+        *("--mca", "plm_rsh_agent", str(shell)),
+        *("--mca", "plm_rsh_no_tree_spawn", "1"),
+        *("--mca", "oob_tcp_if_include", networks),
+    ]
 
 
 def stop(process: subprocess.Popen[bytes], *, patient: bool) -> None:
-    """mpirun ends by itself when its stand-ins do, but takes its time after a failure."""
+    """mpirun ends by itself when its proxies do, but takes its time after a failure."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(10.0 if patient else 0.0)
     for end in (process.terminate, process.kill):

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from hvdp.launch.errors import UsageError
+from hvdp.launch.plan import LaunchPlan
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _LONGEST_LINE = 1 << 20
@@ -93,11 +94,8 @@ class RankOutput:
                 self._path = None
 
 
-def open_outputs(
-    rank: int, size: int, directory: str | None, timestamps: bool
-) -> dict[str, RankOutput]:
-    folder = Path(directory, f"rank.{rank:0{len(str(size - 1))}}") if directory else None
-    return {
-        stream: RankOutput(rank, stream, folder / stream if folder else None, timestamps)
-        for stream in ("stdout", "stderr")
-    }
+def open_outputs(rank: int, plan: LaunchPlan) -> dict[str, RankOutput]:
+    size = plan.elastic.start_size if plan.elastic else plan.size
+    name, directory = f"rank.{rank:0{len(str(size - 1))}}", plan.output_directory
+    paths = {s: Path(directory, name, s) if directory else None for s in ("stdout", "stderr")}
+    return {s: RankOutput(rank, s, path, plan.timestamps) for s, path in paths.items()}

@@ -13,9 +13,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
-from hvdp.control import wire
-from hvdp.control.memory import OomKills
+from hvdp.control.codec import Message
+from hvdp.control.messages import Inspect
 from hvdp.control.network import start_thread
+from hvdp.control.process_probe import STOPPED, ProcessProbe
+from hvdp.launch.messages import Exited, Output, Started
 
 KILL_SECONDS = 5.0
 _DRAIN_SECONDS = 0.5
@@ -24,19 +26,19 @@ _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *arguments: 0
 
 
-class Workers:
+class Processes:
     """Reaps every child of this process, so only an agent may make one.
 
     Call `start` from the main thread: Linux ends a worker when the thread that started it ends.
+    Other threads reap, relay output and call `report`; `_changed` guards what they share.
     """
 
-    def __init__(self, channel: wire.Channel, on_exit: Callable[[int, int], None]) -> None:
-        self._channel = channel
-        self._on_exit = on_exit
+    def __init__(self, report: Callable[[Message], None]) -> None:
+        self._report = report
         self._changed = threading.Condition()
         self._running: dict[int, tuple[int, subprocess.Popen[bytes], list[threading.Thread]]] = {}
         self._unreported = 0
-        self._oom_kills = OomKills()
+        self._probe = ProcessProbe()
         # Orphaned descendants then become this process's children, and can still be found.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         start_thread(self._reap)
@@ -46,10 +48,9 @@ class Workers:
         rank: int,
         command: list[str],
         env: dict[str, str],
-        *,
-        stdin: int = subprocess.DEVNULL,
-        keep: Sequence[int] = (),
-        cpus: Sequence[int] = (),
+        stdin: int | None,
+        keep: Sequence[int],
+        cpus: Sequence[int],
     ) -> None:
         def prepare() -> None:
             _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
@@ -60,7 +61,7 @@ class Workers:
             process = subprocess.Popen(
                 command,
                 env=env,
-                stdin=stdin,
+                stdin=stdin or subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
@@ -75,7 +76,7 @@ class Workers:
             self._running[process.pid] = (rank, process, relays)
             self._unreported += 1
             self._changed.notify_all()
-        self._channel.post({"op": "started", "rank": rank, "pid": process.pid})
+        self._report(Started(rank, process.pid))
 
     def send_signal(self, number: int, rank: int | None = None) -> None:
         """Signals one rank or all. Their children get only the signals that end a job."""
@@ -91,19 +92,9 @@ class Workers:
                         os.kill(pid, number)
 
     def stopped(self) -> list[int]:
-        """The ranks that a signal or a debugger holds, or whose child under a shell it holds."""
-        import psutil
-
         with self._changed:
-            ranks = {pid: rank for pid, (rank, _, _) in self._running.items()}
-        found = []
-        for pid, rank in ranks.items():
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                states = {each.status() for each in (process, *process.children())}
-                if states & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}:
-                    found.append(rank)
-        return found
+            ranks = {rank: Inspect(pid, children=True) for pid, (rank, *_) in self._running.items()}
+        return [rank for rank, ask in ranks.items() if self._probe.inspect(ask).state in STOPPED]
 
     def end_all(self, *, sweep: bool) -> None:
         """SIGTERM, then SIGKILL. `sweep` also ends descendants that made sessions of their own."""
@@ -119,7 +110,7 @@ class Workers:
     def _relay(self, rank: int, stream: str, pipe: IO[bytes]) -> None:
         with pipe:
             while data := pipe.read(1 << 16):
-                self._channel.post({"op": "output", "rank": rank, "stream": stream}, data)
+                self._report(Output(rank, stream, data))
 
     def _reap(self) -> None:
         while True:
@@ -150,10 +141,8 @@ class Workers:
                 relay.join()  # only a slow reader of the launcher's output holds it up
         # A shell around the rank turns the signal into an exit code.
         killed = process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        starved = killed and self._oom_kills.explain_a_death()
-        ending = {"rank": rank, "code": process.returncode, "out_of_memory": starved}
-        self._channel.post({"op": "exit", **ending})
-        self._on_exit(rank, process.returncode)
+        starved = killed and self._probe.inspect(Inspect(None)).out_of_memory
+        self._report(Exited(rank, process.returncode, starved))
         with self._changed:
             self._unreported -= 1
             self._changed.notify_all()

@@ -1,10 +1,11 @@
 """The flags that tune the ranks: each one's config key, type and environment variable."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hvdp.environ import parse_number as number
+from hvdp.environ import parse_switch as switch
 from hvdp.log import LEVELS
 
 
@@ -15,26 +16,10 @@ def whole(text: str) -> int:
     return int(value)
 
 
-def number(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        raise ValueError(f"{text!r} is not a number") from None
-    if not (math.isfinite(value) and 0 <= value < 2**31):
-        raise ValueError(f"{text} is not from 0 to {2**31 - 1}")
-    return value
-
-
 def fraction(text: str) -> float:
     if number(text) > 1:
         raise ValueError(f"{text} is not from 0 to 1")
     return float(text)
-
-
-def switch(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError(f"{text!r} is not true or false")
-    return text.lower() in ("true", "yes", "on", "1")
 
 
 def log_level(text: str) -> str:
@@ -99,7 +84,7 @@ SETTINGS = (
     Setting("--timeline-filename", "timeline.filename", str, "TIMELINE",
             "write a timeline in Chrome's trace format"),
     Setting("--timeline-mark-cycles", "timeline.mark_cycles", switch, "TIMELINE_MARK_CYCLES",
-            "mark each round of negotiation in it", needs="timeline_filename"),
+            "mark each cycle of negotiation in it", needs="timeline_filename"),
     Setting("--stall-check", "stall_check.enabled", switch, "STALL_CHECK_DISABLE",
             "report ranks that keep the others waiting (the default)", _negated),
     Setting("--stall-check-warning-time-seconds", "stall_check.warning_time_seconds", number,

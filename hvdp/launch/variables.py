@@ -1,12 +1,12 @@
 """The environment that ranks get."""
 
 import os
-from typing import Any
 
 from hvdp.control import elastic_client, environment
 from hvdp.control.environment import Placement
+from hvdp.launch.host_setup import Host
+from hvdp.launch.messages import SetUp
 from hvdp.launch.plan import LaunchPlan
-from hvdp.launch.routes import Route
 
 _WITHOUT_MPI = "HVDP_STARTED_WITHOUT_MPI"
 # What an enclosing launcher said about the launcher's own process is false for the ranks.
@@ -42,40 +42,46 @@ def _inherited(*, local: bool) -> dict[str, str]:
     }
 
 
-def for_host(plan: LaunchPlan, *, local: bool, by_mpi: bool) -> dict[str, object]:
+def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> SetUp:
     env = {"PYTHONUNBUFFERED": "1", **_inherited(local=local), **plan.variables}
     if plan.backend != "auto":
         env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
-    if by_mpi:
+    if proxy_folder:
         env[environment.STARTED_BY_MPI] = "1"
     elif plan.elastic:
         env.update({_WITHOUT_MPI: str(plan.elastic.start_size), "HOROVOD_ELASTIC": "1"})
     elif plan.size > 1:
         env[_WITHOUT_MPI] = str(plan.size)
-    return {"env": env, "unset": list(filter(_is_stale, os.environ)), "guard": _WITHOUT_MPI in env}
+    unset = list(filter(_is_stale, os.environ))
+    return SetUp(os.getcwd(), plan.command, env, unset, _WITHOUT_MPI in env, proxy_folder)
 
 
 def for_rank(
-    plan: LaunchPlan, place: Placement, host: str, route: Route, *, threads: int, rdma: bool
-) -> dict[str, Any]:
-    """`env` always applies; `defaults` only where the user set nothing."""
+    plan: LaunchPlan, number: int, place: Placement, host: Host, sharing: int
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables that always apply, and those that apply only where the user set nothing."""
     env = {
         **place.variables(),
-        **environment.endpoint_variables(route.coordinator),
-        "HOROVOD_HOSTNAME": host,
-        environment.OWN_ADDRESS: route.address,
+        **environment.endpoint_variables(host.coordinator),
+        "HOROVOD_HOSTNAME": host.agent.host,
+        environment.OWN_ADDRESS: host.address,
     }
-    if plan.backend == "auto" and not plan.elastic:
+    if plan.elastic:
+        env[elastic_client.WORKER] = str(number)
+    elif plan.backend == "auto":
         # Horovod's default is mpirun, and scripts that miss these would train each on its own.
         for name in ("rank", "size", "local_rank", "local_size"):
             env[f"OMPI_COMM_WORLD_{name.upper()}"] = str(getattr(place, name))
-    shares_cores = place.size > 1 or plan.elastic
-    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if shares_cores else {}
-    if route.interface:
-        env["HOROVOD_GLOO_IFACE"] = route.interface
-        defaults["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces) or route.interface
-        defaults.update(_mpi_interface(route.interface, rdma))
-    return {"env": env, "defaults": defaults}
+    threads = str(max(host.machine.cores // sharing, 1))
+    defaults = dict.fromkeys(_THREAD_VARIABLES, threads) if place.size > 1 or plan.elastic else {}
+    if interface := host.interface:
+        env["HOROVOD_GLOO_IFACE"] = interface.name
+        defaults["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces) or interface.name
+        defaults.update(_mpi_interface(interface.name, host.machine.rdma and not plan.elastic))
+    elif plan.elastic and plan.elastic.may_spread:
+        # NCCL reads it once, and a job that begins on one host would choose the loopback.
+        defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo"
+    return env, defaults
 
 
 def _mpi_interface(name: str, rdma: bool) -> dict[str, str]:

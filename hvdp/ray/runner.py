@@ -1,18 +1,18 @@
 """The meeting point of a job on Ray, in the form that `ray.train.horovod` also uses."""
 
-import sys
 import weakref
 from typing import Any
 
 import ray
 
 from hvdp.control import coordinator, environment, network
+from hvdp.log import announce
 from hvdp.ray.utils import detect_nics
 
 
 def _warn_of_late_ranks(event: coordinator.Event) -> None:
     if event.kind == "late":
-        print(f"hvdp: {event.text}", file=sys.stderr, flush=True)
+        announce(event.text)
 
 
 class Coordinator:
@@ -22,7 +22,7 @@ class Coordinator:
         self.settings = settings
         self._nodes: dict[int, str] = {}
         self._names: dict[str, str] = {}
-        self._server: coordinator.Coordinator | None = None
+        self._server = coordinator.Coordinator(_warn_of_late_ranks)  # it opens no port yet
 
     @property
     def hostnames(self) -> list[str]:
@@ -48,15 +48,12 @@ class Coordinator:
             nics = detect_nics(self.settings, self.hostnames)
             preferred = [] if nics else [ray.util.get_node_ip_address()]
             addresses = list(dict.fromkeys(preferred + network.candidate_addresses(nics)))
-        self._server = coordinator.Coordinator(_warn_of_late_ranks, outside=outside)
         weakref.finalize(self, self._server.close)
-        return environment.endpoint_variables(self._server.endpoint(addresses))
+        return environment.endpoint_variables(self._server.endpoint(addresses, outside=outside))
 
     def abort(self, reason: str) -> None:
         """Makes every rank that waits for another raise."""
-        if self._server:
-            self._server.abort(reason)
+        self._server.abort(reason)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        self._server.close()

@@ -1,7 +1,6 @@
-"""The judgement of stalls, with ranks that are threads or links in this process."""
+"""The judgement of stalls, with ranks that are threads or clients in this process."""
 
 import contextlib
-import dataclasses
 import queue
 import signal
 import subprocess
@@ -12,34 +11,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdp._version import __version__
+from hvdp.control.client import CoordinatorClient
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.job import Job
-from hvdp.control.limits import Limits
-from hvdp.control.link import Link
-from hvdp.control.memory import OomKills
+from hvdp.control.messages import Join
+from hvdp.control.oom import OomKills
 from hvdp.control.stacks import Place, call_site
-from hvdp.control.stalls import Standstill
+from hvdp.control.stalls import CommunicatorState, Snapshot, StallInspector, WaitState
+from hvdp.control.timeouts import Timeouts
 from hvdp.core import calls
 from hvdp.core.collectives import Gather
-from hvdp.launch.verdict import Verdict
+from hvdp.launch.messages import Exited
+from hvdp.launch.root_cause import exit_failure
 from tests.harness import on_threads
 from tests.launch.support import wait_until
 
 
-def waiting_for(*names, rounds=0, moving=True, executing=False, age=9.0):
-    lane = {"set": 0, "ranks": None, "rounds": rounds, "moving": moving, "executing": executing}
-    return {
-        "lanes": [{**lane, "pending": dict.fromkeys(names, age)}],
-        "waits": [{"set": 0, "name": names[0], "number": 1, "where": "train.py:7"}],
-        "where": "train.py:7",
-        "blocked": True,
-        "others": [],
-    }
+def waiting_for(*names, cycles=0, moving=True, executing=False, age=9.0):
+    comm = CommunicatorState(0, None, cycles, moving, executing, dict.fromkeys(names, age))
+    return Snapshot([comm], [WaitState(0, names[0], 1, "train.py:7")], "train.py:7", True, [])
 
 
-def standstill(*pictures, silent=()):
-    hosts = dict.fromkeys(range(len(pictures)), "here")
-    return Standstill(hosts, {r: p for r, p in enumerate(pictures) if p}, set(silent))
+def inspect(*snapshots, silent=()):
+    hosts = dict.fromkeys(range(len(snapshots)), "here")
+    return StallInspector(hosts, {r: p for r, p in enumerate(snapshots) if p}, set(silent))
 
 
 names = st.lists(st.sampled_from(["a", "b", "c", "join"]), min_size=1, unique=True)
@@ -53,20 +48,20 @@ def test_it_is_a_deadlock_only_if_no_name_is_on_every_rank(pending):
         for each in pending
         for name in each
     )
-    assert standstill(*(waiting_for(*each) for each in pending)).nothing_can_match() != runnable
+    assert inspect(*(waiting_for(*each) for each in pending)).nothing_can_match() != runnable
 
 
-@pytest.mark.parametrize("stuck", [{"rounds": 0}, {"rounds": 1, "executing": True}])
+@pytest.mark.parametrize("stuck", [{"cycles": 0}, {"cycles": 1, "executing": True}])
 def test_a_rank_that_has_not_finished_a_transfer_is_no_deadlock(stuck):
     behind, ahead = (
         waiting_for("a", moving=False, **stuck),
-        waiting_for("b", rounds=1, moving=False),
+        waiting_for("b", cycles=1, moving=False),
     )
-    assert not standstill(behind, ahead).nothing_can_match()
+    assert not inspect(behind, ahead).nothing_can_match()
 
 
 def test_missing_ranks_are_listed_in_horovods_form():
-    found = standstill(waiting_for(*"abcdefg"), waiting_for("a", age=1.0), None)
+    found = inspect(waiting_for(*"abcdefg"), waiting_for("a", age=1.0), None)
     assert found.missing_lines(5, 0) == [
         "Missing ranks:",
         "1: [b, c, d, e, f, g]",
@@ -76,7 +71,7 @@ def test_missing_ranks_are_listed_in_horovods_form():
 
 
 def test_a_large_job_gets_a_short_report():
-    lines = standstill(*[waiting_for("a")] * 499, waiting_for("b")).waiting_lines()
+    lines = inspect(*[waiting_for("a")] * 499, waiting_for("b")).waiting_lines()
     assert len(lines) == 2
     assert "and 487 more: waits for 'a' at train.py:7 (missing: rank 499)" in lines[0]
 
@@ -90,8 +85,8 @@ def test_a_shutdown_time_is_ignored_only_below_a_given_warning_time(
 ):
     monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", warning)
     monkeypatch.setenv("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", shutdown)
-    limits = Limits.from_environment()
-    assert (limits.warning, limits.shutdown) == expected
+    timeouts = Timeouts.from_environment()
+    assert (timeouts.warning, timeouts.shutdown) == expected
 
 
 def test_the_call_site_is_the_users_line_even_inside_other_libraries():
@@ -102,18 +97,20 @@ def test_the_call_site_is_the_users_line_even_inside_other_libraries():
 
 
 @contextlib.contextmanager
-def joined(limits, pids, **options):
+def joined(timeouts, pids, **options):
     events = queue.SimpleQueue()
     with contextlib.closing(Coordinator(events.put, **options)) as coordinator:
-        links = [Link(coordinator.endpoint()) for _ in pids]
-        who = {"host": "here", "version": __version__, "limits": dataclasses.asdict(limits)}
-        ranks = list(range(len(pids)))
-        asked = [links[r].submit("join", ranks=ranks, rank=r, pid=pids[r], **who) for r in ranks]
+        clients = [CoordinatorClient(coordinator.endpoint()) for _ in pids]
+        ranks = tuple(range(len(pids)))
+        asked = [
+            clients[r].request(Join(ranks, r, "here", pids[r], __version__, timeouts))
+            for r in ranks
+        ]
         for welcome in asked:
             welcome.result()
-        yield links, events
-        for link in links:
-            link.close()
+        yield clients, events
+        for client in clients:
+            client.close()
 
 
 def test_an_elastic_job_gives_up_a_stopped_rank_but_not_a_silent_one():
@@ -122,23 +119,26 @@ def test_an_elastic_job_gives_up_a_stopped_rank_but_not_a_silent_one():
         for process in processes:
             stack.callback(process.kill)
         processes[1].send_signal(signal.SIGSTOP)
-        limits, pids = Limits(check=False, silence=0.5), [each.pid for each in processes]
-        _, events = stack.enter_context(joined(limits, pids, retire_frozen=True))
+        timeouts, pids = Timeouts(check=False, silence=0.5), [each.pid for each in processes]
+        _, events = stack.enter_context(joined(timeouts, pids, elastic=print))
         event = events.get(timeout=60)
     assert (event.kind, event.rank) == ("frozen", 1)
 
 
 @pytest.mark.parametrize("check", [True, False])
 def test_the_stall_check_can_be_turned_off(check):
-    limits, pulses = Limits(check=check, warning=0.4), threading.Semaphore(0)
-    with joined(limits, [1, 1]) as (links, events):
-        jobs = [Job(r, ["here"] * 2, link=link, limits=limits) for r, link in enumerate(links)]
+    timeouts, beats = Timeouts(check=check, warning=0.4), threading.Semaphore(0)
+    with joined(timeouts, [1, 1]) as (clients, events):
+        jobs = [
+            Job(r, ["here"] * 2, client=client, timeouts=timeouts)
+            for r, client in enumerate(clients)
+        ]
         for job, name in zip(jobs, "ab", strict=True):
-            job.report_waits(lambda name=name: pulses.release() or waiting_for(name))
+            job.report_waits(lambda name=name: beats.release() or waiting_for(name))
         if check:
             assert events.get(timeout=60).text.startswith("deadlock")
         else:
-            assert all(pulses.acquire(timeout=60) for _ in range(20)) and events.empty()
+            assert all(beats.acquire(timeout=60) for _ in range(20)) and events.empty()
         for job in jobs:
             job.close()
 
@@ -161,8 +161,8 @@ def test_a_daemon_thread_counts_once_it_has_submitted():
             before = wait_until(sample)
             submit.set()
             submitted.wait()
-            assert "helper" not in before["others"] and "helper" in sample()["others"]
-            assert before["blocked"] and before["waits"][0]["name"] == "late"
+            assert "helper" not in before.others and "helper" in sample().others
+            assert before.blocked and before.waits[0].name == "late"
             finished.set()
         engine.gather("late", None)
 
@@ -184,7 +184,6 @@ def test_an_out_of_memory_kill_explains_one_death(tmp_path, groups, counter):
     kills = OomKills(tmp_path)
     assert not kills.explain_a_death()
     (tmp_path / counter).write_text("oom_kill_disable 0\noom_kill 8\n")
-    verdict = Verdict()
-    verdict.rank_failed(1, "here", -signal.SIGKILL, "", kills.explain_a_death())
-    assert "SIGKILL (exit code 137); it looks like the out-of-memory killer" in verdict.cause().text
+    failure = exit_failure("rank 1", Exited(1, -signal.SIGKILL, kills.explain_a_death()), "")
+    assert "SIGKILL (exit code 137); it looks like the out-of-memory killer" in failure.text
     assert not kills.explain_a_death()

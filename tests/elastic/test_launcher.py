@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import horovod
 from hvdp.control.elastic_client import NO_STATE
 from hvdp.launch.errors import LaunchError
-from hvdp.launch.roster import Roster, ban_seconds
+from hvdp.launch.slot_table import SlotTable, ban_seconds
 from tests.elastic.support import Job, runs
 from tests.launch.support import last_line, launch
 
@@ -59,21 +59,21 @@ def test_bans_double_up_to_the_limit():
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.randoms(use_true_random=False))
 def test_any_history_gives_sound_groups(rng):
-    roster, first_local_ranks = Roster(5, (1, 4)), {}
+    table, first_local_ranks = SlotTable(5, (1, 4)), {}
     for now in range(12):
-        roster.offered = {host: rng.randint(0, 3) for host in rng.sample("abc", 3)}
-        for worker in [worker for worker in roster.present if rng.random() < 0.2]:
-            del roster.workers[worker.number]
-            roster.ban((worker.host, worker.slot), now)
-            assert (worker.host, worker.slot) not in roster.vacancies(now)
-        for slot in roster.vacancies(now):
-            roster.add(slot)
-        group = roster.choose(roster.present)
-        newest = max((worker.commit for worker in roster.present), default=NO_STATE)
-        roster.workers = {worker.number: worker for worker in group}
-        places = roster.admit(group)
+        table.offered = {host: rng.randint(0, 3) for host in rng.sample("abc", 3)}
+        for worker in [worker for worker in table.present if rng.random() < 0.2]:
+            del table.workers[worker.number]
+            table.ban((worker.host, worker.slot), now)
+            assert (worker.host, worker.slot) not in table.vacancies(now)
+        for slot in table.vacancies(now):
+            table.add(slot)
+        group = table.choose(table.present)
+        newest = max((worker.commit for worker in table.present), default=NO_STATE)
+        table.workers = {worker.number: worker for worker in group}
+        places = table.admit(group)
         assert len(group) <= 5 and (group[0].commit if group else NO_STATE) == newest
-        assert not any(map(roster.is_leaving, group[1:]))
+        assert not any(map(table.is_leaving, group[1:]))
         assert [place.rank for place in places] == list(range(len(group)))
         for host in "abc":
             here = {w: place for w, place in zip(group, places, strict=True) if w.host == host}

@@ -28,10 +28,10 @@ def test_a_python_without_memfd_create_shares_memory_and_dumps_stacks(tmp_path):
     assert sums(launch("-np", 3, PYTHON, RANK, "reduce", env=env)) == [("shared memory", [6])] * 3
     dump = """if True:
         import os, threading
-        from hvdp.control import lookout
-        here = {"receiver": os.getpid(), "thread": threading.get_ident()}
-        question = {"pid": os.getpid(), "dump": {"file": lookout.allow_stack_dumps(), **here}}
-        print(lookout.Lookout().look(question)["stack"])"""
+        from hvdp.control import messages, process_probe
+        here = os.getpid(), threading.get_ident()
+        dump = messages.StackDump(*process_probe.allow_stack_dumps(), *here)
+        print(process_probe.ProcessProbe().inspect(messages.Inspect(os.getpid(), dump)).stack)"""
     assert "<string>" in run_command([PYTHON, "-c", dump], env=env).stdout
 
 

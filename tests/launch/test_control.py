@@ -1,4 +1,4 @@
-"""The coordinator and the wire, with ranks that are links in this process."""
+"""The coordinator and the wire, with ranks that are clients in this process."""
 
 import contextlib
 import os
@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 from hvdp._version import __version__
 from hvdp.control import network, wire
+from hvdp.control.client import CoordinatorClient
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.environment import get_env_rank_and_size, place_ranks
 from hvdp.control.job import Job, join_job
-from hvdp.control.link import Link
+from hvdp.control.messages import Join, Put
+from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 
 
@@ -27,22 +29,22 @@ def events():
 
 @pytest.fixture
 def coordinator(events):
-    with contextlib.closing(Coordinator(events.put, late_seconds=0.05)) as server:
+    with contextlib.closing(Coordinator(events.put)) as server:
         yield server
 
 
-def ask_to_join(coordinator, rank, size, version=__version__):
-    link = Link(coordinator.endpoint())
-    who = {"rank": rank, "host": "here", "pid": 1, "version": version}
-    return link, link.submit("join", ranks=list(range(size)), **who)
+def ask_to_join(coordinator, rank, size, version=__version__, warning=30):
+    client = CoordinatorClient(coordinator.endpoint())
+    join = Join(tuple(range(size)), rank, "here", 1, version, Timeouts(warning=warning))
+    return client, client.request(join)
 
 
 @contextlib.contextmanager
 def jobs_of(coordinator, size):
     asked = [ask_to_join(coordinator, rank, size) for rank in range(size)]
     jobs = [
-        Job(rank, welcome.result()[0]["hosts"], link=link)
-        for rank, (link, welcome) in enumerate(asked)
+        Job(rank, welcome.result().hosts, client=client)
+        for rank, (client, welcome) in enumerate(asked)
     ]
     yield jobs
     for job in jobs:
@@ -86,18 +88,18 @@ def test_local_and_cross_ranks_follow_their_definitions(hosts):
 
 
 def test_a_late_rank_is_only_a_warning(coordinator, events):
-    _, early = ask_to_join(coordinator, 0, 2)
+    _, early = ask_to_join(coordinator, 0, 2, warning=0.05)
     for _ in range(2):
         event = events.get()
         assert event.kind == "late"
         assert "rank 1 " in event.text
     ask_to_join(coordinator, 1, 2)
-    assert early.result()[0]["hosts"] == ["here", "here"]
+    assert early.result().hosts == ["here", "here"]
 
 
 def test_a_death_reaches_waiters_and_later_subscribers(coordinator):
     with jobs_of(coordinator, 3) as jobs:
-        jobs[2]._link.close()
+        jobs[2]._client.close()
         with pytest.raises(PeerError, match="rank 2 on here died"):
             jobs[0].get("never")
         heard = queue.SimpleQueue()
@@ -153,15 +155,15 @@ def test_stray_traffic_is_dropped_and_the_job_goes_on(coordinator):
             wire.connect(*address, wire.make_secret(), 30)
         jobs[0].put("key", b"value")
         assert jobs[1].get("key") == b"value"
-        with contextlib.closing(Link(coordinator.endpoint())) as newcomer:
-            newcomer.put("room", b"yes")
+        with contextlib.closing(CoordinatorClient(coordinator.endpoint())) as newcomer:
+            newcomer.call(Put("room", b"yes"))
         assert coordinator.peek("room") == b"yes"
 
 
 def test_an_altered_message_is_not_acted_on(coordinator):
     channel = coordinator.endpoint().connect()
     channel._write = lambda data: channel.socket.sendall(data.replace(b"good", b"evil"))
-    channel.send({"op": "put", "id": 1, "key": "k"}, b"good")
+    channel.send(Put("k", b"good"))
     with contextlib.closing(channel), pytest.raises(OSError, match=r"closed|reset"):
         channel.receive()
     assert coordinator.peek("k") is None

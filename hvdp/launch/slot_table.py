@@ -37,7 +37,7 @@ def ban_seconds(failures: int, cooldown: tuple[int, int] | None) -> float:
     return min(low * 2.0 ** min(failures, 32) + random.uniform(0, low), high)
 
 
-class Roster:
+class SlotTable:
     def __init__(self, max_size: int, cooldown: tuple[int, int] | None) -> None:
         self.offered: dict[str, int] = {}
         self.workers: dict[int, Worker] = {}
@@ -50,6 +50,9 @@ class Roster:
     @property
     def present(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.gone]
+
+    def offer(self, hosts: dict[str, int]) -> None:
+        self.offered = hosts
 
     def is_leaving(self, worker: Worker) -> bool:
         return worker.slot >= self.offered.get(worker.host, 0)
@@ -68,6 +71,15 @@ class Roster:
         worker = Worker(next(self._numbers), *slot)
         self.workers[worker.number] = worker
         return worker
+
+    def record_commit(self, worker: Worker, commit: int) -> None:
+        worker.commit = commit
+
+    def give_up(self, worker: Worker) -> None:
+        worker.gone = True
+
+    def remove(self, worker: Worker) -> None:
+        self.workers.pop(worker.number).gone = True
 
     def ban(self, slot: Slot, now: float) -> float:
         """Returns for how long."""

@@ -12,7 +12,7 @@ _SHUTDOWN = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
 
 
 @dataclass(frozen=True)
-class Limits:
+class Timeouts:
     """In seconds. A job follows those of its first rank."""
 
     check: bool = True
@@ -24,7 +24,7 @@ class Limits:
     """After this a host is given up, and in an elastic job a frozen rank too."""
 
     @classmethod
-    def from_environment(cls) -> "Limits":
+    def from_environment(cls) -> "Timeouts":
         shutdown = number(_SHUTDOWN, cls.shutdown)
         warning = number(_WARNING, min(cls.warning, shutdown / 2 or math.inf))
         if 0 < shutdown < warning:
@@ -34,6 +34,6 @@ class Limits:
         return cls(not switch("HOROVOD_STALL_CHECK_DISABLE"), warning, shutdown, silence)
 
     @property
-    def pulse(self) -> float:
-        """The time between a rank's signs of life."""
+    def heartbeat(self) -> float:
+        """The time between a rank's heartbeats."""
         return max(min(1.0, self.warning / 4, self.silence / 10), 0.1)

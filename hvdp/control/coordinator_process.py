@@ -3,8 +3,6 @@
 Rank 0 starts it. It is a separate process so that it can still tell the others when rank 0 dies.
 """
 
-import contextlib
-import json
 import os
 import queue
 import signal
@@ -12,18 +10,19 @@ import subprocess
 import sys
 import time
 
-from hvdp.control import network
+from hvdp.control import codec, network
 from hvdp.control.coordinator import Coordinator, Event
 from hvdp.control.environment import interface_names, python_command
-from hvdp.control.memory import OUT_OF_MEMORY
+from hvdp.control.oom import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
+from hvdp.log import announce
 
-_CAUSES = ("raised", "died", "left-early", "stuck", "cut", "stranded", "explained")
-_ENDS = ("raised", "raised-after-peer", "died", "left", "cut")
+_NO_CAUSES = ("late", "left", "raised-after-peer")
+_ENDS = ("raised", "raised-after-peer", "died", "unreachable", "left", "cut")
 _LAST_WORDS_SECONDS = 0.5
 
 
-def start_watcher(size: int, *, outside: bool) -> network.Endpoint:
+def start_coordinator(size: int, *, outside: bool) -> network.Endpoint:
     """Starts a coordinator that ends once `size` ranks have come and gone, or rank 0 gave up."""
     addresses = network.candidate_addresses(interface_names()) if outside else []
     process = subprocess.Popen(
@@ -38,12 +37,7 @@ def start_watcher(size: int, *, outside: bool) -> network.Endpoint:
     network.start_thread(process.wait)
     if not lines:
         raise HorovodInternalError("The job's coordinator did not start; its error is above.")
-    return network.Endpoint.from_message(json.loads(lines[-1]))
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"hvdp: {text}", file=sys.stderr, flush=True)
+    return codec.loads(network.Endpoint, lines[-1])
 
 
 def _explain(coordinator: Coordinator, cause: Event) -> None:
@@ -51,10 +45,10 @@ def _explain(coordinator: Coordinator, cause: Event) -> None:
     text, deadline = cause.text, time.monotonic() + _LAST_WORDS_SECONDS
     if cause.kind == "died" and coordinator.ran_out_of_memory(cause.rank, _LAST_WORDS_SECONDS):
         text = f"{text.removesuffix('.')}; {OUT_OF_MEMORY}."
-    elif text.endswith(" died."):
+    elif cause.kind == "died":
         text += " It raised no exception; the launcher's own message gives the signal or exit code."
     coordinator.wait_until_deserted(max(deadline - time.monotonic(), 0))
-    _say(f"the job failed: {text}")
+    announce(f"the job failed: {text}")
 
 
 def main() -> None:
@@ -63,9 +57,9 @@ def main() -> None:
     network.allow_connections(size)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    coordinator = Coordinator(events.put, outside=bool(addresses))
-    endpoint = coordinator.endpoint(addresses or [network.LOOPBACK])
-    print(json.dumps(endpoint.to_message()), flush=True)
+    coordinator = Coordinator(events.put)
+    endpoint = coordinator.endpoint(addresses or [network.LOOPBACK], outside=bool(addresses))
+    print(codec.dumps(endpoint).decode(), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     gone: set[int] = set()
     explained = False
@@ -77,8 +71,8 @@ def main() -> None:
                 break
             continue
         if event.kind == "late":
-            _say(event.text)
-        elif event.kind in _CAUSES and not explained:
+            announce(event.text)
+        elif event.kind not in _NO_CAUSES and not explained:
             explained = True
             _explain(coordinator, event)
         if event.kind in _ENDS:

@@ -1,0 +1,112 @@
+"""What ranks and the coordinator say to each other."""
+
+from typing import Literal
+
+from hvdp.control.codec import Message, Request
+from hvdp.control.environment import Placement
+from hvdp.control.stalls import Snapshot
+from hvdp.control.timeouts import Timeouts
+
+
+class Welcome(Message):
+    hosts: list[str]
+    address: str  # at which the coordinator sees this rank's host
+
+
+class Join(Request[Welcome]):
+    ranks: tuple[int, ...]  # the whole group; these and `rank` are the launcher's numbers
+    rank: int
+    host: str
+    pid: int
+    version: str
+    timeouts: Timeouts = Timeouts()
+
+
+class Put(Request[None]):
+    key: str
+    body: bytes
+
+
+class Get(Request[bytes]):
+    key: str
+    source: int | None = None  # the rank that would put it
+
+
+class RankError(Message):
+    text: str  # goes after the rank's name, as in "raised KeyError: 'x'"
+    where: str = ""
+    after_peer: bool = False  # another rank's end caused it
+    peers: tuple[int, ...] = ()  # then the ranks that it blames
+    collective: str = ""  # and the collective that could not finish
+
+
+class Leave(Request[None]):
+    error: RankError | None  # the exception that is being handled, if any
+    fatal: bool = False  # the process ends with it, so this is a death and no goodbye
+
+
+class GroupFailed(Message):
+    text: str
+
+
+class RankLeft(Message):
+    rank: int
+
+
+class StackDump(Message):
+    """How to get the stack of a rank that holds the GIL."""
+
+    descriptor: int
+    name: str
+    receiver: int  # the kernel's id of the thread to signal
+    thread: int  # Python's id of the thread whose stack is wanted
+
+
+class HeartbeatReply(Message):
+    wants_stack: bool = False
+    warnings: tuple[str, ...] = ()
+    start_probe_on: str = ""
+
+
+class Heartbeat(Request[HeartbeatReply]):
+    address: str
+    dump: StackDump | None
+    snapshot: Snapshot | None
+    unanswered: list[str] | None  # addresses that ignore its packets; None if it did not look
+    stack: list[str] | None
+
+
+class ProbeReady(Message):
+    host: str
+
+
+class ProcessState(Message):
+    state: str  # psutil's name for it, or "gone"
+    stack: list[str] | None = None
+    out_of_memory: bool = False
+
+
+class Inspect(Request[ProcessState]):
+    pid: int | None  # None asks only whether memory ran out
+    dump: StackDump | None = None
+    children: bool = False  # a stopped child counts too, since the process may be a shell
+
+
+class ElasticGroup(Message):
+    number: int
+    workers: list[int]
+    place: Placement
+
+
+class Ready(Request[ElasticGroup | None]):
+    worker: int
+    commit: int
+
+
+class Progress(Request[bool]):
+    worker: int
+    stage: Literal["synced", "finished", "giving up"]
+
+
+class GroupOutdated(Message):
+    number: int

@@ -1,0 +1,184 @@
+"""Running a job with a fixed set of ranks, which ends when any of them fails."""
+
+import contextlib
+import os
+import secrets
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+
+from hvdp.control import network
+from hvdp.control.codec import Message, T
+from hvdp.control.coordinator import Coordinator, Event
+from hvdp.control.environment import place_ranks
+from hvdp.control.stalls import name_ranks
+from hvdp.launch import host_setup, messages, mpirun, output, variables
+from hvdp.launch.errors import LaunchError, NoAnswer
+from hvdp.launch.hosts import is_local
+from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.root_cause import Failure, Weight, describe_exit
+from hvdp.launch.worker_pool import WorkerPool
+
+# After a failure, ranks get this long to fail by themselves and show which was first.
+_ROOT_CAUSE_SECONDS = 3.0
+
+
+class Driver:
+    """The thread that calls `run` owns all state. Other threads post their events to it."""
+
+    def __init__(self, plan: LaunchPlan) -> None:
+        network.allow_connections(2 * plan.size + 3 * len(plan.hosts))
+        self._plan = plan
+        self._local = {host.hostname for host in plan.hosts if is_local(host.hostname)}
+        self._spread = len(self._local) < len(plan.hosts)
+        self._mpirun = mpirun.choose(plan)
+        self._proxy_prefix = f"/tmp/hvdp-{secrets.token_hex(8)}-"
+        self.coordinator = Coordinator(lambda event: self._pool.post(self._on_report, event))
+        self._pool: WorkerPool = WorkerPool(plan, self.coordinator, self._on_event)
+        self._failures = self._pool.failures
+
+    def run(self) -> list[int]:
+        """Returns the ranks if all exit with 0, and raises LaunchError if not."""
+        pool = self._pool
+        with pool.running():
+            self._start()
+            pool.wait(lambda: pool.is_troubled() or len(pool.ended) == self._plan.size)
+            pool.wait(lambda: pool.interrupt or self._knows_root_cause(), _ROOT_CAUSE_SECONDS)
+        return list(range(self._plan.size))
+
+    def _knows_root_cause(self) -> bool:
+        cause, ended = self._failures.root_cause(), self._pool.ended
+        if cause is None or ended >= self._pool.started:
+            return True
+        return cause.weight <= Weight.OWN_FAULT and (cause.rank is None or cause.rank in ended)
+
+    def _start(self) -> None:
+        names, stdin = self._plan.host_of_rank, None
+        if names[0] in self._local:
+            with contextlib.suppress(OSError):
+                stdin = os.dup(0)
+                self._pool.cleanup.callback(os.close, stdin)
+        hosts = self._set_up_hosts([] if stdin is None else [stdin])
+        ranks_here = sum(name in self._local for name in names)
+        for name, place in zip(names, place_ranks(names), strict=True):
+            sharing = ranks_here if name in self._local else place.local_size
+            self._pool.start(place.rank, hosts[name], place, sharing, None if place.rank else stdin)
+        if self._mpirun:
+            self._start_mpirun(self._mpirun, hosts)
+
+    def _set_up_hosts(self, share: list[int]) -> dict[str, host_setup.Host]:
+        """The first host's agent inherits the descriptors `share`."""
+        plan, setups = self._plan, {}
+        for index, name in enumerate(host.hostname for host in plan.hosts):
+            local = name in self._local
+            folder = f"{self._proxy_prefix}{index}" if self._mpirun else None
+            request = variables.for_host(plan, local, folder)
+            if self._spread:
+                secret = self.coordinator.endpoint().secret
+                request = replace(request, interfaces=plan.interfaces, secret=secret)
+            arguments = (name, request, local, [] if index else share)
+            setups[name] = network.in_background(self._pool.set_up_host, *arguments)
+        hosts = self._gather(setups)
+        if not self._spread:
+            return hosts
+        trials = {
+            name: network.in_background(host_setup.find_address, hosts[name], peer, plan)
+            for name, peer in host_setup.ring_of(hosts).items()
+        }
+        found = self._gather(trials)
+        here = next(iter(found.values()))  # for further names of the launcher's machine
+        return {name: replace(host, address=found.get(name, here)) for name, host in hosts.items()}
+
+    def _gather(self, futures: Mapping[str, Future[T]]) -> dict[str, T]:
+        """Handles events meanwhile. Raises the first error, but names all silent hosts together."""
+        left, silent = set(futures), set()
+
+        def check(name: str, future: Future[T]) -> None:
+            left.remove(name)
+            try:
+                future.result()
+            except NoAnswer as error:
+                silent.add(error.host)
+
+        for name, future in futures.items():
+            self._pool.when_done(future, check, name)
+        self._pool.wait(lambda: self._pool.is_troubled() or not left)
+        self._pool.raise_if_troubled()
+        if silent:
+            raise LaunchError(
+                f"host {', '.join(sorted(silent))}: no answer in {self._plan.start_timeout:g} s. "
+                "Check ssh and the host's load, or raise --start-timeout"
+            )
+        return {name: future.result() for name, future in futures.items()}
+
+    def _on_event(self, host: str, event: Message) -> None:
+        match event:
+            case messages.Exited(rank, code):
+                name = f"rank {rank} on {host}"
+                if code:
+                    self._failures.add_for_rank(self._pool.explain_exit(name, event))
+                self.coordinator.rank_ended(rank, f"{name} {describe_exit(code)}")
+            case messages.HostFailed(text, lost):
+                if not (lost and self._pool.started):
+                    raise LaunchError(f"host {host}: {text}")
+                if not (ranks := self._pool.workers_on(host)) <= self._pool.ended:
+                    self._failures.add(Weight.KILLED, f"host {host} ({name_ranks(ranks)}): {text}")
+            case messages.ProxyLost():
+                self._failures.add(Weight.INDIRECT, "mpirun ended it; see MPI's message above")
+
+    def _on_report(self, event: Event) -> None:
+        match event.kind:
+            case "late":
+                output.say(event.text)
+            case "stranded" | "bug":
+                self._failures.add(Weight.OWN_FAULT, event.text)
+            case "left-early":
+                self._failures.add(Weight.LEFT_EARLY, event.text, event.rank)
+            case "stuck":
+                self._failures.add(Weight.KILLED, event.text, event.rank)
+            case "cut":
+                self._failures.add(Weight.KILLED, event.text)
+                if (host := self._plan.host_of_rank[event.rank]) not in self._local:
+                    self._pool.release_host(host, 0)  # its agent ends the ranks there by itself
+            case "raised" | "raised-after-peer":
+                weight = Weight.OWN_FAULT if event.kind == "raised" else Weight.AFTER_PEER
+                self._failures.add_for_rank(Failure(weight, event.text, event.rank), raised=True)
+
+    def _start_mpirun(self, program: mpirun.Mpirun, hosts: dict[str, host_setup.Host]) -> None:
+        plan, pool, spread = self._plan, self._pool, []
+        if self._spread:
+            folder = pool.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdp-"))
+            spread = mpirun.spreading_arguments(program, plan, list(hosts.values()), folder)
+        command = mpirun.mpirun_command(program, plan, self._proxy_prefix, spread)
+        if plan.verbose:
+            output.say(f"running {shlex.join(command)}")
+        process = subprocess.Popen(
+            command,
+            env=variables.for_mpirun(plan),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        pool.cleanup.callback(lambda: mpirun.stop(process, patient=pool.ended_cleanly))
+        network.start_thread(self._watch_mpirun, process)
+
+    def _watch_mpirun(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        with process.stdout as lines:
+            for line in lines:
+                self._pool.post(self._on_mpirun_line, line.decode(errors="replace"))
+        self._pool.post(self._on_mpirun_exit, process.wait())
+
+    def _on_mpirun_line(self, line: str) -> None:
+        # Once a rank is known to be the cause, mpirun's account of its proxies would only mislead.
+        if (cause := self._failures.root_cause()) is None or cause.rank is None:
+            output.relay(line)
+
+    def _on_mpirun_exit(self, code: int) -> None:
+        if code or len(self._pool.started) < self._plan.size:
+            text = f"mpirun {describe_exit(code)}; see its message above"
+            self._failures.add(Weight.INDIRECT, text)

@@ -1,0 +1,76 @@
+"""What the driver and a host's agent say to each other."""
+
+from hvdp.control.codec import Message, Request
+from hvdp.control.network import Endpoint, Interface
+
+
+class Machine(Message):
+    cores: int
+    rdma: bool
+    addresses: dict[str, Interface]
+    port: int
+
+
+class SetUp(Request[Machine]):
+    cwd: str
+    command: list[str]
+    env: dict[str, str]
+    unset: list[str]
+    refuse_mpi: bool
+    proxy_folder: str | None
+    interfaces: list[str] | None = None  # whose addresses to list; all if empty, none if None
+    secret: bytes | None = None  # if given, other hosts may try those until a rank starts
+
+
+class Reach(Request[str]):
+    """Asks which of the endpoint's addresses works."""
+
+    endpoint: Endpoint
+    timeout: float
+    hold: bool  # losing that connection later ends the host's ranks
+
+
+class Start(Message):
+    rank: int
+    env: dict[str, str]
+    defaults: dict[str, str]  # these apply only where the user set nothing
+    stdin: int | None
+
+
+class Signal(Message):
+    name: str
+    rank: int | None = None
+
+
+class FindStopped(Request[list[int]]):
+    """Asks which ranks a signal or a debugger holds."""
+
+
+class Quit(Message):
+    sweep: bool  # also end descendants that made sessions of their own
+
+
+class Started(Message):
+    rank: int
+    pid: int
+
+
+class Output(Message):
+    rank: int
+    stream: str
+    body: bytes
+
+
+class Exited(Message):
+    rank: int
+    code: int
+    out_of_memory: bool
+
+
+class HostFailed(Message):
+    text: str
+    lost: bool = False  # the agent is gone, and so are its ranks
+
+
+class ProxyLost(Message):
+    """mpirun has ended the proxy of a rank that still runs."""

@@ -1,0 +1,193 @@
+"""A job's hosts and processes, and the loop in which a driver hears what happens to them."""
+
+import contextlib
+import functools
+import math
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+
+from hvdp.control.codec import Message, T
+from hvdp.control.coordinator import Coordinator
+from hvdp.control.environment import Placement
+from hvdp.launch import host_setup, messages, output, variables
+from hvdp.launch.connection import AgentConnection
+from hvdp.launch.errors import Interrupted, JobFailed, LaunchError
+from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.processes import KILL_SECONDS
+from hvdp.launch.root_cause import Failure, Failures, exit_failure
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class WorkerPool:
+    """The thread that calls `wait` owns all state, and runs `on_event` and whatever is posted.
+
+    Other threads call only `post`, `set_up_host` and `_receive`. Agents and the coordinator call
+    a worker's number its rank, which in an elastic job it is not.
+    """
+
+    def __init__(
+        self, plan: LaunchPlan, coordinator: Coordinator, on_event: Callable[[str, Message], None]
+    ) -> None:
+        self.failures = Failures()
+        self.started: set[int] = set()
+        self.ended: set[int] = set()
+        self.ended_cleanly = False
+        self.interrupt: int | None = None
+        self.cleanup = contextlib.ExitStack()
+        """Unwinds once all processes have ended, while signals are still caught."""
+        self.cleanup.callback(coordinator.close)
+        self._plan, self._coordinator, self._on_event = plan, coordinator, on_event
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._outputs = {rank: output.open_outputs(rank, plan) for rank in range(plan.size)}
+        self._host_of = dict(enumerate(plan.host_of_rank))
+        self._agents: dict[str, AgentConnection] = {}
+        self._ending = False
+        self._lock = threading.Lock()  # so that no agent is added once the job is ending
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """No process outlives the block. Raises LaunchError after a failure or a signal."""
+        with self._catching_signals(), self.cleanup:
+            try:
+                yield
+            finally:
+                self._end()
+        self.raise_if_troubled()
+
+    def post(self, handler: Callable[..., object], *args: object) -> None:
+        """Has `wait` make this call, unless the job is ending by then."""
+        self._tasks.put(lambda: self._ending or handler(*args))
+
+    def when_done(
+        self, future: Future[T], handler: Callable[[str, Future[T]], None], host: str
+    ) -> None:
+        future.add_done_callback(lambda _: self.post(handler, host, future))
+
+    def wait(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+        """Handles events until `done`, which is asked after each and twice a second."""
+        deadline = time.monotonic() + seconds
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            # Never without limit: a signal that another thread took is seen only on waking.
+            with contextlib.suppress(queue.Empty):
+                self._tasks.get(timeout=min(left, 0.5))()
+
+    def is_troubled(self) -> bool:
+        return bool(self.failures) or self.interrupt is not None
+
+    def raise_if_troubled(self) -> None:
+        if self.interrupt is not None:
+            raise Interrupted(self.interrupt)
+        if cause := self.failures.root_cause():
+            raise JobFailed(cause.text, cause.rank)
+
+    def set_up_host(
+        self, name: str, request: messages.SetUp, local: bool, share: Sequence[int] = ()
+    ) -> host_setup.Host:
+        """Starts the host's agent, which inherits the descriptors `share`, and waits for it."""
+        with self._lock:
+            if self._ending:
+                raise LaunchError("the job has ended")
+            agent = AgentConnection(name, self._plan, self._receive, local=local, share=share)
+            self._agents[name] = agent
+        return host_setup.set_up(agent, request, self._plan, self._coordinator)
+
+    def release_host(self, name: str, patience: float) -> None:
+        """Its workers count as ended, and nothing more is heard of them but their output."""
+        self.ended.update(self.workers_on(name))
+        if agent := self._agents.pop(name, None):
+            threading.Thread(target=agent.close, args=(patience,), name="hvdp-release").start()
+
+    def workers_on(self, name: str) -> set[int]:
+        return {number for number, host in self._host_of.items() if host == name}
+
+    def start(
+        self,
+        number: int,
+        host: host_setup.Host,
+        place: Placement,
+        sharing: int,
+        stdin: int | None = None,
+    ) -> None:
+        """`sharing` is the number of workers among which the machine's cores are divided."""
+        if number not in self._outputs:
+            self._outputs[number] = output.open_outputs(number, self._plan)
+        self._host_of[number] = host.agent.host
+        env, defaults = variables.for_rank(self._plan, number, place, host, sharing)
+        host.agent.post(messages.Start(number, env, defaults, stdin))
+
+    def explain_exit(self, name: str, event: messages.Exited) -> Failure:
+        return exit_failure(name, event, self._outputs[event.rank]["stderr"].last_line)
+
+    def _receive(self, agent: AgentConnection, event: Message) -> None:
+        # Output bypasses the queue, so that a slow reader slows the rank and fills no memory.
+        if isinstance(event, messages.Output):
+            self._outputs[event.rank][event.stream].feed(event.body)
+            return
+        if isinstance(event, messages.Exited):
+            for stream in self._outputs[event.rank].values():
+                stream.finish()
+        self._tasks.put(functools.partial(self._handle, agent, event))
+
+    def _handle(self, agent: AgentConnection, event: Message) -> None:
+        if self._agents.get(agent.host) is not agent:
+            return
+        if isinstance(event, messages.Started):
+            self.started.add(event.rank)
+            if self._plan.verbose:
+                what = "worker" if self._plan.elastic else "rank"
+                output.say(f"{what} {event.rank} is process {event.pid} on {agent.host}")
+        elif isinstance(event, messages.Exited):
+            self.ended.add(event.rank)
+        if not self._ending:
+            self._on_event(agent.host, event)
+        if isinstance(event, messages.HostFailed) and event.lost:
+            self.ended.update(self.workers_on(agent.host))
+
+    def _end(self) -> None:
+        with self._lock:
+            self._ending = True
+        self.ended_cleanly = not self.is_troubled() and len(self.ended) == self._plan.size
+        for name in ("SIGTERM", "SIGKILL"):
+            self._signal_all(name)
+            self.wait(lambda: self.ended >= self.started, KILL_SECONDS)
+        for agent in self._agents.values():
+            agent.post(messages.Quit(sweep=not self.ended_cleanly))
+        deadline = time.monotonic() + (2 * KILL_SECONDS if self.started else 1.0)
+        for name, agent in self._agents.items():
+            agent.close(max(deadline - time.monotonic(), 0) if self.workers_on(name) else 0)
+
+    def _signal_all(self, name: str) -> None:
+        for agent in list(self._agents.values()) if self.started - self.ended else ():
+            agent.post(messages.Signal(name))
+
+    def _on_signal(self, number: int) -> None:
+        if number in _FORWARDED_SIGNALS:
+            self._signal_all(signal.Signals(number).name)
+        elif self._ending:
+            self._signal_all("SIGKILL")  # a second Ctrl-C does not wait
+        else:
+            self.interrupt = number
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            self._tasks.put(lambda: self._on_signal(number))
+
+        unclaimed = [n for n in _FORWARDED_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
+        numbers = [*_ENDING_SIGNALS, *unclaimed]
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+            numbers.remove(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)

@@ -205,11 +205,8 @@ class Coordinator:
 
     def close(self) -> None:
         with self._lock:
-            self._probes.close()
             for listener in self._listeners.values():
                 listener.close()
-            for peer in self._groups:
-                peer.close()
 
     def _serve(self, channel: wire.SignedChannel) -> None:
         peer = Peer(channel)

@@ -1,5 +1,6 @@
 """Finds out why a rank's process is ending."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -36,12 +37,17 @@ def error_in_flight() -> RankError | None:
     return describe(error) if isinstance(error, Exception) else None
 
 
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
 class _Witness:
     """Travels with a SystemExit, and is freed with it."""
 
     def __init__(self, status: object, report: Callable[[object], None]) -> None:
-        self._status = status
-        self._report = report
+        self._status, self._report = status, report
 
     def __del__(self) -> None:
         # With no Python code beneath, nothing caught the exception, so Python is exiting.

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from hvdp.control import mpi
+from hvdp.control.environment import Launcher
+from hvdp.control.timeouts import Timeouts
+
 _PROGRAM = """
 import select, sys
 if not select.select([0], [], [], float(sys.argv[1]))[0]:
@@ -13,9 +17,17 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 
 
 @contextlib.contextmanager
-def remind_after(seconds: float, text: str) -> Iterator[None]:
-    """Prints `text` if the block lasts that long."""
-    command = [sys.executable, "-I", "-S", "-c", _PROGRAM, str(seconds), text]
+def init_timer(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[None]:
+    """These launchers make ranks wait before a coordinator exists that could name the late ones."""
+    speaks = timeouts.check and launcher.rank in (ranks[0], ranks[-1])
+    if not speaks or launcher.kind not in ("mpirun", "torchrun") or mpi.loaded_module():
+        yield
+        return
+    text = (
+        f"hvdp: rank {launcher.rank} has waited {timeouts.warning:g} s for other ranks to reach "
+        "hvd.init(); still waiting."
+    )
+    command = [sys.executable, "-I", "-S", "-c", _PROGRAM, str(timeouts.warning), text]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         try:
             yield

@@ -8,17 +8,17 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent import futures
 from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.control import elastic_client, environment, exits, master, mpi, network, rendezvous
+from hvdp.control import elastic_client, environment, exits, mpi, network, rendezvous
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.environment import Launcher
 from hvdp.control.heartbeat import start_heartbeat
-from hvdp.control.init_timer import remind_after
+from hvdp.control.init_timer import init_timer
 from hvdp.control.messages import Get, GroupFailed, Join, Leave, Put, RankError, RankLeft, Welcome
 from hvdp.control.stalls import Snapshot
 from hvdp.control.timeouts import Timeouts
@@ -110,7 +110,7 @@ class Job:
             _open_jobs.remove(self)
             self._tell(Leave(exits.error_in_flight()))
             self._client.close()
-            master.release_rank()
+            rendezvous.release_rank()
 
     def _tell(self, farewell: Leave) -> None:
         if self._client:
@@ -181,7 +181,7 @@ def _meet(
     if launcher.kind == "horovodrun":
         host = os.environ.get("HOROVOD_HOSTNAME", host)
     with contextlib.ExitStack() as stack:
-        with _warning_of_delay(launcher, ranks, timeouts):
+        with init_timer(launcher, ranks, timeouts):
             endpoint = stack.enter_context(
                 rendezvous.find_coordinator(launcher, ranks, host, mpi_comm, timeouts)
             )
@@ -195,20 +195,6 @@ def _meet(
         except BaseException:
             client.close()
             raise
-
-
-def _warning_of_delay(
-    launcher: Launcher, ranks: list[int], timeouts: Timeouts
-) -> contextlib.AbstractContextManager[None]:
-    """These launchers make ranks wait before a coordinator exists that could name the late ones."""
-    speaks = timeouts.check and launcher.rank in (ranks[0], ranks[-1])
-    if not speaks or launcher.kind not in ("mpirun", "torchrun") or mpi.loaded_module():
-        return contextlib.nullcontext()
-    return remind_after(
-        timeouts.warning,
-        f"hvdp: rank {launcher.rank} has waited {timeouts.warning:g} s for other ranks to reach "
-        "hvd.init(); still waiting.",
-    )
 
 
 def _started_by_mpi(launcher: Launcher | None, *, wanted: bool) -> bool:
@@ -233,15 +219,14 @@ def _ranks(comm: Any, launcher: Launcher) -> list[int]:
     if mpi.is_communicator(comm):
         return mpi.world_ranks(comm, mpi.start_world(launcher))
     rank, size = launcher.rank, launcher.size
-    problem = f"init(comm=...) takes a list of ranks or an mpi4py communicator, not {comm!r}."
-    if comm is None:
-        return list(range(size))
-    if not isinstance(comm, Iterable) or isinstance(comm, str | bytes):
-        raise ValueError(problem)
     try:
-        ranks = [operator.index(each) for each in comm] or list(range(size))
+        if isinstance(comm, str | bytes):
+            raise TypeError
+        given = [] if comm is None else [operator.index(each) for each in comm]
     except TypeError:
+        problem = f"init(comm=...) takes a list of ranks or an mpi4py communicator, not {comm!r}."
         raise ValueError(problem) from None
+    ranks = given or list(range(size))
     if len(set(ranks)) < len(ranks) or not all(0 <= each < size for each in ranks):
         raise ValueError(f"init(comm={ranks}) needs distinct ranks from 0 to {size - 1}.")
     if rank not in ranks:
@@ -277,9 +262,7 @@ def _report_exit(status: object) -> None:
 
 def _report_end(error: RankError, code: int = 1) -> None:
     """Tells the other ranks why this one is ending."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
+    exits.flush_streams()
     for job in _open_jobs:
         job._tell(Leave(error, fatal=True))
     mpi.abort_at_exit(code)
@@ -288,4 +271,6 @@ def _report_end(error: RankError, code: int = 1) -> None:
 def _close_jobs() -> None:
     for job in list(_open_jobs):
         job.close()
-    mpi.leave_if_aborting()
+    if mpi.aborting.is_set() and environment.STARTED_BY_MPI in os.environ:
+        exits.flush_streams()
+        os._exit(1)  # under horovodrun this ends the job, without the noise that MPI_Abort makes

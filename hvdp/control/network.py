@@ -2,13 +2,13 @@
 
 import contextlib
 import ipaddress
-import queue
 import resource
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from hvdp.control import wire
@@ -83,12 +83,12 @@ def interface_addresses() -> dict[str, Interface]:
     }
 
 
-def candidate_addresses(interfaces: Sequence[str] = ()) -> list[str]:
+def candidate_addresses(interfaces: Sequence[str] = ()) -> dict[str, Interface]:
     """The addresses at which other hosts may reach this one, on the named interfaces if any."""
     known = interface_addresses()
     if not interfaces:
-        return [address for address in known if not is_loopback(address)]
-    chosen = [address for name in interfaces for address in known if known[address].name == name]
+        return {address: known[address] for address in known if not is_loopback(address)}
+    chosen = {at: known[at] for name in interfaces for at in known if known[at].name == name}
     if not chosen:
         raise ValueError(
             f"no interface named {' or '.join(interfaces)} is up with an address; "
@@ -107,31 +107,22 @@ class Endpoint:
 
     def connect(self, timeout: float = 20.0) -> wire.SignedChannel:
         """Tries the addresses side by side, each with a short head start over the next."""
-        results: queue.SimpleQueue[wire.SignedChannel | str] = queue.SimpleQueue()
-        first = threading.Lock()
-
-        def attempt(address: str) -> None:
-            try:
-                channel = self._connect_to(address, timeout)
-            except OSError as error:
-                results.put(f"{address} ({error.strerror or error})")
-                return
-            if first.acquire(blocking=False):
-                results.put(channel)
-            else:
-                channel.close()
-
+        attempts: dict[Future[wire.SignedChannel], str] = {}
+        running: set[Future[wire.SignedChannel]] = set()
         untried = list(self.addresses)
-        failures: list[str] = []
-        while len(failures) < len(self.addresses):
+        while untried or running:
             if untried:
-                start_thread(attempt, untried.pop(0))
-            with contextlib.suppress(queue.Empty):
-                result = results.get(timeout=_HEAD_START_SECONDS if untried else None)
-                if not isinstance(result, str):
-                    return result
-                failures.append(result)
-        raise wire.LinkError(f"tried port {self.port} at {', '.join(failures) or 'no address'}")
+                attempt = in_background(self._connect_to, untried[0], timeout)
+                attempts[attempt] = untried.pop(0)
+                running.add(attempt)
+            done, running = wait(running, _HEAD_START_SECONDS if untried else None, FIRST_COMPLETED)
+            if winner := next((each for each in done if not each.exception()), None):
+                for other in attempts.keys() - {winner}:
+                    other.add_done_callback(lambda x: None if x.exception() else x.result().close())
+                return winner.result()
+        errors = {address: attempt.exception() for attempt, address in attempts.items()}
+        tried = ", ".join(f"{a} ({getattr(e, 'strerror', None) or e})" for a, e in errors.items())
+        raise wire.LinkError(f"tried port {self.port} at {tried or 'no address'}")
 
     def _connect_to(self, address: str, timeout: float) -> wire.SignedChannel:
         # A crowded listener drops handshakes, and so does one whose client was kept waiting.
@@ -143,7 +134,10 @@ class Endpoint:
 
 
 class Listener:
-    """Calls `serve` on a thread of its own for each connection that proves the secret."""
+    """Calls `serve` on a thread of its own for each connection that proves the secret.
+
+    The accepting thread and those threads share the sets of sockets, under the lock.
+    """
 
     def __init__(
         self,
@@ -155,16 +149,19 @@ class Listener:
     ) -> None:
         self._socket = _listen(outside, port)
         self.port: int = self._socket.getsockname()[1]
-        self._secret = secret
-        self._serve = serve
+        self._secret, self._serve = secret, serve
         self._strangers: dict[socket.socket, None] = {}
+        self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet([self._socket])
         self._lock = threading.Lock()
         self._closed = False
         start_thread(self._accept)
 
     def close(self) -> None:
-        self._closed = True
-        _hang_up(self._socket)
+        """Also ends the connections that it has accepted."""
+        with self._lock:
+            self._closed = True
+            for sock in self._open:
+                wire.hang_up(sock)
         self._socket.close()
 
     def _accept(self) -> None:
@@ -175,12 +172,13 @@ class Listener:
                 time.sleep(0.05)  # out of descriptors, or closed
                 continue
             with self._lock:
+                self._open.add(sock)
                 self._strangers[sock] = None
                 # Dropping the oldest, not the newest, keeps idle strangers from locking ranks out.
                 if len(self._strangers) > _MAX_STRANGERS:
                     oldest = next(iter(self._strangers))
                     del self._strangers[oldest]
-                    _hang_up(oldest)
+                    wire.hang_up(oldest)
             start_thread(self._greet, sock)
 
     def _greet(self, sock: socket.socket) -> None:
@@ -201,8 +199,3 @@ def _listen(outside: bool, port: int) -> socket.socket:
             ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
         )
     return socket.create_server(("" if outside else LOOPBACK, port), backlog=socket.SOMAXCONN)
-
-
-def _hang_up(sock: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)

@@ -74,7 +74,6 @@ class Probes:
         self._own = ProcessProbe()
         self._local_hosts: set[str] = set()
         self._remote: dict[str, Client | None] = {}  # None while it is starting
-        self._channels: list[wire.SignedChannel] = []
 
     def locate(self, host: str, channel: wire.SignedChannel) -> None:
         """Learns from a rank's connection whether its host is this machine."""
@@ -93,7 +92,6 @@ class Probes:
 
     def serve(self, host: str, channel: wire.SignedChannel) -> None:
         client = self._remote[host] = Client(channel)
-        self._channels.append(channel)
         # After a timeout the questions stay open, since that is how a cut link is recognised.
         if isinstance(client.receive(lambda event: None), ConnectionError):
             del self._remote[host]
@@ -111,10 +109,6 @@ class Probes:
             return answer is not None and answer.result(timeout).out_of_memory
         except (futures.TimeoutError, PeerError):
             return False
-
-    def close(self) -> None:
-        for channel in self._channels:
-            channel.close()
 
 
 def _read_stack(pid: int, how: StackDump) -> list[str]:

@@ -5,22 +5,34 @@ import contextlib
 import datetime
 import hashlib
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdp.control import codec, environment, master
+from hvdp.control import codec, environment, wire
+from hvdp.control.coordinator import MAIN_GUARD_ADVICE
 from hvdp.control.coordinator_process import start_coordinator
 from hvdp.control.environment import Launcher
-from hvdp.control.network import Endpoint
+from hvdp.control.network import LOOPBACK, Endpoint, Listener, is_loopback
 from hvdp.control.timeouts import Timeouts
-from hvdp.errors import PeerError
+from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import announce
 
+_HOLDER = "HVDP_RANK_HOLDER"
+_ATTEMPT_SECONDS = 5.0
+# The ranks share no secret yet, so this only tells hvdp from another program on MASTER_PORT.
+_KEY = b"hvdp env://"
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
+
+
+class _Announcement(codec.Message):
+    world: int
+    meeting: str
+    endpoint: Endpoint
 
 
 @contextlib.contextmanager
@@ -73,24 +85,19 @@ def _through_torch_store(launcher: Launcher, ranks: list[int]) -> Endpoint:
     key = _meeting_name(ranks, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
     if launcher.rank == ranks[0]:
         outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
-        outside &= launcher.kind == "torchrun" or not master.is_on_loopback()
+        outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
         store.set(key, codec.dumps(start_coordinator(len(ranks), outside=outside)))
     return codec.loads(Endpoint, store.get(key))
 
 
-def _torch_world_size() -> int:
-    """0 unless the script has started torch.distributed."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_world_size())
-    return 0
-
-
 @contextlib.contextmanager
 def _through_master(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
+    """Rank 0 listens at MASTER_PORT only until all have joined, so torch.distributed can too."""
     address, port = environment.read_master()
-    master.hold_rank(launcher)
-    if _torch_stores or _torch_world_size() == launcher.size:
+    _hold_rank(launcher)
+    dist = sys.modules.get("torch.distributed")
+    started = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size()
+    if _torch_stores or started == launcher.size:
         yield _through_torch_store(launcher, ranks)  # which has the port already
         return
     if 0 not in ranks:
@@ -98,18 +105,66 @@ def _through_master(launcher: Launcher, ranks: list[int], timeouts: Timeouts) ->
             f"init(comm={ranks}) leaves out rank 0, at whose MASTER_ADDR the ranks meet. Include "
             "it, use a process set, or start the job with horovodrun."
         )
-    meeting = _meeting_name(ranks)
-    if launcher.rank == 0:
-        with master.announce(launcher, meeting, len(ranks)) as endpoint:
-            yield endpoint
+    meeting, outside = _meeting_name(ranks), not _master_is_on_loopback()
+    if launcher.rank != 0:
+        yield _retry(
+            lambda: _ask_master(address if outside else LOOPBACK, port, launcher, meeting),
+            launcher.rank,
+            f"for rank 0 to call hvd.init() and listen at {address}:{port}",
+            "Every rank needs the same MASTER_PORT, and rank 0's host as MASTER_ADDR.",
+            timeouts,
+        )
         return
-    yield _retry(
-        lambda: master.ask(launcher, meeting),
-        launcher.rank,
-        f"for rank 0 to call hvd.init() and listen at {address}:{port}",
-        "Every rank needs the same MASTER_PORT, and rank 0's host as MASTER_ADDR.",
-        timeouts,
-    )
+    answer = _Announcement(launcher.size, meeting, start_coordinator(len(ranks), outside=outside))
+    try:
+        listener = Listener(_KEY, lambda asker: asker.post(answer), outside=outside, port=port)
+    except OSError as error:
+        raise HorovodInternalError(
+            f"Rank 0 cannot listen on MASTER_PORT={port}: {os.strerror(error.errno or 0)}. Give "
+            "the job a free port, and RANK=0 to one process only."
+        ) from None
+    with contextlib.closing(listener):
+        yield answer.endpoint
+
+
+def _ask_master(address: str, port: int, launcher: Launcher, meeting: str) -> Endpoint:
+    """Raises OSError for as long as rank 0 is not there."""
+    with contextlib.closing(wire.connect(address, port, _KEY, _ATTEMPT_SECONDS)) as master:
+        answer = master.receive()
+    assert isinstance(answer, _Announcement)
+    if answer.world != launcher.size:
+        raise ValueError(
+            f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
+            "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
+        )
+    if answer.meeting != meeting:
+        raise ConnectionError("it is in another call of init()")
+    return answer.endpoint
+
+
+def _master_is_on_loopback() -> bool:
+    """Whether the variables say that all ranks are on this host."""
+    address, _ = environment.read_master()
+    # On Kubernetes, rank 0 alone may be given localhost, and the others the name of its pod.
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    return (address == "localhost" or is_loopback(address)) and not in_pod
+
+
+def _hold_rank(launcher: Launcher) -> None:
+    """A child inherits its parent's variables, and would wait for a meeting that is over."""
+    place = f"{launcher.rank}/{launcher.size}@{os.environ['MASTER_PORT']}"
+    pid, _, held = os.environ.get(_HOLDER, "").partition(" ")
+    if held == place and pid != str(os.getpid()):
+        raise HorovodInternalError(
+            f"Rank {launcher.rank} is already taken by process {pid} on {socket.gethostname()}. "
+            f"{MAIN_GUARD_ADVICE}"
+        )
+    os.environ[_HOLDER] = f"{os.getpid()} {place}"
+
+
+def release_rank() -> None:
+    if os.environ.get(_HOLDER, "").startswith(f"{os.getpid()} "):
+        del os.environ[_HOLDER]
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 import threading
+import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -48,12 +49,9 @@ def current_stacks() -> dict[int, list[Place]]:
     return {thread: _places(frame) for thread, frame in frames.items()}
 
 
-def _places(frame: FrameType | None) -> list[Place]:
-    found = []
-    while frame is not None:
-        found.append(Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return found[::-1]
+def _places(frame: FrameType) -> list[Place]:
+    calls = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
+    return [Place(code.co_filename, line or 0, code.co_name) for code, line in reversed(calls)]
 
 
 def call_site(stack: Iterable[Place]) -> str:

@@ -52,8 +52,7 @@ class Channel:
     """Messages over a byte stream that is already private. Any thread sends; one receives."""
 
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
-        self._read = read
-        self._write = write
+        self._read, self._write = read, write
         self._send_lock = threading.Lock()
 
     def send(self, message: codec.Message) -> None:
@@ -96,8 +95,7 @@ class SignedChannel(Channel):
         self.socket = sock
         self.local_address: str = sock.getsockname()[0]
         self.remote_address: str = sock.getpeername()[0]
-        self._send_key = send_key
-        self._receive_key = receive_key
+        self._send_key, self._receive_key = send_key, receive_key
         sock.settimeout(None)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _notice_a_cut_link(sock)
@@ -110,8 +108,7 @@ class SignedChannel(Channel):
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # wakes the receiving thread
+        hang_up(self.socket)
         self.socket.close()
 
     # Each signature is the key of the next, so a message cannot be replayed or dropped.
@@ -125,6 +122,12 @@ class SignedChannel(Channel):
         if not hmac.compare_digest(signature, _sign(self._receive_key, frame, body)):
             raise LinkError("a message was altered on its way")
         self._receive_key = _sign(self._receive_key, signature)
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Unlike closing, this wakes a thread that waits on the socket."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 def _notice_a_cut_link(sock: socket.socket) -> None:

@@ -108,10 +108,7 @@ class Agent:
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if job.proxy_folder:
             self._proxies = ProxyServer(job.proxy_folder, self._inbox.put, self._channel.post)
-        addresses = {}
-        if job.interfaces is not None:
-            known = network.interface_addresses()
-            addresses = {each: known[each] for each in network.candidate_addresses(job.interfaces)}
+        addresses = {} if job.interfaces is None else network.candidate_addresses(job.interfaces)
         if job.secret:
             self._listener = network.Listener(job.secret, lambda channel: None, outside=True)
         rdma = any(Path("/sys/class/infiniband").glob("*"))

@@ -14,6 +14,12 @@ from hvdp.environ import parse_list
 from hvdp.launch.errors import Interrupted, JobFailed
 
 T = TypeVar("T")
+_OLD_SPELLINGS = {
+    "np": "num_proc",
+    "min_np": "min_num_proc",
+    "max_np": "max_num_proc",
+    "network_interface": "network_interfaces",
+}
 
 
 def run(
@@ -62,25 +68,16 @@ def run(
         raise ValueError("Give only one of hosts and hostfile.")
     if not callable(func):
         raise TypeError(f"run() needs a function to call, not {func!r}.")
-    _rename_old_spellings(given)
+    for old, new in _OLD_SPELLINGS.items():
+        if given[old] is not None:
+            warnings.warn(f"{old} is deprecated; use {new}.", DeprecationWarning, stacklevel=2)
+            given[new] = given[old]
     options = parse_args([])
     vars(options).update({name: given[name] for name in vars(options).keys() & given.keys()})
     options.backend = "gloo" if use_gloo else "mpi" if use_mpi else None
     nics = given["network_interfaces"]
     options.nics = parse_list(nics) if isinstance(nics, str) else nics
     return _call_everywhere(options, (func, args or (), kwargs or {}), executable)
-
-
-def _rename_old_spellings(given: dict[str, Any]) -> None:
-    for old, new in (
-        ("np", "num_proc"),
-        ("min_np", "min_num_proc"),
-        ("max_np", "max_num_proc"),
-        ("network_interface", "network_interfaces"),
-    ):
-        if given[old] is not None:
-            warnings.warn(f"{old} is deprecated; use {new}.", DeprecationWarning, stacklevel=3)
-            given[new] = given[old]
 
 
 def _call_everywhere(

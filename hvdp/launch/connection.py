@@ -1,4 +1,4 @@
-"""The launcher's connection to one host's agent, directly or through ssh."""
+"""The driver's connection to one host's agent, directly or through ssh."""
 
 import collections
 import contextlib

@@ -81,7 +81,7 @@ class HostDiscoveryScript(HostDiscovery):
 
 
 class DiscoveryPoller:
-    """Passes each new finding to `deliver`, on a thread: the hosts, or why there are none."""
+    """Passes each new finding to `deliver`, on its thread: the hosts, or why there are none."""
 
     def __init__(
         self, discovery: HostDiscovery, deliver: Callable[[dict[str, int] | str], None]

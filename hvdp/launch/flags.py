@@ -55,29 +55,18 @@ def build_parser(prog: str = "horovodrun") -> argparse.ArgumentParser:
         description=_DESCRIPTION,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 32),
     )
+    # fmt: off
     add = parser.add_argument
     add("-np", "--num-proc", **_COUNT, help="number of ranks")
     add("--config-file", metavar="PATH", help="YAML file of settings; flags outrank it")
     add("-cb", "--check-build", action="store_true", help="list what works on this host")
     add("-v", "--version", action="version", version=HOROVOD_VERSION,
-        help="print the Horovod version whose interface this is")  # fmt: skip
+        help="print the Horovod version whose interface this is")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     titles = ("hosts", "transport", "output", "elastic training", "tuning", "timeline", "stalls")
     groups = {title: parser.add_argument_group(title) for title in (*titles, _IGNORED)}
-    _add_hosts(groups["hosts"])
-    _add_transport(groups["transport"])
-    _add_output(groups["output"])
-    _add_elastic(groups["elastic training"])
-    for setting in SETTINGS:
-        title = _IGNORED if setting.ignored else _TITLES[setting.key.partition(".")[0]]
-        _add_setting(groups[title], setting)
-    groups[_IGNORED].add_argument("--disable-cache", action="store_true", help="nothing is cached")
-    return parser
 
-
-# fmt: off
-def _add_hosts(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+    add = groups["hosts"].add_argument
     add("-H", "--hosts", metavar="LIST", help="name:slots,name:slots (default: this host)")
     add("-hostfile", "--hostfile", metavar="PATH", help="lines of `name slots=N` or `name:N`")
     add("-p", "--ssh-port", **_COUNT, help="ssh's port on the hosts")
@@ -87,23 +76,19 @@ def _add_hosts(group: argparse._ArgumentGroup) -> None:
         help="interfaces for traffic between hosts; each host needs one (default: try all)")
     add("--start-timeout", **_SECONDS, help="limit for each start-up check (default: 30)")
 
-
-def _add_transport(group: argparse._ArgumentGroup) -> None:
-    choose = group.add_mutually_exclusive_group().add_argument
+    choose = groups["transport"].add_mutually_exclusive_group().add_argument
     for name, text in (
         ("gloo", "send data through Gloo, which comes with PyTorch"),
         ("mpi", "start the ranks with mpirun and send data through MPI"),
         ("jsrun", "taken as --mpi"),
     ):
         choose(f"--{name}", dest="backend", action="store_const", const=name, help=text)
-    add = group.add_argument
+    add = groups["transport"].add_argument
     add("--mpi-args", metavar="ARGS", help='more arguments for mpirun, as --mpi-args="..."')
     add("--binding-args", metavar="ARGS", help="mpirun's binding arguments (default: no binding)")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
 
-
-def _add_output(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+    add = groups["output"].add_argument
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true",
         help="put the time before each line of output")
@@ -112,9 +97,7 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
         add(flag, dest="log_with_timestamp", action="store_const", const=value,
             help=argparse.SUPPRESS)
 
-
-def _add_elastic(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+    add = groups["elastic training"].add_argument
     add("--min-np", "--min-num-proc", dest="min_num_proc", **_COUNT,
         help="fewest ranks to go on with")
     add("--max-np", "--max-num-proc", dest="max_num_proc", **_COUNT, help="most ranks to use")
@@ -124,7 +107,13 @@ def _add_elastic(group: argparse._ArgumentGroup) -> None:
     add("--reset-limit", **_COUNT, help="how often the ranks may be regrouped")
     add("--blacklist-cooldown-range", dest="cooldown_range", type=_checked(whole), nargs=2,
         metavar=("LO", "HI"), help="seconds before a failed slot is tried again")
-# fmt: on
+    # fmt: on
+
+    for setting in SETTINGS:
+        title = _IGNORED if setting.ignored else _TITLES[setting.key.partition(".")[0]]
+        _add_setting(groups[title], setting)
+    groups[_IGNORED].add_argument("--disable-cache", action="store_true", help="nothing is cached")
+    return parser
 
 
 def _add_setting(group: argparse._ArgumentGroup, setting: Setting) -> None:

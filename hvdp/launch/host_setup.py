@@ -34,7 +34,7 @@ def set_up(
         # The named interfaces come first. A login node need not have them, so the rest follow.
         known = network.interface_addresses()
         named = [address for address in known if known[address].name in plan.interfaces]
-        addresses = dict.fromkeys(named + network.candidate_addresses())
+        addresses = dict.fromkeys([*named, *network.candidate_addresses()])
         endpoint = coordinator.endpoint(addresses, outside=True)
         address = _reach(agent, "the launcher", Reach(endpoint, plan.start_timeout / 3, hold=True))
         endpoint = replace(endpoint, addresses=(address,))

@@ -35,9 +35,13 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
     variables = {**setting_variables(vars(options)), **assignments}
     if options.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
-    mpi_args = _split(options.mpi_args, "--mpi-args") + _split(
-        options.binding_args, "--binding-args"
-    )
+    mpi_args = _split(options.mpi_args, "--mpi-args")
+    mpi_args += _split(options.binding_args, "--binding-args")
+    port, key = options.ssh_port, options.ssh_identity_file
+    if port is not None and not 0 < port < 2**16:
+        raise UsageError(f"--ssh-port: {port} is not from 1 to 65535")
+    if key is not None and not os.path.isfile(key := os.path.abspath(os.path.expanduser(key))):
+        raise UsageError(f"--ssh-identity-file: {key} does not exist")
     plan = LaunchPlan(
         command=command,
         hosts=taken,
@@ -45,8 +49,8 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         variables=variables,
         interfaces=list(options.nics or interface_names()),
         mpi_args=mpi_args,
-        ssh_port=_ssh_port(options.ssh_port),
-        ssh_identity_file=_identity_file(options.ssh_identity_file),
+        ssh_port=port,
+        ssh_identity_file=key,
         start_timeout=_seconds(options.start_timeout, "HOROVOD_START_TIMEOUT", 30.0),
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
@@ -57,8 +61,7 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
     if elastic:
         plan.backend = "auto"  # --gloo says only "not MPI", and one host needs no Gloo
-    for notice in _notices(options, plan):
-        say(notice)
+    _name_idle_options(options, plan)
     return plan
 
 
@@ -150,21 +153,6 @@ def _choose_backend(flag: str | None, variables: dict[str, str], *, wants_mpirun
     return "mpi" if backend == "jsrun" or (backend == "auto" and wants_mpirun) else backend
 
 
-def _ssh_port(port: int | None) -> int | None:
-    if port is not None and not 0 < port < 2**16:
-        raise UsageError(f"--ssh-port: {port} is not from 1 to 65535")
-    return port
-
-
-def _identity_file(path: str | None) -> str | None:
-    if path is None:
-        return None
-    path = os.path.abspath(os.path.expanduser(path))
-    if not os.path.isfile(path):
-        raise UsageError(f"--ssh-identity-file: {path} does not exist")
-    return path
-
-
 def _seconds(given: float | None, variable: str, default: float) -> float:
     try:
         return given or number(os.environ.get(variable) or "0") or default
@@ -172,19 +160,17 @@ def _seconds(given: float | None, variable: str, default: float) -> float:
         raise UsageError(f"{variable}: {error}") from None
 
 
-def _notices(options: argparse.Namespace, plan: LaunchPlan) -> list[str]:
-    notices = []
+def _name_idle_options(options: argparse.Namespace, plan: LaunchPlan) -> None:
     for setting in SETTINGS:
         value = getattr(options, setting.name)
         if setting.ignored and value is not None and value is not False:
-            notices.append(f"{setting.flag} has no effect: {setting.help}")
+            say(f"{setting.flag} has no effect: {setting.help}")
     for name, flag in _ELASTIC_ONLY.items():
         if getattr(options, name) is not None and not plan.elastic:
-            notices.append(f"{flag} has no effect without --min-np or --host-discovery-script")
+            say(f"{flag} has no effect without --min-np or --host-discovery-script")
     if options.disable_cache:
-        notices.append("--disable-cache has no effect: nothing is cached")
+        say("--disable-cache has no effect: nothing is cached")
     if options.backend == "jsrun":
-        notices.append("--jsrun is taken as --mpi; to use jsrun itself, start the script with it")
+        say("--jsrun is taken as --mpi; to use jsrun itself, start the script with it")
     if plan.mpi_args and plan.backend != "mpi":
-        notices.append("--mpi-args and --binding-args have no effect with Gloo")
-    return notices
+        say("--mpi-args and --binding-args have no effect with Gloo")

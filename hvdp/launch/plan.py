@@ -1,6 +1,6 @@
 """Everything that decides how a job starts, however the user said it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hvdp.launch.discovery import FixedHosts, HostDiscovery
 from hvdp.launch.hosts import HostInfo
@@ -27,17 +27,17 @@ class ElasticPlan:
 class LaunchPlan:
     command: list[str]
     hosts: list[HostInfo]  # each name once, with exactly the slots that get a rank
-    backend: str = "auto"  # or "mpi" or "gloo"
-    variables: dict[str, str] = field(default_factory=dict)
-    interfaces: list[str] = field(default_factory=list)
-    mpi_args: list[str] = field(default_factory=list)
-    ssh_port: int | None = None
-    ssh_identity_file: str | None = None
-    start_timeout: float = 30.0
-    output_directory: str | None = None
-    timestamps: bool = False
-    verbose: bool = False
-    elastic: ElasticPlan | None = None  # then `hosts` is empty
+    backend: str  # "auto", "mpi" or "gloo"
+    variables: dict[str, str]
+    interfaces: list[str]
+    mpi_args: list[str]
+    ssh_port: int | None
+    ssh_identity_file: str | None
+    start_timeout: float
+    output_directory: str | None
+    timestamps: bool
+    verbose: bool
+    elastic: ElasticPlan | None  # then `hosts` is empty
 
     @property
     def size(self) -> int:

@@ -105,7 +105,10 @@ class SlotTable:
         return sorted(chosen, key=lambda worker: hosts[worker.host])
 
     def admit(self, group: Sequence[Worker]) -> list[Placement]:
-        """Local ranks follow the seats, so a newcomer gets one that no neighbour began with."""
+        """Places the group. Scripts choose a GPU by their first local rank, which `seat` keeps.
+
+        So a newcomer gets a local rank that no worker on its host began with.
+        """
         seats: dict[str, list[int]] = collections.defaultdict(list)
         for worker in group:
             if worker.seat is not None:

@@ -99,7 +99,9 @@ class WorkerPool:
 
     def release_host(self, name: str, patience: float) -> None:
         """Its workers count as ended, and nothing more is heard of them but their output."""
-        self.ended.update(self.workers_on(name))
+        for number in self.workers_on(name):
+            self.ended.add(number)
+            del self._host_of[number]
         if agent := self._agents.pop(name, None):
             threading.Thread(target=agent.close, args=(patience,), name="hvdp-release").start()
 

@@ -12,7 +12,7 @@ from hvdp.ray.utils import detect_nics, nics_to_env_var
 from hvdp.ray.worker import BaseHorovodWorker
 
 # After one rank raised, the others get this long to finish by themselves.
-_SETTLE_SECONDS = 3.0
+_GRACE_SECONDS = 3.0
 _NOT_ELASTIC = (
     "Elastic jobs on Ray are not offered. Use RayExecutor with num_workers or num_hosts, "
     "or horovodrun for an elastic job."
@@ -204,10 +204,8 @@ class RayExecutor:
             try:
                 results[done] = ray.get(done)
             except ray.exceptions.RayError as error:
-                if (
-                    waiting
-                    and ray.wait(waiting, num_returns=len(waiting), timeout=_SETTLE_SECONDS)[1]
-                ):
+                count = len(waiting)
+                if count and ray.wait(waiting, num_returns=count, timeout=_GRACE_SECONDS)[1]:
                     cause = getattr(error, "cause", error)
                     self._coordinator.abort(f"rank {references.index(done)} raised {cause!r}")
                 raise

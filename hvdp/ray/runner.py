@@ -47,7 +47,7 @@ class Coordinator:
         if outside:
             nics = detect_nics(self.settings, self.hostnames)
             preferred = [] if nics else [ray.util.get_node_ip_address()]
-            addresses = list(dict.fromkeys(preferred + network.candidate_addresses(nics)))
+            addresses = list(dict.fromkeys([*preferred, *network.candidate_addresses(nics)]))
         weakref.finalize(self, self._server.close)
         return environment.endpoint_variables(self._server.endpoint(addresses, outside=outside))
 

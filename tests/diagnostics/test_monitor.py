@@ -143,6 +143,25 @@ def test_the_stall_check_can_be_turned_off(check):
             job.close()
 
 
+def test_a_bug_in_the_monitor_does_not_end_the_watch(monkeypatch):
+    faults, remedy = [KeyError("oops")], StallInspector.remedy
+
+    def faulty(inspector):
+        if faults:
+            raise faults.pop()
+        return remedy(inspector)
+
+    monkeypatch.setattr(StallInspector, "remedy", faulty)
+    timeouts = Timeouts(warning=0.4)
+    with joined(timeouts, [1, 1]) as (clients, events):
+        jobs = [Job(r, ["here"] * 2, client=clients[r], timeouts=timeouts) for r in range(2)]
+        for job, name in zip(jobs, "ab", strict=True):
+            job.report_waits(lambda name=name: waiting_for(name))
+        assert events.get(timeout=60).text.startswith("deadlock") and not faults
+        for job in jobs:
+            job.close()
+
+
 def test_a_daemon_thread_counts_once_it_has_submitted():
     submit, submitted, finished, seen = *(threading.Event() for _ in range(3)), queue.SimpleQueue()
 

@@ -19,7 +19,8 @@ def under_mpirun(cluster, env):
     settings |= dict.fromkeys(("oob_tcp_if_include", "btl_tcp_if_include"), "10.77.0.0/24")
     words = [Path(sys.executable).with_name("mpiexec"), "--allow-run-as-root", "--bind-to", "none"]
     words += [word for pair in settings.items() for word in ("--mca", *pair)]
-    words += [word for name in (*env, "RELEASE") for word in ("-x", name)]
+    names = [*env, "RELEASE", *({"PYTHONPATH"} & os.environ.keys())]
+    words += [word for name in names for word in ("-x", name)]
     return cluster.hosts[0].command(*words, "--host", "host0,host1", "-n", 2)
 
 

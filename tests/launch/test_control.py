@@ -1,6 +1,7 @@
 """The coordinator and the wire, with ranks that are clients in this process."""
 
 import contextlib
+import json
 import os
 import queue
 import socket
@@ -12,14 +13,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdp._version import __version__
-from hvdp.control import network, wire
+from hvdp.control import codec, network, wire
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.environment import get_env_rank_and_size, place_ranks
 from hvdp.control.job import Job, join_job
-from hvdp.control.messages import Join, Put
+from hvdp.control.messages import Heartbeat, Join, Leave, Put, RankError, StackDump
+from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
+from hvdp.launch.messages import Reach
 
 
 @pytest.fixture
@@ -140,6 +143,48 @@ def test_a_taken_rank_and_another_version_are_refused(coordinator):
             ask_to_join(coordinator, 1, 2)[1].result()
         with pytest.raises(PeerError, match=r"rank 0 on here runs hvdp 0\.0\.0"):
             ask_to_join(coordinator, 0, 3, version="0.0.0")[1].result()
+
+
+def test_the_refusal_of_another_version_survives_other_fields(coordinator):
+    join = {"op": "join", "id": 1, "ranks": [0], "rank": 0, "host": "here", "pid": 1}
+    header = json.dumps({**join, "version": "0.0.0", "limits": {"check": True}}).encode()
+    client = CoordinatorClient(coordinator.endpoint())
+    with contextlib.closing(client), pytest.raises(PeerError, match=r"hvdp 0\.0\.0") as refusal:
+        client.call(codec.decode(header, b""))
+    text = str(refusal.value)
+    assert codec.decode(json.dumps({"id": 1, "error": text}).encode(), b"").error == text
+
+
+def test_messages_keep_their_types():
+    comm = CommunicatorState(1, [0, 2], 5, True, False, {"é": 1.5})
+    snapshot = Snapshot([comm], [WaitState(1, "é", 3, "a.py:1")], "a.py:1", True, ["main"])
+    for message in (
+        Heartbeat("::1", StackDump(3, "dump", 4, 5), snapshot, None, [], id=7),
+        Join((1, 0), 0, "here", 1, "1.0", Timeouts(silence=2.0)),
+        Put("key", bytes(range(256))),
+        Reach(network.Endpoint(("a", "b"), 1, b"\xff\0"), 1.0, hold=True),
+    ):
+        assert codec.decode(*codec.encode(message)) == message
+
+
+def test_a_bug_in_a_handler_is_not_a_death(coordinator, events, monkeypatch):
+    with jobs_of(coordinator, 2) as jobs:
+        monkeypatch.setattr("hvdp.control.coordinator._Group.put", lambda *_: {}["oops"])
+        for call in (lambda: jobs[0].put("key", b""), lambda: jobs[1].get("key")):
+            with pytest.raises(PeerError, match=r"(?s)a bug in hvdp.*KeyError: 'oops'"):
+                call()
+    kinds = [events.get().kind for _ in range(events.qsize())]
+    assert [kind for kind in kinds if kind != "late"] == ["bug", "left", "left"]
+
+
+def test_the_leaver_that_an_error_blames_is_the_cause(coordinator, events):
+    with jobs_of(coordinator, 3) as jobs:
+        jobs[0].close()
+        jobs[1].close()
+        error = RankError("in any words", "train.py:7", True, (1,), "'loss'")
+        jobs[2]._client.call(Leave(error, fatal=True))
+    (cause,) = [e for e in (events.get() for _ in range(events.qsize())) if e.kind == "left-early"]
+    assert cause.rank == 1 and "rank 2 still needed it for 'loss' at train.py:7" in cause.text
 
 
 def test_stray_traffic_is_dropped_and_the_job_goes_on(coordinator):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from hvdp.launch.config import read_config
 from hvdp.launch.errors import UsageError
+from hvdp.launch.files import decode
 from hvdp.launch.hosts import HostInfo, fill_hosts, read_hostfile
 from hvdp.runner.common.util.hosts import get_host_assignments, parse_hosts
 
@@ -60,6 +61,8 @@ SAVED = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "tabs": lambda text: text.replace("  ", "\t").replace(": ", ":\t").encode(),
     "one tab": lambda text: text.replace("\n  ", "\n\t", 1).encode(),
@@ -83,6 +86,20 @@ def test_every_saved_form_reads_the_same(form, save):
     hosts = fill_hosts(read_hostfile(save(SAVED[form](HOSTS))), 17)
     assert hosts == [HostInfo(*entry) for entry in FILLED.items()]
     assert read_config(save(SAVED[form](CONFIG))) == SETTINGS
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_short_files_are_not_mistaken_for_another_encoding(encoding):
+    texts = ["", "a", "ab", "me@n_1\n", "#####\n1.1.1.1", "#é\n10.0.0.1", "a\xa0slots=2\n", "# €5"]
+    assert [decode(text.encode(encoding)) for text in texts] == texts
+
+
+@pytest.mark.parametrize("width", [2, 4, 8])
+def test_a_tab_counts_as_the_indent_of_the_other_lines(width, save):
+    text = f"params:\n\tcache_capacity: 1\n{' ' * width}fusion_threshold_mb: 2\n"
+    assert read_config(save(text)) == {"cache_capacity": 1, "fusion_threshold_mb": 2}
 
 
 @pytest.mark.parametrize(

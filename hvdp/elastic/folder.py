@@ -93,7 +93,7 @@ class CommitFolder:
                 content = pickle.load(file)
             for bad in damaged:
                 notice(f"{bad} is torn or truncated, so the job falls back to {path.name}.")
-                # Or it would later count as one of the commits to keep.
+                # Under its old name, it would later count as one of the commits to keep.
                 with contextlib.suppress(OSError):
                     bad.rename(bad.with_suffix(".damaged"))
             return number, content

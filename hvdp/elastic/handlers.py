@@ -42,6 +42,10 @@ class StateHandler:
         self.value = value
         self.save()
 
+    def set_saved(self, saved: Any) -> None:
+        """Take a copy that was read from a folder, for the next `restore`."""
+        self.saved = saved
+
 
 class CopyingHandler(StateHandler):
     """For a value whose content can be read out as something that pickles, and written back."""
@@ -70,7 +74,7 @@ class CopyingHandler(StateHandler):
 
 
 class CompressionHandler(CopyingHandler):
-    """What error feedback owes, in the optimizers and tapes that use a compressor."""
+    """The residuals of error feedback, in the optimizers and tapes that use a compressor."""
 
     def gather(self) -> None:
         # Every rank then holds all ranks' residuals, until its next step.

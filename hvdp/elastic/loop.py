@@ -48,68 +48,35 @@ def run_fn(func: Callable[..., T], reset: Callable[[], Any]) -> Callable[..., T]
 
 
 class _Attempts:
+    """One call of a function under `@run`, with all the attempts that it takes."""
+
     def __init__(self, state: State, reset: Callable[[], Any]) -> None:
         self._state, self._reset = state, reset
         self._member = elastic_client.current()
-        self._first = True
-        self._unsaved = True
-        """Whether the state's values are ahead of its copy, and are the ones to go on with."""
-        self._skip_sync = False
         self._failures: list[tuple[list[int], int]] = []
 
     def run(self, train: Callable[[], T]) -> T:
+        first, keep_values, skip_sync = True, True, False
         while True:
             try:
-                self._begin()
+                if self._member:
+                    registry().enter_elastic_run()
+                self._state._resume(first, keep_values, skip_sync)
                 result = train()
-                self._finish()
+                if self._member:
+                    # With this collective, a rank that has an extra batch shows up as a deadlock.
+                    runtime.engine().gather("elastic.finish", None)
+                    self._member.finish()
                 return result
             except HostsUpdatedInterrupt as interrupt:
-                self._unsaved, self._skip_sync = True, interrupt.skip_sync
+                keep_values, skip_sync = True, interrupt.skip_sync
             except Exception as error:
                 if not self._may_recover_from(error):
                     raise
-            # Only here, since a traceback holds on to the tensors of the step that failed.
-            self._first = False
+                keep_values = skip_sync = False
+            first = False
+            # Not in the handler, where the traceback still holds the failed step's tensors.
             self._reset()
-
-    def _begin(self) -> None:
-        state, skip_sync, self._skip_sync = self._state, self._skip_sync, False
-        if self._member is not None:
-            registry().enter_elastic_run()
-        if not self._first and not self._unsaved:
-            state.restore()
-        everyone = runtime.engine().gather(
-            "elastic.begin", (state._commits, self._first, skip_sync)
-        )
-        numbers, firsts, skips = zip(*everyone, strict=True)
-        if self._unsaved:
-            if all(firsts):
-                state._gather()
-            state.save()
-            self._unsaved = False
-        if max(numbers) == elastic_client.NO_STATE and runtime.rank() == 0:
-            self._load()
-        if not self._first:
-            state.on_reset()
-        if not all(skips):
-            commits = runtime.engine().gather("elastic.commit", state._commits)[0]
-            state._take_over(max(commits, 0))
-        if self._member and runtime.rank() == 0:
-            self._member.synced()
-
-    def _load(self) -> None:
-        try:
-            self._state._load()
-        except Exception:
-            self._give_up()  # the next rank 0 would read the same files
-            raise
-
-    def _finish(self) -> None:
-        if self._member:
-            # The collective lets a rank that has an extra batch show up as a deadlock.
-            runtime.engine().gather("elastic.finish", None)
-            self._member.finish()
 
     def _give_up(self) -> None:
         if self._member:
@@ -126,7 +93,7 @@ class _Attempts:
             error, NotInitializedError | elastic_client.JobEnded
         ):
             return False
-        point = (self._member.workers if self._member else [], self._state._commits)
+        point = (self._member.workers if self._member else [], self._state._commit_number)
         self._failures = [*self._failures[1 - elastic_client.ATTEMPTS :], point]
         if self._failures.count(point) == elastic_client.ATTEMPTS:
             log(
@@ -135,7 +102,7 @@ class _Attempts:
             )
             self._give_up()
             return False
-        # The launcher reports a death, once.
+        # The launcher reports each death itself, so the ranks do not warn of one too.
         level = "INFO" if _is_caused_by(error, PeerError) else "WARNING"
         log(level, f"Going back to the last commit after: {error}")
         return True

@@ -26,6 +26,9 @@ class State:
     """Subclasses supply `save`, `restore` and `sync`, and may supply `reset`.
 
     `save` and `restore` must not communicate. `bcast_object` and `get_rank` default to hvdp's own.
+
+    Users' values become attributes, so what hvdp itself calls begins with an underscore, as in a
+    named tuple. The elastic loop calls `_resume` and reads `_commit_number`, and nothing else.
     """
 
     def __init__(
@@ -36,8 +39,10 @@ class State:
         self._bcast_object = bcast_object or calls.broadcast_object
         self._rank = get_rank or runtime.rank
         self._reset_callbacks: list[Callable[[], Any]] = []
-        self._commits = elastic_client.NO_STATE
+        self._commit_number = elastic_client.NO_STATE
         self._committing = False
+        self._is_unsaved = True
+        """Whether the values are ahead of their copy, and are the ones to go on with."""
 
     def save(self) -> None:
         """Keep a copy of the state in memory."""
@@ -83,16 +88,49 @@ class State:
             raise HostsUpdatedInterrupt
 
     def _save_commit(self) -> None:
-        # backward() keeps quiet about a death, and a loss scaler may then have skipped the step.
+        # backward() does not raise when a rank dies, and a loss scaler may then skip the step
+        # that would have. This raises instead, so that the broken step is not committed.
         if engine := runtime.current():
             engine.synchronize()
         self._gather()
         self.save()
-        self._number(max(self._commits, 0) + 1)
+        self._number(max(self._commit_number, 0) + 1)
         self._store()
 
+    def _resume(self, first: bool, keep_values: bool, skip_sync: bool) -> None:
+        """Bring all ranks to one state, before each call of the training function. All call.
+
+        It goes back to the last commit, unless this is to `keep_values`, or an earlier call was
+        and failed before it had saved them.
+        """
+        self._is_unsaved |= keep_values
+        if not self._is_unsaved:
+            self.restore()
+        engine, me = runtime.engine(), elastic_client.current()
+        everyone = engine.gather("elastic.begin", (self._commit_number, first, skip_sync))
+        numbers, firsts, skips = zip(*everyone, strict=True)
+        if self._is_unsaved:
+            if all(firsts):
+                self._gather()
+            self.save()
+            self._is_unsaved = False
+        if max(numbers) == elastic_client.NO_STATE and runtime.rank() == 0:
+            try:
+                self._load()
+            except Exception:
+                if me:
+                    me.give_up()  # the next rank 0 would read the same files
+                raise
+        if not first:
+            self.on_reset()
+        if not all(skips):
+            newest = engine.gather("elastic.commit", self._commit_number)[0]
+            self._take_over(max(newest, 0))
+        if me and runtime.rank() == 0:
+            me.synced()
+
     def _number(self, commits: int) -> None:
-        self._commits = commits
+        self._commit_number = commits
         if me := elastic_client.current():
             me.commit = commits
 
@@ -146,6 +184,12 @@ class ObjectState(State):
         else:
             self._saved[name] = self._copies({name: value})[name]
 
+    def _track_defaults(self, defaults: dict[str, Any]) -> None:
+        """Track these values too, unless the user has. Keras's callbacks call it."""
+        for name, value in defaults.items():
+            if not hasattr(self, name):
+                self._track(name, value)
+
     def _adopt(self, handlers: dict[str, StateHandler]) -> None:
         self._handlers.update(handlers)
         vars(self).update({name: handler.value for name, handler in handlers.items()})
@@ -192,7 +236,7 @@ class ObjectState(State):
 
     def sync(self) -> None:
         """Take over rank 0's models and the like as they are, and its other values as saved."""
-        for _, handler in sorted(self._handlers.items(), key=lambda item: item[0]):
+        for _, handler in sorted(self._handlers.items()):
             handler.sync()
         values = self._unpacked(self._bcast_object(self._packed()))
         vars(self).update(self._copies(values))
@@ -231,20 +275,20 @@ class ObjectState(State):
         return values
 
     def _gather(self) -> None:
-        for _, handler in sorted(self._handlers.items(), key=lambda item: item[0]):
+        for _, handler in sorted(self._handlers.items()):
             handler.gather()
 
     def _store(self) -> None:
-        if self._folder is None or self._commits % self._every or self._rank() != 0:
+        if self._folder is None or self._commit_number % self._every or self._rank() != 0:
             return
         content = self._packed() | {name: each.saved for name, each in self._handlers.items()}
         try:
-            self._folder.write(self._commits, content)
+            self._folder.write(self._commit_number, content)
         except OSError as error:
             # Raising would end one rank 0 after the other, and the state with them.
             log(
                 "ERROR",
-                f"Commit {self._commits} could not be written to {self._folder.path} "
+                f"Commit {self._commit_number} could not be written to {self._folder.path} "
                 f"({error.strerror or error}), so it is only in memory. Training goes on.",
             )
 
@@ -259,8 +303,8 @@ class ObjectState(State):
                 f"The commits in {self._folder.path} have no {', '.join(missing)}, only "
                 f"{', '.join(sorted(content))}. Track the same values, or choose another folder."
             )
-        for name, handler in self._handlers.items():
-            handler.saved = content.pop(name, handler.saved)
+        for name in self._handlers.keys() & content.keys():
+            self._handlers[name].set_saved(content.pop(name))
         self._saved.update(self._unpacked(content))
         self.restore()
         self._number(number)

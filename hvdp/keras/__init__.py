@@ -1,113 +1,29 @@
 """hvdp for Keras 3 on TensorFlow, PyTorch or JAX, and for tf-keras."""
 
-from hvdp.adapter.basics import (
-    Adasum,
-    Average,
-    HorovodInternalError,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    remove_process_set,
-    rocm_built,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-from hvdp.adapter.evaluation import average_metrics, shard
-from hvdp.compression import Compression
+from hvdp.adapter import allgather_object, basics, broadcast_object
+from hvdp.adapter.basics import *
 from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.errors import StepAbortedError
-from hvdp.keras import callbacks, elastic
-from hvdp.keras.functions import (
-    allgather,
-    allreduce,
-    broadcast,
-    broadcast_global_variables,
-    check_replicas,
-    reducescatter,
-)
+from hvdp.keras import callbacks, elastic, functions
+from hvdp.keras.functions import *
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 from hvdp.keras.sync_batch_norm import SyncBatchNormalization
+from hvdp.keras.train_function import init as init
 
 __all__ = [
     "LAMB",
     "LARS",
-    "Adasum",
-    "Average",
-    "Compression",
     "DistributedOptimizer",
-    "HorovodInternalError",
-    "Max",
-    "Min",
     "PartialDistributedOptimizer",
-    "ProcessSet",
-    "Product",
     "ScaledWarmup",
-    "StepAbortedError",
-    "Sum",
     "SyncBatchNormalization",
-    "add_process_set",
-    "allgather",
     "allgather_object",
-    "allreduce",
-    "average_metrics",
-    "broadcast",
-    "broadcast_global_variables",
     "broadcast_object",
     "callbacks",
-    "ccl_built",
-    "check_replicas",
     "compression_state",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
     "elastic",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
     "load_compression_state",
     "load_model",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shard",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
 ]
+__all__ += basics.__all__
+__all__ += functions.__all__

@@ -7,16 +7,11 @@ from typing import Any
 
 import keras
 
-from hvdp.core.ops import Max
+from hvdp.adapter import Max
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras import hooks
-from hvdp.keras.flavour import backend
-
-
-def _counter(optimizer: Any) -> Any:
-    """The variable that counts every call of `apply`."""
-    inner = hooks.innermost(optimizer)
-    return vars(inner)["_iterations" if "_iterations" in vars(inner) else "iterations"]
+from hvdp.keras.backend import backend
+from hvdp.keras.compat import Optimizer, built_for, call_counter, innermost
 
 
 def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]:
@@ -24,18 +19,20 @@ def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]
 
 
 def _reduce_ordinary(
-    options: ReducerOptions, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    options: ReducerOptions,
+    optimizer: Optimizer,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
 ) -> tuple[list[Any], Any]:
     ops, reduce = keras.ops, backend(keras).reduce_gradients
     scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     scale = ops.convert_to_tensor(optimizer.dynamic_scale) if scaled else None
-    steps = hooks.innermost(optimizer).gradient_accumulation_steps
+    steps = innermost(optimizer).gradient_accumulation_steps
     if not steps:
-        settings = {"loss_scale": scale} if scaled else {}
-        return reduce(options, gradients, variables, **settings)
-    # Keras adds up zeros until the update, and then the reduced sum. Were it shown local
-    # gradients, one rank alone might find an overflow.
-    position = ops.mod(_counter(optimizer), steps)
+        return reduce(options, gradients, variables, **({"loss_scale": scale} if scaled else {}))
+    # Under its own accumulation, Keras is given zeros until the update, and then the reduced sum.
+    # If it were given local gradients, one rank alone might find an overflow and skip the step.
+    position = ops.mod(call_counter(optimizer), steps)
     due = ops.equal(position, steps - 1)
     gradients = _each(lambda g: ops.convert_to_tensor(g, sparse=False), gradients)
     if scaled:  # the scale may change before the sum is complete
@@ -47,23 +44,22 @@ def _reduce_ordinary(
 
 
 def _reduce(
-    options: ReducerOptions, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    options: ReducerOptions,
+    optimizer: Optimizer,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
 ) -> tuple[list[Any], Any]:
     results = list(gradients)
     if len(results) != len(variables):
         raise ValueError(f"Got {len(results)} gradients for {len(variables)} variables.")
-    ordinary = []
+    ordinary, process_set = [], options.process_set
     for at, variable in enumerate(variables):
         if not getattr(variable, "overwrite_with_gradient", False):
             ordinary.append(at)
-        elif results[at] is not None and options.process_set.included():
+        elif results[at] is not None and process_set.included():
             # In float8 training these are a layer's new largest magnitudes and scales.
             results[at] = backend(keras).collective(
-                "allreduce",
-                results[at],
-                op=Max,
-                name=f"float8.{at}",
-                process_set=options.process_set,
+                "allreduce", results[at], op=Max, name=f"float8.{at}", process_set=process_set
             )
     reduced, due = _reduce_ordinary(
         options, optimizer, [results[at] for at in ordinary], [variables[at] for at in ordinary]
@@ -73,18 +69,9 @@ def _reduce(
     return results, due
 
 
-def _when(
-    options: ReducerOptions, due: Any, update: Callable[[], Any], wait: Callable[[], Any]
-) -> Any:
-    with hooks.applying(options):
-        if options.passes == 1 or isinstance(due, bool):
-            return update() if options.passes == 1 or due else wait()
-        return keras.ops.cond(due, update, wait)
-
-
 def _apply(
     options: ReducerOptions,
-    optimizer: Any,
+    optimizer: Optimizer,
     original: Any,
     grads: Any,
     trainable_variables: Any = None,
@@ -92,8 +79,7 @@ def _apply(
     if not len(grads) or (trainable_variables is None and not optimizer.built):
         original(grads, trainable_variables)  # which does nothing, or says what is missing
         return
-    known = optimizer._trainable_variables
-    variables = list(known if trainable_variables is None else trainable_variables)
+    variables = list(built_for(optimizer) if trainable_variables is None else trainable_variables)
     if not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(variables)
@@ -104,14 +90,14 @@ def _apply(
         original(reduced, variables)
 
     def wait() -> None:
-        _counter(optimizer).assign_add(1)
+        call_counter(optimizer).assign_add(1)
 
-    _when(options, due, update, wait)
+    hooks.update_if_due(options, due, keras.ops.cond, update, wait)
 
 
 def _stateless_apply(
     options: ReducerOptions,
-    optimizer: Any,
+    optimizer: Optimizer,
     original: Any,
     optimizer_variables: Any,
     grads: Any,
@@ -120,31 +106,31 @@ def _stateless_apply(
     own = optimizer.variables
     if not optimizer.built or len(own) != len(optimizer_variables):
         return original(optimizer_variables, grads, trainable_variables)  # which says what is wrong
-    weights = zip(optimizer._trainable_variables, trainable_variables, strict=False)
+    weights = zip(built_for(optimizer), trainable_variables, strict=False)
     with keras.StatelessScope([*zip(own, optimizer_variables, strict=True), *weights]):
-        reduced, due = _reduce(options, optimizer, grads, optimizer._trainable_variables)
+        reduced, due = _reduce(options, optimizer, grads, built_for(optimizer))
 
     def update() -> Any:
         return tuple(map(list, original(optimizer_variables, reduced, trainable_variables)))
 
     def wait() -> Any:
-        counter, pairs = _counter(optimizer), zip(own, optimizer_variables, strict=True)
+        counter, pairs = call_counter(optimizer), zip(own, optimizer_variables, strict=True)
         advanced = [value + 1 if variable is counter else value for variable, value in pairs]
         return list(trainable_variables), advanced
 
-    return _when(options, due, update, wait)
+    return hooks.update_if_due(options, due, keras.ops.cond, update, wait)
 
 
-def install(optimizer: Any, options: ReducerOptions) -> None:
+def install(optimizer: Optimizer, options: ReducerOptions) -> None:
     if options.passes > 1 and optimizer.gradient_accumulation_steps:
         raise ValueError(
             "Both backward_passes_per_step and the optimizer's gradient_accumulation_steps "
             "are set. Use one of them."
         )
-    methods: dict[str, hooks.Hook] = {"apply": _apply, "stateless_apply": _stateless_apply}
-    scaler, uncompiled = keras.optimizers.LossScaleOptimizer, backend(keras).uncompiled
-    hooks.hook_instance(optimizer, methods, uncompiled)
-    hooks.hook_class(scaler, methods, uncompiled)
-    if keras.backend.backend() == "tensorflow":  # JAX would not see a list in it
+    scaler = keras.optimizers.LossScaleOptimizer
+    hooks.hook_instance(optimizer, options, apply=_apply, stateless_apply=_stateless_apply)
+    hooks.hook_class(scaler, apply=_apply, stateless_apply=_stateless_apply)
+    # JAX would not take a subclass of list for a list, and only scripts for TensorFlow need one.
+    if keras.backend.backend() == "tensorflow":
         hooks.make_variables_callable(keras.optimizers.Optimizer)
         hooks.make_variables_callable(scaler)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.keras import hooks
-from hvdp.tensorflow.bridge import unconverted
-from hvdp.tensorflow.gradients import mark_reduced, reduce_gradients
+from hvdp.keras import compat, hooks
+from hvdp.keras.backend import backend
 
 
 def _reduce_early(options: ReducerOptions, pairs: Any) -> list[Any]:
-    """Scripts may clip what `compute_gradients` returns, so that is reduced, as by a tape."""
+    """Scripts may clip what `compute_gradients` returns, so it is reduced there, as in a tape."""
     pairs = list(pairs)
     if options.passes > 1 or not pairs:
         return pairs
     gradients, variables = zip(*pairs, strict=True)
-    reduced, _ = reduce_gradients(options, gradients, variables, final=False)
-    mark_reduced(options, reduced)
+    reduced, _ = backend(tf_keras).reduce_gradients(options, gradients, variables, final=False)
+    backend(tf_keras).mark_reduced(options, reduced)
     return list(zip(reduced, variables, strict=True))
 
 
@@ -47,36 +47,29 @@ def _apply_gradients(
     )
     if pairs and (options.passes > 1 or not opted_out):
         gradients, variables = zip(*pairs, strict=True)
-        reduced, due = reduce_gradients(options, gradients, variables)
+        reduced, due = backend(tf_keras).reduce_gradients(options, gradients, variables)
         pairs = list(zip(reduced, variables, strict=True))
-    with hooks.applying(options):
-        if options.passes == 1 or not pairs:
-            return original(pairs, *args, **kwargs)
-        inner = hooks.innermost(optimizer)
-        with tf.init_scope():  # a conditional may not create variables
-            if isinstance(inner, tf_keras.optimizers.legacy.Optimizer):
-                inner._create_all_weights(list(variables))
-            else:
-                optimizer.build(variables)
-        return tf.cond(
-            tf.convert_to_tensor(due),
-            lambda: _after(original(pairs, *args, **kwargs), inner.iterations),
-            lambda: _after(inner.iterations.assign_add(1), inner.iterations),
-        )
+    if options.passes == 1 or not pairs:
+        return original(pairs, *args, **kwargs)
+    with tf.init_scope():  # a conditional may not create variables
+        compat.build(optimizer, variables)
+    count = compat.innermost(optimizer).iterations
+
+    def count_after(step: Any) -> tf.Tensor:
+        with tf.control_dependencies([] if step is None else [step]):
+            return count.read_value()
+
+    update, wait = partial(original, pairs, *args, **kwargs), partial(count.assign_add, 1)
+    return hooks.update_if_due(
+        options, due, tf.cond, lambda: count_after(update()), lambda: count_after(wait())
+    )
 
 
-def _after(step: Any, iterations: tf.Variable) -> tf.Tensor:
-    with tf.control_dependencies([] if step is None else [step]):
-        return iterations.read_value()
-
-
-def install(optimizer: Any, options: ReducerOptions) -> None:
-    from tf_keras.src.mixed_precision import loss_scale_optimizer as scalers
-
-    outermost: dict[str, hooks.Hook] = {"apply_gradients": _apply_gradients}
-    early = ("compute_gradients", "_compute_gradients", "aggregate_gradients")
-    methods = {**outermost, **dict.fromkeys(early, _giving_pairs), "get_gradients": _get_gradients}
-    hooks.hook_instance(optimizer, methods, unconverted)
-    hooks.hook_class(scalers.LossScaleOptimizer, outermost, unconverted)
-    hooks.hook_class(scalers.LossScaleOptimizerV3, outermost, unconverted)
+def install(optimizer: compat.Optimizer, options: ReducerOptions) -> None:
+    early = dict.fromkeys(compat.methods_giving_pairs(optimizer), _giving_pairs)
+    for scaler in compat.loss_scaler_classes():
+        hooks.hook_class(scaler, apply_gradients=_apply_gradients)
+    hooks.hook_instance(
+        optimizer, options, apply_gradients=_apply_gradients, get_gradients=_get_gradients, **early
+    )
     hooks.make_variables_callable(tf_keras.optimizers.legacy.Optimizer)

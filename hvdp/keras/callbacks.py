@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from hvdp.adapter import calls, runtime
 from hvdp.adapter.evaluation import weighted_means
-from hvdp.core import calls, runtime
 from hvdp.gradients.functional import VariableKey
 from hvdp.gradients.registry import registry
 from hvdp.keras import compat, layer_state, resume, variables
-from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
-from hvdp.keras.hooks import distribution_of, innermost, synchronize_model
-from hvdp.keras.state import optimizer_variables
+from hvdp.keras.backend import backend, is_keras_3, keras, package_of
+from hvdp.keras.hooks import options_of
+from hvdp.keras.train_function import has_builtin_step, synchronize_model
 from hvdp.log import notice
 
 __all__ = [
@@ -31,21 +31,10 @@ __all__ = [
 Logs = dict[str, Any] | None
 
 
-class _Callback(keras.callbacks.Callback):
-    """Also serves a tf-keras model in a program whose default is Keras 3."""
-
-    def _implements_train_batch_hooks(self) -> bool:
-        return not isinstance(self, MetricAverageCallback | _Last)
-
-    def _implements_test_batch_hooks(self) -> bool:
-        return False
-
-    def _implements_predict_batch_hooks(self) -> bool:
-        return False
-
-
-class _Last(_Callback):
+class _Last(compat.Callback):
     """Runs once, when all the other callbacks of `fit` have begun."""
+
+    _needs_batches = False
 
     def __init__(self, callbacks: list[Any], action: Callable[[], None]) -> None:
         super().__init__()
@@ -56,7 +45,7 @@ class _Last(_Callback):
         self._action()
 
 
-class BroadcastGlobalVariablesCallback(_Callback):
+class BroadcastGlobalVariablesCallback(compat.Callback):
     """Gives every rank the root's weights, other state of layers and optimizer state, once.
 
     What exists on all ranks is sent before the first batch, and everything again after it. In each
@@ -82,7 +71,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         model, key_of = self.model, backend().key_of
         shared = [w for w in layer_state.shared_weights(model) if key_of(w) not in self._local]
         if with_optimizer:
-            shared += optimizer_variables(model.optimizer)
+            shared += variables.of_optimizer(model.optimizer)
         variables.broadcast_variables(shared, self.root_rank, package_of(model))
         layers = [layer for layer in compat.layers_of(model) if not self._is_local(layer)]
         if layer_state.broadcast(layers, self.root_rank):
@@ -109,11 +98,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
 
     def _warn_if_local(self) -> None:
         model = self.model
-        step = getattr(model.train_step, "__func__", None)
-        is_plain = step is package_of(model).Model.train_step and not distribution_of(
-            model.optimizer
-        )
-        if is_plain and runtime.size() > 1:
+        if has_builtin_step(model) and not options_of(model.optimizer) and runtime.size() > 1:
             notice(
                 f"The optimizer of {model.name!r} on rank {runtime.rank()} does not reduce, so the "
                 "ranks will train different models. Wrap it in hvd.DistributedOptimizer, also "
@@ -136,13 +121,9 @@ class BroadcastGlobalVariablesCallback(_Callback):
         if not _same_everywhere(len(model.weights) if model.built else None) or not model.built:
             return
         optimizer = model.optimizer
-        if not _same_everywhere(len(optimizer_variables(optimizer))):
-            # Only the root has loaded a checkpoint, say.
-            if hasattr(optimizer, "build") and not getattr(optimizer, "built", False):
-                optimizer.build(model.trainable_weights)
-            elif hasattr(innermost(optimizer), "_create_all_weights"):
-                innermost(optimizer)._create_all_weights(model.trainable_weights)
-        self._broadcast(_same_everywhere(len(optimizer_variables(optimizer))))
+        if not _same_everywhere(len(variables.of_optimizer(optimizer))):
+            compat.build(optimizer, model.trainable_weights)  # as when only the root has loaded it
+        self._broadcast(_same_everywhere(len(variables.of_optimizer(optimizer))))
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
@@ -163,7 +144,7 @@ def _numeric(value: Any) -> Any:
 
 
 def _samples_seen(model: compat.Layer) -> float:
-    """By the count behind the mean loss; 0 if a custom step keeps none."""
+    """The number of samples behind the mean loss, or 0 if a custom step does not count them."""
     counts = [m.count for m in model.metrics if m.name == "loss" and hasattr(m, "count")]
     return float(variables.read(counts[:1], package_of(model))[0]) if counts else 0.0
 
@@ -178,12 +159,14 @@ def _means(logs: dict[str, Any], samples: float, counted: str) -> dict[str, Any]
     return alike | {key: weighted[key] for key in known if key.startswith(counted)}
 
 
-class MetricAverageCallback(_Callback):
+class MetricAverageCallback(compat.Callback):
     """Replaces each metric of an epoch, or of `evaluate`, by its mean over the ranks that have it.
 
     In validation and evaluation, a rank counts by its number of samples. List this before the
     callbacks that read metrics, so that all ranks decide alike.
     """
+
+    _needs_batches = False
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -200,25 +183,16 @@ class MetricAverageCallback(_Callback):
         evaluate, fit = compat.running("evaluate", self), compat.running("fit", self)
         samples = _samples_seen(self.model) if evaluate else 0.0
         if fit and (not evaluate or evaluate["callbacks"] is fit["callbacks"]):
-            self._validated = samples  # perhaps on some ranks only, so it waits for the epoch's end
+            # Perhaps only some ranks validate, so these metrics are averaged with the epoch's.
+            self._validated = samples
             return
         means = _means(logs, samples, "")
         logs.update(means)
         if evaluate:
-            evaluate["logs"].update(means)  # callbacks get a copy of what it returns
+            evaluate["logs"].update(means)  # `logs` is only a copy of what evaluate() returns
 
 
-def _velocities(optimizer: Any) -> list[Any]:
-    """The state that `momentum` multiplies, where the learning rate is folded into it."""
-    if not {"SGD", "RMSprop"} & {kind.__name__ for kind in type(optimizer).__mro__}:
-        return []
-    if hasattr(optimizer, "_hyper"):
-        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
-    found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
-    return [variable for variable in found if variable is not None] if optimizer.momentum else []
-
-
-class LearningRateScheduleCallback(_Callback):
+class LearningRateScheduleCallback(compat.Callback):
     """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` up to `end_epoch`.
 
     A number m stands for `m ** (epoch - start_epoch)`. Without `staircase` the rate changes with
@@ -258,7 +232,7 @@ class LearningRateScheduleCallback(_Callback):
         return int(steps)
 
     def _rate(self) -> float:
-        optimizer = innermost(self.model.optimizer)
+        optimizer = compat.innermost(self.model.optimizer)
         rate = optimizer.learning_rate
         if callable(rate):
             rate = rate(optimizer.iterations)
@@ -267,20 +241,17 @@ class LearningRateScheduleCallback(_Callback):
         return float(rate)
 
     def _set_rate(self, rate: float) -> None:
-        optimizer, old = innermost(self.model.optimizer), self._rate()
+        optimizer, old = compat.innermost(self.model.optimizer), self._rate()
         package = package_of(optimizer)
-        if is_keras_3(package) or not hasattr(optimizer, "_hyper"):
-            optimizer.learning_rate = rate
-        else:
+        if compat.is_legacy(optimizer):
             variables.write([optimizer.learning_rate], [rate], package)
+        else:
+            optimizer.learning_rate = rate
         if self.momentum_correction and old and self._rate() != old:
             # The same as scaling `momentum` for one batch, which a compiled step would not see.
-            velocities = _velocities(optimizer)
-            if is_keras_3(package):
-                scaled = [velocity * (rate / old) for velocity in velocities]
-            else:
-                scaled = [value * (rate / old) for value in variables.read(velocities, package)]
-            variables.write(velocities, scaled, package)
+            velocities = compat.velocities(optimizer)
+            values = velocities if is_keras_3(package) else variables.read(velocities, package)
+            variables.write(velocities, [value * (rate / old) for value in values], package)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if not self.staircase:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hvdp import elastic
 from hvdp.elastic import ObjectState, State
 from hvdp.gradients.arguments import require_positive
-from hvdp.keras.callbacks import Logs, _Callback
-from hvdp.keras.flavour import keras
-from hvdp.keras.hooks import distribution_of, innermost
+from hvdp.keras.backend import keras
+from hvdp.keras.callbacks import Logs
+from hvdp.keras.compat import Callback, EndOfEpoch, Layer, Optimizer, innermost
+from hvdp.keras.hooks import options_of
 from hvdp.keras.state import handlers_for
 
 __all__ = [
@@ -34,42 +36,38 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
 class KerasState(ObjectState):
     """Tracks a built model, its optimizer (or the one given), and further keyword arguments."""
 
-    def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def __init__(self, model: Layer, optimizer: Optimizer | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.optimizer = None
         self._adopt(handlers_for(model, optimizer))
 
 
-class _Counter(_Callback):
-    """Its updates may be repeated, so that a commit can make them early, in whatever order the
-    callbacks were listed."""
+_counters: weakref.WeakValueDictionary[tuple[int, type], _Counter] = weakref.WeakValueDictionary()
+"""The counters of the `fit` that is running, by the identity of their state and their class."""
+
+
+class _Counter(Callback):
+    """Keeps a count in the state.
+
+    A commit must see the new counts even if its callback is listed first. It therefore calls the
+    counters itself, and each must give the same result when Keras calls it again.
+    """
 
     def __init__(self, state: State, **defaults: Any) -> None:
         super().__init__()
         self.state: Any = state
-        for name, value in defaults.items():
-            if isinstance(state, ObjectState) and not hasattr(state, name):
-                state._track(name, value)
+        if isinstance(state, ObjectState):
+            state._track_defaults(defaults)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        _counters(self.state)[type(self)] = self
+        _counters[id(self.state), type(self)] = self
 
     def on_train_end(self, logs: Logs = None) -> None:
-        _counters(self.state).pop(type(self), None)
+        _counters.pop((id(self.state), type(self)), None)
 
 
-def _counters(state: State) -> dict[type, _Counter]:
-    return vars(state).setdefault("_keras_counters", {})
-
-
-class _Once:
-    """As `stop_training`, it ends the epoch but not `fit`, which looks again after the epoch."""
-
-    def __init__(self) -> None:
-        self._answers = iter([True])
-
-    def __bool__(self) -> bool:
-        return next(self._answers, False)
+def _counters_of(state: State) -> list[_Counter]:
+    return [counter for counter in _counters.values() if counter.state is state]
 
 
 class UpdateBatchStateCallback(_Counter):
@@ -95,14 +93,14 @@ class UpdateBatchStateCallback(_Counter):
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self.state.batch, self.state._in_epoch = self._done_before + batch, True
-        # Keras itself no longer reads params["steps"].
+        # Keras ignores the shortened params["steps"], so a resumed epoch is ended here.
         is_last = self._done_before and self._steps and batch + 1 >= self.params["steps"]
         if is_last and self.model.stop_training is False:
-            self.model.stop_training = _Once()
+            self.model.stop_training = EndOfEpoch()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.batch, self.state._in_epoch = 0, False
-        if isinstance(self.model.stop_training, _Once):
+        if isinstance(self.model.stop_training, EndOfEpoch):
             self.model.stop_training = False
 
 
@@ -120,7 +118,7 @@ class UpdateEpochStateCallback(_Counter):
         self.state.epoch = self._running + 1
 
 
-class CommitStateCallback(_Callback):
+class CommitStateCallback(Callback):
     """Commits after every `batches_per_commit` batches, and at the end of each epoch."""
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
@@ -135,10 +133,8 @@ class CommitStateCallback(_Callback):
     def _is_accumulating(self) -> bool:
         """Gradients that are being added up are in no commit, so it waits for the update."""
         optimizer = self.model.optimizer
-        options, inner = distribution_of(optimizer), innermost(optimizer)
-        window = getattr(inner, "gradient_accumulation_steps", None) or (
-            options.passes if options else 1
-        )
+        own = getattr(innermost(optimizer), "gradient_accumulation_steps", None)
+        window = own or getattr(options_of(optimizer), "passes", 1)
         return self._batches % window != 0
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -148,12 +144,12 @@ class CommitStateCallback(_Callback):
         if not self._is_due or batch + 1 == self.params.get("steps") or self._is_accumulating():
             return
         self._is_due = False
-        for counter in _counters(self.state).values():
+        for counter in _counters_of(self.state):
             counter.on_batch_end(batch, logs)
         self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._is_due = False
-        for counter in _counters(self.state).values():
+        for counter in _counters_of(self.state):
             counter.on_epoch_end(epoch, logs)
         self.state.commit()

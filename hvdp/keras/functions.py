@@ -5,13 +5,21 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
+from hvdp.adapter import Average, ProcessSet, choose_op, global_process_set
 from hvdp.compression import Compression
-from hvdp.core.ops import Average, choose_op
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.gradients import replicas
 from hvdp.keras import layer_state, variables
-from hvdp.keras.compat import is_vocabulary, layers_of, owners
-from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
+from hvdp.keras.backend import backend, is_keras_3, keras, package_of
+from hvdp.keras.compat import is_vocabulary, layers_of, owners, session
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "check_replicas",
+    "reducescatter",
+]
 
 
 def allreduce(
@@ -75,9 +83,5 @@ def broadcast_global_variables(root_rank: int) -> None:
         raise RuntimeError(
             "Keras 3 has no global variables. Use callbacks.BroadcastGlobalVariablesCallback."
         )
-    from tf_keras.src.backend import get_session
-
-    from hvdp.tensorflow import functions
-
-    operation = functions.broadcast_global_variables(root_rank)
-    get_session().run(operation)
+    operation = backend().broadcast_global_variables(root_rank)
+    session().run(operation)

@@ -9,90 +9,82 @@ to look for a distributed optimizer inside.
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from hvdp.core.process_sets import global_process_set
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.keras.compat import Layer, layers_of
-from hvdp.keras.flavour import is_keras_3, package_of
-from hvdp.keras.sync_batch_norm import synchronize
+from hvdp.keras.backend import backend, package_of_class
+from hvdp.keras.compat import Optimizer, innermost
 
 Hook = Callable[..., Any]
-"""Takes the settings, the optimizer, its original method, and that method's arguments."""
+"""Takes the options, the optimizer, its original method, and that method's arguments."""
 
 
-def innermost(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
+class _Wrapping:
+    """What a distributed optimizer carries. Only the thread that trains uses it."""
+
+    def __init__(self, options: ReducerOptions) -> None:
+        self.options = options
+        self.in_hook = False
+        """An optimizer's methods call each other, and only the outermost call may reduce."""
+
+    def run(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        self.in_hook = True
+        try:
+            return hook(self.options, *args, **kwargs)
+        finally:
+            self.in_hook = False
 
 
-def distribution_of(optimizer: Any) -> ReducerOptions | None:
-    options = getattr(innermost(optimizer), "__dict__", {}).get("distribution")
-    return options if isinstance(options, ReducerOptions) else None
+def _wrapping_of(optimizer: Optimizer | None) -> _Wrapping | None:
+    return getattr(innermost(optimizer), "__dict__", {}).get("_hvdp")
 
 
-@contextmanager
-def applying(options: ReducerOptions) -> Iterator[None]:
-    options.applying = True
-    try:
-        yield
-    finally:
-        options.applying = False
+def options_of(optimizer: Optimizer | None) -> ReducerOptions | None:
+    """How the optimizer reduces, or None if it does not."""
+    wrapping = _wrapping_of(optimizer)
+    return wrapping.options if wrapping else None
 
 
-def _hooked(original: Any, hook: Hook, uncompiled: Any) -> Any:
+def update_if_due(
+    options: ReducerOptions,
+    due: Any,
+    cond: Hook,
+    update: Callable[[], Any],
+    wait: Callable[[], Any],
+) -> Any:
+    """Call `wait` in place of `update` while gradients add up. `cond` serves a traced `due`."""
+    if options.passes == 1 or due is True:
+        return update()
+    return wait() if due is False else cond(due, update, wait)
+
+
+def _hooked(kind: type, name: str, hook: Hook) -> Any:
+    original, run = getattr(kind, name), backend(package_of_class(kind)).uncompiled(_Wrapping.run)
+
     @functools.wraps(original)
-    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        options = distribution_of(optimizer)
-        if options is None or options.applying:
+    def method(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        wrapping = _wrapping_of(optimizer)
+        if wrapping is None or wrapping.in_hook:
             return original(optimizer, *args, **kwargs)
         bound = functools.partial(original, optimizer)
-        return guarded(options, optimizer, bound, *args, **kwargs)
+        return run(wrapping, hook, optimizer, bound, *args, **kwargs)
 
-    guarded = uncompiled(hook)
     return method
 
 
-def hook_instance(optimizer: Any, hooks: dict[str, Hook], uncompiled: Any) -> None:
+def hook_instance(optimizer: Optimizer, options: ReducerOptions, **hooks: Hook) -> None:
+    """Put each hook around the method of that name, if the optimizer has one."""
+    vars(optimizer)["_hvdp"] = _Wrapping(options)
     for name, hook in hooks.items():
         if hasattr(type(optimizer), name):
-            method = _hooked(getattr(type(optimizer), name), hook, uncompiled)
-            vars(optimizer)[name] = method.__get__(optimizer)
-
-
-def hook_class(kind: type, hooks: dict[str, Hook], uncompiled: Any) -> None:
-    if "_hvdp_hooked" not in vars(kind):
-        for name, hook in hooks.items():
-            setattr(kind, name, _hooked(getattr(kind, name), hook, uncompiled))
-        kind._hvdp_hooked = True  # type: ignore[attr-defined]
-
-
-def synchronize_model(model: Layer) -> bool:
-    """`synchronize` over the ranks that its optimizer reduces over."""
-    options, layers = distribution_of(model.optimizer), layers_of(model)
-    changed = synchronize(layers, options.process_set if options else global_process_set)
-    if is_keras_3(package_of(model)) and any("_moments" in vars(layer) for layer in layers):
-        model.jit_compile = False  # as compile() would have chosen, had it known
-    return changed
+            vars(optimizer)[name] = _hooked(type(optimizer), name, hook).__get__(optimizer)
 
 
 @functools.cache
-def hook_models(kind: Any) -> None:
-    """A model's compiled step must follow its optimizer, which may be wrapped anew at any time."""
-    original = kind.make_train_function
-
-    @functools.wraps(original)
-    def make_train_function(model: Layer, force: bool = False) -> Any:
-        if options := distribution_of(model.optimizer):
-            settings = (weakref.ref(options), len(options.local))
-            if force or model.train_function is None or vars(model).get("_hvdp_traced") != settings:
-                synchronize_model(model)
-                vars(model)["_hvdp_traced"], force = settings, True
-        return original(model, force)
-
-    kind.make_train_function = make_train_function
+def hook_class(kind: type, **hooks: Hook) -> None:
+    for name, hook in hooks.items():
+        setattr(kind, name, _hooked(kind, name, hook))
 
 
 class _Variables(list[Any]):
@@ -106,9 +98,9 @@ class _Variables(list[Any]):
 def make_variables_callable(kind: Any) -> None:
     original = kind.variables
 
-    def variables(optimizer: Any) -> Any:
+    def variables(optimizer: Optimizer) -> Any:
         found = original.__get__(optimizer)
-        if distribution_of(optimizer) is None:
+        if options_of(optimizer) is None:
             return found
         return _Variables(found() if callable(found) else found)
 

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from hvdp.adapter.large_batch import batch_scale, rate_factor, require_between
-from hvdp.keras.flavour import is_keras_3, keras
+from hvdp.keras.backend import is_keras_3, keras
+from hvdp.keras.compat import SelfDecayingOptimizer
 
 __all__ = ["LAMB", "LARS", "ScaledWarmup"]
 
@@ -18,12 +19,8 @@ def _operations() -> Any:
         return keras.ops
     tf = importlib.import_module("tensorflow")
     same = {name: getattr(tf, name) for name in ("cast", "maximum", "minimum", "sqrt", "where")}
-    return SimpleNamespace(
-        **same,
-        sum=tf.reduce_sum,
-        power=tf.pow,
-        convert_to_tensor=tf.convert_to_tensor,
-    )
+    same["convert_to_tensor"] = tf.convert_to_tensor
+    return SimpleNamespace(**same, sum=tf.reduce_sum, power=tf.pow)
 
 
 ops = _operations()
@@ -43,7 +40,7 @@ def _norm(tensor: Any) -> Any:
     return ops.sqrt(ops.sum(wide * wide))
 
 
-class _Layerwise(keras.optimizers.Optimizer):
+class _Layerwise(SelfDecayingOptimizer):
     """Scales each variable's step by a ratio of norms.
 
     Variables with fewer than two axes, and those given to `exclude_from_weight_decay`, get
@@ -51,59 +48,34 @@ class _Layerwise(keras.optimizers.Optimizer):
     """
 
     _settings: tuple[str, ...]
-    _slot_names: tuple[str, ...]
 
     def __init__(self, learning_rate: Any, weight_decay: float | None, **kwargs: Any) -> None:
         require_between("weight_decay", weight_decay or 0)
         kwargs.setdefault("name", type(self).__name__)
-        if is_keras_3(keras):
-            super().__init__(learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
-        else:
-            super().__init__(weight_decay=weight_decay, **kwargs)
-            self._learning_rate = self._build_learning_rate(learning_rate)
-
-    def build(self, variables: Any) -> None:
-        if getattr(self, "built", False) or getattr(self, "_built", False):
-            return
-        super().build(variables)
-        self._buffers = [
-            self.add_variable_from_reference(variable, name)
-            for variable in variables
-            for name in self._slot_names
-        ]
-        self._built = True
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        """Decay is part of the update here, inside the ratio."""
+        super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any = None) -> None:
-        if is_keras_3(keras):
-            index, assign = self._get_variable_index(variable), self.assign
-        else:
-            index, learning_rate = self._index_dict[self._var_key(variable)], self.learning_rate
-            assign = lambda target, value: target.assign(value)  # noqa: E731
-        count = len(self._slot_names)
-        buffers = self._buffers[index * count : (index + 1) * count]
-        weights = ops.convert_to_tensor(variable)
+        learning_rate = learning_rate if is_keras_3(keras) else self.learning_rate
+        buffers, weights = self._buffers_of(variable), ops.convert_to_tensor(variable)
         step, values = self._step(
             ops.cast(_dense(gradient), variable.dtype),
             weights,
             [ops.convert_to_tensor(buffer) for buffer in buffers],
             ops.cast(learning_rate, variable.dtype),
-            exempt=len(variable.shape) < 2 or not self._use_weight_decay(variable),
+            exempt=len(variable.shape) < 2 or not self._decays(variable),
         )
         for target, value in zip([variable, *buffers], [weights - step, *values], strict=True):
-            assign(target, value)
+            if is_keras_3(keras):
+                self.assign(target, value)
+            else:
+                target.assign(value)
 
     def _step(self, g: Any, w: Any, buffers: list[Any], rate: Any, exempt: bool) -> Any:
         """What to subtract from the weights, and the buffers' new values."""
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
-        config = {**super().get_config(), **{key: getattr(self, key) for key in self._settings}}
-        if not is_keras_3(keras):
-            config["learning_rate"] = self._serialize_hyperparameter(self._learning_rate)
-        return config
+        return {**super().get_config(), **{key: getattr(self, key) for key in self._settings}}
 
 
 @_serializable

@@ -14,15 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdp.core import calls, runtime
-from hvdp.core.arrays import Array
-from hvdp.core.collectives import root_index
-from hvdp.core.mismatch import who_sent
-from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.adapter import Array, ProcessSet, calls, global_process_set, root_index, runtime, who_sent
 from hvdp.errors import MismatchError
 from hvdp.keras import variables
+from hvdp.keras.backend import is_keras_3, package_of
 from hvdp.keras.compat import Layer, layers_of, own_weights
-from hvdp.keras.flavour import is_keras_3, package_of
+from hvdp.keras.sync_batch_norm import spans_ranks
 
 State = dict[str, Any]
 """NumPy arrays and plain values, by name."""
@@ -54,7 +51,7 @@ def _is_lookup(layer: Layer) -> bool:
 
 
 def _read_vocabulary(layer: Layer) -> State:
-    table = layer.lookup_table  # which a layer replaces, and never changes
+    table = layer.lookup_table  # a layer replaces its table and never changes it, so cache by it
     if table not in _vocabularies:
         tokens = layer.get_vocabulary()
         _vocabularies[table] = [t.item() if isinstance(t, np.generic) else t for t in tokens]
@@ -69,7 +66,7 @@ def _write_vocabulary(layer: Layer, state: State) -> None:
 
 
 def _stores(layer: Layer) -> bool:
-    """Keras's own layers store nothing but what the other parts cover."""
+    """Whether it is a user's layer with a store. The other kinds of state cover Keras's own."""
     module = type(layer).load_own_variables.__module__
     return module.partition(".")[0] not in ("keras", "tf_keras")
 
@@ -104,7 +101,7 @@ def _derives(layer: Layer) -> bool:
 
 def _is_constant(value: object) -> bool:
     """Whether it is a framework's tensor that has a value, unlike one of a graph."""
-    kind = type(value)  # some of a layer's attributes answer to any name
+    kind = type(value)  # hasattr() is true for any name on some of a layer's attributes
     is_concrete = hasattr(kind, "numpy") or kind.__name__ == "ArrayImpl"
     return is_concrete and kind.__name__ != "KerasTensor" and not variables.is_variable(value)
 
@@ -190,7 +187,7 @@ def read(layers: Sequence[Layer]) -> list[State]:
 def write(layers: Sequence[Layer], states: Sequence[State | None] | None) -> list[str]:
     """Call it after writing the weights. Returns the names of the layers that have changed.
 
-    None stands for a state that is right already, or for all that follow from the weights.
+    A state that is None stays as it is. If `states` is None, layers only derive theirs anew.
     """
     parts, before = _parts(layers), read(layers)
     if states is not None and len(states) != len(parts):
@@ -256,16 +253,14 @@ def compared_weights(model: Layer) -> list[Any]:
     local = {
         id(weight)
         for layer in layers_of(model)
-        if hasattr(layer, "moving_variance")
-        and layer.trainable
-        and not hasattr(layer, "_hvdp_process_set")
+        if hasattr(layer, "moving_variance") and layer.trainable and not spans_ranks(layer)
         for weight in layer.non_trainable_weights
     }
     return [weight for weight in shared_weights(model) if id(weight) not in local]
 
 
 def named_digests(layers: Sequence[Layer]) -> Iterator[tuple[str, Array]]:
-    """For `check_replicas`."""
+    """A digest of each state, with a name for the message of `check_replicas`."""
     for layer, kind in _parts(layers):
         state = kind.read(layer)
         state = {key: state[key] for key in state if not key.endswith(_BATCH_STATISTICS)}

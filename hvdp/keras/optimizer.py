@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from hvdp.adapter import Average, ProcessSet, global_process_set
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import warn_if_slow
-from hvdp.core.ops import Average
-from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.gradients.arguments import choose_groups
 from hvdp.gradients.functional import ReducerOptions, weights_of
-from hvdp.keras import hooks
-from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
+from hvdp.keras.backend import backend, is_keras_3, keras, package_of
+from hvdp.keras.compat import Optimizer, innermost
+from hvdp.keras.train_function import extend_models
 
 
 def _package(optimizer: Any) -> Any:
@@ -26,24 +26,28 @@ def _package(optimizer: Any) -> Any:
     return package
 
 
-def distribute(optimizer: Any, options: ReducerOptions) -> Any:
-    """Make `optimizer` reduce as `options` says, in place of any earlier settings."""
-    package, inner = _package(optimizer), hooks.innermost(optimizer)
+def distribute(optimizer: Optimizer, options: ReducerOptions) -> Optimizer:
+    """Make `optimizer` reduce as `options` says, in place of any earlier options.
+
+    Every way of wrapping a Keras optimizer ends here.
+    """
+    package, inner = _package(optimizer), innermost(optimizer)
     module = "hvdp.keras.apply" if is_keras_3(package) else "hvdp.keras.apply_legacy"
     importlib.import_module(module).install(inner, options)
-    hooks.hook_models(package.Model)
+    extend_models(package)
+    warn_if_slow(options.compression, adaptive=hasattr(inner, "epsilon"))
 
     def register_local_var(var: Any) -> None:
         """Leave this variable's gradient unreduced."""
         options.local.add(backend(package).key_of(var))
 
     for each in (inner, optimizer):
-        vars(each).update(distribution=options, register_local_var=register_local_var)
+        vars(each).update(register_local_var=register_local_var)
     return optimizer
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -58,7 +62,7 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> Any:
+) -> Optimizer:
     """Make `optimizer` reduce the gradients that it is given, and return it.
 
     It keeps its class and its state. All members of the process set must apply equally often.
@@ -70,6 +74,7 @@ def DistributedOptimizer(
     options = ReducerOptions(
         "optimizer",
         partial(framework.hook_for, compression),
+        compression=compression,
         op=op,
         predivide=gradient_predivide_factor,
         sparse_as_dense=sparse_as_dense,
@@ -79,12 +84,11 @@ def DistributedOptimizer(
         passes=backward_passes_per_step,
         average_passes=average_aggregated_gradients,
     )
-    warn_if_slow(compression, adaptive=hasattr(hooks.innermost(optimizer), "epsilon"))
     return distribute(optimizer, options)
 
 
 def PartialDistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -98,21 +102,11 @@ def PartialDistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
-) -> Any:
+) -> Optimizer:
     """`DistributedOptimizer`, except that the gradients of `local_layers` stay local."""
-    local = weights_of(local_layers)
-    DistributedOptimizer(
-        optimizer,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        gradient_predivide_factor=gradient_predivide_factor,
-        op=op,
-        groups=groups,
-        backward_passes_per_step=backward_passes_per_step,
-        average_aggregated_gradients=average_aggregated_gradients,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
+    arguments = dict(locals())
+    local = weights_of(arguments.pop("local_layers"))
+    DistributedOptimizer(**arguments)
     for variable in local:
         optimizer.register_local_var(variable)
     return optimizer

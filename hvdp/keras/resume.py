@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from hvdp.core import calls, runtime
-from hvdp.core.mismatch import who_sent
+from hvdp.adapter import calls, runtime, who_sent
 from hvdp.errors import MismatchError
-from hvdp.keras.compat import Layer
-from hvdp.keras.flavour import is_keras_3, package_of
+from hvdp.keras import compat
+from hvdp.keras.backend import is_keras_3, package_of
 
 
-def follow_root(model: Layer, callbacks: list[Any], root: int, send: Callable[[], None]) -> None:
+def follow_root(
+    model: compat.Layer, callbacks: list[Any], root: int, send: Callable[[], None]
+) -> None:
     """All ranks call, once each of `fit`'s `callbacks` has begun. `send` broadcasts the weights."""
     package = package_of(model)
     backups = [each for each in callbacks if isinstance(each, package.callbacks.BackupAndRestore)]
     folders = [os.path.realpath(backup.backup_dir) for backup in backups]
-    mine = (folders, getattr(model, "_initial_epoch", None))
+    mine = (folders, compat.restored_epoch(model, bool(backups)))
     everyone = calls.allgather_object(mine, "keras.backups")
     if any(theirs for theirs, _ in everyone):
         send()  # a backup may have been restored since the first broadcast
@@ -28,17 +30,11 @@ def follow_root(model: Layer, callbacks: list[Any], root: int, send: Callable[[]
         if next(rank for rank in writers if folder in everyone[rank][0]) != runtime.rank():
             callbacks.remove(backup)
     if is_keras_3(package):
-        model._initial_epoch = everyone[root][1]
-        return
-
-    def initial_counters(*arguments: Any) -> tuple[int, int]:
-        del vars(model)["_maybe_load_initial_counters_from_ckpt"]
-        counters = model._maybe_load_initial_counters_from_ckpt(*arguments)
-        if backups and not any(backup in callbacks for backup in backups):
-            model._training_state = None  # as that callback would have at the end
-        return calls.broadcast_object(counters, root, "keras.counters")
-
-    vars(model)["_maybe_load_initial_counters_from_ckpt"] = initial_counters
+        compat.begin_at_epoch(model, everyone[root][1])
+    else:
+        from_root = partial(calls.broadcast_object, root_rank=root, name="keras.counters")
+        all_removed = bool(backups) and not any(backup in callbacks for backup in backups)
+        compat.begin_at_counters(model, from_root, end_backup=all_removed)
 
 
 def require_one_epoch(epoch: int | None) -> None:

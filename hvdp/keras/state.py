@@ -6,10 +6,9 @@ from typing import Any
 
 from hvdp.compression.codec import Codec
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler, require_shapes
-from hvdp.keras import layer_state, variables
-from hvdp.keras.compat import layers_of, retrace
-from hvdp.keras.flavour import is_keras_3, package_of
-from hvdp.keras.hooks import distribution_of, innermost
+from hvdp.keras import compat, layer_state, variables
+from hvdp.keras.backend import is_keras_3, package_of
+from hvdp.keras.hooks import options_of
 
 
 class _VariablesHandler(CopyingHandler):
@@ -42,16 +41,15 @@ class _ModelHandler(_VariablesHandler):
         return [variable for variable in others if id(variable) not in weights]
 
     def read(self) -> Any:
-        if hasattr(self.value, "jax_state_sync"):
-            self.value.jax_state_sync()  # during fit(), the variables are empty
-        states = layer_state.read(layers_of(self.value))
+        compat.fetch_from_fit(self.value)
+        states = layer_state.read(compat.layers_of(self.value))
         return super().read() + ([states] if states else [])
 
     def write(self, content: Any) -> None:
         states = content[-1] if content and isinstance(content[-1], list) else None
         super().write(content if states is None else content[:-1])
-        if layer_state.write(layers_of(self.value), states):
-            retrace(self.value)
+        if layer_state.write(compat.layers_of(self.value), states):
+            compat.retrace(self.value)
 
     def save(self) -> None:
         super().save()
@@ -63,36 +61,13 @@ class _ModelHandler(_VariablesHandler):
         super().restore()
         generators, seeds = self._seeds
         variables.write(generators, [seed.copy() for seed in seeds], package_of(self.value))
-        if hasattr(self.value, "jax_state_sync"):
+        if compat.trains_on_jax(self.value):
             self.value.reset_metrics()  # the step that failed has taken their values with it
-
-
-def optimizer_variables(optimizer: Any) -> list[Any]:
-    found = getattr(optimizer, "variables", [])
-    found = list(found() if callable(found) else found)
-    if optimizer is not None and not is_keras_3(package_of(optimizer)):
-        # tf-keras does not count the learning rate or the loss scale among them.
-        inner, scale = innermost(optimizer), getattr(optimizer, "_loss_scale", None)
-        more = [inner.learning_rate]  # which makes a legacy optimizer create its `_hyper`
-        hyper = sorted(vars(inner).get("_hyper", {}).items())
-        more += [value for name, value in hyper if name != "learning_rate"]
-        more += [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
-        found += filter(variables.is_variable, more)
-    return found
 
 
 class _OptimizerHandler(_VariablesHandler):
     def shared(self) -> list[Any]:
-        return optimizer_variables(self.value)
-
-
-def _build(optimizer: Any, model: Any) -> None:
-    """Its variables must exist on a rank that is new, in order to receive the others' values."""
-    inner = innermost(optimizer)
-    if hasattr(inner, "_create_all_weights"):
-        inner._create_all_weights(model.trainable_weights)
-    elif not (getattr(optimizer, "built", False) or getattr(inner, "_built", False)):
-        optimizer.build(model.trainable_weights)
+        return variables.of_optimizer(self.value)
 
 
 def handlers_for(model: Any, optimizer: Any) -> dict[str, StateHandler]:
@@ -104,15 +79,16 @@ def handlers_for(model: Any, optimizer: Any) -> dict[str, StateHandler]:
             "batch, before making the state."
         )
     handlers: dict[str, StateHandler] = {"model": _ModelHandler(model)}
-    optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+    compiled = getattr(model, "optimizer", None)
+    # compile() may have put a loss scaler around the optimizer that was given.
+    if optimizer is None or optimizer is compat.innermost(compiled):
+        optimizer = compiled
     if optimizer is None:
         return handlers
-    # compile() may have put a loss scaler around it.
-    compiled = getattr(model, "optimizer", None)
-    optimizer = compiled if innermost(compiled) is optimizer else optimizer
-    _build(optimizer, model)
+    # On a new rank its variables must exist, in order to receive the other ranks' values.
+    compat.build(optimizer, model.trainable_weights)
     handlers["optimizer"] = _OptimizerHandler(optimizer)
-    options = distribution_of(optimizer)
+    options = options_of(optimizer)
     if options and isinstance(codec := getattr(options.make_hook(), "codec", None), Codec):
         handlers["_compression"] = CompressionHandler(codec)
     return handlers

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from types import MethodType
 from typing import Any
 
-from hvdp.core.ops import Sum
-from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.keras.compat import Layer, owners
-from hvdp.keras.flavour import backend, is_keras_3, keras, package_of
+from hvdp.adapter import ProcessSet, Sum, global_process_set
+from hvdp.keras import compat
+from hvdp.keras.backend import backend, is_keras_3, keras, package_of
+from hvdp.keras.compat import Layer
 
 __all__ = ["SyncBatchNormalization"]
 
@@ -23,9 +22,7 @@ def _in_one_pass(
     """On TensorFlow. In float64 the sum of squares survives a mean that is far from zero."""
     import tensorflow as tf
 
-    from hvdp.tensorflow.bridge import graphs
-    from hvdp.tensorflow.collectives import allreduce
-
+    framework = backend(package_of(layer))
     if mask is None:
         count = tf.cast(tf.size(inputs, tf.int64) // tf.size(mean, tf.int64), tf.float64)
     else:
@@ -34,10 +31,12 @@ def _in_one_pass(
     first, spread = (tf.reshape(tf.cast(each, tf.float64), [-1]) for each in (mean, variance))
     moments = tf.stack([tf.ones_like(first), first, spread + first * first])
     moments = tf.where(count > 0, count * moments, tf.zeros_like(moments))
-    # A graph numbers these as it meets them. Keras's names depend on what else a rank has built.
-    name = _NAME if tf.executing_eagerly() else f"{_NAME}@{len(graphs())}"
+    # The layer's name would not do, since it depends on what else a rank has built. Each graph
+    # numbers the calls of one name in order, and the depth keeps nested graphs apart.
+    name = _NAME if tf.executing_eagerly() else f"{_NAME}@{len(framework.graphs())}"
     options = {"ignore_name_scope": True, "process_set": layer._hvdp_process_set}
-    total, first, second = tf.unstack(allreduce(moments, op=Sum, name=name, **options), 3)
+    sums = framework.collective("allreduce", moments, op=Sum, name=name, **options)
+    total, first, second = tf.unstack(sums, 3)
     first = tf.math.divide_no_nan(first, total)
     spread = tf.maximum(tf.math.divide_no_nan(second, total) - first * first, 0)
     first, spread = (tf.reshape(each, tf.shape(mean)) for each in (first, spread))
@@ -69,17 +68,11 @@ def _in_two_passes(
     return ops.reshape(joint, shape), ops.reshape(spread, shape)
 
 
-def _joint_moments(layer: Layer, local: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """`local` is Keras's own `_moments`, which the other arguments are for."""
+def _joint_moments(layer: Layer, *arguments: Any) -> tuple[Any, Any]:
+    """The mean and the variance of the joined batches, from those of this rank's batch."""
     package = package_of(layer)
-    # Keras 3 passes (mask), and tf-keras (axes, keep_dims, mask=...).
-    if is_keras_3(package):
-        axes, mask = layer._reduction_axes, kwargs.get("mask", args[0] if args else None)
-    else:
-        axes, mask = args[0], kwargs.get("mask")
     join = _in_one_pass if package.backend.backend() == "tensorflow" else _in_two_passes
-    mean, variance = local(inputs, *args, **kwargs)
-    return backend(package).uncompiled(join)(layer, inputs, mask, list(axes), mean, variance)
+    return backend(package).uncompiled(join)(layer, *arguments)
 
 
 @keras.utils.register_keras_serializable("hvdp")
@@ -94,20 +87,26 @@ class SyncBatchNormalization(_Base):
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
         if fused or fused is None:
             raise ValueError("SyncBatchNormalization cannot be fused; pass fused=False.")
+        compat.own_moments(_Base)  # without which the layer would stay local
         kwargs.pop("synchronized", None)  # which asks for tf.distribute's replicas
         super().__init__(**kwargs, **({} if is_keras_3(keras) else {"fused": False}))
         self.supports_jit = keras.backend.backend() != "tensorflow"
 
-    def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return _joint_moments(self, super()._moments, inputs, *args, **kwargs)
+
+compat.extend_moments(SyncBatchNormalization, _Base, _joint_moments)
 
 
-def _asks(layer: Layer) -> bool:
-    return getattr(layer, "synchronized", False) is True and hasattr(layer, "_moments")
+def spans_ranks(layer: Layer) -> bool:
+    return hasattr(layer, "_hvdp_process_set")
 
 
-def _synchronized_moments(layer: Layer, *args: Any, **kwargs: Any) -> Any:
-    return _joint_moments(layer, MethodType(type(layer)._moments, layer), *args, **kwargs)
+def _awaits_synchronizing(layer: Layer) -> bool:
+    return compat.asks_for_synchronization(layer) and not spans_ranks(layer)
+
+
+def was_synchronized(layer: Layer) -> bool:
+    """Whether `synchronize` has changed it."""
+    return "_hvdp_process_set" in vars(layer)
 
 
 def synchronize(layers: Iterable[Layer], process_set: ProcessSet = global_process_set) -> bool:
@@ -115,17 +114,17 @@ def synchronize(layers: Iterable[Layer], process_set: ProcessSet = global_proces
 
     Keras means the replicas of `tf.distribute` by that flag, and so would leave the layer local.
     """
-    new = [layer for layer in layers if _asks(layer) and not hasattr(layer, "_hvdp_process_set")]
+    new = list(filter(_awaits_synchronizing, layers))
     for layer in new:
-        moments = MethodType(_synchronized_moments, layer)
-        vars(layer).update(_moments=moments, _hvdp_process_set=process_set, supports_jit=False)
+        compat.extend_moments(layer, type(layer), _joint_moments)
+        vars(layer).update(_hvdp_process_set=process_set, supports_jit=False)
     return bool(new)
 
 
 def refuse_unsynchronized(variables: Iterable[Any]) -> None:
     """Raise if one of these belongs to a layer that `synchronize` has not reached in time."""
-    for layer in owners(v for v in variables if "gamma" in v.name or "beta" in v.name):
-        if _asks(layer) and not hasattr(layer, "_hvdp_process_set"):
+    for layer in compat.owners(v for v in variables if "gamma" in v.name or "beta" in v.name):
+        if _awaits_synchronizing(layer):
             raise ValueError(
                 f"Layer {layer.name!r} has synchronized=True, but has normalised by this rank's "
                 "batch alone. Use hvd.SyncBatchNormalization in its place, or build the model and "

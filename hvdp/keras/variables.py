@@ -1,49 +1,30 @@
-"""The variables of Keras 3 and of tf-keras, as the core sees them."""
+"""Reads, writes and broadcasts the variables of Keras 3 and of tf-keras."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from hvdp.adapter import dlpack
-from hvdp.core import calls, runtime
-from hvdp.core.arrays import Array, contiguous
-from hvdp.core.collectives import Broadcast
-from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey, spec_name
-from hvdp.keras.flavour import is_keras_3, keras
+from hvdp.adapter import Array, Broadcast, calls, contiguous, runtime
+from hvdp.keras.backend import is_keras_3, keras, package_of
+from hvdp.keras.backends.common import is_variable
+from hvdp.keras.compat import Optimizer, settings_of
 
 _BROADCAST_BYTES = 256 << 20  # bounds the copies on the host
 
 
-def is_variable(value: Any) -> bool:
-    return hasattr(value, "assign") and hasattr(value, "shape")
-
-
 def is_fixed(weight: Any) -> bool:
-    """tf-keras also has weights of any length, and stand-ins for vocabularies."""
+    """Whether it is a variable of fixed shape. In tf-keras, not every weight is."""
     return is_variable(weight) and getattr(weight.shape, "is_fully_defined", lambda: True)()
 
 
-def key_of(variable: Any) -> VariableKey:
-    if not is_variable(variable):
-        raise ValueError(f"Expected a variable, but got a {type(variable).__name__}.")
-    return VariableKey.of(variable)
-
-
-def store_for(
-    options: ReducerOptions,
-    gradients: Sequence[Any],
-    variables: Sequence[Any],
-    on_gpu: bool = False,
-    narrow: bool = False,
-) -> FunctionalStore:
-    specs = [
-        TensorSpec(v.dtype if g is None else g.dtype.name, tuple(v.shape), spec_name(at, v.name))
-        for at, (g, v) in enumerate(zip(gradients, variables, strict=True))
-    ]
-    keys = list(map(key_of, variables))
-    return options.store(dlpack.gpu_specs(options, specs, keys, narrow) if on_gpu else specs, keys)
+def of_optimizer(optimizer: Optimizer | None) -> list[Any]:
+    """All the variables that the optimizer's next update depends on."""
+    found = getattr(optimizer, "variables", [])
+    found = list(found() if callable(found) else found)
+    if optimizer is not None and not is_keras_3(package_of(optimizer)):
+        found += filter(is_variable, settings_of(optimizer))
+    return found
 
 
 def read(variables: Sequence[Any], package: Any = keras) -> list[Array]:
@@ -63,25 +44,19 @@ def write(variables: Sequence[Any], values: Sequence[Any], package: Any = keras)
         package.backend.batch_set_value(pairs)
 
 
-def _broadcast_batch(
-    variables: Sequence[Any], values: list[Array], root: int, package: Any
-) -> None:
-    comm = runtime.communicator()
-    outs = values if runtime.rank() == root else None
-    results = calls.run(comm, Broadcast(comm, values, outs, root), "broadcast_", "keras")
-    if runtime.rank() != root:
-        write(variables, results, package)
-
-
 def broadcast_variables(variables: Sequence[Any], root_rank: int, package: Any = keras) -> None:
     """Overwrite the variables with the root's, at once. All ranks call."""
-    batch, values, nbytes = [], [], 0
-    for variable in variables:
-        (value,) = read([variable], package)
-        batch.append(variable)
-        values.append(value)
-        nbytes += value.nbytes
-        if nbytes >= _BROADCAST_BYTES:
-            _broadcast_batch(batch, values, root_rank, package)
-            batch, values, nbytes = [], [], 0
-    _broadcast_batch(batch, values, root_rank, package)
+    comm, is_root = runtime.communicator(), runtime.rank() == root_rank
+    rest, is_full = iter(variables), True
+    while is_full:
+        batch, values, nbytes = [], [], 0
+        for variable in rest:
+            batch.append(variable)
+            values += read([variable], package)
+            if (nbytes := nbytes + values[-1].nbytes) >= _BROADCAST_BYTES:
+                break
+        is_full = nbytes >= _BROADCAST_BYTES
+        request = Broadcast(comm, values, values if is_root else None, root_rank)
+        results = calls.run(comm, request, "broadcast_", "keras")
+        if not is_root:
+            write(batch, results, package)

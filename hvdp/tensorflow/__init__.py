@@ -7,7 +7,8 @@ require("tensorflow", extra="tensorflow")
 from hvdp.adapter import basics
 from hvdp.adapter.basics import *
 from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.tensorflow import collectives, functions
+from hvdp.keras.train_function import init as init
+from hvdp.tensorflow import collectives, elastic, functions
 from hvdp.tensorflow import compression as compression
 from hvdp.tensorflow import mpi_ops as mpi_ops
 from hvdp.tensorflow.collectives import *
@@ -15,10 +16,6 @@ from hvdp.tensorflow.functions import *
 from hvdp.tensorflow.optimizer import DistributedOptimizer
 from hvdp.tensorflow.sync_batch_norm import SyncBatchNormalization
 from hvdp.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
-from hvdp.tensorflow.xla import extend_keras
-
-extend_keras()
-from hvdp.tensorflow import elastic
 
 __all__ = [
     "DistributedGradientTape",

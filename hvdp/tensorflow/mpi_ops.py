@@ -2,6 +2,7 @@
 
 from hvdp.adapter import basics
 from hvdp.adapter.basics import *
+from hvdp.keras.train_function import init as init
 from hvdp.tensorflow import collectives
 from hvdp.tensorflow.collectives import *
 from hvdp.tensorflow.collectives import _allreduce

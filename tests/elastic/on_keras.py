@@ -5,7 +5,7 @@ from functools import partial
 import horovod.keras as hvd
 import numpy as np
 
-from hvdp.keras.flavour import keras
+from hvdp.keras.backend import keras
 from tests.elastic import faults
 
 EPOCHS, STEPS = 3, 4

@@ -7,7 +7,7 @@ import pytest
 import hvdp.keras as hvd
 from hvdp.errors import MismatchError
 from hvdp.keras import callbacks
-from hvdp.keras.flavour import keras
+from hvdp.keras.backend import keras
 from tests.adapters import support
 from tests.adapters.support import all_close, assert_identical, close, my_batches, ranks
 from tests.adapters.trainers import fit, keras_model

@@ -6,7 +6,7 @@ import pytest
 import hvdp.keras as hvd
 from hvdp.errors import MismatchError
 from hvdp.keras import variables
-from hvdp.keras.flavour import is_keras_3, keras
+from hvdp.keras.backend import is_keras_3, keras
 from tests.adapters import support
 from tests.adapters.support import all_close, assert_identical, close, my_batches, ranks
 from tests.adapters.trainers import fit

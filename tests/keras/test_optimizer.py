@@ -1,3 +1,5 @@
+import contextlib
+import io
 import sys
 import zipfile
 from functools import partial
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 
 import hvdp.keras as hvd
-from hvdp.keras.flavour import keras
+from hvdp.keras.backend import keras
+from hvdp.keras.hooks import options_of
 from tests.adapters import support
 from tests.adapters.support import (
     all_close,
@@ -96,7 +99,7 @@ def test_a_saved_model_opens_in_plain_keras_and_resumes_distributed(pool, tmp_pa
     path, batches = str(tmp_path / f"{hvd.rank()}.keras"), my_batches(4)
     trained(hvd.DistributedOptimizer(sgd()), batches[:2]).save(path)
     plain = keras.models.load_model(path)
-    assert type(plain.optimizer) is type(sgd()) and not hasattr(plain.optimizer, "distribution")
+    assert type(plain.optimizer) is type(sgd()) and options_of(plain.optimizer) is None
     with zipfile.ZipFile(path) as archive:
         assert b"hvdp" not in archive.read("config.json")
     model = hvd.load_model(path)
@@ -305,7 +308,7 @@ def test_legacy_optimizers(passes, tmp_path):
     assert len(optimizer.variables()) == len(optimizer.variables) == 5
     model.save(path := str(tmp_path / f"{hvd.rank()}.h5"))
     loaded = hvd.load_model(path, legacy_opts=True).optimizer
-    assert type(loaded) is type(plain) and loaded.iterations == 4 and loaded.distribution
+    assert type(loaded) is type(plain) and loaded.iterations == 4 and options_of(loaded)
 
 
 @ranks(pool="tf-keras")
@@ -352,6 +355,18 @@ def test_wrong_arguments(pool):
             hvd.DistributedOptimizer(sgd(), **wrong)
     with pytest.raises(ValueError, match="Expected an optimizer"):
         hvd.DistributedOptimizer("adam")
+
+
+@on_tensorflow
+@ranks
+def test_top_k_with_adam_is_warned_of_once_whichever_adapter_wraps_it(pool):
+    import hvdp.tensorflow.keras
+
+    for adapter in (hvd, hvdp.tensorflow, hvdp.tensorflow.keras):
+        for optimizer, is_adaptive in ((keras.optimizers.Adam(), True), (sgd(), False)):
+            with contextlib.redirect_stderr(io.StringIO()) as said:
+                adapter.DistributedOptimizer(optimizer, compression=hvd.Compression.topk())
+            assert said.getvalue().count("topk converges") == (is_adaptive and hvd.rank() == 0)
 
 
 @pytest.mark.parametrize("pool", ["torch", "jax"])

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from hvdp.keras.flavour import is_keras_3, keras
+from hvdp.keras.backend import is_keras_3, keras
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
 from tests.large_batch import oracles
 

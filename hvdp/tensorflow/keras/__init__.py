@@ -1,114 +1,31 @@
 """`hvdp.keras`, under the name that scripts for `tf.keras` import."""
 
-from hvdp.adapter.basics import (
-    Adasum,
-    Average,
-    HorovodInternalError,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    remove_process_set,
-    rocm_built,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-from hvdp.adapter.evaluation import average_metrics, shard
-from hvdp.compression import Compression
-from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.core.calls import allgather_object, broadcast_object
-from hvdp.errors import StepAbortedError
-from hvdp.keras.functions import (
-    allgather,
-    allreduce,
-    broadcast,
-    broadcast_global_variables,
-    check_replicas,
-    reducescatter,
-)
-from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
-from hvdp.keras.optimizer import PartialDistributedOptimizer, load_model
-from hvdp.keras.sync_batch_norm import SyncBatchNormalization
-from hvdp.tensorflow.keras import callbacks, elastic
-from hvdp.tensorflow.keras.optimizer import DistributedOptimizer
+from typing import Any
 
-__all__ = [
-    "LAMB",
-    "LARS",
-    "Adasum",
-    "Average",
-    "Compression",
-    "DistributedOptimizer",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "PartialDistributedOptimizer",
-    "ProcessSet",
-    "Product",
-    "ScaledWarmup",
-    "StepAbortedError",
-    "Sum",
-    "SyncBatchNormalization",
-    "add_process_set",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "average_metrics",
-    "broadcast",
-    "broadcast_global_variables",
-    "broadcast_object",
-    "callbacks",
-    "ccl_built",
-    "check_replicas",
-    "compression_state",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "elastic",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "load_compression_state",
-    "load_model",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shard",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-]
+from hvdp import keras as _keras
+from hvdp.adapter import Average, ProcessSet, global_process_set
+from hvdp.compression import Compression
+from hvdp.keras import *
+
+__all__: list[str] = []
+__all__ += _keras.__all__
+
+
+def DistributedOptimizer(  # type: ignore[no-redef]
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """That of `hvdp.keras`, with the order of arguments that `horovod.tensorflow.keras` has."""
+    return _keras.DistributedOptimizer(**locals())

@@ -1,17 +1,4 @@
-"""The callbacks of `hvdp.keras`."""
+"""`hvdp.keras.callbacks`, under the name that scripts for `tf.keras` import."""
 
-from hvdp.keras.callbacks import (
-    BestModelCheckpoint,
-    BroadcastGlobalVariablesCallback,
-    LearningRateScheduleCallback,
-    LearningRateWarmupCallback,
-    MetricAverageCallback,
-)
-
-__all__ = [
-    "BestModelCheckpoint",
-    "BroadcastGlobalVariablesCallback",
-    "LearningRateScheduleCallback",
-    "LearningRateWarmupCallback",
-    "MetricAverageCallback",
-]
+from hvdp.keras.callbacks import *  # noqa: F403
+from hvdp.keras.callbacks import __all__ as __all__

@@ -1,17 +1,4 @@
 """`hvdp.keras.elastic`, under the name that scripts for `tf.keras` import."""
 
-from hvdp.keras.elastic import (
-    CommitStateCallback,
-    KerasState,
-    UpdateBatchStateCallback,
-    UpdateEpochStateCallback,
-    run,
-)
-
-__all__ = [
-    "CommitStateCallback",
-    "KerasState",
-    "UpdateBatchStateCallback",
-    "UpdateEpochStateCallback",
-    "run",
-]
+from hvdp.keras.elastic import *  # noqa: F403
+from hvdp.keras.elastic import __all__ as __all__

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 from torch.utils.data import Sampler
 
-from hvdp.core import runtime
+from hvdp.adapter import runtime
 
 __all__ = ["ElasticSampler"]
 

@@ -13,11 +13,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
-from hvdp.core import runtime
-from hvdp.core.process_sets import global_process_set
+from hvdp.adapter import global_process_set, runtime
 from hvdp.elastic.handlers import CopyingHandler, StateHandler
 from hvdp.elastic.state import ObjectState
-from hvdp.torch import model_state
+from hvdp.torch import compat, model_state
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
 
@@ -50,7 +49,7 @@ class _ScalerStateHandler(_StateDictHandler):
     def write(self, content: Any) -> None:
         super().write(content)
         # After a step that failed halfway, it would refuse to unscale again.
-        getattr(self.value, "_per_optimizer_states", {}).clear()
+        compat.forget_unscaling(self.value)
 
 
 class _EpochHandler(CopyingHandler):
@@ -77,7 +76,7 @@ class _EpochHandler(CopyingHandler):
 
 
 class ModelStateHandler(_StateDictHandler):
-    """The copy is a state dict. What that leaves out is in its attributes, as torch's own is."""
+    """The copy is a state dict. Its attributes hold the tensors and shapes that it leaves out."""
 
     def read(self) -> Any:
         content = super().read()

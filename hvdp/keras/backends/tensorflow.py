@@ -6,18 +6,21 @@ from typing import Any
 
 import tensorflow as tf
 
-import hvdp.tensorflow as collectives
-from hvdp.tensorflow.bridge import hook_for
+from hvdp.tensorflow import collectives
+from hvdp.tensorflow.bridge import graphs, hook_for
 from hvdp.tensorflow.bridge import unconverted as uncompiled
-from hvdp.tensorflow.gradients import reduce_gradients
+from hvdp.tensorflow.functions import broadcast_global_variables
+from hvdp.tensorflow.gradients import mark_reduced, reduce_gradients
 from hvdp.tensorflow.variables import is_variable, key_of
 
 __all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
+__all__ += ["broadcast_global_variables", "graphs", "mark_reduced"]  # only TensorFlow needs these
 
 
 def collective(kind: str, value: Any, **arguments: Any) -> Any:
     function = getattr(collectives, kind)
     if tf.executing_eagerly() or tf.inside_function() or tf.is_tensor(value):
         return function(value, **arguments)
+    # Scripts for a v1 graph expect a plain value back, as when they average a final score.
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         return session.run(function(value, **arguments))

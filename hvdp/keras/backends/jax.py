@@ -10,7 +10,7 @@ import keras
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax import collectives, device, gradients
 from hvdp.jax.bridge import hook_for, is_traced
-from hvdp.keras.variables import is_variable, key_of, store_for
+from hvdp.keras.backends.common import is_variable, key_of, store_for
 
 __all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
 

@@ -1,0 +1,64 @@
+"""What the Keras adapter needs from a backend, on PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdp.adapter import GPU, DeviceArray, runtime
+from hvdp.compression.catalogue import make_hook
+from hvdp.gradients.functional import ReducerOptions
+from hvdp.gradients.hook import CommHook
+from hvdp.keras.backends.common import is_variable, key_of, store_for
+from hvdp.torch import collectives
+from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
+from hvdp.torch.grads import first_values
+from hvdp.torch.tensors import never_compiled as uncompiled
+from hvdp.torch.tensors import to_array, to_tensor
+
+__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
+
+
+def hook_for(compression: Any) -> CommHook:
+    return make_hook(compression, to_tensor, to_array)
+
+
+def collective(kind: str, value: Any, **arguments: Any) -> Any:
+    return getattr(collectives, kind)(keras.ops.convert_to_tensor(value), **arguments)
+
+
+def reduce_gradients(
+    options: ReducerOptions, gradients: Sequence[Any], variables: Sequence[Any], **settings: Any
+) -> tuple[list[Any], bool]:
+    tensors = [None if g is None else keras.ops.convert_to_tensor(g).to_dense() for g in gradients]
+    gpu = gpu_for(runtime.engine().gpu, [variable.value for variable in variables])
+    given: list[Any] = [None if each is None else _array(each, gpu) for each in tensors]
+    if gpu is not None:
+        computed = gpu.record()
+        with gpu.side():  # where gradients are read, if they add up on the host
+            gpu.wait(computed)
+    values = {name: keras.ops.convert_to_numpy(value).item() for name, value in settings.items()}
+    store = store_for(options, given, variables, gpu is not None)
+    if gpu is not None:
+        pairs = zip(store.specs, given, strict=True)
+        given = [each if each is None or s.device == GPU else np.asarray(each) for s, each in pairs]
+    store.show_weights(lambda at: first_values(variables[at].value))
+    reduced, due = store.run(given, **values)
+    results = [
+        sent if after is before else _tensor(after).to(variable.value.device)
+        for sent, before, after, variable in zip(gradients, given, reduced, variables, strict=True)
+    ]
+    return results, due
+
+
+def _array(tensor: Any, gpu: TorchDevice | None) -> Any:
+    if gpu is None:
+        return to_array(tensor)
+    return gpu.array(tensor if lies_on(tensor, gpu) else copy_to(tensor, gpu))
+
+
+def _tensor(array: Any) -> Any:
+    return array.device.tensor(array) if isinstance(array, DeviceArray) else to_tensor(array)

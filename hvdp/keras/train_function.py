@@ -1,0 +1,115 @@
+"""Extends `Model.make_train_function`, since an optimizer cannot see the model that uses it.
+
+A model's compiled step must follow its optimizer, which may be wrapped anew at any time. And on
+TensorFlow, Keras 3 turns XLA on when it sees a GPU, although XLA cannot compile a reduction.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hvdp.adapter import ProcessSet, global_process_set, runtime
+from hvdp.keras.backend import is_keras_3, keras, package_of
+from hvdp.keras.compat import Layer, layers_of, xla_off
+from hvdp.keras.hooks import options_of
+from hvdp.keras.sync_batch_norm import synchronize, was_synchronized
+from hvdp.log import notice
+
+
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
+    """Join the job. All ranks call, and further calls do nothing.
+
+    `comm` is a list of ranks or an mpi4py communicator that becomes the whole world.
+    `process_sets` is the same list of sets on all ranks, or "dynamic" to allow `add_process_set`.
+    """
+    runtime.init(comm, process_sets)
+    # A custom step may reduce through a tape, which is wrapped only once XLA is tracing it.
+    if _may_use_xla(keras):
+        extend_models(keras)
+
+
+def _may_use_xla(package: Any) -> bool:
+    return is_keras_3(package) and package.backend.backend() == "tensorflow"
+
+
+def has_builtin_step(model: Layer) -> bool:
+    return getattr(model.train_step, "__func__", None) is package_of(model).Model.train_step
+
+
+def synchronize_model(model: Layer) -> bool:
+    """`synchronize` over the ranks that its optimizer reduces over."""
+    options, layers = options_of(model.optimizer), layers_of(model)
+    changed = synchronize(layers, options.process_set if options else global_process_set)
+    if is_keras_3(package_of(model)) and any(map(was_synchronized, layers)):
+        model.jit_compile = False  # as compile() would have chosen, had it known
+    return changed
+
+
+@contextmanager
+def _replaced(target: Any, **attributes: Any) -> Iterator[None]:
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def _split_step(model: Layer, data: Any) -> Any:
+    """Keras's own step under XLA, except for the update. Nothing in the step needs its result."""
+    import tensorflow as tf
+
+    variables: list[Any] = []
+
+    def forward_and_backward(data: Any) -> Any:
+        pairs: list[Any] = []
+        with _replaced(model.optimizer, apply_gradients=pairs.extend):
+            logs = type(model).train_step(model, data)
+        variables[:] = [variable for _, variable in pairs]
+        return logs, [gradient for gradient, _ in pairs]
+
+    # Made anew for each trace of the caller, as the first runs before the optimizer is built.
+    logs, gradients = tf.function(forward_and_backward, jit_compile=True, autograph=False)(data)
+    if variables:
+        model.optimizer.apply_gradients(zip(gradients, variables, strict=True))
+    return logs
+
+
+def _around_xla(model: Layer, reduces: bool) -> dict[str, Any]:
+    """The attributes that the model needs while its step is made, to keep reductions from XLA."""
+    if has_builtin_step(model):
+        return {**xla_off(model), "train_step": lambda d: _split_step(model, d)} if reduces else {}
+    if not runtime.is_initialized():
+        return {}
+    if runtime.rank() == 0:
+        notice(
+            f"{type(model).__name__}.train_step runs without XLA, which cannot compile "
+            "a reduction. Pass jit_compile=False to compile() to silence this."
+        )
+    return xla_off(model)
+
+
+@functools.cache
+def extend_models(package: Any) -> None:
+    original, may_use_xla = package.Model.make_train_function, _may_use_xla(package)
+
+    @functools.wraps(original)
+    def make_train_function(model: Layer, force: bool = False) -> Any:
+        is_made = force or model.train_function is None
+        if options := options_of(getattr(model, "optimizer", None)):
+            settings = (weakref.ref(options), len(options.local))
+            if is_made or vars(model).get("_hvdp_traced") != settings:
+                synchronize_model(model)
+                vars(model)["_hvdp_traced"], force, is_made = settings, True, True
+        uses_xla = may_use_xla and is_made and model.jit_compile
+        with _replaced(model, **(_around_xla(model, options is not None) if uses_xla else {})):
+            return original(model, force)
+
+    package.Model.make_train_function = make_train_function

@@ -65,21 +65,21 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable of the model as it is on each rank."""
-        self._local.add(backend().key_of(var))
+        self._local.add(backend().FRAMEWORK.key_of(var))
 
     def _broadcast(self, with_optimizer: bool) -> None:
-        model, key_of = self.model, backend().key_of
-        shared = [w for w in layer_state.shared_weights(model) if key_of(w) not in self._local]
+        model = self.model
+        shared = [w for w in layer_state.shared_weights(model) if not self._has_local([w])]
         if with_optimizer:
             shared += variables.of_optimizer(model.optimizer)
         variables.broadcast_variables(shared, self.root_rank, package_of(model))
-        layers = [layer for layer in compat.layers_of(model) if not self._is_local(layer)]
+        layers = [x for x in compat.layers_of(model) if not self._has_local(compat.own_weights(x))]
         if layer_state.broadcast(layers, self.root_rank):
             compat.retrace(model)
 
-    def _is_local(self, layer: compat.Layer) -> bool:
-        weights = filter(variables.is_variable, compat.own_weights(layer))
-        return not self._local.isdisjoint(map(backend().key_of, weights))
+    def _has_local(self, weights: list[Any]) -> bool:
+        keys = map(backend().FRAMEWORK.key_of, filter(variables.is_variable, weights))
+        return not self._local.isdisjoint(keys)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         model = self.model

@@ -7,32 +7,27 @@ from __future__ import annotations
 
 import gc
 import inspect
-import pkgutil
 import sys
 import weakref
 from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeAlias
 
-from hvdp._version import __version__
+from hvdp.frameworks import PrivateNames
 from hvdp.gradients.functional import VariableKey
 from hvdp.keras.backend import is_keras_3, keras, package_of, package_of_class
 
 Layer: TypeAlias = keras.layers.Layer
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 
-_TESTED = {"keras": "3.16", "tf_keras": "2.22"}
 _WRAPPING, _LAYERS = "wrapping an optimizer", "finding a model's layers and their weights"
 _MOMENTS, _RESUMING = "synchronised batch normalisation", "resuming from BackupAndRestore"
 _LAYERWISE, _STATE = "LARS and LAMB", "sending and committing an optimizer's state"
 
 
-def _missing(package: Any, name: str, feature: str) -> ImportError:
-    kind = package.__name__
-    return ImportError(
-        f"hvdp {__version__} does not work with {kind} {package.__version__}, which lacks {name}. "
-        f"hvdp needs that for {feature}. Upgrade hvdp, or install {kind} {_TESTED[kind]}."
-    )
+def _names(package: Any) -> PrivateNames:
+    title, tested = ("Keras", "3.16") if is_keras_3(package) else ("tf-keras", "2.22")
+    return PrivateNames(title, package.__version__, tested)
 
 
 def _private(owner: Any, name: str, feature: str) -> Any:
@@ -41,14 +36,11 @@ def _private(owner: Any, name: str, feature: str) -> Any:
         return getattr(owner, name)
     except AttributeError:
         kind = owner if isinstance(owner, type) else type(owner)
-        raise _missing(package_of_class(kind), f"{kind.__name__}.{name}", feature) from None
+        raise _names(package_of_class(kind)).missing(f"{kind.__name__}.{name}", feature) from None
 
 
-def _from_source(name: str, feature: str) -> Any:
-    try:
-        return pkgutil.resolve_name(f"tf_keras.src.{name}")
-    except (ImportError, AttributeError):
-        raise _missing(sys.modules["tf_keras"], f"tf_keras.src.{name}", feature) from None
+def _in_tf_keras(name: str, feature: str) -> Any:
+    return _names(sys.modules["tf_keras"]).get(f"tf_keras.src.{name}", feature)
 
 
 # Layers
@@ -92,7 +84,7 @@ def owners(variables: Iterable[Any]) -> list[Layer]:
 
     A variable does not know its layer, so the first call for it searches all layers in memory.
     """
-    packages = [module for name in _TESTED if (module := sys.modules.get(name))]
+    packages = [module for name in ("keras", "tf_keras") if (module := sys.modules.get(name))]
     # A plain tf.Variable can be a weight in tf-keras only.
     keys = {
         id(v): VariableKey.of(v) for v in variables if package_of(v) or "tf_keras" in sys.modules
@@ -186,7 +178,7 @@ def methods_giving_pairs(optimizer: Optimizer) -> list[str]:
 def loss_scaler_classes() -> list[type]:
     """The two classes behind tf-keras's `LossScaleOptimizer`."""
     name = "mixed_precision.loss_scale_optimizer:LossScaleOptimizer"
-    return [_from_source(name + suffix, _WRAPPING) for suffix in ("", "V3")]
+    return [_in_tf_keras(name + suffix, _WRAPPING) for suffix in ("", "V3")]
 
 
 def settings_of(optimizer: Optimizer) -> list[Any]:
@@ -268,7 +260,7 @@ class SelfDecayingOptimizer(keras.optimizers.Optimizer):
 
 def session() -> Any:
     """The session in which tf-keras runs a v1 graph."""
-    return _from_source("backend:get_session", "broadcast_global_variables")()
+    return _in_tf_keras("backend:get_session", "broadcast_global_variables")()
 
 
 def xla_off(model: Layer) -> dict[str, bool]:

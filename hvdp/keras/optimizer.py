@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from hvdp.adapter import Average, ProcessSet, global_process_set
+from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import warn_if_slow
-from hvdp.gradients.arguments import choose_groups
 from hvdp.gradients.functional import ReducerOptions, weights_of
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.compat import Optimizer, innermost
@@ -39,7 +38,7 @@ def distribute(optimizer: Optimizer, options: ReducerOptions) -> Optimizer:
 
     def register_local_var(var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        options.local.add(backend(package).key_of(var))
+        options.local.add(backend(package).FRAMEWORK.key_of(var))
 
     for each in (inner, optimizer):
         vars(each).update(register_local_var=register_local_var)
@@ -67,18 +66,15 @@ def DistributedOptimizer(
 
     It keeps its class and its state. All members of the process set must apply equally often.
     """
-    framework = backend(_package(optimizer))
-    chosen: Any = choose_groups(num_groups, groups, framework.is_variable)
-    if isinstance(chosen, list):
-        chosen = [list(map(framework.key_of, group)) for group in chosen]
-    options = ReducerOptions(
+    options = reducer_options(
+        backend(_package(optimizer)).FRAMEWORK,
         "optimizer",
-        partial(framework.hook_for, compression),
-        compression=compression,
+        compression,
+        num_groups,
+        groups,
         op=op,
         predivide=gradient_predivide_factor,
         sparse_as_dense=sparse_as_dense,
-        groups=chosen,
         process_set=process_set,
         scale_local=scale_local_gradients,
         passes=backward_passes_per_step,

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdp.adapter import Array, Broadcast, calls, contiguous, runtime
 from hvdp.keras.backend import is_keras_3, keras, package_of
-from hvdp.keras.backends.common import is_variable
+from hvdp.keras.backends import is_variable
 from hvdp.keras.compat import Optimizer, settings_of
 
 _BROADCAST_BYTES = 256 << 20  # bounds the copies on the host

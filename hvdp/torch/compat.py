@@ -153,9 +153,7 @@ def forget_hooks(param: Tensor, empty: Callable[[], Any]) -> None:
 foreach_copy = _private("torch._foreach_copy_", "packing tensors on a GPU")
 
 
-def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+def forget_unscaling(scaler: GradScaler) -> None:
     """Make a scaler forget which optimizers it has unscaled since its last `update()`."""
     if scaler.is_enabled():
-        if not hasattr(scaler, "_per_optimizer_states"):
-            raise _missing("GradScaler._per_optimizer_states", "restoring a GradScaler")
-        scaler._per_optimizer_states.clear()
+        _attribute("_per_optimizer_states", "restoring a GradScaler", scaler)(scaler).clear()

@@ -7,12 +7,19 @@ from typing import Any
 
 import keras
 
+from hvdp.adapter.stores import store_for
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax import collectives, device, gradients
-from hvdp.jax.bridge import hook_for, is_traced
-from hvdp.keras.backends.common import is_variable, key_of, store_for
+from hvdp.jax.bridge import is_traced
+from hvdp.jax.operations import Jax
+from hvdp.keras.backends import KerasVariables
 
-__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
+
+class _Jax(KerasVariables, Jax):
+    pass
+
+
+FRAMEWORK = _Jax()
 
 
 def uncompiled(function: Any) -> Any:
@@ -27,7 +34,8 @@ def reduce_gradients(
     options: ReducerOptions, local: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], Any]:
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
-    store = store_for(options, given, variables, device.available(), "due" not in settings)
+    on_gpu, narrow = device.available(), "due" not in settings
+    store = store_for(FRAMEWORK, options, given, variables, on_gpu=on_gpu, narrow=narrow)
     weights = [variable.value for variable in variables]
     reduced, due = gradients.reduce_gradients(store, given, weights, **settings)
     return reduced, due if is_traced([due]) else bool(due)

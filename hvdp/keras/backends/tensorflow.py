@@ -7,13 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from hvdp.tensorflow import collectives
-from hvdp.tensorflow.bridge import graphs, hook_for
+from hvdp.tensorflow.bridge import graphs
 from hvdp.tensorflow.bridge import unconverted as uncompiled
 from hvdp.tensorflow.functions import broadcast_global_variables
 from hvdp.tensorflow.gradients import mark_reduced, reduce_gradients
-from hvdp.tensorflow.variables import is_variable, key_of
+from hvdp.tensorflow.operations import FRAMEWORK
 
-__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
+__all__ = ["FRAMEWORK", "collective", "reduce_gradients", "uncompiled"]
 __all__ += ["broadcast_global_variables", "graphs", "mark_reduced"]  # only TensorFlow needs these
 
 

@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from hvdp.adapter import GPU, DeviceArray, runtime
-from hvdp.compression.catalogue import make_hook
+from hvdp.adapter import DeviceArray, runtime
+from hvdp.adapter.stores import placed, store_for
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.gradients.hook import CommHook
-from hvdp.keras.backends.common import is_variable, key_of, store_for
+from hvdp.keras.backends import KerasVariables
 from hvdp.torch import collectives
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
 from hvdp.torch.grads import first_values
-from hvdp.torch.tensors import never_compiled as uncompiled
-from hvdp.torch.tensors import to_array, to_tensor
-
-__all__ = ["collective", "hook_for", "is_variable", "key_of", "reduce_gradients", "uncompiled"]
+from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
 
-def hook_for(compression: Any) -> CommHook:
-    return make_hook(compression, to_tensor, to_array)
+class _PyTorch(KerasVariables, collectives.PyTorch):
+    pass
+
+
+FRAMEWORK, uncompiled = _PyTorch(), never_compiled
 
 
 def collective(kind: str, value: Any, **arguments: Any) -> Any:
@@ -41,10 +39,8 @@ def reduce_gradients(
         with gpu.side():  # where gradients are read, if they add up on the host
             gpu.wait(computed)
     values = {name: keras.ops.convert_to_numpy(value).item() for name, value in settings.items()}
-    store = store_for(options, given, variables, gpu is not None)
-    if gpu is not None:
-        pairs = zip(store.specs, given, strict=True)
-        given = [each if each is None or s.device == GPU else np.asarray(each) for s, each in pairs]
+    store = store_for(FRAMEWORK, options, given, variables, on_gpu=gpu is not None, narrow=False)
+    given = given if gpu is None else placed(store, given)
     store.show_weights(lambda at: first_values(variables[at].value))
     reduced, due = store.run(given, **values)
     results = [

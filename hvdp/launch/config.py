@@ -56,7 +56,7 @@ def _compose(path: str) -> yaml.Node | None:
     text = re.sub(r"[\xa0\u202f]", " ", text)
     # A tab stands for the indent that the file's other lines have.
     indent = re.search(r"^ +(?=[^\s#])", text, re.MULTILINE)
-    text = text.expandtabs(len(indent[0]) if indent else 2)
+    text = text.expandtabs(len(indent[0]) if indent else 8)
     try:
         return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

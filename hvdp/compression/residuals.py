@@ -6,7 +6,7 @@ An array that was saved or loaded is never written to again, so a checkpoint nee
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,6 +140,15 @@ class Residuals:
         elif not self.size:
             self.load(None)  # a rank that trains alone has left its checkpoint behind
         self.discard()
+
+    def undo_for_commit(self) -> Callable[[], None]:
+        """Call before `commit`. The result takes it back, as long as nothing was reduced since."""
+        steps, committed = self.steps, dict(self._committed)
+
+        def undo() -> None:
+            self.steps, self._committed, self._spares, self._private = steps, committed, {}, set()
+
+        return undo
 
     def discard(self) -> None:
         self._staged, self._earlier, self._seen, self._spoiled = {}, {}, set(), False

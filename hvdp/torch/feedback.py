@@ -91,7 +91,7 @@ class _Attachment:
 
     def loading(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
         self._hook.load_state_dict(_convert(state_dict.get(KEY, {}), Tensor, to_array))
-        if self._hook.memory.is_scaled():
+        if self._hook.residuals.is_scaled():
             self._scale.resumed()
 
 

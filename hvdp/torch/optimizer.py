@@ -24,7 +24,7 @@ from hvdp.torch import compat
 from hvdp.torch.feedback import attach
 from hvdp.torch.grads import GradHooks
 from hvdp.torch.sharding import ShardedUpdate
-from hvdp.torch.sync_batch_norm import adopt_for
+from hvdp.torch.sync_batch_norm import adopt_for, refuse_late_layers
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 from hvdp.torch.updates import AdasumUpdate, Update
 
@@ -38,6 +38,7 @@ class ParameterRegistry:
         self.hooks = hooks
         self.update = update
         self.op = Adasum if isinstance(update, AdasumUpdate) else hooks.reducer.op
+        self._has_stepped = False
         self.skipping = 0
         """The depth of `skip_synchronize()`."""
         self._given_names = names
@@ -45,6 +46,12 @@ class ParameterRegistry:
         self._has_scalars = False
         self._owners: list[GradHooks] = []
         self._transfers = -1
+
+    def stepping(self, optimizer: Optimizer) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            if self.hooks.reducer.is_bound:
+                refuse_late_layers(optimizer, self.hooks.reducer.process_set)
 
     def skip(self, levels: int) -> None:
         self.skipping += levels
@@ -170,6 +177,7 @@ class _Distributed(Optimizer):
             closure = self._with_reduction(closure, owners)
         else:
             self._reduce(owners)
+        self._hvdp.stepping(self)
         if self._hvdp.update is not None:
             result = self._step_with_update(closure)
         elif closure is not None or args:

@@ -301,33 +301,21 @@ def adopt_for(optimizer: Optimizer, names: Mapping[Tensor, str], process_set: Pr
         _adopt(layer, process_set)
         # Only the members are sure to wrap this optimizer. A job of one may get more of them.
         is_ours = getattr(layer, "process_set", process_set) is process_set
-        if (
-            is_ours
-            and (weight := compat.parameters(layer).get("weight")) is not None
-            and weight in names
-        ):
+        weight = compat.parameters(layer).get("weight")
+        if is_ours and weight in names:
             vars(layer)["_sync_name"] = names[weight]
-    if runtime.size() == 1:
-        return
-    is_first = True
 
-    @never_compiled
-    def find_late_layers(optimizer: Optimizer) -> None:
-        params = {param for group in optimizer.param_groups for param in group["params"]}
-        for layer in _layers_beside(params.__contains__):
-            if not isinstance(layer, _Synchronized):
-                _adopt(layer, process_set)
-                if isinstance(layer, _Adopted) and not layer._is_local():
-                    raise ValueError(
-                        "A torch.nn.SyncBatchNorm was added after DistributedOptimizer(), and has "
-                        "used only this rank's batch. Add it before, or use "
-                        "hvd.SyncBatchNorm.convert_sync_batchnorm(model)."
-                    )
 
-    def before_step(optimizer: Optimizer, *_: object) -> None:
-        nonlocal is_first
-        if is_first:
-            is_first = False
-            find_late_layers(optimizer)
-
-    optimizer.register_step_pre_hook(before_step)
+@never_compiled
+def refuse_late_layers(optimizer: Optimizer, process_set: ProcessSet) -> None:
+    """For the first step, by which time such a layer has used only this rank's batch."""
+    params = {param for group in optimizer.param_groups for param in group["params"]}
+    for layer in _layers_beside(params.__contains__):
+        if not isinstance(layer, _Synchronized):
+            _adopt(layer, process_set)
+            if isinstance(layer, _Adopted) and not layer._is_local():
+                raise ValueError(
+                    "A torch.nn.SyncBatchNorm was added after DistributedOptimizer(), and has "
+                    "used only this rank's batch. Add it before, or use "
+                    "hvd.SyncBatchNorm.convert_sync_batchnorm(model)."
+                )

@@ -52,21 +52,21 @@ class _Attempts:
 
     def __init__(self, state: State, reset: Callable[[], Any]) -> None:
         self._state, self._reset = state, reset
-        self._member = elastic_client.current()
+        self._client = elastic_client.current()
         self._failures: list[tuple[list[int], int]] = []
 
     def run(self, train: Callable[[], T]) -> T:
         first, keep_values, skip_sync = True, True, False
         while True:
             try:
-                if self._member:
+                if self._client:
                     registry().enter_elastic_run()
                 self._state._resume(first, keep_values, skip_sync)
                 result = train()
-                if self._member:
+                if self._client:
                     # With this collective, a rank that has an extra batch shows up as a deadlock.
                     runtime.engine().gather("elastic.finish", None)
-                    self._member.finish()
+                    self._client.finish()
                 return result
             except HostsUpdatedInterrupt as interrupt:
                 keep_values, skip_sync = True, interrupt.skip_sync
@@ -79,21 +79,21 @@ class _Attempts:
             self._reset()
 
     def _give_up(self) -> None:
-        if self._member:
-            self._member.give_up()
+        if self._client:
+            self._client.give_up()
 
     def _may_recover_from(self, error: Exception) -> bool:
         if _is_caused_by(error, MismatchError):
             self._give_up()
             return False
         if _is_caused_by(error, PeerError):
-            if self._member is None:
+            if self._client is None:
                 return False
         elif not isinstance(error, HorovodInternalError) or isinstance(
             error, NotInitializedError | elastic_client.JobEnded
         ):
             return False
-        point = (self._member.workers if self._member else [], self._state._commit_number)
+        point = (self._client.workers if self._client else [], self._state._commit_number)
         self._failures = [*self._failures[1 - elastic_client.ATTEMPTS :], point]
         if self._failures.count(point) == elastic_client.ATTEMPTS:
             log(

@@ -79,10 +79,10 @@ class State:
 
     def check_host_updates(self) -> None:
         """Raise `HostsUpdatedInterrupt` on all ranks if the hosts have changed. All ranks call."""
-        me, engine = elastic_client.current(), runtime.current()
-        if me is None or engine is None:
+        client, engine = elastic_client.current(), runtime.current()
+        if client is None or engine is None:
             return
-        if any(engine.gather("elastic.hosts", me.is_outdated())):
+        if any(engine.gather("elastic.hosts", client.is_outdated())):
             if not self._committing:
                 self._save_commit()  # a rank that leaves may hold a share of the state
             raise HostsUpdatedInterrupt
@@ -100,13 +100,13 @@ class State:
     def _resume(self, first: bool, keep_values: bool, skip_sync: bool) -> None:
         """Bring all ranks to one state, before each call of the training function. All call.
 
-        It goes back to the last commit, unless this is to `keep_values`, or an earlier call was
-        and failed before it had saved them.
+        With `keep_values` the present values count, and otherwise those of the last commit. If
+        a rank dies before they are saved, they still count in the next call.
         """
         self._is_unsaved |= keep_values
         if not self._is_unsaved:
             self.restore()
-        engine, me = runtime.engine(), elastic_client.current()
+        engine, client = runtime.engine(), elastic_client.current()
         everyone = engine.gather("elastic.begin", (self._commit_number, first, skip_sync))
         numbers, firsts, skips = zip(*everyone, strict=True)
         if self._is_unsaved:
@@ -118,21 +118,21 @@ class State:
             try:
                 self._load()
             except Exception:
-                if me:
-                    me.give_up()  # the next rank 0 would read the same files
+                if client:
+                    client.give_up()  # the next rank 0 would read the same files
                 raise
         if not first:
             self.on_reset()
         if not all(skips):
             newest = engine.gather("elastic.commit", self._commit_number)[0]
             self._take_over(max(newest, 0))
-        if me and runtime.rank() == 0:
-            me.synced()
+        if client and runtime.rank() == 0:
+            client.synced()
 
     def _number(self, commits: int) -> None:
         self._commit_number = commits
-        if me := elastic_client.current():
-            me.commit = commits
+        if client := elastic_client.current():
+            client.commit = commits
 
     def _take_over(self, commits: int) -> None:
         """Sync, and make the result this rank's commit with that number."""

@@ -202,7 +202,8 @@ def velocities(optimizer: Optimizer) -> list[Any]:
     if is_legacy(optimizer):
         slots = _private(optimizer, "_slots", feature).values()
         return [each["momentum"] for each in slots if "momentum" in each]
-    is_built = getattr(optimizer, "built", False) or getattr(optimizer, "_built", False)
+    # Until it is built, the only variable of a tf-keras optimizer is its step count.
+    is_built = optimizer.built if hasattr(optimizer, "built") else len(optimizer.variables) > 1
     if not is_built or not optimizer.momentum:
         return []
     found = _private(optimizer, "momentums" if "SGD" in kinds else "_momentums", feature)

@@ -183,3 +183,17 @@ def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_pointed_out(pool):
     with contextlib.redirect_stderr(io.StringIO()) as said:
         fit(model, my_batches(1), callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
     assert f"on rank {hvd.rank()} does not reduce" in said.getvalue()
+
+
+@ranks
+def test_the_loss_scale_is_part_of_an_optimizers_state(pool):
+    legacy = [keras.optimizers.legacy.SGD()] if pool == "tf-keras" else []
+    for inner in (keras.optimizers.SGD(), *legacy):
+        model = compiled(optimizer=keras.mixed_precision.LossScaleOptimizer(inner))
+        state = hvd.elastic.KerasState(model)
+        x, y = my_batches(1)[0]
+        fit(model, [(x, y * np.inf)])
+        name = "loss_scale" if pool == "tf-keras" else "dynamic_scale"
+        assert getattr(model.optimizer, name).numpy() == 2**14
+        state.restore()
+        assert getattr(model.optimizer, name).numpy() == 2**15

@@ -44,7 +44,9 @@ logger.propagate = False
 def _emit(level: str, text: str, plain: bool = False) -> None:
     record = logger.makeRecord(logger.name, LEVELS[level], "", 0, text, (), None)
     record.levelname, record.plain = level, plain
-    logger.handle(record)
+    # Not `handle`: any dictConfig() disables existing loggers, and would hide that replicas differ.
+    if logger.filter(record):
+        logger.callHandlers(record)
 
 
 def log(level: str, text: str) -> None:

@@ -40,7 +40,7 @@ class RankState(NamedTuple):
     """Tells the job that this rank has stopped in the middle of a collective."""
 
 
-class Snapshot(NamedTuple):
+class QueueState(NamedTuple):
     cycles: int
     executing: bool
     pending: dict[Key, Request]
@@ -174,9 +174,9 @@ class Communicator:
         with self._lock:
             self._wake_thread()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> QueueState:
         with self._lock:
-            return Snapshot(self.cycles, self.executing, dict(self._pending))
+            return QueueState(self.cycles, self.executing, dict(self._pending))
 
     def _take_over_progress(self, request: Request) -> bool:
         """Sleep while another thread makes progress. False if that has completed `request`."""

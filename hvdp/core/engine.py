@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from hvdp.control.network import LOOPBACK
+from hvdp.control.stalls import Snapshot
 from hvdp.core import devices
 from hvdp.core.collectives import Join, Shadow
 from hvdp.core.communicator import Communicator, RankState
@@ -34,7 +35,7 @@ class Job(Membership, Protocol):
 
     def on_leave(self, callback: Callable[[int], None]) -> None: ...
 
-    def report_waits(self, sample: Callable[[], dict[str, Any] | None]) -> None: ...
+    def report_waits(self, sample: Callable[[], Snapshot | None]) -> None: ...
 
     def close(self) -> None: ...
 

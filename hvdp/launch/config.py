@@ -1,5 +1,6 @@
 """`--config-file`: Horovod's YAML settings, with the file and line in every complaint."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Callable, Iterator
@@ -54,11 +55,12 @@ def _compose(path: str) -> yaml.Node | None:
     text = read_text(path, "config file", MAX_CONFIG_BYTES)
     # YAML forbids tabs, and text pasted from a web page has no-break spaces.
     text = re.sub(r"[\xa0\u202f]", " ", text)
-    # A tab stands for the indent that the file's other lines have.
-    indent = re.search(r"^ +(?=[^\s#])", text, re.MULTILINE)
-    text = text.expandtabs(len(indent[0]) if indent else 8)
     try:
-        return yaml.compose(text, Loader=yaml.SafeLoader)
+        # A file that mixes tabs with spaces is valid at the tab width of its author's editor.
+        for width in (2, 4) if "\t" in text else ():
+            with contextlib.suppress(yaml.YAMLError):
+                return yaml.compose(text.expandtabs(width), Loader=yaml.SafeLoader)
+        return yaml.compose(text.expandtabs(8), Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))

@@ -31,9 +31,10 @@ def test_a_user_can_filter_and_set_the_level(monkeypatch, capsys):
 
 def test_a_message_appears_once_however_logging_is_configured():
     code = """if True:
-        import logging
+        import logging.config
         from hvdp.log import notice
         logging.basicConfig(level="DEBUG")
+        logging.config.dictConfig({"version": 1})
         notice("first")
         logging.getLogger("hvdp").handlers.clear()
         logging.getLogger("hvdp").propagate = True

@@ -32,7 +32,10 @@ class BaseDataLoader:
 
 
 class _Prefetcher:
-    """Reads one epoch after another into a queue."""
+    """Reads one epoch after another into a queue.
+
+    Its own thread owns the loader's iterator and only puts; the training thread only takes.
+    """
 
     def __init__(self, iterate: Callable[[], Iterable[Any]], size: int) -> None:
         self._queue: queue.Queue[tuple[int, Any]] = queue.Queue(size)

@@ -2,6 +2,9 @@
 
 An adapter takes from here whatever it needs of `hvdp.core` and `hvdp.transport`, and imports
 neither. `runtime` finds the job and its communicators, and `calls` submits requests to them.
+
+`framework` has the protocol that an adapter implements, `collectives` the five collectives with
+their gradient rules, `stores` the way to the gradient reducer, and `basics` the public names.
 """
 
 # ruff: noqa: F401
@@ -11,22 +14,13 @@ from hvdp.core.arrays import (
     GPU,
     MEMORY,
     Array,
-    aligned_empty,
     contiguous,
     dtype_name,
     dtype_named,
     view_at,
 )
 from hvdp.core.calls import allgather_object, barrier, broadcast_object
-from hvdp.core.collectives import (
-    Allgather,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Gather,
-    Reducescatter,
-    root_index,
-)
+from hvdp.core.collectives import Broadcast, root_index
 from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Sum, choose_op

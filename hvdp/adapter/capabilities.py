@@ -10,16 +10,6 @@ from functools import cache
 from hvdp.control.mpi import loaded_module, why_missing
 from hvdp.transport.nccl_communicator import version_or_problem
 
-__all__ = [
-    "ccl_built",
-    "cuda_built",
-    "ddl_built",
-    "gloo_built",
-    "mpi_built",
-    "nccl_built",
-    "rocm_built",
-]
-
 _LOAD_MPI = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
 
 

@@ -6,7 +6,7 @@ that all ranks hold has its gradients averaged, as if the ranks' losses were.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,12 +134,3 @@ class Reducescatter(Collective):
         (factor,) = saved
         scaled = [framework.scale(gradient, factor) for gradient in gradients.values()]
         return framework.apply(call, Allgather(), scaled)
-
-
-def compressed(
-    compression: Any, tensors: Sequence[T], send: Callable[[Sequence[T]], Sequence[T]]
-) -> list[T]:
-    """Compress each tensor, `send` them together, and decompress each result."""
-    pairs = [compression.compress(tensor) for tensor in tensors]
-    results = send([tensor for tensor, _ in pairs])
-    return [compression.decompress(out, ctx) for out, (_, ctx) in zip(results, pairs, strict=True)]

@@ -48,9 +48,9 @@ class _Stream:
 
 
 def _stream(data: Any, rank: int, size: int) -> Any:
-    """A DataLoader takes only streams of PyTorch's own class."""
-    torchs = [kind for kind in type(data).__mro__ if kind.__name__ == "IterableDataset"][-1:]
-    return type("Shard", (_Stream, *torchs), {})(data, rank, size)
+    """A DataLoader needs an `IterableDataset`, so the shard of one inherits that class too."""
+    bases = [kind for kind in type(data).__mro__ if kind.__name__ == "IterableDataset"][-1:]
+    return type("Shard", (_Stream, *bases), {})(data, rank, size)
 
 
 def _shard(data: Any, rank: int, size: int) -> Any:

@@ -1,4 +1,4 @@
-"""The protocol that an adapter implements, and the two things that it is handed."""
+"""`Framework`, which an adapter implements, and the `Collective` and `Call` that it is given."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ class Framework(Protocol[T]):
     """All that the shared code needs of a framework.
 
     `apply` is the only way in which tensors reach a collective. The three operations after it
-    serve the gradient rules, and must be differentiable themselves, for higher derivatives.
+    serve the gradient rules, and must be differentiable themselves, for higher derivatives. The
+    last three methods have defaults, which a subclass inherits.
     """
 
     def apply(self, call: Call, collective: Collective, tensors: Sequence[T]) -> Sequence[T]:
@@ -47,7 +48,16 @@ class Framework(Protocol[T]):
         return False
 
     def key_of(self, variable: object) -> VariableKey:
+        """A hashable object that stands for the variable."""
         return VariableKey.of(variable)
+
+    def apply_compressed(
+        self, call: Call, collective: Collective, tensors: Sequence[T], compression: Any
+    ) -> list[T]:
+        """`apply`, between a compressor's `compress` and `decompress` of each tensor."""
+        pairs = [compression.compress(tensor) for tensor in tensors]
+        results = self.apply(call, collective, [tensor for tensor, _ in pairs])
+        return list(map(compression.decompress, results, [context for _, context in pairs]))
 
 
 class Collective:

@@ -41,7 +41,7 @@ def wait_for_effects() -> None:
     """Wait for compiled functions that are still running, so that calls keep their order."""
     try:
         jax.effects_barrier()
-    except jax.errors.JaxRuntimeError as error:  # whoever reads their results gets it
+    except jax.errors.JaxRuntimeError as error:  # the script gets it when it reads their results
         compat.forget_failure(error)
 
 
@@ -58,7 +58,7 @@ class HostCall:
         raise NotImplementedError
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        """Those of the results. Asked only when tracing, so that other calls may be uneven."""
+        """The results' shapes. Only tracing needs them, so an eager call may return any."""
         return inputs
 
     def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
@@ -66,7 +66,7 @@ class HostCall:
         return {}
 
     def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
-        """The inputs' gradients. Asked of the calls that `jvp` makes."""
+        """The inputs' gradients. JAX asks this of the calls that `jvp` made on the tangents."""
         raise NotImplementedError
 
     def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:

@@ -25,25 +25,18 @@ from hvdp.adapter import (
     runtime,
     who_sent,
 )
-from hvdp.adapter.collectives import (
-    Allgather,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Reducescatter,
-    compressed,
-)
-from hvdp.adapter.framework import Call
+from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
+from hvdp.adapter.framework import Call, Collective
 from hvdp.compression import Compression
 from hvdp.errors import MismatchError
 from hvdp.jax.bridge import Arrays, Callback
 from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import checksum, is_float0, is_key, is_sparse, named_leaves
-from hvdp.jax.operations import FRAMEWORK, AllreduceOperation, AlltoallOperation
+from hvdp.jax.operations import FRAMEWORK, AllreduceOperation, AlltoallOperation, Jax
 
 
 class ByHand(AllreduceOperation):
-    """A script's own allreduce. The optimizer must not sum its result a second time."""
+    """A script's own allreduce. It is recorded, so that `losses` does not sum a result twice."""
 
     runs: ClassVar[Counter[int]] = Counter()
     """How many have run, by op."""
@@ -58,13 +51,21 @@ class ByHand(AllreduceOperation):
         return results
 
 
+class _JaxByHand(Jax):
+    def apply(self, call: Call, collective: Collective, tensors: Arrays) -> Arrays:
+        return ByHand(call, collective)(*tensors)
+
+
 def gather_values(value: int, name: str, process_set: ProcessSet) -> dict[int, int]:
     """For use on the host, at once or in a callback."""
     return calls.gather(runtime.communicator(process_set), name, value)
 
 
 def require_same_indices(name: str, matrix: PyTree, process_set: ProcessSet) -> None:
-    """Only then may a sparse matrix's stored values be combined one by one. All members call."""
+    """Raise unless all members' sparse matrices have the same indices. All members call.
+
+    Only then is combining their stored values the same as combining the matrices.
+    """
 
     def check(mine: Array) -> None:
         everyone = gather_values(int(mine), "sparse_indices", process_set)
@@ -126,12 +127,13 @@ def allreduce(
         return leaf.data if is_sparse(leaf) else leaf
 
     collective = Allreduce(op, prescale_factor, postscale_factor)
-    reduce = ByHand(Call("allreduce", name, process_set), collective)
+    call = Call("allreduce", name, process_set)
+    send = partial(_JaxByHand().apply_compressed, call, collective, compression=compression)
     dense = jax.tree_util.tree_map_with_path(stored_values, tree, is_leaf=is_sparse)
     return jax.tree.map(
         lambda leaf, result: with_values(leaf, result) if is_sparse(leaf) else result,
         tree,
-        _over(dense, lambda arrays: compressed(compression, arrays, lambda sent: reduce(*sent))),
+        _over(dense, send),
         is_leaf=is_sparse,
     )
 

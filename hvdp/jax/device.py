@@ -13,13 +13,13 @@ from hvdp.adapter import DeviceArray, DriverDevice, contiguous, dlpack, gpu_coun
 from hvdp.jax.compat import buffer_callback, io_callback
 
 PLATFORM = "gpu"
-_TICKET = jax.ShapeDtypeStruct((), np.int32)
+_TOKEN = jax.ShapeDtypeStruct((), np.int32)
 
 Function = Callable[..., Sequence[Any]]
 
 
 def available() -> bool:
-    """The same for all arrays, wherever they lie, so that all ranks choose alike."""
+    """Whether to use the GPU path. It ignores where an array lies, so that all ranks agree."""
     return buffer_callback is not None and jax.default_backend() == PLATFORM and gpu_count() > 0
 
 
@@ -34,7 +34,7 @@ def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]
     if gpu is None:  # the default device is a CPU
         return list(jax.device_put(list(map(contiguous, function(*map(contiguous, inputs))))))
     values = function(*_arrays_on(gpu, jax.block_until_ready(jax.device_put(list(inputs), place))))
-    # Nothing has seen these yet, so they may be written to. A scalar might be shared.
+    # Nothing else holds these yet, so they may be written to. JAX might share a scalar zero.
     outs = jax.block_until_ready([jnp.zeros(value.shape or 1, value.dtype) for value in values])
     shaped = zip(_arrays_on(gpu, outs), values, strict=True)
     dlpack.copy_out(values, [out.reshape(value.shape) for out, value in shaped])
@@ -44,8 +44,8 @@ def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]
 def call_traced(
     function: Function, inputs: Sequence[jax.Array], shapes: Sequence[Any]
 ) -> list[jax.Array]:
-    def callback(_: Any, outs: Sequence[Any], ticket: Any, *buffers: Any) -> None:
-        gpu = dlpack.gpu_of(ticket.__dlpack__())
+    def callback(_: Any, outs: Sequence[Any], token: Any, *buffers: Any) -> None:
+        gpu = dlpack.gpu_of(token.__dlpack__())
         if gpu is None:  # compiled for the CPU after all
             values = function(*map(contiguous, buffers))
             for value, out in zip(values, outs[1:], strict=True):
@@ -54,7 +54,7 @@ def call_traced(
             dlpack.copy_out(function(*_arrays_on(gpu, buffers)), _arrays_on(gpu, outs[1:]))
 
     # A buffer callback has no place in the order of effects, so it goes between two that have.
-    ticket = io_callback(lambda: np.int32(0), _TICKET, ordered=True)
-    ticket, *results = buffer_callback(callback, [_TICKET, *shapes])(ticket, *inputs)
-    io_callback(lambda _: None, None, ticket, ordered=True)
+    token = io_callback(lambda: np.int32(0), _TOKEN, ordered=True)
+    token, *results = buffer_callback(callback, [_TOKEN, *shapes])(token, *inputs)
+    io_callback(lambda _: None, None, token, ordered=True)
     return list(results)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def restart() -> None:
-    wait_for_effects()  # what is still queued fails as the step before it did
+    wait_for_effects()  # steps that are still queued must fail now, and not run in the new job
     runtime.restart()
 
 

@@ -28,7 +28,7 @@ def _sampled(weights: Sequence[jax.Array | None]) -> dict[int, jax.Array]:
     if runtime.size() == 1:
         return {}
     usable = [(at, w) for at, w in enumerate(weights) if w is not None and is_inexact(w) and w.size]
-    # Biases and scales tend to start equal anyway.
+    # Prefer matrices: biases and scales start equal even where the broadcast is missing.
     usable = [(at, weight) for at, weight in usable if weight.ndim > 1] or usable
     stride = max(1, math.ceil(len(usable) / _MOST_SAMPLES))
     return dict(usable[::stride])
@@ -45,7 +45,11 @@ def _samples(weights: Arrays) -> jax.Array:
 
 @dataclass(eq=False)
 class _Pass(HostCall):
-    """Takes the gradients, the settings and the samples. Gives the gradients, and `due`."""
+    """One pass through the store. It returns the gradients, and whether an update is due.
+
+    Its inputs are the gradients at `positions`, a value for each of `settings`, and the first
+    values of the weights at the `sampled` positions, for the check of the replicas.
+    """
 
     store: FunctionalStore
     positions: Sequence[int]

@@ -124,11 +124,17 @@ class _JoinedFunction:
         return _floating(lambda *leaves: [leaf * factor for leaf in leaves], mean)
 
     def _reductions(self) -> int:
-        """A loss that was averaged by hand is still summed, as the gradients beside it are."""
+        """Counts the script's own allreduces that make a sum by hvdp unnecessary.
+
+        For a loss only sums count. An averaged loss must still be summed, like its gradients.
+        """
         return (ByHand.runs[Sum] if self._is_loss else ByHand.runs.total()) % (1 << 31)
 
     def _factor(self, before: Array, mine: Array) -> int:
-        """What makes the mean a sum, unless the function has reduced its result itself."""
+        """The number of members, which turns the mean into the sum, or 1 if it is the sum already.
+
+        That is so if the function has called allreduce, and gives the same result on all members.
+        """
         process_set = self._options.process_set
         mark = int(mine) if self._reductions() != before else -1
         marks = set(gather_values(mark, "loss.summed", process_set).values())

@@ -117,7 +117,7 @@ def _without_modules(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
 
 
 def _fits_jax(leaf: object) -> bool:
-    """A checkpoint gives the root NumPy arrays where the other ranks have JAX's."""
+    """Whether it can travel as a JAX array. A root that loaded a checkpoint has NumPy's."""
     if not isinstance(leaf, np.ndarray | np.generic):
         return isinstance(leaf, jax.Array)
     if leaf.dtype.kind in "iu":

@@ -35,7 +35,7 @@ _OWN_OPTIMIZER = "Give each network a DistributedOptimizer of its own."
 
 
 class _Marks(NamedTuple):
-    """Checksums. Each is 0 if there are no such arrays."""
+    """The checksums of an optimizer state and of its weights. Each is 0 if there are no arrays."""
 
     state: int = 0
     weights: int = 0
@@ -45,7 +45,10 @@ class _StateHook(CodecHook):
     """Saves which state its residuals belong to, since a checkpoint may hold several."""
 
     expected = _Marks()
-    """What the last step ended with."""
+    """The marks that the last step ended with, and that the next one should begin with."""
+
+    def expect(self, marks: _Marks) -> None:
+        self.expected = marks
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "marks": list(self.expected)}
@@ -98,7 +101,7 @@ def _relabelled(state: PyTree, label: int) -> tuple[PyTree, int]:
 
 @dataclass(eq=False)
 class _Track:
-    """The steps of one state."""
+    """Follows one optimizer state from step to step, and holds the hook with its residuals."""
 
     number: int
     hook: _StateHook
@@ -107,12 +110,15 @@ class _Track:
     label: int = 0
     used: int = 0
     given: deque[_Marks] = field(default_factory=partial(deque, maxlen=_REMEMBERED_STEPS))
-    """What the steps began with."""
+    """The marks that its steps began with, by which a return to an earlier step is recognised."""
     abandoned: _Marks | None = None
-    """What was expected when something else came, and was taken for an edit."""
+    """The marks that were expected when `_guess` gave this track to a state with other ones.
 
-    def has_left(self, part: int, marks: _Marks) -> bool:
-        """Whether its last step changed that part of the marks, and to this value."""
+    If they turn up after all, the guess was wrong, and two networks have shared the residuals.
+    """
+
+    def has_produced(self, part: int, marks: _Marks) -> bool:
+        """Whether its last step changed the state (part 0) or the weights (1) to these `marks`."""
         return self.given[-1][part] != self.hook.expected[part] == marks[part]
 
     def restart(self) -> None:
@@ -171,7 +177,7 @@ class Residuals:
 
         def note(number: Array, values: Array) -> None:
             track = next(each for each in self._tracks if each.number == number)
-            track.hook.expected = _Marks(*values.tolist())
+            track.hook.expect(_Marks(*values.tolist()))
 
         Callback(note)(number, _marks(new, params))
         return _relabelled(new, _relabelled(old, 0)[1])[0]
@@ -192,6 +198,7 @@ class Residuals:
         return track.number
 
     def _find(self, place: tuple[FunctionalStore, int], label: int, marks: _Marks) -> _Track:
+        """The track of the state that has these marks, trying the surest evidence first."""
         here = [track for track in self._tracks if track.place == place]
         kin = [track for track in here if track.label == label]
         if self._unused[label, marks]:
@@ -201,12 +208,12 @@ class Residuals:
             if track.hook.expected == marks:
                 return track
         for track in kin:
-            if track.has_left(0, marks):
+            if track.has_produced(0, marks):
                 return track  # the script has changed the weights
         if not kin or marks.state in self._initial:
             return self._start(here, place, marks)
         for track in kin:
-            if track.has_left(1, marks):
+            if track.has_produced(1, marks):
                 return track  # the script has changed the state
         if any(track.abandoned == marks for track in kin):
             raise MismatchError(
@@ -237,8 +244,12 @@ class Residuals:
     def _start(
         self, known: list[_Track], place: tuple[FunctionalStore, int], marks: _Marks
     ) -> _Track:
-        """A new state takes the place of one that it resets, or of loaded residuals."""
-        reset = [track for track in known if track.has_left(1, marks)]
+        """The track for a new state.
+
+        It reuses one whose weights the state carries on with, or one whose residuals the script
+        has just loaded. Otherwise a new hook takes the saved residuals with the likeliest marks.
+        """
+        reset = [track for track in known if track.has_produced(1, marks)]
         loaded = [track for track in known if not track.hook.memory.size]
         for track in reset or loaded:
             track.restart()

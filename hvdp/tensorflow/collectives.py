@@ -7,21 +7,13 @@ collective too. The `device` arguments are accepted and have no effect.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from hvdp.adapter import OP_NAMES, Average, ProcessSet, Sum, choose_op, global_process_set, runtime
-from hvdp.adapter.collectives import (
-    Allgather,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Reducescatter,
-    compressed,
-)
+from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.adapter.framework import Call, Collective
 from hvdp.compression import Compression
 from hvdp.gradients import join as joining
@@ -51,8 +43,7 @@ __all__ = [
 def _apply(
     call: Call, collective: Collective, tensors: Sequence[Any], compression: Any = Compression.none
 ) -> list[tf.Tensor]:
-    send = partial(FRAMEWORK.apply, call, collective)
-    return compressed(compression, list(map(dense, tensors)), send)
+    return FRAMEWORK.apply_compressed(call, collective, list(map(dense, tensors)), compression)
 
 
 def _gather_slices(call: Call, slices: Sequence[tf.IndexedSlices], op: int) -> list[Any]:

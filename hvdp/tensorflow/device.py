@@ -19,7 +19,7 @@ DEVICE_TYPE = "GPU"
 
 
 def available() -> bool:
-    """The same for all tensors, wherever they lie, so that all ranks choose alike."""
+    """Whether to use the GPU path. It ignores where a tensor lies, so that all ranks agree."""
     return bool(tf.config.get_visible_devices(DEVICE_TYPE)) and gpu_count() > 0
 
 
@@ -48,13 +48,13 @@ def _on_gpu(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequenc
 
 
 class Shelf:
-    """Belongs to one call in a graph. What a failed step leaves on it goes with the next step."""
+    """Holds the GPU arrays of one call. If a step fails, the next step replaces what it left."""
 
     def __init__(self) -> None:
         self._values: Sequence[DeviceArray | Array] = ()
 
     def put(self, values: Sequence[DeviceArray | Array]) -> np.int64:
-        """Returns the token."""
+        """Returns a token, on which the op that takes the values is made to depend."""
         self._values = values
         return np.int64(0)
 
@@ -78,7 +78,7 @@ class Shelf:
 
         def function(_: tf.Tensor) -> list[tf.Tensor]:
             values = self.take()
-            # Nothing has seen these yet, so they may be written to.
+            # Tensors are immutable, but no other op can hold these yet, so they may be written to.
             outs = [tf.zeros(v.shape, dtype) for v, dtype in zip(values, dtypes, strict=True)]
             dlpack.copy_out(values, _arrays_on(outs))
             return outs

@@ -52,7 +52,8 @@ def _contents(given: Any) -> tuple[list[Any], list[compat.Layer]]:
 
 
 def _is_traced(variables: Sequence[tf.Variable]) -> bool:
-    gc.collect()  # a function that was dropped has no say
+    """Whether any `tf.function` has been traced with one of the trainable variables."""
+    gc.collect()  # so that a function which the script has dropped does not count
     weights = {id(variable) for variable in variables if variable.trainable}
     functions = compat.instances(tf.types.experimental.ConcreteFunction)
     return any(id(variable) in weights for each in functions for variable in each.variables)

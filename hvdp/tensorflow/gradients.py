@@ -65,7 +65,8 @@ class _Pass:
     """The host's side of a pass. A graph's callbacks keep it, so it holds none of the tensors.
 
     Gradients on the host cross as arguments of the callbacks. Those on the GPU cross on shelves:
-    one for each part, and a last one for the results.
+    one for each part, and a last one for the results. TensorFlow's threads may run several `start`s
+    at once; each touches only its own shelf, and the store has a lock.
     """
 
     def __init__(

@@ -121,6 +121,7 @@ class _DistributedTape(tf.GradientTape):
 
     def _fuse(self, local: Sequence[Any], variables: Sequence[Any], generic: bool) -> list[Any]:
         options = self.distribution
+        # A tape lasts for one step, so its first variable keeps the stores for the next tape.
         options.stores = key_of(variables[0]).stores
         results, _ = gradients.reduce_gradients(options, local, variables, False, generic)
         shared = [

@@ -9,15 +9,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from hvdp.torch.refusals import explain, start_of
+from hvdp.torch.tensors import span
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _span(tensor: Tensor) -> int:
-    """How many elements lie from the first to the last, gaps included."""
-    if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -25,7 +19,7 @@ def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
     sets: list[list[int]] = []
     end = 0
     for start, at in sorted([(start_of(tensor), at) for at, tensor in enumerate(tensors)]):
-        if start and (length := _span(tensors[at]) * tensors[at].itemsize):
+        if start and (length := span(tensors[at]) * tensors[at].itemsize):
             if start >= end:
                 sets.append([])
             sets[-1].append(at)
@@ -59,7 +53,7 @@ def mark_changed(tensors: Iterable[Tensor]) -> None:
 
 
 def _agree(held: Tensor, result: Tensor) -> bool:
-    """Two sums of the same numbers may be rounded differently, by their places in a transfer."""
+    """Equal up to rounding, since the order of a sum may depend on its place in the message."""
     held, result = held.detach().cpu(), result.cpu()
     if not (result.is_floating_point() or result.is_complex()):
         return torch.equal(held, result)
@@ -70,9 +64,10 @@ def _agree(held: Tensor, result: Tensor) -> bool:
 
 
 def write_back(staged: Sequence[tuple[int, Tensor, Tensor]], overlaps: Collection[int]) -> None:
-    """Copy results into tensors. `staged` holds each one's index in the call, itself and those.
+    """Copy results into tensors. `staged` holds (index in the call, tensor, result) for each.
 
-    Memory that stands for several elements must be given one value, or this raises.
+    `overlaps` has the indices of tensors that share memory with others. If two elements lie at
+    one address, their results must agree, or this raises.
     """
     doubtful = []
     for at, tensor, result in staged:
@@ -90,7 +85,7 @@ def write_back(staged: Sequence[tuple[int, Tensor, Tensor]], overlaps: Collectio
             tensor.data[once].copy_(result[once])
         if (
             at in overlaps
-            or _span(tensor) < tensor.numel()
+            or span(tensor) < tensor.numel()
             or tensor.data[once].shape != result.shape
         ):
             doubtful.append((what, tensor, result))

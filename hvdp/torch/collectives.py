@@ -7,21 +7,13 @@ collective too. Gradients are scaled as in Horovod.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hvdp.adapter import Average, ProcessSet, choose_op, global_process_set
-from hvdp.adapter.collectives import (
-    Allgather,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Reducescatter,
-    compressed,
-)
+from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.adapter.framework import Call, Collective, Framework
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
@@ -91,7 +83,7 @@ def _reduce(call: Call, collective: Collective, tensors: Tensors, compression: A
     # A compressor would crash on a tensor that cannot be read, which the collective refuses.
     if compression is Compression.none or any(map(fault, tensors)):
         return list(FRAMEWORK.apply(call, collective, tensors))
-    return compressed(compression, tensors, partial(FRAMEWORK.apply, call, collective))
+    return FRAMEWORK.apply_compressed(call, collective, tensors, compression)
 
 
 @never_compiled

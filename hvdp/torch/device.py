@@ -37,7 +37,7 @@ class TorchDevice(Device):
         self.name = f"{where} ({properties.name})"
         self.speaks_nccl = torch.version.hip is None
         self.uuid = str(getattr(properties, "uuid", ""))
-        if self.speaks_nccl and not self.uuid:  # before PyTorch 2.5
+        if self.speaks_nccl and not self.uuid:  # PyTorch reports it only from 2.5 on
             self.uuid = driver_device(where.index).uuid
         # A high priority, so that a reduction does not queue behind the backward pass.
         self._side = self._api.Stream(where, priority=-1)
@@ -45,7 +45,7 @@ class TorchDevice(Device):
 
     @contextmanager
     def side(self) -> Iterator[None]:
-        # The thread may be the user's, in any of these modes.
+        # The user's own thread may run this, so inference mode and autocast are switched off.
         with (
             self._api.device(self.where),
             self._api.stream(self._side),

@@ -80,8 +80,8 @@ def readable(tensor: Tensor) -> Tensor:
 class Refusal(Request):
     """Takes the place of the request that this rank cannot make, and fails with the reason.
 
-    Its kind is the cause, so the other ranks get a mismatch that names it. Without it, they
-    would match this rank's next call instead.
+    It gives the cause as its kind of collective, so the other ranks get a mismatch that names the
+    cause. If this rank only raised, their call would be matched with its next one.
     """
 
     def __init__(self, cause: str, reason: Exception) -> None:
@@ -107,7 +107,7 @@ def refusal(values: Iterable[Tensor], error: Exception) -> Refusal:
     for value in values:
         if cause := fault(value):
             try:
-                if cause in (_NO_TENSOR, _SPARSE, _DTYPE):
+                if cause in (_NO_TENSOR, _SPARSE, _DTYPE):  # these checks have more exact messages
                     is_plain(value)
                     numpy_dtype(value.dtype)
                 readable(value)

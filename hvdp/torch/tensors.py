@@ -63,6 +63,13 @@ def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie from the first to the last, gaps included."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def address(tensor: torch.Tensor) -> int:
     """Where a dense tensor's elements begin. Raises unless its storage really holds them all."""
     try:
@@ -72,11 +79,8 @@ def address(tensor: torch.Tensor) -> int:
         start = base = 0
     if not tensor.numel():
         return start
-    span = tensor.nbytes
-    if not tensor.is_contiguous():
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        span = (1 + sum((count - 1) * stride for count, stride in steps)) * tensor.element_size()
-    if not base or start - base + span > storage.nbytes():
+    nbytes = tensor.nbytes if tensor.is_contiguous() else span(tensor) * tensor.itemsize
+    if not base or start - base + nbytes > storage.nbytes():
         raise ValueError(
             f"A {type(tensor).__name__} has no memory of its own to send: it wraps other tensors, "
             "or its storage was freed. Pass a plain tensor, such as a DTensor's to_local()."

@@ -7,14 +7,7 @@ import numpy as np
 
 from hvdp.adapter import Average, contiguous, global_process_set
 from hvdp.adapter.basics import *  # noqa: F403
-from hvdp.adapter.collectives import (
-    Allgather,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Reducescatter,
-    compressed,
-)
+from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.adapter.framework import Call, Framework
 from hvdp.adapter.stores import reducer_options, store_for
 from hvdp.compression import Compression
@@ -55,7 +48,7 @@ FRAMEWORK = NumPy()
 
 def _one(kind, collective, array, name, process_set, compression=Compression.none):
     call = Call(kind, name, process_set)
-    return compressed(compression, [array], lambda sent: FRAMEWORK.apply(call, collective, sent))[0]
+    return FRAMEWORK.apply_compressed(call, collective, [array], compression)[0]
 
 
 def allreduce(

@@ -7,14 +7,9 @@ import numpy as np
 import pytest
 
 from hvdp.core import runtime
-from hvdp.core.wait_reporter import Sampler
-from tests.adapters import numpy_adapter
+from hvdp.core.wait_reporter import WaitReporter
 from tests.adapters.support import ranks
 from tests.launch.support import wait_until
-
-
-def numpy():
-    return float(numpy_adapter.allreduce(1.0))
 
 
 def pytorch():
@@ -43,17 +38,16 @@ def jax():
 
 
 @pytest.mark.parametrize(
-    ("pool", "step"),
-    [("torch", numpy), ("torch", pytorch), ("tensorflow", tensorflow), ("jax", jax)],
+    ("pool", "step"), [("torch", pytorch), ("tensorflow", tensorflow), ("jax", jax)]
 )
 @ranks
 def test_the_frameworks_threads_do_not_count(pool, step):
     engine, seen = runtime.engine(), Future()
-    sample = Sampler(engine)
+    sample = WaitReporter(engine.communicators, engine.waits)
 
     def blocked():
-        picture = sample()
-        return picture and picture["blocked"] and not picture["others"] and picture
+        snapshot = sample()
+        return snapshot and snapshot.blocked and not snapshot.others and snapshot
 
     def watch():
         try:
@@ -68,5 +62,5 @@ def test_the_frameworks_threads_do_not_count(pool, step):
     else:
         threading.Thread(target=watch, daemon=True).start()
         assert step() == 1
-        (wait,) = seen.result()["waits"]
-        assert wait["where"].startswith(f"{__file__}:")
+        (wait,) = seen.result().waits
+        assert wait.where.startswith(f"{__file__}:")

@@ -139,8 +139,10 @@ def test_a_traced_tensorflow_step_learns_the_order_of_its_gradients():
     first = step(x)
     with support.sent_buckets() as sent:
         all_close(step(x), first)
-    names = [spec.name.partition(".")[2] for bucket in sent for spec in bucket.layout.specs]
-    assert len(sent) == 4 and names == ["layer3", "layer2", "layer1", "layer0"]
+    # TensorFlow's scheduler decides which full bucket leaves first, so this looks at their layout.
+    names = [[spec.name for spec in layout.specs] for layout in sent[0].reducer.buckets]
+    assert names == [["2.layer3"], ["0.layer2"], ["3.layer1"], ["1.layer0"]]
+    assert len(sent) == 4 and sent[-1].layout.specs[0].name == "1.layer0"
 
 
 @ranks

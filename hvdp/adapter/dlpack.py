@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import runtime
-from hvdp.core.arrays import GPU
-from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.functional import ReducerOptions, VariableKey
 from hvdp.transport import cuda
 from hvdp.transport.device import DeviceArray
 
-_NARROW = ("float16", "bfloat16")
-_WIDE = ("float32", "float64")
+NARROW_FLOATS = ("float16", "bfloat16")
+WIDE_FLOATS = ("float32", "float64")
 
 
 def stay_on_gpu(dtypes: Iterable[str]) -> bool:
@@ -25,27 +22,7 @@ def stay_on_gpu(dtypes: Iterable[str]) -> bool:
     int32 on the host even when it says otherwise.
     """
     names = set(dtypes) - {"int64"}
-    return bool(names) and names <= {*_NARROW, *_WIDE}
-
-
-def gpu_specs(
-    options: ReducerOptions,
-    specs: Sequence[TensorSpec],
-    keys: Sequence[VariableKey] = (),
-    narrow: bool = True,
-) -> list[TensorSpec]:
-    """`specs` for gradients on a GPU. The adapter casts each to its spec's dtype, and back.
-
-    With `narrow`, that does the work of 16-bit compression, for which the driver has no kernel.
-    """
-    narrow = narrow and options.passes == 1 and options.description in _NARROW
-    local = {at for at, key in enumerate(keys) if key in options.local}
-    placed = list(specs)
-    for at, spec in enumerate(specs):
-        if at not in local and stay_on_gpu([spec.dtype]):
-            dtype = options.description if narrow and spec.dtype in _WIDE else spec.dtype
-            placed[at] = spec._replace(device=GPU, dtype=dtype)
-    return placed
+    return bool(names) and names <= {*NARROW_FLOATS, *WIDE_FLOATS}
 
 
 def gpu_of(capsule: Any) -> cuda.DriverDevice | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.adapter.dlpack import gpu_specs
+from hvdp.adapter.dlpack import NARROW_FLOATS, WIDE_FLOATS, stay_on_gpu
 from hvdp.adapter.framework import Framework
 from hvdp.core.arrays import GPU
 from hvdp.gradients.arguments import choose_groups
@@ -49,8 +49,9 @@ def store_for(
     """The store for these gradients, which is made at the first call.
 
     Give `variables`, and then a gradient may be None, or `names`, or both. With `on_gpu`, the
-    caller casts each gradient to the dtype in the store's `specs`, and back: see `gpu_specs`.
-    `more` goes to `ReducerOptions.store`.
+    caller casts each gradient to the dtype in the store's `specs`, and back. If `narrow`, that
+    cast does the work of 16-bit compression, for which the CUDA driver has no kernel. `more` goes
+    to `ReducerOptions.store`.
     """
     names = names or [spec_name(at, variable.name) for at, variable in enumerate(variables)]
     specs = [
@@ -58,7 +59,14 @@ def store_for(
         for g, weight, name in zip(gradients, variables or gradients, names, strict=True)
     ]
     keys = list(map(framework.key_of, variables))
-    return options.store(gpu_specs(options, specs, keys, narrow) if on_gpu else specs, keys, **more)
+    if on_gpu:
+        narrow = narrow and options.passes == 1 and options.description in NARROW_FLOATS
+        local = {at for at, key in enumerate(keys) if key in options.local}
+        for at, spec in enumerate(specs):
+            if at not in local and stay_on_gpu([spec.dtype]):
+                dtype = options.description if narrow and spec.dtype in WIDE_FLOATS else spec.dtype
+                specs[at] = spec._replace(device=GPU, dtype=dtype)
+    return options.store(specs, keys, **more)
 
 
 def _dtype_name(value: Any) -> str:

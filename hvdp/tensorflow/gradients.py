@@ -237,13 +237,16 @@ def _introduce(store: FunctionalStore, variables: Sequence[Any]) -> None:
 def _order_in_graph(gradients: Sequence[Any]) -> list[int]:
     """The positions by the longest chain of ops that leads to each gradient.
 
-    Unlike the order in which they really arrive, this is the same in every run.
+    Unlike the order in which they really arrive, this is the same in every run. It is empty if
+    the last variable simply comes first, which the reducer assumes anyway.
     """
     depths: dict[tf.Operation, int] = {}
     for op in tf.compat.v1.get_default_graph().get_operations():
         depths[op] = 1 + max((depths.get(each.op, 0) for each in op.inputs), default=0)
     ranked = [depths.get(getattr(gradient, "op", None), 0) for gradient in gradients]
-    return sorted(range(len(gradients)), key=lambda at: (ranked[at], -at))
+    order = sorted(range(len(gradients)), key=lambda at: (ranked[at], -at))
+    # A matrix and its bias appear together, so swapping such neighbours would gain nothing.
+    return order if any(abs(at - place) > 1 for place, at in enumerate(order[::-1])) else []
 
 
 def _prepared(options: ReducerOptions, gradient: Any, make_dense: bool) -> Any:

@@ -82,10 +82,6 @@ class CodecHook(CommHook):
         self._loss_scale: Callable[[], float] = lambda: 1.0
         self._used = False
 
-    @property
-    def memory(self) -> Residuals:
-        return self.residuals
-
     def take_over(self, old: CodecHook) -> None:
         self.residuals = old.residuals
 

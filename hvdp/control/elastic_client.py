@@ -37,6 +37,9 @@ class ElasticClient:
         self._client = CoordinatorClient(environment.read_endpoint())
         self._client.subscribe(GroupOutdated, self._on_outdated)
 
+    def holds_commit(self, number: int) -> None:
+        self.commit = number
+
     def _on_outdated(self, event: GroupOutdated) -> None:
         self._outdated = event.number
 

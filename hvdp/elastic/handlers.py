@@ -81,7 +81,7 @@ class CompressionHandler(CopyingHandler):
         whole = compression_state(self.value, to=None)
         assert whole is not None
         for hook, state in zip(Users.of(self.value).live(), whole["users"], strict=False):
-            hook.memory.hold_all([state])
+            hook.residuals.hold_all([state])
 
     def read(self) -> Any:
         users = Users.of(self.value)

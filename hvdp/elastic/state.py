@@ -132,7 +132,7 @@ class State:
     def _number(self, commits: int) -> None:
         self._commit_number = commits
         if client := elastic_client.current():
-            client.commit = commits
+            client.holds_commit(commits)
 
     def _take_over(self, commits: int) -> None:
         """Sync, and make the result this rank's commit with that number."""

@@ -41,8 +41,6 @@ class VariableKey:
         self._reduced_on: weakref.ref[Communicator] | None = None
         self.stores: dict[Hashable, FunctionalStore] = {}
         """Those of the tapes whose first source this is; tapes are made anew for every step."""
-        self.owner: Callable[[], object] | None = None
-        """Gives the variable's layer or None, once that has been sought."""
 
     def mark_reduced_on(self, comm: Communicator | None) -> None:
         """Say where a tape has reduced a gradient that no optimizer has used yet, if it has."""
@@ -93,12 +91,18 @@ class ReducerOptions:
     stores: dict[Hashable, FunctionalStore] = field(default_factory=dict)
     compression: object = None
     """The user's object that `make_hook` works from, where stores outlive their settings."""
-    applying: bool = False
-    """Set while an optimizer works on reduced gradients, since its methods call each other."""
 
     def __post_init__(self) -> None:
         self.passes = require_positive("backward_passes_per_step", self.passes)
         self.description = self.reducer().hook.description  # which checks the rest
+
+    def keep_local(self, *keys: VariableKey) -> None:
+        """These variables' gradients are not reduced."""
+        self.local.update(keys)
+
+    def share_stores_of(self, key: VariableKey) -> None:
+        """For a tape, which is made anew for every step and finds its stores on a variable."""
+        self.stores = key.stores
 
     def reducer(self, specs: Sequence[TensorSpec] = ()) -> GradientReducer:
         label, hook = self.label, self.make_hook()

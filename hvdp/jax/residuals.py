@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -46,6 +46,21 @@ class _StateHook(CodecHook):
 
     expected = _Marks()
     """The marks that the last step ended with, and that the next one should begin with."""
+    _undo: Callable[[], None] | None = None
+
+    def commit(self) -> None:
+        self._undo = self.residuals.undo_for_commit()
+        super().commit()
+
+    def next_update(self, last_was_dropped: bool) -> None:
+        """Only the next update shows whether the script has used the result of the last."""
+        undo, self._undo = self._undo, None
+        if undo is not None and last_was_dropped:
+            undo()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._undo = None
+        super().load_state_dict(state)
 
     def expect(self, marks: _Marks) -> None:
         self.expected = marks
@@ -122,7 +137,7 @@ class _Track:
         return self.given[-1][part] != self.hook.expected[part] == marks[part]
 
     def restart(self) -> None:
-        if self.hook.memory.size:  # if not, the script has just loaded residuals
+        if self.hook.residuals.size:  # if not, the script has just loaded residuals
             self.hook.load_state_dict({})
 
 
@@ -189,6 +204,8 @@ class Residuals:
             store.reducer.refuse_join(
                 f"join() cannot serve several states of one compressed optimizer. {_OWN_OPTIMIZER}"
             )
+        is_repeated = bool(track.given) and track.given[-1] == marks != track.hook.expected
+        track.hook.next_update(last_was_dropped=is_repeated)
         store.reducer.use_hook(track.hook)
         self._steps += 1
         track.label, track.used = label, self._steps
@@ -235,7 +252,7 @@ class Residuals:
                     return each
             label = kin[0].label
             known = sum(each.label == label for each in self._tracks)
-            if known < self._states[label] or not all(each.hook.memory.size for each in kin):
+            if known < self._states[label] or not all(each.hook.residuals.size for each in kin):
                 return self._start(kin, place, marks)
             track = min(kin, key=lambda each: each.used)
         track.abandoned = track.hook.expected
@@ -250,7 +267,7 @@ class Residuals:
         has just loaded. Otherwise a new hook takes the saved residuals with the likeliest marks.
         """
         reset = [track for track in known if track.has_produced(1, marks)]
-        loaded = [track for track in known if not track.hook.memory.size]
+        loaded = [track for track in known if not track.hook.residuals.size]
         for track in reset or loaded:
             track.restart()
             return track

@@ -38,7 +38,7 @@ def distribute(optimizer: Optimizer, options: ReducerOptions) -> Optimizer:
 
     def register_local_var(var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        options.local.add(backend(package).FRAMEWORK.key_of(var))
+        options.keep_local(backend(package).FRAMEWORK.key_of(var))
 
     for each in (inner, optimizer):
         vars(each).update(register_local_var=register_local_var)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hvdp.elastic import ObjectState, State, run
 from hvdp.elastic.handlers import CopyingHandler, require_shapes
+from hvdp.keras.state import handlers_for
 from hvdp.tensorflow.variables import native
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
@@ -63,8 +64,6 @@ class TensorFlowKerasState(ObjectState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
-        from hvdp.keras.state import handlers_for  # Keras is loaded only for those who use it
-
         super().__init__(**kwargs)
         self.optimizer, self.backend = None, backend
         self._adopt(handlers_for(model, optimizer))

@@ -11,6 +11,7 @@ from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
 from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
 from hvdp.gradients.functional import ReducerOptions
+from hvdp.keras.optimizer import distribute
 from hvdp.tensorflow import gradients
 from hvdp.tensorflow.bridge import unconverted
 from hvdp.tensorflow.collectives import grouped_allreduce
@@ -34,7 +35,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        self.distribution.local.add(key_of(var))
+        self.distribution.keep_local(key_of(var))
 
     @unconverted
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
@@ -84,7 +85,7 @@ class _AdasumOptimizer(_DistributedOptimizer):
     def _reduce(self, pairs: Pairs) -> Pairs:
         if self.distribution.passes == 1:
             return pairs
-        self.distribution.local.update(key_of(variable) for _, variable in pairs)
+        self.distribution.keep_local(*(key_of(variable) for _, variable in pairs))
         return super()._reduce(pairs)  # which only adds them up
 
     def _update(self, pairs: Pairs, global_step: Any, **more: Any) -> Any:
@@ -133,8 +134,6 @@ def DistributedOptimizer(
         average_passes=average_aggregated_gradients,
     )
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        from hvdp.keras.optimizer import distribute  # which imports this package
-
         return distribute(optimizer, options)
     if options.passes > 1 and tf.executing_eagerly():
         raise ValueError(

@@ -70,7 +70,7 @@ class _DistributedTape(tf.GradientTape):
 
     def register_local_source(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
-        self.distribution.local.add(key_of(var))
+        self.distribution.keep_local(key_of(var))
 
     def _is_local(self, source: Any) -> bool:
         return is_variable(source) and key_of(source) in self.distribution.local
@@ -122,7 +122,7 @@ class _DistributedTape(tf.GradientTape):
     def _fuse(self, local: Sequence[Any], variables: Sequence[Any], generic: bool) -> list[Any]:
         options = self.distribution
         # A tape lasts for one step, so its first variable keeps the stores for the next tape.
-        options.stores = key_of(variables[0]).stores
+        options.share_stores_of(key_of(variables[0]))
         results, _ = gradients.reduce_gradients(options, local, variables, False, generic)
         shared = [
             at

@@ -6,7 +6,6 @@ Most are bound here once, so that using them on a hot path costs no Python call.
 from __future__ import annotations
 
 import inspect
-import pkgutil
 from collections.abc import Callable
 from operator import attrgetter
 from types import CodeType, SimpleNamespace
@@ -16,21 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-_TESTED = "2.13"
+from hvdp.frameworks import PrivateNames
 
-
-def _missing(name: str, feature: str) -> ImportError:
-    return ImportError(
-        f"hvdp does not work with PyTorch {torch.__version__}, which lacks {name}. hvdp needs "
-        f"that for {feature}. Upgrade hvdp, or install PyTorch {_TESTED}."
-    )
-
-
-def _private(name: str, feature: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        raise _missing(name, feature) from None
+_names = PrivateNames("PyTorch", torch.__version__, "2.13")
+_private, _missing = _names.get, _names.missing
 
 
 def _attribute(name: str, feature: str, of: object = Tensor) -> Callable[[Any], Any]:
@@ -148,9 +136,6 @@ def compiled_autograd() -> tuple[object, Callable[[object], bool]]:
 def forget_hooks(param: Tensor, empty: Callable[[], Any]) -> None:
     """After `swap_tensors` the old tables stay on the object, but autograd no longer reads them."""
     param._post_accumulate_grad_hooks, param._backward_hooks = empty(), empty()
-
-
-foreach_copy = _private("torch._foreach_copy_", "packing tensors on a GPU")
 
 
 def forget_unscaling(scaler: GradScaler) -> None:

@@ -92,11 +92,11 @@ class TorchDevice(Device):
 
     def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
         pieces = self.tensor(out).split([len(part) for part in parts])
-        compat.foreach_copy(pieces, [self.tensor(part) for part in parts])
+        compat.foreach.copy_(pieces, [self.tensor(part) for part in parts])
 
     def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
         pieces = self.tensor(source).split([len(part) for part in parts])
-        compat.foreach_copy([self.tensor(part) for part in parts], pieces)
+        compat.foreach.copy_([self.tensor(part) for part in parts], pieces)
 
     def fill(self, array: DeviceArray, value: Any) -> None:
         if value == 0:

@@ -23,6 +23,7 @@ from hvdp.adapter import (
     Sum,
     Transport,
     dtype_name,
+    view_at,
 )
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
@@ -48,7 +49,7 @@ from hvdp.log import notice
 from hvdp.torch import compat, device, operations
 from hvdp.torch.device import TorchDevice, gpu_for
 from hvdp.torch.ledger import Ledger, grad_of, is_marked, lies_as, require_readable, unmark
-from hvdp.torch.tensors import Located, address, flat_view, locate, numpy_dtype, to_array, to_tensor
+from hvdp.torch.tensors import Located, address, locate, numpy_dtype, to_array, to_tensor
 
 
 def spec_of(param: Tensor, name: str) -> TensorSpec:
@@ -168,7 +169,7 @@ class TensorBuffers:
         arrays, (addresses, storages) = [], self._located
         for at in positions:
             spec = self._layout.specs[at]
-            arrays.append(flat_view(addresses[at], storages[at], spec.numpy_dtype, spec.size))
+            arrays.append(view_at(addresses[at], storages[at], spec.numpy_dtype, spec.size))
             if at in self._factors:
                 arrays[-1] *= self._factors[at]
         return arrays, arrays

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from hvdp.adapter import Array, Sum
+from hvdp.adapter import FIRST_ADDRESS, MEMORY, Array, Sum
 from hvdp.gradients import fingerprints
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.fingerprints import Fingerprint
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.window import CLEARED, HOOKED, IN_PLACE, REPLACED, SHARE, UNKNOWN, Edit
 from hvdp.torch import compat
-from hvdp.torch.tensors import FIRST_ADDRESS, MEMORY, address, locate, to_array
+from hvdp.torch.tensors import address, locate, to_array
 
 _SAMPLES = 2048
 """How many values are watched in all, unless that leaves a gradient fewer than the next."""

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from hvdp.adapter import FIRST_ADDRESS as FIRST_ADDRESS
-from hvdp.adapter import MEMORY as MEMORY
 from hvdp.adapter import Array, DType, dtype_named, register_cast_kernel, view_at
 
 P = ParamSpec("P")
@@ -124,9 +122,6 @@ def view(tensor: torch.Tensor) -> Array:
     """
     dtype, start = numpy_dtype(tensor.dtype), address(tensor)
     return view_at(start, tensor.untyped_storage() if start else None, dtype, tensor.shape)
-
-
-flat_view = view_at
 
 
 def to_array(tensor: torch.Tensor) -> Array:

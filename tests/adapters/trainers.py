@@ -112,7 +112,7 @@ def tensorflow_v1(batches, clip=None, **options):
 
 
 def keras_model(start, **layer_options):
-    from hvdp.keras.flavour import keras
+    from hvdp.keras.backend import keras
 
     layers = [keras.layers.Dense(5, "tanh", **layer_options), keras.layers.Dense(2)]
     model = keras.Sequential([keras.Input((4,)), *layers])
@@ -127,7 +127,7 @@ def fit(model, batches, **options):
 
 def keras_fit(batches, clip=None, **options):
     import hvdp.keras as hvd
-    from hvdp.keras.flavour import keras
+    from hvdp.keras.backend import keras
 
     everyone = "process_set" not in options  # the callback knows only the global set
     model = keras_model(_start() if everyone else weights())

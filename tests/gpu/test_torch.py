@@ -321,11 +321,11 @@ def test_keras_gradients_on_torch_stay_on_the_gpu(pretending):
     def run():
         # Keras is slow to import and cannot use this device; only two of its calls are needed.
         operations = SimpleNamespace(convert_to_tensor=lambda value: value)
-        flavour = SimpleNamespace(keras=None, is_keras_3=None)
+        chosen = SimpleNamespace(keras=None, is_keras_3=None)
         package = importlib.util.module_from_spec(importlib.util.find_spec("hvdp.keras"))
-        modules = {"hvdp.keras": package, "hvdp.keras.flavour": flavour}
+        modules = {"hvdp.keras": package, "hvdp.keras.backend": chosen}
         with mock.patch.dict("sys.modules", modules, keras=SimpleNamespace(ops=operations)):
-            backend = importlib.import_module("hvdp.keras.on_torch")
+            backend = importlib.import_module("hvdp.keras.backends.torch")
         value = torch.zeros(2, 3, device=place())
         variables = [SimpleNamespace(value=value, shape=(2, 3), name="w", assign=None)]
         for passes in (1, 2):

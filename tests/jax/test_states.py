@@ -192,3 +192,16 @@ def test_each_rank_keeps_its_accumulated_gradients_across_a_broadcast(members):
     same(weight, -hvd.allreduce(both.sum(0), process_set=members))
     with pytest.raises(ValueError, match="MultiSteps"):
         jax.vmap(step)(jax.vmap(lambda w: (w, optimizer.init(w)))(both), both)
+
+
+@momenta
+@two_ranks
+def test_an_update_that_is_dropped_uses_up_no_residual(momentum):
+    optimizer = make(momentum)
+    step = jax.jit(stepper(optimizer))
+    network = (START, optimizer.init(START))
+    for number, gradient in enumerate(gradients(0, 6)):
+        for trial in gradients(9, number % 3):
+            step(network, trial)
+        network = step(network, gradient)
+    same(network[0], alone(momentum, gradients(0, 6))[0])

@@ -169,7 +169,7 @@ def test_a_codec_made_anew_for_each_tape_keeps_the_error_feedback():
             codec = make()
             weight.assign_sub(taped(lambda weight=weight: weight * x, weight, compression=codec))
         (hook,) = Users.of(codec).live()
-        assert hook.memory.steps == 3
+        assert hook.residuals.steps == 3
         results.append(weight.numpy())
     np.testing.assert_array_equal(*results)
 

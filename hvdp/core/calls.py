@@ -22,10 +22,7 @@ T = TypeVar("T")
 
 def start(comm: Communicator, request: R, kind: str, name: str | None, wake: bool = True) -> R:
     """Submit as `<kind>.<name>`. Unnamed calls are numbered for each kind and process set."""
-    if name is None:
-        comm.submit(request, kind + ".noname", True, wake)
-    else:
-        comm.submit(request, f"{kind}.{name}", False, wake)
+    comm.submit(request, f"{kind}.{'noname' if name is None else name}", name is None, wake)
     return request
 
 
@@ -35,7 +32,8 @@ def wait(request: Request) -> Any:
 
 def run(comm: Communicator, request: Request, kind: str, name: str | None) -> Any:
     """Submit and wait."""
-    return comm.wait(start(comm, request, kind, name, False))
+    comm.submit(request, f"{kind}.{'noname' if name is None else name}", name is None, False)
+    return comm.wait(request)
 
 
 def gather(comm: Communicator, kind: str, value: T) -> dict[int, T]:

@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,15 @@ from hvdp.core.request import KINDS, Context, Key, Request, Signature, label
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.transport.base import Transport, even_counts
 from hvdp.transport.device import DeviceArray, on_host
-from hvdp.transport.reduction import dtype_named, fold, identity, is_integral, scale
+from hvdp.transport.reduction import (
+    DType,
+    Reduction,
+    dtype_named,
+    fold,
+    identity,
+    is_integral,
+    scale,
+)
 from hvdp.transport.staged import StagedTransport, StreamOrder
 
 _INLINE_BYTES = 32 << 10
@@ -29,6 +39,8 @@ _INLINE_BYTES = 32 << 10
 
 Arrays = Sequence[Any]
 """Host arrays or `DeviceArray`s, which have the part of NumPy's interface that is used here."""
+
+_dtype_and_shape = attrgetter("dtype", "shape")
 
 
 def _layout(arrays: Arrays) -> tuple[Any, ...]:
@@ -75,13 +87,40 @@ def gather_rows(transport: Transport, array: Array, rows: Sequence[int]) -> Arra
     return out
 
 
+@lru_cache(maxsize=1024)
+def _plan_allreduce(
+    tensors: tuple[tuple[DType, tuple[int, ...]], ...],
+    op: int,
+    size: int,
+    prescale: float,
+    postscale: float,
+    device: str,
+) -> tuple[Signature, Reduction, float, int]:
+    """The signature, the reduction, a factor for this rank's own values, and the bytes.
+
+    A loop repeats its calls, and the negotiator is quicker with a signature that it has seen.
+    """
+    reduction, own_factor = ops.reduction(op, size, prescale, postscale), 1.0
+    layout = tuple((dtype_name(dtype), shape) for dtype, shape in tensors)
+    if op == ops.Adasum:
+        if any(is_integral(dtype) for dtype, _ in tensors):
+            raise ValueError("op=Adasum needs floating tensors; convert them first.")
+    elif reduction.combine != "sum":
+        if reduction.combine != "product" and any(dtype.kind == "c" for dtype, _ in tensors):
+            raise ValueError("Complex numbers have no order; reduce their abs() instead.")
+        # Each rank scales its own values, so that a joined rank's neutral one stays so.
+        own_factor, reduction = prescale, reduction._replace(prescale=1.0)
+    signature = (Allreduce.kind, layout, ops.OP_NAMES[op], prescale, postscale, device)
+    nbytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in tensors)
+    return signature, reduction, own_factor, nbytes
+
+
 class Allreduce(Request):
     """Yields the list of outputs. An output may be its input."""
 
     kind = "allreduce"
     fields = ("tensors", "op", "prescale_factor", "postscale_factor", "device")
     joinable = True
-    _own_factor = 1.0
 
     def __init__(
         self,
@@ -93,34 +132,27 @@ class Allreduce(Request):
         postscale: float = 1.0,
         device: str = "cpu",
     ) -> None:
-        self.stream, device = _place(arrays, device)
-        prescale, postscale = float(prescale), float(postscale)
-        reduction = ops.reduction(op, comm.size, prescale, postscale)
-        layout = _layout(arrays)
-        self.signature = (self.kind, layout, ops.OP_NAMES[op], prescale, postscale, device)
-        if outs is None:
-            outs = list(map(_empty_like, arrays))
-        if op == ops.Adasum:
-            if any(is_integral(array.dtype) for array in arrays):
-                raise ValueError("op=Adasum needs floating tensors; convert them first.")
-        elif reduction.combine != "sum":
-            if reduction.combine != "product" and any(array.dtype.kind == "c" for array in arrays):
-                raise ValueError("Complex numbers have no order; reduce their abs() instead.")
-            if prescale != 1.0:
-                # Each rank scales its own values, so that a joined rank's neutral one stays so.
-                self._own_factor, reduction = prescale, reduction._replace(prescale=1.0)
-        self._arrays, self._outs, self._reduction = arrays, outs, reduction
+        if device == GPU or (arrays and type(arrays[0]) is DeviceArray):
+            self.stream, device = _place(arrays, device)
+        self.signature, self._reduction, self._own_factor, nbytes = _plan_allreduce(
+            tuple(map(_dtype_and_shape, arrays)),
+            op,
+            comm.size,
+            float(prescale),
+            float(postscale),
+            device,
+        )
+        self._arrays, self._outs = arrays, list(map(_empty_like, arrays)) if outs is None else outs
         if self.stream is not None:
             return  # it is never fused, since timing would decide how NCCL rounds the sums
         if self._own_factor != 1.0:
             arrays = self._arrays = [array.copy() for array in arrays]
             for array in arrays:
-                scale(flat(array), prescale)
-        nbytes = sum([array.nbytes for array in arrays])
+                scale(flat(array), self._own_factor)
         if nbytes * comm.size <= _INLINE_BYTES and op != ops.Adasum:
-            self.metadata = tuple([array.tobytes() for array in arrays])
+            self.metadata = tuple(map(np.ndarray.tobytes, arrays))
         elif nbytes < comm.settings.bucket_bytes:
-            self.fusion = reduction
+            self.fusion = self._reduction
 
     def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
         if self.stream is not None and self._own_factor != 1.0:
@@ -134,7 +166,7 @@ class Allreduce(Request):
         else:
             for index, out in enumerate(self._outs):
                 parts = [np.frombuffer(sent[index], out.dtype) for sent in metadata if sent]
-                fold(parts, flat(out), self._reduction)
+                fold(parts, out.ravel(), self._reduction)
         return self._outs
 
     @classmethod

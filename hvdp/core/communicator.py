@@ -106,9 +106,11 @@ class Communicator:
 
     def submit(self, request: Request, name: str, unnamed: bool = False, wake: bool = True) -> None:
         """Queue `request`. A caller that will wait at once passes `wake=False`."""
-        self.refuse_forked_child()
+        if self.forked:
+            self.refuse_forked_child()
         request.comm = self
-        self.waits.submitting()
+        if threading.get_ident() not in self.waits.submitters:
+            self.waits.submitting()
         with self._lock:
             if self.failure is not None:
                 raise PeerError(self.failure)
@@ -152,7 +154,8 @@ class Communicator:
 
         If all ranks turn out to be waiting for different things, `cancellable` are cancelled.
         """
-        self.refuse_forked_child()
+        if self.forked:
+            self.refuse_forked_child()
         self.waits.begin(request, cancellable, yields_first)
         try:
             if self._take_over_progress(request):
@@ -328,14 +331,13 @@ class Communicator:
 
     def _match(self, responses: list[Response]) -> list[Execution]:
         """Pair each response with this rank's request or, if the rank has joined, a shadow."""
-        with self._lock:
-            mine = {response.key: self._pending.get(response.key) for response in responses}
-            # A joined rank may have queued a request of the same name since the cycle began.
-            for unsent in self._unsent:
-                mine[unsent.key] = None
+        mine = self._pending
+        if JOIN in mine:  # such a rank may have queued a request of the same name meanwhile
+            with self._lock:
+                mine = {key: each for key, each in mine.items() if each not in self._unsent}
         executions = []
         for key, signature, metadata, error in responses:
-            request = mine[key]
+            request = mine.get(key)
             if error is not None:
                 if request is not None:
                     self._complete(Execution(request, (), error=MismatchError(error)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hvdp.core import mismatch
@@ -24,7 +25,8 @@ class Response(NamedTuple):
     error: str | None
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     responses: list[Response]
     cancelled: dict[Key, list[int]]
     """This rank's cancellations that came before a match, each with the ranks that were absent."""
@@ -66,7 +68,6 @@ class Negotiator:
     def apply(self, messages: Sequence[bytes]) -> Outcome:
         table, described = self.table, self._described
         changed: dict[Key, None] = {}
-        cancelled: dict[Key, list[int]] = {}
         blocked, traces = [], []
         cancellers: dict[Key, list[int]] = {}
         for rank, message in enumerate(messages):
@@ -82,15 +83,21 @@ class Negotiator:
                 if table.get(key, {}).pop(rank, None):
                     cancellers.setdefault(key, []).append(rank)
                 changed[key] = None
-        for key, ranks in cancellers.items():
-            if self._rank in ranks:
-                present = {*ranks, *table[key]}
-                cancelled[key] = [each for at, each in enumerate(self._ranks) if at not in present]
+        cancelled = self._mine_among(cancellers) if cancellers else cancellers
         if len(described) > self._capacity:
             described.clear()
             self._numbers.clear()
             self._latest.clear()
         return Outcome(self._responses(changed), cancelled, bool(changed), blocked, traces)
+
+    def _mine_among(self, cancellers: dict[Key, list[int]]) -> dict[Key, list[int]]:
+        return {
+            key: [
+                each for at, each in enumerate(self._ranks) if at not in {*ranks, *self.table[key]}
+            ]
+            for key, ranks in cancellers.items()
+            if self._rank in ranks
+        }
 
     def _learn(self, description: tuple[str, Signature]) -> tuple[str, Signature]:
         number = self._numbers.setdefault(description, len(self._described))

@@ -39,7 +39,7 @@ def current() -> Engine | None:
 
 def communicator(process_set: ProcessSet = global_process_set) -> Communicator:
     """The communicator of a set that this rank is in."""
-    running = engine()
+    running = _engine or engine()
     set_id = getattr(process_set, "process_set_id", None)
     if set_id in running.communicators:
         return running.communicators[set_id]

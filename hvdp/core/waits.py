@@ -10,8 +10,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
 
 from hvdp.core.request import Context, Request
 
@@ -22,7 +22,8 @@ Status = tuple[int, int, bool] | None
 """The process set that a rank is blocked in, the number of that wait, and its `yields_first`."""
 
 
-class Wait(NamedTuple):
+@dataclass(slots=True)
+class Wait:
     request: Request
     cancellable: Sequence[Request]
     """What to cancel if no rank can move."""

@@ -91,7 +91,9 @@ class TensorBuffers:
         self._kept: Any = None
         self._to_stage: set[int] = set()
         """The positions whose gradients are missing, or cannot be reduced where they lie."""
-        self._located = (layout.is_plain and locate(grads, layout.sizes)) or self._locate_each()
+        self.plain = locate(grads, layout.sizes) if layout.is_plain else None
+        """Where the gradients lie, if all are dense, contiguous and on the host."""
+        self._located = self.plain or self._locate_each()
         self._find_aliases(storages_in_use)
 
     def _locate_each(self) -> Located:
@@ -588,7 +590,7 @@ class ParameterStore:
         usual = in_place and len(bucket.positions) == len(indices) and self.ledger.repeatable
         holds = map(is_, map(grad_of, buffers.params), buffers.gradients)
         if usual and not local and (undisturbed or all(holds)):
-            self.ledger.all_reduced(indices)
+            self.ledger.all_reduced(indices, buffers.gradients, buffers.plain)
             self._in_round.update(indices)
             return
         for at, result in enumerate(bucket.result):

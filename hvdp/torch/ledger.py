@@ -22,7 +22,7 @@ from hvdp.gradients.fingerprints import Fingerprint
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.window import CLEARED, HOOKED, IN_PLACE, REPLACED, SHARE, UNKNOWN, Edit
 from hvdp.torch import compat
-from hvdp.torch.tensors import address, locate, to_array
+from hvdp.torch.tensors import Located, address, locate, to_array
 
 _SAMPLES = 2048
 """How many values are watched in all, unless that leaves a gradient fewer than the next."""
@@ -33,6 +33,8 @@ _LEAST_ERROR = 1e-9  # the estimate of a factor is itself rounded
 # Marks live on the gradient tensor, so that they end with it however it is dropped or replaced.
 _REDUCED = "_hvdp_reduced"
 _STEPPED = "_hvdp_stepped"  # its version after the step that used it
+
+_NO_BUCKET: tuple[list[int], Sequence[object], None] = ([], (), None)
 
 grad_of = attrgetter("grad")
 
@@ -123,11 +125,18 @@ class Changes(NamedTuple):
 class Snapshot:
     """The identities and versions of some gradients and, on the host, a sample of their values."""
 
-    def __init__(self, grads: list[Tensor], specs: Sequence[TensorSpec], sizes: list[int]) -> None:
-        """`sizes` has the bytes of each spec."""
+    def __init__(
+        self,
+        grads: list[Tensor],
+        specs: Sequence[TensorSpec],
+        sizes: list[int],
+        known: Located | None,
+    ) -> None:
+        """`sizes` has the bytes of each spec. `known` is where the gradients lay a moment ago."""
         self._grads, self._versions = grads, versions(grads)
         self._storages: Sequence[UntypedStorage | None]
-        if located := locate(grads, sizes):
+        is_known = known is not None and list(map(Tensor.data_ptr, grads)) == known.addresses
+        if located := known if is_known else locate(grads, sizes):
             self._addresses, self._storages = located
         else:
             self._addresses = list(map(_address_or_zero, grads, specs))
@@ -234,6 +243,8 @@ class Ledger:
         self._reducer, self._params = reducer, params
         self._snapshot: Snapshot | None = None
         self._watched: list[int] = []
+        self._latest: tuple[list[int], Sequence[object], Located | None] = _NO_BUCKET
+        """The last bucket. If it holds all gradients, `watch` need not locate them again."""
         self._layout: tuple[Sequence[TensorSpec], list[int], list[TensorSpec], list[int]] = (
             (),
             [],
@@ -257,8 +268,11 @@ class Ledger:
     def watch(self) -> None:
         """The user's code runs next, so note what the reduced gradients are like."""
         self._snapshot = None
-        indices = sorted(self.reduced)
+        (indices, sent, known), self._latest = self._latest, _NO_BUCKET
+        if len(indices) != len(self.reduced) or not self.reduced.issuperset(indices):
+            indices, known = sorted(self.reduced), None
         grads = list(map(grad_of, map(self._params.__getitem__, indices)))
+        known = known if all(map(is_, grads, sent)) else None
         if type(None) in map(type, grads):
             indices = [index for index in indices if self._params[index].grad is not None]
             grads = [grad for grad in grads if grad is not None]
@@ -267,7 +281,7 @@ class Ledger:
             if self._layout[0] is not self._reducer.specs or self._layout[1] != indices:
                 specs = [self._reducer.specs[index] for index in indices]
                 self._layout = (self._reducer.specs, indices, specs, [s.nbytes for s in specs])
-            self._watched, self._snapshot = indices, Snapshot(grads, *self._layout[2:])
+            self._watched, self._snapshot = indices, Snapshot(grads, *self._layout[2:], known)
 
     def stop_watching(self) -> None:
         """Autograd changes the gradients next."""
@@ -398,9 +412,10 @@ class Ledger:
         self.stale = {index: each for index, each in self.stale.items() if index not in indices}
         self.reduced.update(equal)
 
-    def all_reduced(self, indices: Iterable[int]) -> None:
+    def all_reduced(self, indices: list[int], grads: Sequence[object], at: Located | None) -> None:
         """`mark_reduced` for gradients that are `repeatable`, and so need no mark of their own."""
         self.reduced.update(indices)
+        self._latest = (indices, grads, at)
 
     def reported(self) -> None:
         self.edits, self.factor, self.edited_early = {}, 1.0, False
@@ -424,5 +439,5 @@ class Ledger:
                 setattr(grad, _STEPPED, version)
 
     def _reset(self) -> None:
-        self.reduced, self.stale = set(), {}
+        self.reduced, self.stale, self._latest = set(), {}, _NO_BUCKET
         self.stop_watching()

@@ -1,20 +1,23 @@
-"""Reruns the benchmarks, and rewrites the tables and the plot of docs/performance.md.
+"""Reruns the benchmarks, and rewrites the tables of docs/performance.md and of the README.
 
-Run it as root, with nothing else running; it takes about a quarter of an hour on two cores.
+Run it as root, with nothing else running. One run of all takes a quarter of an hour on two cores.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGE = ROOT / "docs" / "performance.md"
+README = ROOT / "README.md"
 
 RUNS = {
     "allreduce": ["allreduce"],
@@ -30,40 +33,73 @@ RUNS = {
     "5gbit": ["two_hosts", "--rate", "5gbit", "--ddp", "--turns", "12"],
 }
 
+HEADINGS = {
+    "alone_ms": "alone ms",
+    "small": "small model",
+    "small ms": "ms added",
+    "large": "large model",
+    "large ms": "ms added to it",
+}
+
 Row = dict[str, Any]
+"""A figure is a list with one value for each run."""
 
 
-def rows(*runs: str) -> list[Row]:
-    return [row for run in runs for row in json.loads((RESULTS / f"{run}.json").read_text())]
+def rows(*names: str) -> list[Row]:
+    table = []
+    for name in names:
+        runs = json.loads((RESULTS / f"{name}.json").read_text())
+        for same in zip(*runs, strict=True):
+            figures = {k: [row[k] for row in same] for k, v in same[0].items() if type(v) is float}
+            table.append({**same[0], **figures, "runs": len(runs)})
+    return table
 
 
-def only(table: list[Row], *columns: str) -> list[Row]:
-    return [{column: row[column] for column in columns} for row in table]
+def prediction(row: Row) -> Row:
+    errors = [100 * (p / m - 1) for p, m in zip(row["predicted"], row["hvdp"], strict=True)]
+    kept = {key: row[key] for key in ("link", "compression", "hvdp", "predicted")}
+    return {**kept, "error %": errors, "runs": row["runs"]}
 
 
 def tables() -> dict[str, list[Row]]:
-    links = only(rows("100mbit", "1gbit", "5gbit"), "link", "compression", "hvdp", "predicted")
     return {
         "allreduce": rows("allreduce"),
         "training": rows("wide", "deep", "transformer", "distilgpt2"),
         "tensorflow": rows("tensorflow"),
         "two hosts": [{k: v for k, v in row.items() if k != "predicted"} for row in rows("1gbit")],
-        "predictions": [
-            {**row, "error": f"{row['predicted'] / row['hvdp'] - 1:+.0%}"} for row in links
-        ],
+        "predictions": list(map(prediction, rows("100mbit", "1gbit", "5gbit"))),
         "growth": rows("growth"),
         "resources": rows("resources")[:1],
         "crowded": rows("resources")[1:],
     }
 
 
+def headlines() -> list[Row]:
+    (local,), (dense, _) = rows("transformer"), rows("1gbit")
+    best = [min(run) for run in zip(*(v for k, v in dense.items() if "DDP" in k), strict=True)]
+    figures = [
+        ("One host", local["hvdp"], local["DDP"]),
+        (
+            "One host, optimizer sharded (DDP: ZeRO)",
+            local["hvdp sharded"],
+            local["DDP ZeRO"],
+        ),
+        ("Two hosts at 1 Gbit/s (DDP: its best bucket size)", dense["hvdp"], best),
+    ]
+    return [{"": name, "hvdp": ours, "PyTorch DDP": theirs} for name, ours, theirs in figures]
+
+
 def markdown(table: list[Row]) -> str:
-    def cell(value: Any) -> str:
-        if not isinstance(value, float):
-            return str(value)
+    def number(value: float) -> str:
         return f"{value:.0f}" if abs(value) >= 99.5 else f"{value:#.3g}"
 
-    lines = [list(table[0]), ["---"] * len(table[0]), *(map(cell, row.values()) for row in table)]
+    def cell(value: Any) -> str:
+        if not isinstance(value, list):
+            return str(value)
+        return " to ".join(dict.fromkeys(map(number, (min(value), max(value)))))
+
+    head = [HEADINGS.get(key, key) for key in table[0]]
+    lines = [head, ["---"] * len(head), *(map(cell, row.values()) for row in table)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -79,7 +115,7 @@ def plot(table: list[Row], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
     for number, (kind, colour) in enumerate(colours.items()):
         places = [index + (number - 1.5) * 0.21 for index in range(len(table))]
-        ratios = [row[kind] for row in table]
+        ratios = [statistics.median(row[kind]) for row in table]
         bars = axes.bar(
             places, [min(ratio, 1.7) for ratio in ratios], 0.2, label=kind, color=colour
         )
@@ -92,25 +128,36 @@ def plot(table: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def write_page() -> None:
-    text, found = PAGE.read_text(), tables()
+def write_tables(page: Path, found: dict[str, list[Row]]) -> None:
+    text = page.read_text()
     for name, table in found.items():
         start, end = f"<!-- {name} -->\n", "<!-- end -->\n"
         before, _, rest = text.partition(start)
         text = f"{before}{start}\n{markdown(table)}\n{end}{rest.partition(end)[2]}"
-    PAGE.write_text(text)
-    plot(found["training"], PAGE.with_suffix(".png"))
+    page.write_text(text)
+
+
+def measure(name: str) -> list[Row]:
+    module, *arguments = RUNS[name]
+    with tempfile.NamedTemporaryFile("r") as file:
+        command = ["-m", f"benchmarks.{module}", *arguments, "--json", file.name]
+        subprocess.run([sys.executable, *command], cwd=ROOT, check=True)
+        return json.load(file)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=RUNS, default=list(RUNS), help="rerun these")
-    for run in parser.parse_args().only:
-        module, *arguments = RUNS[run]
-        command = ["-m", f"benchmarks.{module}", *arguments, "--json", f"{RESULTS / run}.json"]
-        subprocess.run([sys.executable, *command], cwd=ROOT, check=True)
-    if all((RESULTS / f"{run}.json").exists() for run in RUNS):
-        write_page()
+    parser.add_argument("--runs", type=int, default=3, help="how often; tables give the range")
+    args = parser.parse_args()
+    results: dict[str, list[list[Row]]] = {name: [] for name in args.only}
+    for _ in range(args.runs):  # in turns, so that a slow spell of the machine reaches them all
+        for name, runs in results.items():
+            runs.append(measure(name))
+            (RESULTS / f"{name}.json").write_text(json.dumps(runs, indent=1) + "\n")
+    write_tables(PAGE, tables())
+    write_tables(README, {"headlines": headlines()})
+    plot(tables()["training"], PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

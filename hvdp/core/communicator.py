@@ -9,7 +9,7 @@ it.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, perf_counter, process_time
 from typing import Any, NamedTuple
 
@@ -311,11 +311,10 @@ class Communicator:
 
     def _execute(self, responses: list[Response]) -> bool:
         """Returns whether all of it went to the pool, where it may still be running."""
-        executor, executions = self._executor, self._match(responses)
-        joining = executions.pop() if responses and responses[-1].key == JOIN else None
-        before = len(executor.pooled)
-        executor.run(executions)
-        if responses and len(executor.pooled) == before + len(responses):
+        joining = [responses.pop()] if responses and responses[-1].key == JOIN else None
+        executor, before = self._executor, len(self._executor.pooled)
+        executor.run(self._match(responses))
+        if responses and not joining and len(executor.pooled) == before + len(responses):
             self._await_pool(or_more_work=True)
             return True
         # Pooled requests complete together. A rank that got its results sooner could leave,
@@ -326,16 +325,18 @@ class Communicator:
         if joining:  # last, since nothing may be left running once join() returns
             with self._lock:
                 self._unnamed.clear()  # the ranks have made different numbers of calls
-            executor.run([joining])
+            executor.run(self._match(joining))
         return False
 
-    def _match(self, responses: list[Response]) -> list[Execution]:
-        """Pair each response with this rank's request or, if the rank has joined, a shadow."""
+    def _match(self, responses: list[Response]) -> Iterator[Execution]:
+        """Pair each response with this rank's request or, if the rank has joined, a shadow.
+
+        One at a time, so that a shadow's memory is free again before the next is made.
+        """
         mine = self._pending
         if JOIN in mine:  # such a rank may have queued a request of the same name meanwhile
             with self._lock:
                 mine = {key: each for key, each in mine.items() if each not in self._unsent}
-        executions = []
         for key, signature, metadata, error in responses:
             request = mine.get(key)
             if error is not None:
@@ -347,8 +348,7 @@ class Communicator:
                 assert isinstance(join, Join)
                 request = join.shadow_for(key, signature)
                 request.comm, request.key = self, key
-            executions.append(Execution(request, metadata))
-        return executions
+            yield Execution(request, metadata)
 
     def _await_pool(self, or_more_work: bool = False) -> None:
         executor = self._executor

@@ -286,7 +286,8 @@ class FunctionalStore:
                 for key in self.keys:
                     key.mark_reduced_on(None if current.final else current.comm)
                 self._reduce(current.comm)
-        except Exception:
+        except BaseException:
+            self._round.cancel()  # or the next pass would get this one's results
             self.reducer.hook.discard()
             if current.release is not None:
                 current.release()

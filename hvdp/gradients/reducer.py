@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -33,8 +33,8 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import Request, Signature, label
-from hvdp.errors import MismatchError
+from hvdp.core.request import Observer, Request, Signature, label
+from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.autotune import Autotuner
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
 from hvdp.gradients.hook import CommHook
@@ -337,6 +337,7 @@ class GradientReducer:
         self._order: Sequence[int] = ()
         self._groups: Groups = None
         self._joins = -1
+        self._observer: Observer | None = None
 
     def use_hook(self, hook: CommHook) -> None:
         """Takes a hook with the same description as the present one."""
@@ -401,7 +402,7 @@ class GradientReducer:
             return self.comm
         engine, set_id = engine or runtime.engine(), self.process_set.process_set_id
         if getattr(self, "registry", None) is not registry(engine):
-            self.registry, self._joins, self.autotuner = registry(engine), -1, None
+            self.registry, self._joins, self._observer = registry(engine), -1, engine.tracer
             self._claim_name()
         if self._joins != self.registry.generation:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
@@ -414,6 +415,8 @@ class GradientReducer:
         if set_id not in engine.sets and self.process_set.mpi_comm is None:
             runtime.communicator(self.process_set)  # raises, and says how to register it
         comm = engine.communicators.get(-1 if set_id is None else set_id)
+        if comm is not self.comm:
+            self.autotuner = None
         self.comm = None if comm is None or comm.size == 1 else comm
         if self.comm is not None:
             self.comm.refuse_forked_child()
@@ -464,8 +467,8 @@ class GradientReducer:
         if self.hook.keeps_state:
             self.hook.commit()
         comm = self.comm
-        if comm is not None and comm.observer:
-            comm.observer.stepped(self.name)
+        if self._observer:
+            self._observer.stepped(self.name)
         if comm is not None and comm.rank == 0 and comm.settings.autotune:
             if self.autotuner is None:
                 total = sum(self.specs[index].nbytes for index in self.learned or self._order)
@@ -604,6 +607,15 @@ class ReductionRound(Generic[B]):
             else:
                 self._store.install(bucket)
         self._finished.update(ran)
+
+    def cancel(self) -> None:
+        """Give the round up, and return once no bucket is running any more."""
+        for bucket in self.open.values():
+            bucket.comm.cancel(bucket)
+        for bucket in self.open.values():
+            with suppress(HorovodInternalError):
+                bucket.comm.wait(bucket)
+        self.forget()
 
     def forget(self) -> None:
         """Drop the round, whose requests are all done."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from hvdp.adapter import calls, runtime, who_sent
@@ -29,10 +28,13 @@ def follow_root(
     for backup, folder in zip(backups, folders, strict=True):
         if next(rank for rank in writers if folder in everyone[rank][0]) != runtime.rank():
             callbacks.remove(backup)
+
+    def from_root(counters: object) -> object:
+        return calls.broadcast_object(counters, root, "keras.counters")
+
     if is_keras_3(package):
         compat.begin_at_epoch(model, everyone[root][1])
     else:
-        from_root = partial(calls.broadcast_object, root_rank=root, name="keras.counters")
         all_removed = bool(backups) and not any(backup in callbacks for backup in backups)
         compat.begin_at_counters(model, from_root, end_backup=all_removed)
 

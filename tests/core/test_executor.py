@@ -1,23 +1,26 @@
 """Over Gloo, buckets take turns on two threads while the next are negotiated."""
 
+import itertools
 import random
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from hvdp.compression.hooks import CastHook
-from hvdp.core import calls
+from hvdp.core import calls, runtime
 from hvdp.core.collectives import Allreduce
 from hvdp.errors import MismatchError, PeerError
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.buffers import ArrayBuffers
+from hvdp.gradients.functional import ReducerOptions, VariableKey
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.join import join
 from hvdp.gradients.reducer import Bucket, GradientReducer
 from hvdp.transport.connect import connect
-from tests.harness import ThreadJob, on_threads
+from tests.harness import ThreadJob, on_ranks, on_threads
 
 BUCKETS, LENGTH = 5, 3001
 
@@ -142,3 +145,18 @@ def test_a_rank_that_cannot_connect_its_pool_does_not_hold_up_the_others(monkeyp
 
     monkeypatch.setattr("hvdp.core.engine.connect", connect_or_fail)
     on_threads(3, rank_main, timeout=20)
+
+
+def test_a_pass_that_is_interrupted_while_it_waits_leaves_nothing_to_the_next():
+    def run():
+        options = ReducerOptions("interrupted", CommHook)
+        store = options.store([TensorSpec("float32", (2,), "w")], [VariableKey()])
+        comm = runtime.communicator()
+        with mock.patch.object(comm, "block", wraps=comm.block) as block:
+            block.side_effect = itertools.chain([TimeoutError], itertools.repeat(mock.DEFAULT))
+            with pytest.raises(TimeoutError):
+                store.run([np.full(2, 1, "f")])
+        calls.barrier()
+        return store.run([np.full(2, 7, "f")])[0][0].tolist()
+
+    assert on_ranks(2, run) == [[7, 7]] * 2

@@ -4,10 +4,12 @@ An adapter takes from here whatever it needs of `hvdp.core` and `hvdp.transport`
 neither. `runtime` finds the job and its communicators, and `calls` submits requests to them.
 
 `framework` has the protocol that an adapter implements, `collectives` the five collectives with
-their gradient rules, `stores` the way to the gradient reducer, and `basics` the public names.
+their gradient rules, `ordered` the collectives as torch.distributed has them, `stores` the way to
+the gradient reducer, and `basics` the public names.
 """
 
 # ruff: noqa: F401
+from hvdp.control.rendezvous import lending
 from hvdp.core import calls, runtime
 from hvdp.core.arrays import (
     FIRST_ADDRESS,
@@ -23,10 +25,10 @@ from hvdp.core.calls import allgather_object, barrier, broadcast_object
 from hvdp.core.collectives import Broadcast, root_index
 from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
-from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Sum, choose_op
+from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Min, Product, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.request import KINDS, Request, name_ranks
-from hvdp.transport.base import Transport, even_counts
+from hvdp.transport.base import Flat, Transport, even_counts
 from hvdp.transport.cuda import DriverDevice, driver_device, gpu_count
 from hvdp.transport.device import Device, DeviceArray, DType
 from hvdp.transport.reduction import Reduction, is_full_float, is_integral, register_cast_kernel

@@ -125,7 +125,7 @@ def join_job(comm: Any = None) -> Job:
     the whole job, numbered from 0 in that order.
     """
     backend = environment.read_backend()
-    launcher = environment.detect_launcher()
+    launcher = rendezvous.find_launcher()
     by_mpi = _started_by_mpi(launcher, wanted=backend == "mpi" or mpi.is_communicator(comm))
     launcher = _with_known_size(launcher, by_mpi)
     worker, place = elastic_client.current(), None

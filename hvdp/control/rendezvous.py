@@ -27,6 +27,8 @@ _ATTEMPT_SECONDS = 5.0
 _KEY = b"hvdp env://"
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
+_LENT = "torch.distributed"
+_lent: list[tuple[Launcher, Any]] = []
 
 
 class _Announcement(codec.Message):
@@ -42,6 +44,8 @@ def find_coordinator(
     """The first of `ranks` starts one where needed. Leave the block once all have joined."""
     if launcher.kind == "horovodrun":
         yield environment.read_endpoint()
+    elif launcher.kind == _LENT:
+        yield _through_lent_store(launcher, ranks, host)
     elif (comm := mpi_comm()) is not None:
         yield _through_mpi(comm, host)
     elif launcher.kind == "torchrun":
@@ -50,6 +54,35 @@ def find_coordinator(
         through = _through_master if launcher.kind == environment.ENV_LAUNCHER else _through_file
         with through(launcher, ranks, timeouts) as endpoint:
             yield endpoint
+
+
+@contextlib.contextmanager
+def lending(store: Any, rank: int, size: int) -> Iterator[None]:
+    """Inside, `init()` meets the others through a store that torch.distributed has opened.
+
+    That store may hold MASTER_PORT, and its ranks may have been started by no launcher at all.
+    """
+    _lent.append((Launcher(_LENT, rank, size), store))
+    try:
+        yield
+    finally:
+        _lent.pop()
+
+
+def find_launcher() -> Launcher | None:
+    """A lent store outranks every launcher but horovodrun, which has a coordinator already."""
+    if _lent and environment.SECRET not in os.environ:
+        return _lent[-1][0]
+    return environment.detect_launcher()
+
+
+def _through_lent_store(launcher: Launcher, ranks: list[int], host: str) -> Endpoint:
+    store, key = _lent[-1][1], _meeting_name(ranks, "TORCHELASTIC_RESTART_COUNT")
+    store.set(f"{key}/{launcher.rank}", host)
+    if launcher.rank == ranks[0]:
+        outside = any(store.get(f"{key}/{rank}") != host.encode() for rank in ranks)
+        store.set(key, codec.dumps(start_coordinator(len(ranks), outside=outside)))
+    return codec.loads(Endpoint, store.get(key))
 
 
 def _through_mpi(comm: Any, host: str) -> Endpoint:

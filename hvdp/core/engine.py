@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -24,6 +25,8 @@ from hvdp.log import log
 from hvdp.transport.connect import connect
 from hvdp.transport.staged import DeviceState
 from hvdp.transport.store import Membership
+
+_FIRST_DERIVED_ID = 1 << 32
 
 
 class Job(Membership, Protocol):
@@ -141,9 +144,23 @@ class Engine:
     def _open_set(self, set_id: int, ranks: list[int]) -> None:
         self._opened += 1
         self.sets[set_id] = ranks
-        if self.job.rank not in ranks:
-            return
-        key = self._set_keys[set_id] = f"set/{self._opened}"
+        if self.job.rank in ranks:
+            self._connect_set(set_id, ranks, f"set/{self._opened}")
+
+    def communicator_among(self, ranks: Sequence[int]) -> Communicator:
+        """The communicator of these ranks, in this order. Only they call, and it is never removed.
+
+        The other ranks do not hear of it, so its id is derived from the ranks and not counted.
+        """
+        members = list(ranks)
+        is_world = members == self.sets[0]
+        set_id = 0 if is_world else _FIRST_DERIVED_ID + zlib.crc32(repr(members).encode())
+        if set_id not in self.communicators:
+            self._connect_set(set_id, members, f"among/{set_id}")
+        return self.communicators[set_id]
+
+    def _connect_set(self, set_id: int, ranks: list[int], key: str) -> None:
+        self._set_keys[set_id] = key
         shared = RankState(self.settings, self.waits, self.gpu, self.abandon)
         comm = self.communicators[set_id] = Communicator(
             set_id, ranks, lambda name: connect(self.job, ranks, f"{key}/{name}"), shared

@@ -10,6 +10,7 @@ from hvdp.torch import collectives, elastic, handles
 from hvdp.torch import compression as compression
 from hvdp.torch import mpi_ops as mpi_ops
 from hvdp.torch.collectives import *
+from hvdp.torch.distributed import init_process_group, register_backend
 from hvdp.torch.functions import (
     allgather_object,
     broadcast_object,
@@ -21,6 +22,8 @@ from hvdp.torch.handles import *
 from hvdp.torch.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.sync_batch_norm import SyncBatchNorm
+
+register_backend()
 
 __all__ = [
     "LAMB",
@@ -35,6 +38,7 @@ __all__ = [
     "broadcast_parameters",
     "check_replicas",
     "elastic",
+    "init_process_group",
 ]
 __all__ += basics.__all__
 __all__ += collectives.__all__

@@ -142,3 +142,23 @@ def forget_unscaling(scaler: GradScaler) -> None:
     """Make a scaler forget which optimizers it has unscaled since its last `update()`."""
     if scaler.is_enabled():
         _attribute("_per_optimizer_states", "restoring a GradScaler", scaler)(scaler).clear()
+
+
+class PrivateGroupMethods:
+    """What torch.distributed calls on a process group under private names."""
+
+    def _get_backend(self, device: torch.device) -> SimpleNamespace:
+        """A group in Python has no backend for each device, so this stands in for one."""
+        return SimpleNamespace(
+            supports_splitting=False, supports_coalescing=False, supports_time_estimate=False
+        )
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        raise NotImplementedError(
+            "The hvdp backend does not coalesce by device. Leave `device` out of the coalescing "
+            "manager, which then gathers all-reduces, all-gathers or reduce-scatters itself."
+        )
+
+    # PyTorch used these two names until 2.12.
+    _allgather_base = property(attrgetter("all_gather_single"))
+    _reduce_scatter_base = property(attrgetter("reduce_scatter_single"))

@@ -1,0 +1,9 @@
+"""The backend "hvdp" of torch.distributed, and hvdp's compressors as a comm hook for DDP.
+
+`start` makes the default group, `group` has the collectives, `staging` shows their tensors to the
+core, and `work` waits for them.
+"""
+
+from hvdp.torch.distributed.start import init_process_group, register_backend
+
+__all__ = ["init_process_group", "register_backend"]

@@ -1,0 +1,204 @@
+"""The `Work` of a collective, and the thread that completes futures for which nobody waits."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from time import monotonic, sleep
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from hvdp.adapter import Communicator, Request
+from hvdp.errors import MismatchError
+from hvdp.torch import compat
+from hvdp.torch.device import TorchDevice
+from hvdp.torch.tensors import never_compiled
+
+_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.001
+_NAMED_ADVICE = "Make them equal, or give different collectives different names."
+_ORDERED_ADVICE = "All members of a group must make the same calls, in the same order."
+
+
+class _Callbacks(threading.local):
+    """What a thread knows while it runs the callbacks of a future."""
+
+    are_running = False
+    prefix = ""
+    """If set, their collectives are matched under this name, apart from the group's others."""
+    count = 0
+
+    @contextmanager
+    def running(self, prefix: str) -> Iterator[None]:
+        before = self.are_running, self.prefix, self.count
+        self.are_running, self.prefix, self.count = True, prefix, 0
+        try:
+            yield
+        finally:
+            self.are_running, self.prefix, self.count = before
+
+
+_callbacks = _Callbacks()
+
+
+def submit(comm: Communicator, request: Request, name: str, wake: bool) -> None:
+    """Submit as the next collective under `name`, or as the next of the callback that is running.
+
+    A comm hook's callbacks run beside the backward pass, so no order holds between the two.
+    """
+    if _callbacks.prefix:
+        _callbacks.count += 1
+        comm.submit(request, f"{_callbacks.prefix}.then.{_callbacks.count}", False, wake)
+    else:
+        comm.submit(request, name, True, wake)
+
+
+class Work(dist.Work):
+    """Any thread may wait for it. `_delivery` lets only one of them complete the future."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        request: Request,
+        value: list[Tensor] | Tensor,
+        courier: Courier,
+        gpu: TorchDevice | None = None,
+    ) -> None:
+        super().__init__()
+        self.request, self._comm, self._value = request, comm, value
+        self._courier, self._gpu = courier, gpu
+        self._future: Future | None = None
+        self._trigger: Future | None = None
+        self._delivery = threading.Lock()
+        self._delivered = threading.Event()
+        self._asked_in_backward = 0.0
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """On a GPU it returns once the current stream has been ordered after the result."""
+        if timeout:
+            self._poll(timeout.total_seconds())
+        if not self.request.done:
+            self._comm.block(self.request)
+        if self._trigger is not None:
+            self._deliver()
+        if error := self.exception():
+            raise error
+        if self.request.stream is not None:
+            self.request.stream.wait()
+        return True
+
+    def _poll(self, seconds: float) -> None:
+        self._comm.wake()
+        deadline = monotonic() + seconds
+        while not self.request.done:
+            if monotonic() > deadline:
+                raise dist.DistBackendError(
+                    f"A collective timed out after {seconds:g} s. It is still pending, and can be "
+                    "waited for again."
+                )
+            sleep(_POLL_SECONDS)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        if self.request.done and self._gpu is not None and self.request.error is None:
+            with self._gpu.side():
+                self._gpu.record().synchronize()  # the caller may read the result on any stream
+        return self.request.done
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        error = self.request.error if self.request.done else None
+        if isinstance(error, MismatchError):
+            return type(error)(str(error).replace(_NAMED_ADVICE, _ORDERED_ADVICE))
+        return error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._value if isinstance(self._value, list) else [self._value]
+
+    @never_compiled
+    def get_future(self) -> Future:
+        if self._future is not None:
+            return self._future
+        on_cuda = self._gpu is not None and self._gpu.where.type == "cuda"
+        self._trigger = Future(devices=[self._gpu.where] if self._gpu and on_cuda else None)
+        # Only a callback that raises gives a future an error that torch's C++ code can see.
+        self._future = self._trigger.then(_unwrap)
+        if _callbacks.are_running:
+            self.settle()  # the caller may wait for it, and be the courier
+        else:
+            if compat.current_task() >= 0:
+                # DDP waits in C++, after this callback. Waiting here instead gives the script
+                # hvdp's own errors, and shows the job's monitor that the rank is blocked.
+                self._asked_in_backward = monotonic()
+                compat.call_at_end(self.wait)
+            self._courier.take(self.settle)
+        return self._future
+
+    def settle(self) -> None:
+        """Wait without raising, and complete the future."""
+        if self._asked_in_backward:
+            # The end of the pass does this at less cost, unless a hook is waiting for the future.
+            seconds = self._asked_in_backward + _LOOK_SECONDS - monotonic()
+            while not self._delivered.wait(seconds) and not self.request.done:
+                seconds = _LOOK_SECONDS
+        if not self.request.done:
+            self._comm.block(self.request)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        if not self._delivery.acquire(blocking=False):
+            return
+        self._delivered.set()
+        trigger, self._trigger = self._trigger, None
+        assert trigger is not None
+        name, number = self.request.key
+        prefix = f"{name}.{number}" if self._asked_in_backward else _callbacks.prefix
+        # A future on a GPU notes the current stream, and the side stream is after the result.
+        with (
+            _callbacks.running(prefix) if self._asked_in_backward or not prefix else nullcontext(),
+            nullcontext() if self._gpu is None else self._gpu.side(),
+        ):
+            trigger.set_result(self.exception() or self._value)
+
+
+def _unwrap(trigger: Future) -> list[Tensor] | Tensor:
+    value = trigger.value()
+    if isinstance(value, BaseException):
+        raise value
+    return value
+
+
+class Courier:
+    """A thread that runs what it is given, in order. It starts when it is first needed."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="hvdp-futures", daemon=True)
+        self._started = threading.Lock()
+
+    def take(self, task: Callable[[], None]) -> None:
+        self._tasks.put(task)
+        if self._started.acquire(blocking=False):
+            self._thread.start()
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            with suppress(Exception), torch.no_grad():
+                task()
+            del task  # an idle thread must not keep tensors alive
+
+    def close(self) -> None:
+        self._tasks.put(None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(timeout=5)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, SupportsFloat
 
 from hvdp.log import deprecated
 
@@ -13,6 +14,19 @@ def require_positive(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or int(value) <= 0:
         raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}.")
     return int(value)
+
+
+def checked_count(count: SupportsFloat) -> float:
+    """A number of samples or tokens, or a sum of their weights, perhaps in a tensor."""
+    try:
+        value = math.nan if isinstance(count, str | bytes) else float(count)
+    except (TypeError, ValueError, RuntimeError):  # what frameworks raise for several elements
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError(
+            f"A count must be one number of 0 or more, such as mask.sum(), not {count!r}."
+        )
+    return value
 
 
 def choose_groups(

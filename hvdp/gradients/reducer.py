@@ -33,14 +33,14 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import Observer, Request, Signature, label
+from hvdp.core.request import Key, Observer, Request, Signature, label, name_ranks
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.autotune import Autotuner
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.registry import Registry, registry
 from hvdp.gradients.replicas import ReplicaCheck
-from hvdp.transport.base import Transport
+from hvdp.transport.base import Flat, Transport
 from hvdp.transport.device import Device, on_host
 from hvdp.transport.reduction import Reduction, scale
 from hvdp.transport.staged import StagedTransport, StreamOrder
@@ -112,6 +112,8 @@ class BucketMetadata(NamedTuple):
     """Why this rank may be here without the others."""
     samples: tuple[bytes, ...] | None = None
     """For the check of the replicas."""
+    count: float | None = None
+    """The samples or tokens over which its loss was summed."""
 
 
 class RoundStatus(NamedTuple):
@@ -142,6 +144,8 @@ class Bucket(Request, Generic[B]):
     provisional = False
     """Whether it was reduced while a rank's backward pass could still fail."""
     abandoned = False
+    total: float | None = None
+    """What the sum over the ranks was divided by, if they gave counts."""
 
     def __init__(
         self, reducer: GradientReducer, layout: BucketLayout, buffers: B, status: Any = None
@@ -164,6 +168,7 @@ class Bucket(Request, Generic[B]):
             reducer.hook.metadata() if reducer.hook.keeps_state else None,
             not layout.is_last and not layout.on_gpu,
             status,
+            count=reducer.count,
         )
         self.metadata = tuple(self._mine)
 
@@ -192,6 +197,7 @@ class Bucket(Request, Generic[B]):
             self.skipped, self.nbytes = True, 0
             return [None] * len(self.layout.specs)
         self.provisional = RUNNING in progress
+        self.total = total_count({rank: each.count for rank, each in sent.items()}, self.key)
         with self._lock:
             return self._reduce(transport, sent)
 
@@ -238,18 +244,31 @@ class Bucket(Request, Generic[B]):
             and all(each.used == wanted and not each.sparse_shapes for each in sent.values())
         )
         outs: Sequence[Any] = ()
-        if not (is_plain and self.buffers.allreduce(transport, positions, reducer.reduction)):
-            outs = self._run_hook(transport, sent)
+        reduction = reducer.reduction
+        if self.total and type(reducer.hook) is CommHook:
+            reduction = reduction._replace(postscale=reduction.postscale * self._weight)
+        if not (is_plain and self.buffers.allreduce(transport, positions, reduction)):
+            outs = self._run_hook(transport, sent, reduction)
         results = self.buffers.results(positions, outs)
         for at in sorted(gathered):
             results[at] = self._gather(transport, at, sent)
         return results
 
-    def _run_hook(self, transport: Transport, sent: Mapping[int, BucketMetadata]) -> list[Any]:
+    @property
+    def _weight(self) -> float:
+        """Turns the mean over the ranks into the mean over the items that they counted."""
+        return self.comm.size / self.total if self.total else 1.0
+
+    def _run_hook(
+        self, transport: Transport, sent: Mapping[int, BucketMetadata], reduction: Reduction
+    ) -> list[Any]:
         hook, positions = self.reducer.hook, self.positions
         sources, outs = self.buffers.load(positions)
         for at in self.buffers.sparse.keys() & positions:
             self._densify(at, sources[positions.index(at)])
+        if self.total and type(hook) is not CommHook:
+            # Sums could overflow 16 bits, and residuals must keep one scale from step to step.
+            sources = [_scaled(*pair, self._weight) for pair in zip(sources, outs, strict=True)]
         if positions:
             specs = [self.layout.specs[at] for at in positions]
             metadata = [sent[rank].hook if rank in sent else None for rank in self.comm.ranks]
@@ -257,7 +276,7 @@ class Bucket(Request, Generic[B]):
             if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
                 transport, arrays = transport.host, on_host(sources, outs)
             with arrays as (given, wanted):
-                hook.reduce(transport, specs, given, wanted, self.reducer.reduction, metadata)
+                hook.reduce(transport, specs, given, wanted, reduction, metadata)
         return outs
 
     def _densify(self, at: int, zeros: Any) -> None:
@@ -282,8 +301,30 @@ class Bucket(Request, Generic[B]):
         rows = [sum(count for which, count, _ in each if which == at) for each in shapes]
         mine = self.buffers.sparse.get(at, nothing)
         indices, values = (gather_rows(host, array, rows) for array in mine)
-        scale(flat(values), 1.0, self.reducer.reduction.divisor)
+        scale(flat(values), self._weight, self.reducer.reduction.divisor)
         return Sparse(indices, values)
+
+
+def _scaled(source: Flat, out: Flat, factor: float) -> Flat:
+    if out is not source:
+        out[...] = source
+    if isinstance(out, np.ndarray):
+        scale(out, factor)
+    else:
+        out.scale(factor)
+    return out
+
+
+def total_count(counts: Mapping[int, float | None], key: Key) -> float | None:
+    """The divisor of a sum over ranks that gave these counts, or None if none gave one."""
+    given = [count for count in counts.values() if count is not None]
+    if given and len(given) < len(counts):
+        silent = name_ranks(rank for rank, count in counts.items() if count is None)
+        raise MismatchError(
+            f"{label(key)!r} has a count from some ranks, but none from {silent}. If any rank "
+            "gives a count, all must, before each backward pass; one without data gives 0."
+        )
+    return (sum(given) or 1) if given else None
 
 
 class GradientReducer:
@@ -319,6 +360,7 @@ class GradientReducer:
         self.sparse_as_dense = bool(sparse_as_dense)
         self.name = ""
         self.steps = 0
+        self.count: float | None = None
         self.generation = 0
         """Grows whenever the ranks start counting anew: after `init()` or an uneven `join()`."""
         self.replica_check = ReplicaCheck()
@@ -342,6 +384,12 @@ class GradientReducer:
     def use_hook(self, hook: CommHook) -> None:
         """Takes a hook with the same description as the present one."""
         self.hook = hook
+
+    def set_count(self, count: float | None) -> None:
+        """The buckets to come hold sums over so many items, to be divided by all ranks' total."""
+        if count is not None and self.op != ops.Average:
+            raise ValueError("A count makes the gradient a mean, so it needs op=Average.")
+        self.count = count
 
     def refuse_join(self, reason: str) -> None:
         """Make `join()` raise for as long as this exists."""

@@ -47,6 +47,7 @@ from hvdp.gradients.window import (
 )
 from hvdp.log import notice
 from hvdp.torch import compat, device, operations
+from hvdp.torch.counts import ItemCount
 from hvdp.torch.device import TorchDevice, gpu_for
 from hvdp.torch.ledger import Ledger, grad_of, is_marked, lies_as, require_readable, unmark
 from hvdp.torch.tensors import Located, address, locate, numpy_dtype, to_array, to_tensor
@@ -320,6 +321,8 @@ class ParameterStore:
         """Whether a round has ended since gradients were last stepped on, cleared or changed."""
         self.ledger = Ledger(reducer, self.params)
         self.window = Window(reducer)
+        self.counts: ItemCount | None = None
+        """Made once the user gives a count."""
         self._replay_hooks = replay_hooks
         self._report = Report()
         self._sent: set[int] = set()
@@ -344,6 +347,16 @@ class ParameterStore:
         self._sent.clear()
         self.ledger = Ledger(self.reducer, self.params)
         self.took_part = False
+
+    def add_count(self, count: float) -> None:
+        self.counts = self.counts or ItemCount(self.reducer, self.params)
+        self.counts.add(count)
+
+    def send_again(self, indices: Sequence[int]) -> None:
+        """These reduced gradients have been turned back into this rank's terms."""
+        if indices:
+            self.arrived(indices)
+            self.ledger.unreduce(indices)
 
     def arrived(self, indices: Iterable[int]) -> None:
         """Autograd has accumulated these gradients."""
@@ -513,6 +526,12 @@ class ParameterStore:
         self.ledger.reported()
         if self.ledger.stale or findings.equal:
             self.ledger.judged(reduced.union(findings.equal, findings.unequal), findings.equal)
+        if self.counts and self.reducer.count is not None:
+            # What has to be sent again may be a sum, so all the rest must be one too.
+            if self.window.wants_more or not self.counts.is_consistent:
+                self.send_again(self.counts.undivide())
+            else:
+                self.counts.settle()
         self._act_on(findings, edits, comm)
 
     def _act_on(self, findings: Findings, edits: dict[int, Edit], comm: Communicator) -> None:
@@ -586,6 +605,10 @@ class ParameterStore:
         if bucket.stream is not None:
             bucket.stream.wait(buffers.allocated())
         in_place = not (buffers.staged or bucket.sparse_dims)
+        if self.counts and bucket.total:
+            results = zip(indices, bucket.result, strict=True)
+            whole = (i for i, each in results if each is not None and i not in local)
+            self.counts.divided((i for i in whole if i not in self._detached), bucket.total)
         undisturbed = bucket.layout.is_last  # which is awaited as soon as it starts
         usual = in_place and len(bucket.positions) == len(indices) and self.ledger.repeatable
         holds = map(is_, map(grad_of, buffers.params), buffers.gradients)
@@ -607,6 +630,7 @@ class ParameterStore:
                 self.ledger.mark_reduced(index, reduced)
             elif index in self._detached or sent is None:
                 share = reduced / bucket.comm.size if self.ledger.summing else reduced
+                share = share * (bucket.total / bucket.comm.size) if bucket.total else share
                 self._add_late_part(index, share)
             else:
                 local[index] = self._vanished = True
@@ -619,6 +643,12 @@ class ParameterStore:
             earlier = late + earlier if earlier.is_sparse else earlier + late
         param.grad = earlier
         self.local[index] = False
+
+    def watch(self) -> None:
+        """The user's code runs next."""
+        self.ledger.watch()
+        if self.counts:
+            self.counts.watch()
 
     def examine(self, exact: bool = False, unseen: Sequence[int] = ()) -> None:
         """Look for changes that the user has made to reduced gradients."""
@@ -643,11 +673,15 @@ class ParameterStore:
                 param.grad = None
         self._detached.clear()
         self.ledger.clearing()
+        if self.counts:
+            self.counts.clearing()
         self.took_part = False
 
     def stepped(self) -> None:
         self.local.clear()
         self._forget_step()
+        if self.counts:
+            self.counts.stepped()
 
     def _forget_step(self) -> None:
         self._sent.clear()

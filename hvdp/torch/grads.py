@@ -70,7 +70,7 @@ class GradHooks:
         self._generation = -1
         self._pass_number = 0
         self._in_pass = self._creating_graph = False
-        self._examined_in = -1
+        self._counted_in = self._examined_in = -1
         """The task of autograd before whose first gradient the user's changes were looked for."""
         self._this_pass: set[int] = set()
         """What the present pass has sent early."""
@@ -159,7 +159,23 @@ class GradHooks:
             for index in bucket.indices:
                 self._bucket_of[index] = number
         early = {index for bucket in self._layout[:-1] for index in bucket.indices}
-        self._hooks.attach(params, early, guard_all=not self._store.ledger.repeatable)
+        guard_all = not self._store.ledger.repeatable or self._store.counts is not None
+        self._hooks.attach(params, early, guard_all)
+
+    def add_count(self, count: float) -> None:
+        is_first = self._store.counts is None
+        self._store.add_count(count)
+        if is_first:
+            with compat.without_subclasses():
+                self._follow_layout()
+
+    @property
+    def pending_count(self) -> float | None:
+        return self._store.counts.pending if self._store.counts else None
+
+    @property
+    def total_count(self) -> float | None:
+        return self._store.counts.total if self._store.counts else None
 
     def count_passes_anew(self, passes_per_step: int) -> None:
         self.passes_per_step, self.passes = passes_per_step, 0
@@ -175,6 +191,8 @@ class GradHooks:
 
     def before_accumulating(self, index: int) -> None:
         comm, store = self._comm, self._store
+        if store.counts and not self._in_pass and self._counted_in != compat.current_task():
+            self._begin_counted_pass(index)
         if comm is None:
             return
         if store.ledger.reduced and not self._in_pass and not store.ledger.repeatable:
@@ -184,6 +202,20 @@ class GradHooks:
             store.ledger.found_none(index)
         else:
             store.before_accumulating(index, self._bucket_of[index], comm.size)
+
+    def _begin_counted_pass(self, first: int) -> None:
+        store = self._store
+        with self._lock:
+            self._counted_in = compat.current_task()
+            if store.counts and compat.will_accumulate(store.params[first]):
+                self._examine_before_pass(())
+                store.send_again(store.counts.begin_pass())
+                if torch.is_grad_enabled() and self.reducer.count is not None:
+                    raise ValueError(
+                        "backward(create_graph=True) does not go with add_count(), since second "
+                        "derivatives would miss the divisor. Divide the loss by "
+                        "hvd.allreduce(count) instead."
+                    )
 
     def _examine_before_pass(self, unseen: Sequence[int]) -> None:
         task, store = compat.current_task(), self._store
@@ -292,15 +324,20 @@ class GradHooks:
                     self._return_unreduced()
 
     def _return_unreduced(self) -> None:
-        self._store.ledger.watch()
+        self._store.watch()
         if not self.paused:
             self._store.ledger.watch_waiting(self._store.local)
 
     def end_pass(self) -> bool:
         """The user's call is about to return. Returns whether there is a round to run."""
+        store = self._store
+        if self._comm is None and store.counts:
+            self.passes += 1
+            if not self.paused and self.passes >= self.passes_per_step:
+                store.counts.divide_alone()
+            store.counts.watch()
         if not self._in_pass or self._comm is None:
             return False
-        store = self._store
         self._catch_up_with_user_hooks()
         if self.paused or self.passes + 1 < self.passes_per_step:
             self._in_pass = False
@@ -347,7 +384,7 @@ class GradHooks:
             self._hooked.learn(store.window.reports.values())
         if (ranks := store.window.ranks("vanished")) and not store.window.ranks("closing"):
             self._check_weights(comm, ranks)
-        store.ledger.watch()
+        store.watch()
         if self._creating_graph:
             SecondDerivatives(self.reducer, comm, store.params).watch(store.ledger.reduced)
         return False
@@ -402,6 +439,11 @@ class GradHooks:
         """Reduce whatever is not reduced yet."""
         comm, store = self._bind(), self._store
         self._leave_pass()
+        if store.counts:
+            store.counts.begin_closing(was_reduced=store.took_part and not store.local)
+            if comm is None:
+                store.counts.divide_alone()
+                store.counts.watch()
         if comm is None:
             return
         if store.ledger.examine_waiting():
@@ -422,7 +464,7 @@ class GradHooks:
             while store.must_continue or not store.window.have_met:
                 if not self._close(comm, stepping=False, cancellable=True):
                     break
-            store.ledger.watch()
+            store.watch()
 
     def await_stragglers(self) -> None:
         """Before a step, take part in the rounds that other ranks may still run for this step."""

@@ -265,6 +265,12 @@ class Ledger:
             vars(grad).pop(_STEPPED, None)
             setattr(grad, _REDUCED, True)
 
+    def unreduce(self, indices: Sequence[int]) -> None:
+        self.reduced.difference_update(indices)
+        self.stop_watching()
+        for index in () if self.repeatable else indices:
+            unmark(self._params[index].grad)
+
     def watch(self) -> None:
         """The user's code runs next, so note what the reduced gradients are like."""
         self._snapshot = None

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.checkpoints import consolidate
-from hvdp.gradients.arguments import choose_groups, require_positive
+from hvdp.gradients.arguments import checked_count, choose_groups, require_positive
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch import compat
 from hvdp.torch.feedback import attach
@@ -97,6 +97,7 @@ class _Distributed(Optimizer):
     process_set = property(lambda self: self._hvdp.hooks.reducer.process_set)
     sparse_as_dense = property(lambda self: self._hvdp.hooks.reducer.sparse_as_dense)
     gradient_predivide_factor = property(lambda self: self._hvdp.hooks.reducer.predivide)
+    pending_count = property(lambda self: self._hvdp.hooks.pending_count)
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -121,6 +122,28 @@ class _Distributed(Optimizer):
         """
         for hooks in self._hvdp.owners(self):
             hooks.synchronize()
+
+    @never_compiled
+    def add_count(self, count: SupportsFloat) -> None:
+        """The next backward pass is of a loss that is summed over so many samples or tokens.
+
+        The reduced gradient is then the sum over all ranks and passes, divided by the total count.
+        If one rank calls this before a pass, all must; a rank without data gives 0.
+        """
+        if self.op != Average:
+            raise ValueError("add_count() makes the gradient a mean, so it needs op=Average.")
+        count = checked_count(count.detach() if isinstance(count, Tensor) else count)
+        for hooks in self._hvdp.owners(self):
+            hooks.add_count(count)
+
+    @never_compiled
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the reduced gradients by their joint norm, and return that. All ranks call."""
+        if not float(norm_type) > 0:
+            raise ValueError(f"norm_type must be above 0, not {norm_type!r}.")
+        self.synchronize()
+        params = dict.fromkeys(param for group in self.param_groups for param in group["params"])
+        return torch.nn.utils.clip_grad_norm_(list(params), max_norm, norm_type)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -246,10 +269,10 @@ class _Distributed(Optimizer):
 def _reduced_loss(loss: Any, hooks: GradHooks) -> Any:
     is_tensor = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
     value = loss.item() if is_tensor else float(loss) if isinstance(loss, int | float) else None
-    losses = hooks.share_loss(value)
-    if not losses or value is None:
+    losses, count = hooks.share_loss(value), hooks.total_count
+    if value is None or not (losses or count):
         return loss
-    total = sum(losses) / (1 if hooks.reducer.op == Sum else len(losses))
+    total = sum(losses or [value]) / (count or (1 if hooks.reducer.op == Sum else len(losses)))
     return torch.full_like(loss, total) if is_tensor else total
 
 

@@ -1,6 +1,5 @@
 """`--config-file`: Horovod's YAML settings, with the file and line in every complaint."""
 
-import contextlib
 import difflib
 import re
 from collections.abc import Callable, Iterator
@@ -55,12 +54,9 @@ def _compose(path: str) -> yaml.Node | None:
     text = read_text(path, "config file", MAX_CONFIG_BYTES)
     # YAML forbids tabs, and text pasted from a web page has no-break spaces.
     text = re.sub(r"[\xa0\u202f]", " ", text)
+    text = "".join(map(_expand_tabs, re.split(r"(?m)^(?=[^\s#])", text)))
     try:
-        # A file that mixes tabs with spaces is valid at the tab width of its author's editor.
-        for width in (2, 4) if "\t" in text else ():
-            with contextlib.suppress(yaml.YAMLError):
-                return yaml.compose(text.expandtabs(width), Loader=yaml.SafeLoader)
-        return yaml.compose(text.expandtabs(8), Loader=yaml.SafeLoader)
+        return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -70,6 +66,12 @@ def _compose(path: str) -> yaml.Node | None:
         raise UsageError(f"{path}:{line}: not valid YAML: {error.reason}") from None
     except RecursionError:
         raise UsageError(f"{path}: not a config file: it is nested too deeply") from None
+
+
+def _expand_tabs(section: str) -> str:
+    """A tab is as wide as the indent of the section's first line that has spaces for one."""
+    indent = re.search(r"(?m)^ +(?=[^\s#])", section)
+    return section.expandtabs(len(indent[0]) if indent else 8)
 
 
 def _entries(

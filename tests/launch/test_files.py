@@ -99,6 +99,7 @@ def test_short_files_are_not_mistaken_for_another_encoding(encoding):
 @pytest.mark.parametrize("width", [2, 4, 8])
 def test_a_tab_counts_as_the_indent_of_the_other_lines(width, save):
     text = f"params:\n\tcache_capacity: 1\n{' ' * width}fusion_threshold_mb: 2\n"
+    text = f"timeline:\n  filename:\n{text}"
     assert read_config(save(text)) == {"cache_capacity": 1, "fusion_threshold_mb": 2}
 
 

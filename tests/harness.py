@@ -217,21 +217,24 @@ class ThreadJob:
     def on_leave(self, callback):
         with self._changed:
             self._listeners[self.rank] = callback
-            for rank in self._left:
-                callback(rank)
+            for rank, goodbye in self._left.items():
+                callback(rank, goodbye)
 
-    def close(self):
+    def note_loss(self, loss):
+        pass
+
+    def close(self, goodbye=None):
         with self._changed:
-            self._left.add(self.rank)
+            self._left[self.rank] = goodbye
             self._listeners.pop(self.rank, None)
             self._changed.notify_all()
             for callback in self._listeners.values():
-                callback(self.rank)
+                callback(self.rank, goodbye)
 
 
 def on_threads(size, function, settings=None, hosts=None, timeout=120):
     """`function(engine)` on ranks that are threads, each with an engine of its own."""
-    shared = (threading.Condition(), {}, set(), {})
+    shared = (threading.Condition(), {}, {}, {})
     futures = [Future() for _ in range(size)]
 
     def rank_main(rank):

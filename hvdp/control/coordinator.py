@@ -72,7 +72,7 @@ class Peer:
 
 @dataclass(eq=False)
 class _Group:
-    """A record that only the coordinator uses. Ranks have the launcher's numbers here."""
+    """The ranks of one `init()`, which have the launcher's numbers here."""
 
     ranks: tuple[int, ...]
     members: dict[Peer, messages.Join] = field(default_factory=dict)
@@ -83,6 +83,13 @@ class _Group:
     first_death: Event | None = None
     left: dict[int, str] = field(default_factory=dict)  # the hosts of those that said goodbye
     errors: dict[int, str] = field(default_factory=dict)  # what some of those had just raised
+    cycles: dict[str, int] = field(default_factory=dict)  # the least of any goodbye, by its key
+
+    def admit(self, peer: Peer, join: messages.Join) -> None:
+        self.members[peer] = join
+
+    def watch_with(self, monitor: Monitor) -> None:
+        self.monitor = monitor
 
     def put(self, key: str, value: bytes) -> None:
         self.values[key] = value
@@ -101,14 +108,35 @@ class _Group:
         else:
             self.waiting.setdefault(request.key, []).append((peer, request))
 
-    def announce(self, event: Message) -> None:
+    def announce(self, event: Message | None) -> None:
         """Tells all members, and refuses those that wait for a key that cannot come any more."""
         waiting, self.waiting = self.waiting, {}
-        for member in self.members:
-            member.send(event)
+        if event:
+            for member in self.members:
+                member.send(event)
         for waiters in waiting.values():
             for peer, request in waiters:
                 self.get(peer, request)
+
+    def note_death(self, rank: int, text: str) -> None:
+        if not self.failure:
+            self.first_death = Event("left-early", rank, text)
+
+    def see_off(self, peer: Peer, leave: messages.Leave) -> None:
+        """The others hear of it only if it limits what they can finish, so a job's end is linear.
+
+        A communicator can finish as many cycles as the member did that saw the fewest through.
+        """
+        join, goodbye = self.members[peer], leave.goodbye
+        self.remove(peer)
+        self.left[join.rank] = join.host
+        if leave.error and not leave.error.after_peer:
+            self.errors[join.rank] = leave.error.text
+        cycles = goodbye.cycles if goodbye else {}
+        fewer = {key: n for key, n in cycles.items() if n < self.cycles.get(key, n + 1)}
+        self.cycles.update(fewer)
+        is_news = fewer or not cycles
+        self.announce(messages.RankLeft(self.ranks.index(join.rank), goodbye) if is_news else None)
 
     def remove(self, peer: Peer) -> None:
         rank = self.members.pop(peer).rank
@@ -122,13 +150,20 @@ class _Group:
             if self.monitor:
                 self.monitor.forget(range(len(self.ranks)))
 
-    def blame_leaver(self, victim: int, error: messages.RankError, kind: EventKind) -> Event:
-        """Blames the rank that the victim's error does, or else the first that left."""
-        rank = min(self.left, key=lambda rank: self.ranks.index(rank) not in error.peers)
+    def disband(self, text: str) -> None:
+        """Refuses the members, who still wait for the group to be complete."""
+        while self.members:
+            peer, join = self.members.popitem()
+            peer.send(join.refuse(text))
+
+    def blame_leaver(self, victim: int, leave: messages.Leave, kind: EventKind) -> Event:
+        """Blames the rank that the victim lost, or else the first that left."""
+        loss, where = leave.loss or messages.Loss(), leave.error.where if leave.error else ""
+        rank = min(self.left, key=lambda rank: self.ranks.index(rank) != loss.peer)
         deed = self.errors.get(rank) or (
             f"exited early, or called shutdown(), while rank {victim} still needed it"
-            f"{error.collective and f' for {error.collective}'}"
-            f"{error.where and f' at {error.where}'}. If it ran out of data, call hvd.join() on "
+            f"{loss.collective and f' for {loss.collective!r}'}"
+            f"{where and f' at {where}'}. If it ran out of data, call hvd.join() on "
             "every rank after the last batch."
         )
         return Event(kind, rank, f"rank {rank} on {self.left[rank]} {deed}")
@@ -153,6 +188,7 @@ class Coordinator:
         self._groups: dict[Peer, _Group] = {}  # of every open connection
         self._ended: dict[int, str] = {}
         self._dead: dict[int, messages.Join] = {}
+        self._victims: set[int] = set()
         self._probes = Probes()
         self._secret = wire.make_secret()
         self._listeners: dict[bool, network.Listener] = {}
@@ -176,6 +212,10 @@ class Coordinator:
 
     def is_forming(self) -> bool:
         return bool(self._forming)
+
+    def is_victim(self, rank: int) -> bool:
+        """Whether another rank's end has failed the latest `init()` or collectives of this one."""
+        return rank in self._victims
 
     def rank_ended(self, rank: int, text: str) -> None:
         """The launcher saw this rank's process end, so nobody may wait for it in init()."""
@@ -230,8 +270,7 @@ class Coordinator:
                 self._dead[join.rank] = join
                 how = "cannot be reached any more" if timed_out else "died"
                 text = f"rank {join.rank} on {join.host} {how}."
-                if not group.failure:
-                    group.first_death = Event("left-early", join.rank, text)
+                group.note_death(join.rank, text)
                 self._fail(peer, "unreachable" if timed_out else "died", text)
             del self._groups[peer]
             self._lock.notify_all()
@@ -262,11 +301,9 @@ class Coordinator:
                 peer.send(message.reply(messages.HeartbeatReply()))
             case messages.Join():
                 self._join(peer, message)
-            case messages.Leave(error, fatal):
-                if join and error and fatal:
-                    self._raised(peer, group, join, error)
-                elif join:
-                    self._goodbye(peer, group, join, error)
+            case messages.Leave():
+                if join:
+                    self._leave(peer, group, join, message)
                 peer.send(message.reply(None))
             case messages.Ready() | messages.Progress() if self._elastic:
                 self._elastic(peer, message)
@@ -278,7 +315,8 @@ class Coordinator:
             peer.send(join.refuse(refusal))
             return
         group = self._groups[peer] = self._forming.setdefault(join.ranks, _Group(join.ranks))
-        group.members[peer] = join
+        group.admit(peer, join)
+        self._victims.discard(join.rank)
         self._probes.locate(join.host, peer.channel)
         if len(group.members) == len(group.ranks):
             self._start(group)
@@ -313,7 +351,7 @@ class Coordinator:
             address = peer.channel.remote_address if peer.channel in remote else here
             peer.send(join.reply(messages.Welcome(hosts, address.removeprefix("::ffff:"))))
         conclude = functools.partial(self._conclude, group, peers)
-        group.monitor = Monitor(joins, self._lock, self._probes, conclude, bool(self._elastic))
+        group.watch_with(Monitor(joins, self._lock, self._probes, conclude, bool(self._elastic)))
 
     def _refuse_if_stranded(self, group: _Group) -> bool:
         gone = [rank for rank in group.ranks if rank in self._ended]
@@ -338,27 +376,22 @@ class Coordinator:
                 self._report(Event("late", min(late), text))
                 waited, seconds = seconds, 2 * seconds
 
-    def _raised(
-        self, peer: Peer, group: _Group, join: messages.Join, error: messages.RankError
-    ) -> None:
-        if error.after_peer and group.left and not group.failure:
-            self._report(group.blame_leaver(join.rank, error, "left-early"))
-        elif error.after_peer and group.first_death:
+    def _leave(self, peer: Peer, group: _Group, join: messages.Join, leave: messages.Leave) -> None:
+        error, name = leave.error, f"rank {join.rank} on {join.host}"
+        after_peer = error is not None and error.after_peer
+        if after_peer or leave.loss:
+            self._victims.add(join.rank)
+        if after_peer and group.left and not group.failure:
+            kind: EventKind = "left-early" if leave.fatal else "explained"
+            self._report(group.blame_leaver(join.rank, leave, kind))
+        elif after_peer and leave.fatal and group.first_death:
             self._report(group.first_death)  # it may have had exit code 0
-        text = f"rank {join.rank} on {join.host} {error.text}"
-        self._fail(peer, "raised-after-peer" if error.after_peer else "raised", text, error.text)
-
-    def _goodbye(
-        self, peer: Peer, group: _Group, join: messages.Join, error: messages.RankError | None
-    ) -> None:
-        if error and not error.after_peer:
-            group.errors[join.rank] = error.text
-        elif error and group.left and not group.failure:
-            self._report(group.blame_leaver(join.rank, error, "explained"))
-        group.remove(peer)
-        group.left[join.rank] = join.host
-        self._report(Event("left", join.rank, f"rank {join.rank} on {join.host} left the job."))
-        group.announce(messages.RankLeft(group.ranks.index(join.rank)))
+        if error and leave.fatal:
+            kind = "raised-after-peer" if after_peer else "raised"
+            self._fail(peer, kind, f"{name} {error.text}", error.text)
+        else:
+            self._report(Event("left", join.rank, f"{name} left the job."))
+            group.see_off(peer, leave)
 
     def _conclude(
         self, group: _Group, peers: list[Peer], kind: Finding, ranks: list[int], text: str
@@ -384,7 +417,6 @@ class Coordinator:
         if self._forming.get(group.ranks) is group:
             del self._forming[group.ranks]
             self._lock.notify_all()
-            while group.members:
-                peer, join = group.members.popitem()
-                peer.send(join.refuse(text))
+            self._victims.update(join.rank for join in group.members.values())
+            group.disband(text)
         group.fail(text)

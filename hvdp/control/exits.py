@@ -2,39 +2,47 @@
 
 import contextlib
 import functools
-import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from hvdp.control import hints, stacks
-from hvdp.control.messages import RankError
+from hvdp.control.messages import Loss, RankError
 from hvdp.errors import PeerError
 
 
-def describe(error: BaseException) -> RankError:
+def describe(error: BaseException, loss: Loss | None) -> RankError:
+    """`loss` is the first collective of this rank's that another rank's end has failed."""
     text = "".join(traceback.format_exception_only(error)).strip()
     if len(text) > 2000:  # frameworks put the original error last
         text = f"{text[:1000]} ... {text[-1000:]}"
     text = f"raised {text}{hints.for_error(error)}"
     frames = traceback.extract_tb(error.__traceback__)
     where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
-    # TensorFlow and JAX pass on a callback's exception only as text inside one of their own, so
-    # the fields are read from the text, here and nowhere else.
-    whole = "".join(traceback.format_exception(error))
-    after_peer = isinstance(error, PeerError) or f"{PeerError.__name__}: " in whole
-    peers = tuple(map(int, re.findall(r"\b[Rr]ank (\d+) ", text)))
-    collective = re.search(r"('[^'\n]*') cannot finish", text)
-    return RankError(text, where, after_peer, peers, collective[1] if collective else "")
+    # TensorFlow and JAX drop a callback's exception, and raise one of their own in its place.
+    after_peer = any(
+        isinstance(link, PeerError)
+        or (loss is not None and type(link).__module__.startswith(("tensorflow", "jax")))
+        for link in _chain(error)
+    )
+    return RankError(text, where, after_peer)
 
 
-def error_in_flight() -> RankError | None:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def error_in_flight(loss: Loss | None) -> RankError | None:
     """Under `finally: shutdown()`, or another library's excepthook, ours comes late or never."""
     is_exiting = not threading.main_thread().is_alive()
     error = getattr(sys, "last_value", None) if is_exiting else sys.exc_info()[1]
-    return describe(error) if isinstance(error, Exception) else None
+    return describe(error, loss) if isinstance(error, Exception) else None
 
 
 def flush_streams() -> None:

@@ -19,7 +19,18 @@ from hvdp.control.client import CoordinatorClient
 from hvdp.control.environment import Launcher
 from hvdp.control.heartbeat import start_heartbeat
 from hvdp.control.init_timer import init_timer
-from hvdp.control.messages import Get, GroupFailed, Join, Leave, Put, RankError, RankLeft, Welcome
+from hvdp.control.messages import (
+    Get,
+    Goodbye,
+    GroupFailed,
+    Join,
+    Leave,
+    Loss,
+    Put,
+    RankError,
+    RankLeft,
+    Welcome,
+)
 from hvdp.control.stalls import Snapshot
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
@@ -55,6 +66,7 @@ class Job:
         self.backend = backend
         self.mpi_comm = mpi_comm
         self.address = address
+        self.loss: Loss | None = None
         self._client = client
         self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
         self._pid = os.getpid()
@@ -80,7 +92,11 @@ class Job:
         would put the key, has left.
         """
         if self._client:
-            return self._client.call(Get(key, source))
+            try:
+                return self._client.call(Get(key, source))
+            except PeerError:
+                self.note_loss(Loss(source))
+                raise
         if key not in self._values:
             raise PeerError(f"No other rank exists that could provide {key!r}.")
         return self._values[key]
@@ -99,16 +115,20 @@ class Job:
         if self._client:
             self._client.subscribe(GroupFailed, handle)
 
-    def on_leave(self, callback: Callable[[int], None]) -> None:
-        """Calls back with each rank that says goodbye, or has said so already."""
-        if self._client:
-            self._client.subscribe(RankLeft, lambda event: callback(event.rank))
+    def note_loss(self, loss: Loss) -> None:
+        """The first goes to the launcher when this rank ends, so that it blames the right one."""
+        self.loss = self.loss or loss
 
-    def close(self) -> None:
-        """Says goodbye. Harmless when repeated or in a forked child. Never finalises MPI."""
+    def on_leave(self, callback: Callable[[int, Goodbye | None], None]) -> None:
+        """Calls back with the ranks that leave or have left, but for goodbyes with no news."""
+        if self._client:
+            self._client.subscribe(RankLeft, lambda event: callback(event.rank, event.goodbye))
+
+    def close(self, goodbye: Goodbye | None = None) -> None:
+        """Leaves. Harmless when repeated or in a forked child. Never finalises MPI."""
         if self._client and self._pid == os.getpid() and self in _open_jobs:
             _open_jobs.remove(self)
-            self._tell(Leave(exits.error_in_flight()))
+            self._tell(Leave(exits.error_in_flight(self.loss), False, self.loss, goodbye))
             self._client.close()
             rendezvous.release_rank()
 
@@ -245,7 +265,7 @@ def _install_exit_hooks(by_mpi: bool) -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)
         if os.getpid() == _hooked_pid and not (hasattr(sys, "ps1") or sys.flags.inspect):
-            _report_end(exits.describe(error))
+            _report_end(functools.partial(exits.describe, error))
 
     sys.excepthook = hook
     if by_mpi:
@@ -257,14 +277,14 @@ def _report_exit(status: object) -> None:
     if os.getpid() == _hooked_pid and not sys.flags.inspect:
         code = status if isinstance(status, int) else 1
         words = "" if isinstance(status, int) else f"; its last words: {status}"
-        _report_end(RankError(f"exited with code {code}{words}"), code)
+        _report_end(lambda _: RankError(f"exited with code {code}{words}"), code)
 
 
-def _report_end(error: RankError, code: int = 1) -> None:
+def _report_end(describe: Callable[[Loss | None], RankError], code: int = 1) -> None:
     """Tells the other ranks why this one is ending."""
     exits.flush_streams()
     for job in _open_jobs:
-        job._tell(Leave(error, fatal=True))
+        job._tell(Leave(describe(job.loss), True, job.loss))
     mpi.abort_at_exit(code)
 
 

@@ -36,13 +36,26 @@ class RankError(Message):
     text: str  # goes after the rank's name, as in "raised KeyError: 'x'"
     where: str = ""
     after_peer: bool = False  # another rank's end caused it
-    peers: tuple[int, ...] = ()  # then the ranks that it blames
-    collective: str = ""  # and the collective that could not finish
+
+
+class Loss(Message):
+    """Something that a rank could not finish, because of another rank's end."""
+
+    peer: int | None = None  # that rank, if it is known
+    collective: str = ""
+
+
+class Goodbye(Message):
+    reason: str
+    cycles: dict[str, int]  # how many it saw through, for each of its communicators
+    causes: dict[str, str]  # why some of those had failed already
 
 
 class Leave(Request[None]):
     error: RankError | None  # the exception that is being handled, if any
     fatal: bool = False  # the process ends with it, so this is a death and no goodbye
+    loss: Loss | None = None
+    goodbye: Goodbye | None = None
 
 
 class GroupFailed(Message):
@@ -51,6 +64,7 @@ class GroupFailed(Message):
 
 class RankLeft(Message):
     rank: int
+    goodbye: Goodbye | None
 
 
 class StackDump(Message):

@@ -48,6 +48,44 @@ class _Rank:
     stack: list[str] | None = None
     warnings: tuple[str, ...] = ()
 
+    def hear(self, beat: Heartbeat, now: float) -> tuple[str, ...]:
+        """Returns the warnings that this rank is to log."""
+        old, new = self.beat.snapshot, beat.snapshot
+        if (old and old.essence()) != (new and new.essence()):
+            self.changed = now
+        self.beat, self.heard, self.inspection = beat, now, None
+        self.state, self.stopped_since, self.named_as_frozen = "", math.inf, False
+        if beat.unanswered is not None or not new:
+            self.unanswered = {a: self.unanswered.get(a, now) for a in beat.unanswered or ()}
+        if beat.stack is not None:
+            self.stack, self.wants_stack = beat.stack, False
+        warnings, self.warnings = self.warnings, ()
+        return warnings
+
+    def inspect(self, probes: Probes, now: float) -> None:
+        """Takes in the answer of the probe on a silent rank's host, and asks it again."""
+        if self.inspection and not self.inspection.done():
+            return
+        if self.inspection and not self.inspection.exception():
+            seen = self.inspection.result()
+            self.state = seen.state
+            self.stopped_since = min(self.stopped_since, now) if seen.state in STOPPED else math.inf
+            if seen.stack is not None:
+                self.stack, self.wants_stack = seen.stack, False
+        question = Inspect(self.pid, self.beat.dump if self.wants_stack else None)
+        self.inspection, self.asked = probes.inspect(self.host, question), now
+
+    def ask_for_stack(self) -> None:
+        self.wants_stack, self.stack = True, None
+
+    def name_as_frozen(self) -> bool:
+        """Returns whether that is news."""
+        before, self.named_as_frozen = self.named_as_frozen, True
+        return not before
+
+    def warn(self, text: str) -> None:
+        self.warnings += (text,)
+
 
 class Monitor:
     """Reviews the ranks on a thread of its own, until none is left.
@@ -81,16 +119,7 @@ class Monitor:
     def hear(self, number: int, beat: Heartbeat) -> HeartbeatReply:
         if (rank := self._ranks.get(number)) is None:
             return HeartbeatReply()
-        old, new = rank.beat.snapshot, beat.snapshot
-        if (old and old.essence()) != (new and new.essence()):
-            rank.changed = self._now
-        rank.beat, rank.heard, rank.inspection = beat, self._now, None
-        rank.state, rank.stopped_since, rank.named_as_frozen = "", math.inf, False
-        if beat.unanswered is not None or not new:
-            rank.unanswered = {a: rank.unanswered.get(a, self._now) for a in beat.unanswered or ()}
-        if beat.stack is not None:
-            rank.stack, rank.wants_stack = beat.stack, False
-        warnings, rank.warnings = rank.warnings, ()
+        warnings = rank.hear(beat, self._now)
         probe_host = rank.host if self._probes.claim(rank.host) else ""
         return HeartbeatReply(rank.wants_stack, warnings, probe_host)
 
@@ -117,7 +146,7 @@ class Monitor:
     def _review(self) -> None:
         silent = {number for number, rank in self._ranks.items() if self._is_silent(rank)}
         for number in silent:
-            self._inspect(self._ranks[number])
+            self._ranks[number].inspect(self._probes, self._now)
         if self._find_cut_host() or self._find_cut_link(silent) or self._find_frozen():
             return
         if self._ranks and self._timeouts.check:
@@ -125,20 +154,6 @@ class Monitor:
             beats = {n: rank.beat for n, rank in self._ranks.items() if n not in silent}
             snapshots = {number: beat.snapshot for number, beat in beats.items() if beat.snapshot}
             self._find_deadlock(StallInspector(hosts, snapshots, silent))
-
-    def _inspect(self, rank: _Rank) -> None:
-        """Takes in the answer of the probe on a silent rank's host, and asks it again."""
-        if rank.inspection and not rank.inspection.done():
-            return
-        if rank.inspection and not rank.inspection.exception():
-            seen = rank.inspection.result()
-            rank.state = seen.state
-            stopped = seen.state in STOPPED
-            rank.stopped_since = min(rank.stopped_since, self._now) if stopped else math.inf
-            if seen.stack is not None:
-                rank.stack, rank.wants_stack = seen.stack, False
-        question = Inspect(rank.pid, rank.beat.dump if rank.wants_stack else None)
-        rank.inspection, rank.asked = self._probes.inspect(rank.host, question), self._now
 
     def _find_cut_host(self) -> bool:
         """Neither the host's ranks nor its probe answer."""
@@ -185,8 +200,7 @@ class Monitor:
             if self._retire_frozen and self._now - rank.heard >= self._timeouts.silence:
                 self._conclude("frozen", [number], text)
                 return True
-            if self._timeouts.check and not rank.named_as_frozen:
-                rank.named_as_frozen = True
+            if self._timeouts.check and rank.name_as_frozen():
                 self._warn(f"{text} `kill -CONT {rank.pid}` there resumes it.")
         return False
 
@@ -240,7 +254,7 @@ class Monitor:
         if self._collecting_since is None:
             self._collecting_since = self._now
             for rank in ranks:
-                rank.wants_stack, rank.stack = True, None
+                rank.ask_for_stack()
         waited = self._now - self._collecting_since
         if any(rank.wants_stack for rank in ranks) and waited < _STACK_SECONDS:
             return False
@@ -251,7 +265,7 @@ class Monitor:
         """The first rank that answers logs it, so that it lands where that rank's output does."""
         for number in (*preferred, *self._ranks):
             if (rank := self._ranks.get(number)) and not self._is_silent(rank):
-                rank.warnings += (text,)
+                rank.warn(text)
                 return
         self._conclude("late", list(self._ranks), text)
 

@@ -4,7 +4,7 @@ Ranks are numbered as `hvd.rank()` numbers them.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 _NAMES_PER_RANK = 6
 _MOST_LINES = 16
@@ -57,16 +57,16 @@ class Snapshot:
         return self.blocked, self.others, [wait.number for wait in self.waits], pending
 
 
-@dataclass
+@dataclass(frozen=True)
 class Stall:
     """A collective that some ranks have had pending for a while."""
 
     name: str
     members: list[int]
-    age: float = 0.0
-    present: set[int] = field(default_factory=set)
-    missing: list[int] = field(default_factory=list)
+    present: set[int]
+    missing: list[int]
     """Empty if it is under way."""
+    age: float
 
 
 class StallInspector:
@@ -78,20 +78,19 @@ class StallInspector:
         self.snapshots = snapshots
         self.stalls: dict[tuple[int, str], Stall] = {}
         self._states: dict[int, list[CommunicatorState]] = {}
+        ages: dict[tuple[int, str], dict[int, float]] = {}
         for rank, snapshot in snapshots.items():
             for comm in snapshot.communicators:
                 self._states.setdefault(comm.set_id, []).append(comm)
                 for name, age in comm.pending.items():
-                    key = (comm.set_id, name)
-                    if key not in self.stalls:
-                        self.stalls[key] = Stall(name, comm.ranks or sorted(hosts))
-                    self.stalls[key].present.add(rank)
-                    self.stalls[key].age = max(self.stalls[key].age, age)
-        joined = self.stalls.get((0, "join"))
-        for (set_id, _), stall in self.stalls.items():
-            here = stall.present | (joined.present if joined and set_id == 0 else set())
+                    ages.setdefault((comm.set_id, name), {})[rank] = age
+        for (set_id, name), by_rank in ages.items():
+            members = self._states[set_id][0].ranks or sorted(hosts)
+            here = by_rank.keys() | (ages.get((0, "join"), ()) if set_id == 0 else ())
             absent = silent if self._in_transit(set_id) else hosts.keys() - here
-            stall.missing = [rank for rank in stall.members if rank in absent]
+            missing = [rank for rank in members if rank in absent]
+            stall = Stall(name, members, set(by_rank), missing, max(by_rank.values()))
+            self.stalls[set_id, name] = stall
 
     def _in_transit(self, set_id: int) -> bool:
         """Whether a cycle has begun everywhere, and some rank has not seen it through."""

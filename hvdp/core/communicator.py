@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, perf_counter, process_time
 from typing import Any, NamedTuple
 
+from hvdp.control.messages import Loss
 from hvdp.core.collectives import Gather, Join
 from hvdp.core.executor import Execution, Executor
 from hvdp.core.negotiation import JOIN, Negotiator, Response
@@ -38,6 +39,7 @@ class RankState(NamedTuple):
     gpu: DeviceState
     abandon: Callable[[BaseException], None]
     """Tells the job that this rank has stopped in the middle of a collective."""
+    note_loss: Callable[[Loss], None]
 
 
 class QueueState(NamedTuple):
@@ -66,7 +68,7 @@ class Communicator:
         self.set_id, self.ranks = set_id, list(ranks)
         self.rank, self.size = self.transport.rank, self.transport.size
         self.global_rank = self.ranks[self.rank]
-        self.settings, self.waits, self.gpu, self._abandon = shared
+        self.settings, self.waits, self.gpu, self._abandon, self._note_loss = shared
         self.observer: Observer | None = None
         self.cycles = 0
         """Cycles that this rank has seen through, the work that they released included."""
@@ -88,7 +90,8 @@ class Communicator:
         self._thread: threading.Thread | None = None
         self._holding: tuple[float, float, float] | None = None
         self._quiet_since: float | None = None
-        self._last_cycle: tuple[int, str] | None = None
+        self._last_cycle: tuple[int, str, int | None] | None = None
+        self._closing = False
         self.transport.call_when_slow(self.waits.tick)
 
     def observe(self, observer: Observer | None) -> None:
@@ -108,16 +111,17 @@ class Communicator:
         """Queue `request`. A caller that will wait at once passes `wake=False`."""
         if self.forked:
             self.refuse_forked_child()
-        request.comm = self
         if threading.get_ident() not in self.waits.submitters:
             self.waits.submitting()
         with self._lock:
             if self.failure is not None:
+                self._report_loss(name)
                 raise PeerError(self.failure)
             number = -1
             if unnamed:
                 number = self._unnamed[name] = self._unnamed.get(name, 0) + 1
-            key = request.key = (name, number)
+            key = (name, number)
+            request.attach(self, key)
             if key in self._pending:
                 raise ValueError(
                     f"{label(key)!r} is already in flight on rank {self.global_rank}. "
@@ -298,7 +302,7 @@ class Communicator:
             observer.incoming(self, sent, outcome.traces)
         for key, absent in outcome.cancelled.items():
             request = self._pending[key]
-            request.cancelled, request.absent = True, absent
+            request.mark_cancelled(absent)
             self._complete(Execution(request, ()))
         if outcome.news or self.executing:
             self._quiet_since, self.executing = None, True
@@ -347,7 +351,7 @@ class Communicator:
                 join = self._pending[JOIN]
                 assert isinstance(join, Join)
                 request = join.shadow_for(key, signature)
-                request.comm, request.key = self, key
+                request.attach(self, key)
             yield Execution(request, metadata)
 
     def _await_pool(self, or_more_work: bool = False) -> None:
@@ -372,15 +376,15 @@ class Communicator:
                 del self._pending[request.key]
                 if request.key in self._cancellations:
                     self._cancellations.remove(request.key)
-            request.result, request.error, request.done = execution.result, execution.error, True
+            request.mark_done(execution.result, execution.error)
             if self._sleepers:
                 self._changed.notify_all()
 
-    def peer_left(self, cycles: int, reason: str) -> None:
+    def peer_left(self, cycles: int, reason: str, rank: int | None) -> None:
         """A member left after so many cycles, so those can finish and no later one can."""
         with self._lock:
             if self._last_cycle is None or cycles < self._last_cycle[0]:
-                self._last_cycle = (cycles, reason)
+                self._last_cycle = (cycles, reason, rank)
         if self.cycles >= cycles:
             self.fail(reason)
 
@@ -402,12 +406,17 @@ class Communicator:
 
     def _fail_pending(self) -> None:
         for key, request in self._pending.items():
-            request.error = PeerError(f"{label(key)!r} cannot finish. {self.failure}")
-            request.done = True
+            self._report_loss(label(key))
+            request.mark_done(None, PeerError(f"{label(key)!r} cannot finish. {self.failure}"))
         self._pending.clear()
         self._unsent.clear()
 
+    def _report_loss(self, name: str) -> None:
+        if not self._closing:
+            self._note_loss(Loss(self._last_cycle[2] if self._last_cycle else None, name))
+
     def close(self, reason: str) -> None:
+        self._closing = True
         self.fail(reason)
         with self._lock:
             deadline = monotonic() + _CLOSE_SECONDS

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import threading
 import traceback
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, Protocol
 
+from hvdp.control.messages import Goodbye, Loss
 from hvdp.control.network import LOOPBACK
 from hvdp.control.stalls import Snapshot
 from hvdp.core import devices
@@ -36,11 +35,13 @@ class Job(Membership, Protocol):
     cross_rank: int
     cross_size: int
 
-    def on_leave(self, callback: Callable[[int], None]) -> None: ...
+    def on_leave(self, callback: Callable[[int, Goodbye | None], None]) -> None: ...
+
+    def note_loss(self, loss: Loss) -> None: ...
 
     def report_waits(self, sample: Callable[[], Snapshot | None]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, goodbye: Goodbye | None = None) -> None: ...
 
 
 class Engine:
@@ -64,7 +65,7 @@ class Engine:
         self._set_keys: dict[int, str] = {}
         self._opened = 0
         self._failure: str | None = None
-        self._left: dict[int, dict[str, Any]] = {}
+        self._left: dict[int, Goodbye] = {}
         self._goodbye_lock = threading.Lock()
         self._said_goodbye = False
         job.on_failure(self.fail)
@@ -161,7 +162,7 @@ class Engine:
 
     def _connect_set(self, set_id: int, ranks: list[int], key: str) -> None:
         self._set_keys[set_id] = key
-        shared = RankState(self.settings, self.waits, self.gpu, self.abandon)
+        shared = RankState(self.settings, self.waits, self.gpu, self.abandon, self.job.note_loss)
         comm = self.communicators[set_id] = Communicator(
             set_id, ranks, lambda name: connect(self.job, ranks, f"{key}/{name}"), shared
         )
@@ -185,43 +186,34 @@ class Engine:
         self.fail(reason)
         self._say_goodbye(reason)
 
-    def _say_goodbye(self, reason: str, causes: dict[str, str | None] | None = None) -> None:
+    def _say_goodbye(self, reason: str, causes: dict[str, str] | None = None) -> None:
         """`causes` has, for each set that had failed before this rank left, why it had."""
         with self._goodbye_lock:
             if self._said_goodbye:
                 return
             self._said_goodbye = True
-        communicators = list(self.communicators.items())
-        cycles = {self._set_keys[set_id]: comm.cycles for set_id, comm in communicators}
-        with suppress(PeerError):
-            record = json.dumps({"reason": reason, "cycles": cycles, "causes": causes or {}})
-            self.job.put(f"goodbye/{self.job.rank}", record.encode())
-        self.job.close()
+        done = {set_id: comm.cycles for set_id, comm in list(self.communicators.items())}
+        cycles = {key: done.get(set_id, 0) for set_id, key in list(self._set_keys.items())}
+        self.job.close(Goodbye(reason, cycles, causes or {}))
 
-    def _on_leave(self, rank: int) -> None:
-        def read_goodbye() -> None:
-            try:
-                self._left[rank] = json.loads(self.job.get(f"goodbye/{rank}", rank))
-            except PeerError as error:
-                self._left[rank] = {"reason": str(error), "cycles": {}, "causes": {}}
-            self._apply_goodbye(rank)
-
-        # The job's own thread delivers the answer, so it cannot be the one that asks.
-        threading.Thread(target=read_goodbye, name="hvdp-goodbye", daemon=True).start()
+    def _on_leave(self, rank: int, goodbye: Goodbye | None) -> None:
+        self._left[rank] = goodbye or Goodbye(f"rank {rank} has left the job.", {}, {})
+        self._apply_goodbye(rank)
 
     def _apply_goodbye(self, rank: int) -> None:
-        record = self._left[rank]
+        goodbye = self._left[rank]
         for set_id, comm in list(self.communicators.items()):
             if rank in comm.ranks:
                 # A rank that left because of a third one must not get the blame.
                 key = self._set_keys[set_id]
-                reason = record["causes"].get(key) or record["reason"]
-                comm.peer_left(record["cycles"].get(key, 0), reason)
+                cycles, cause = goodbye.cycles.get(key, 0), goodbye.causes.get(key)
+                comm.peer_left(cycles, cause or goodbye.reason, None if cause else rank)
 
     def close(self) -> None:
         """Leave the job without waiting for the other ranks."""
-        causes = {self._set_keys[c.set_id]: c.failure for c in list(self.communicators.values())}
-        for comm in list(self.communicators.values()):
+        communicators = list(self.communicators.values())
+        causes = {self._set_keys[c.set_id]: c.failure for c in communicators if c.failure}
+        for comm in communicators:
             comm.close("hvdp was shut down on this rank.")
         if self.tracer:
             self.tracer.flush()

@@ -37,11 +37,28 @@ class Execution:
     result: Any = None
     error: BaseException | None = None
 
+    def run(self, transport: Transport) -> None:
+        request, began = self.request, perf_counter()
+        try:
+            if request.stream is None:
+                result = request.run(transport, self.metadata)
+            else:
+                with devices.launching(request, request.stream) as link:
+                    result = request.run(link, self.metadata)
+        except MismatchError as error:
+            self.end(began, None, error)
+        else:
+            self.end(began, result)
+
+    def end(self, began: float, result: Any, error: BaseException | None = None) -> None:
+        self.began, self.result, self.error = began, result, error
+        self.ended = perf_counter()  # last, since another thread watches it
+
 
 class Executor:
     """Belongs to the thread that makes progress on `comm`.
 
-    A thread of the pool writes only to the `Execution` that it was handed, and `ended` last.
+    A thread of the pool touches only the `Execution` that it was handed.
     """
 
     def __init__(
@@ -69,28 +86,16 @@ class Executor:
                 elif each.request.fusion is not None:
                     fused.setdefault(each.request.fusion, []).append(each)
                 else:
-                    self._run_one(each, transport)
+                    each.run(transport)
                     self._complete(each)
             for group in fused.values():
                 self._run_fused(group)
-
-    def _run_one(self, execution: Execution, transport: Transport) -> None:
-        request, execution.began = execution.request, perf_counter()
-        try:
-            if request.stream is None:
-                execution.result = request.run(transport, execution.metadata)
-            else:
-                with devices.launching(request, request.stream) as link:
-                    execution.result = request.run(link, execution.metadata)
-        except MismatchError as error:
-            execution.error = error
-        execution.ended = perf_counter()
 
     def _run_fused(self, group: Sequence[Execution]) -> None:
         requests, began = [each.request for each in group], perf_counter()
         results = requests[0].run_fused(self._comm.transport, requests)
         for each, result in zip(group, results, strict=True):
-            each.began, each.ended, each.result = began, perf_counter(), result
+            each.end(began, result)
             self._complete(each)
 
     def is_pool_idle(self) -> bool:
@@ -135,15 +140,14 @@ class Executor:
                 if self._comm.failure is not None:
                     raise PeerError(self._comm.failure)
                 with np.errstate(all="ignore"):
-                    self._run_one(execution, transport)
+                    execution.run(transport)
             except Exception as error:
-                execution.error = error
                 # The progress thread may be in an exchange that the peers will never enter.
                 if isinstance(error, PeerError):
                     self._comm.fail(str(error))
                 else:
                     self._comm.abandon(error)
-                execution.ended = perf_counter()
+                execution.end(0.0, None, error)
             del execution  # an idle thread must not keep gradients alive
             self._on_pool_progress()
 

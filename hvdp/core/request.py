@@ -43,7 +43,7 @@ class Request:
     deferred = False
     """Whether it should stay out of the background while the rank is busy computing."""
 
-    # The communicator fills in the rest, as MPI fills in a request's status.
+    # The rest is its status, as in MPI. The communicator sets it by the next three methods.
     comm: Context
     key: Key
     done = False
@@ -56,6 +56,15 @@ class Request:
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
             KINDS[cls.kind] = cls
+
+    def attach(self, comm: Context, key: Key) -> None:
+        self.comm, self.key = comm, key
+
+    def mark_cancelled(self, absent: Sequence[int]) -> None:
+        self.cancelled, self.absent = True, absent
+
+    def mark_done(self, result: Any, error: BaseException | None) -> None:
+        self.result, self.error, self.done = result, error, True
 
     def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
         """Do the work. `metadata` has an entry for each rank, which is None if that has joined.

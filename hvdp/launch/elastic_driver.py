@@ -36,7 +36,7 @@ def driver_for(plan: LaunchPlan) -> "Driver | ElasticDriver":
     return ElasticDriver(plan, plan.elastic) if plan.elastic else Driver(plan)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Retirement:
     kill_at: float
     cause: str | None = None  # if it is known already
@@ -148,7 +148,7 @@ class ElasticDriver:
             return
         self._giving_up.discard(worker)
         if isinstance(request, Ready):
-            self._table.record_commit(worker, request.commit)
+            worker.record_commit(request.commit)
             self._ready[worker] = time.monotonic()
         elif request.stage == "finished":
             self._finishing.add(worker)
@@ -218,15 +218,15 @@ class ElasticDriver:
 
     def _retire(self, worker: Worker, cause: str | None, grace: float = 2 * KILL_SECONDS) -> None:
         """Nobody waits for it any more, and it is killed unless it ends in time."""
-        self._table.give_up(worker)
+        worker.give_up()
         retirement = self._retiring.setdefault(worker, _Retirement(time.monotonic() + grace))
         if cause:
-            retirement.cause = retirement.cause or cause
+            self._retiring[worker] = replace(retirement, cause=retirement.cause or cause)
             self.coordinator.rank_ended(worker.number, cause)
 
     def _dismiss(self, worker: Worker) -> None:
         self._retire(worker, None)
-        self._retiring[worker].dismissed = True
+        self._retiring[worker] = replace(self._retiring[worker], dismissed=True)
         if self._ready.pop(worker, None) is None:
             self._signal(worker, "SIGTERM")
         else:
@@ -270,7 +270,7 @@ class ElasticDriver:
         self._ready = {worker: since for worker, since in self._ready.items() if not worker.gone}
         for worker, retirement in self._retiring.items():
             if retirement.kill_at <= time.monotonic():
-                retirement.kill_at = math.inf
+                self._retiring[worker] = replace(retirement, kill_at=math.inf)
                 self._signal(worker, "SIGKILL")
         self._answer_finishing()
         if self._giving_up:

@@ -1,6 +1,7 @@
 """From what the user asked for, as flags or as arguments of `run()`, to a plan."""
 
 import argparse
+import dataclasses
 import os
 import re
 import shlex
@@ -60,7 +61,8 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
     if elastic and plan.backend == "mpi":
         raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
     if elastic:
-        plan.backend = "auto"  # --gloo says only "not MPI", and one host needs no Gloo
+        # --gloo says only "not MPI", and one host needs no Gloo.
+        plan = dataclasses.replace(plan, backend="auto")
     _name_idle_options(options, plan)
     return plan
 

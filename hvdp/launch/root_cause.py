@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from hvdp.control import hints
 from hvdp.control.oom import OUT_OF_MEMORY
-from hvdp.errors import PeerError
 from hvdp.launch.messages import Exited
 
 
@@ -40,15 +39,14 @@ class Failures(dict[object, Failure]):
         return min(self.values(), key=lambda failure: failure.weight, default=None)
 
 
-def exit_failure(name: str, event: Exited, last_words: str) -> Failure:
+def exit_failure(name: str, event: Exited, last_words: str, is_victim: bool = False) -> Failure:
     """For a process that reported no exception. `last_words` is its last line on stderr."""
     text = f"{name} {describe_exit(event.code)}"
     if event.out_of_memory:
         text += f"; {OUT_OF_MEMORY}"
     elif event.code > 0 and last_words:
         text += f"; its last words: {last_words}{hints.for_message(last_words)}"
-    # Outside a group, a rank cannot report its exception, but Python prints the class's name.
-    weight = Weight.AFTER_PEER if f"{PeerError.__name__}: " in last_words else Weight.OWN_FAULT
+    weight = Weight.AFTER_PEER if is_victim else Weight.OWN_FAULT
     killed = event.code < 0 or event.out_of_memory
     return Failure(Weight.KILLED if killed else weight, text, event.rank)
 

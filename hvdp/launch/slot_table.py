@@ -29,6 +29,15 @@ class Worker:
     gone: bool = False
     """It has failed or was dismissed, although its process may not have ended yet."""
 
+    def record_commit(self, commit: int) -> None:
+        self.commit = commit
+
+    def take_seat(self, seat: int, seniority: int) -> None:
+        self.seat, self.seniority = seat, seniority
+
+    def give_up(self) -> None:
+        self.gone = True
+
 
 def ban_seconds(failures: int, cooldown: tuple[int, int] | None) -> float:
     if cooldown is None:
@@ -72,14 +81,8 @@ class SlotTable:
         self.workers[worker.number] = worker
         return worker
 
-    def record_commit(self, worker: Worker, commit: int) -> None:
-        worker.commit = commit
-
-    def give_up(self, worker: Worker) -> None:
-        worker.gone = True
-
     def remove(self, worker: Worker) -> None:
-        self.workers.pop(worker.number).gone = True
+        self.workers.pop(worker.number).give_up()
 
     def ban(self, slot: Slot, now: float) -> float:
         """Returns for how long."""
@@ -116,9 +119,8 @@ class SlotTable:
         for worker in group:
             if worker.seat is None:
                 taken = seats[worker.host]
-                worker.seniority = next(self._seniorities)
-                worker.seat = min(set(range(len(taken) + 1)).difference(taken))
-                taken.append(worker.seat)
+                taken.append(min(set(range(len(taken) + 1)).difference(taken)))
+                worker.take_seat(taken[-1], next(self._seniorities))
         by_seat = {host: iter(sorted(taken)) for host, taken in seats.items()}
         hosts = [worker.host for worker in group]
         places = {

@@ -124,7 +124,8 @@ class WorkerPool:
         host.agent.post(messages.Start(number, env, defaults, stdin))
 
     def explain_exit(self, name: str, event: messages.Exited) -> Failure:
-        return exit_failure(name, event, self._outputs[event.rank]["stderr"].last_line)
+        last_words = self._outputs[event.rank]["stderr"].last_line
+        return exit_failure(name, event, last_words, self._coordinator.is_victim(event.rank))
 
     def _receive(self, agent: AgentConnection, event: Message) -> None:
         # Output bypasses the queue, so that a slow reader slows the rank and fills no memory.

@@ -1,5 +1,6 @@
 """The engine's own book-keeping, and its log."""
 
+import queue
 import re
 
 import pytest
@@ -13,18 +14,20 @@ def test_a_goodbye_survives_a_process_set_that_goes_meanwhile():
         class Vanishing(dict):
             """Stands for a thread that removes a set while another one says goodbye."""
 
-            def __getitem__(self, set_id):
+            def items(self):
                 if comm := engine.communicators.pop(1, None):
                     comm.close("It was removed.")
-                return super().__getitem__(set_id)
+                return super().items()
 
         engine.add_set([0])
         if engine.job.rank == 1:
-            return engine.job.get("goodbye/0", 0)
+            heard = queue.SimpleQueue()
+            engine.job.on_leave(lambda rank, goodbye: heard.put(goodbye))
+            return heard.get()
         engine._set_keys = Vanishing(engine._set_keys)
         engine.abandon(KeyboardInterrupt())
 
-    assert b"interrupted in a collective" in on_threads(2, run)[1]
+    assert "interrupted in a collective" in on_threads(2, run)[1].reason
 
 
 @pytest.mark.parametrize(

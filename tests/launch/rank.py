@@ -128,7 +128,7 @@ def fork():
     """A child's exit is no goodbye, and a child that lives on does not hide its parent's death."""
     job = join_job()
     left, failed = [], threading.Event()
-    job.on_leave(left.append)
+    job.on_leave(lambda rank, _: left.append(rank))
     job.on_failure(lambda text: failed.set())
     if job.rank == 0:
         job.put("listening", b"")

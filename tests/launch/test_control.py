@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdp._version import __version__
-from hvdp.control import codec, network, wire
+from hvdp.control import codec, exits, network, wire
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.environment import get_env_rank_and_size, place_ranks
 from hvdp.control.job import Job, join_job
-from hvdp.control.messages import Heartbeat, Join, Leave, Put, RankError, StackDump
+from hvdp.control.messages import Heartbeat, Join, Leave, Loss, Put, RankError, StackDump
 from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
@@ -114,7 +114,7 @@ def test_a_goodbye_is_no_failure_and_keys_outlive_it(coordinator):
     with jobs_of(coordinator, 3) as jobs:
         heard = queue.SimpleQueue()
         jobs[0].on_failure(heard.put)
-        jobs[0].on_leave(heard.put)
+        jobs[0].on_leave(lambda rank, _: heard.put(rank))
         large = os.urandom(3 << 20)
         jobs[2].put("will", large)
         jobs[2].close()
@@ -181,10 +181,32 @@ def test_the_leaver_that_an_error_blames_is_the_cause(coordinator, events):
     with jobs_of(coordinator, 3) as jobs:
         jobs[0].close()
         jobs[1].close()
-        error = RankError("in any words", "train.py:7", True, (1,), "'loss'")
-        jobs[2]._client.call(Leave(error, fatal=True))
+        error = RankError("in any words", "train.py:7", True)
+        jobs[2]._client.call(Leave(error, True, Loss(1, "loss")))
     (cause,) = [e for e in (events.get() for _ in range(events.qsize())) if e.kind == "left-early"]
     assert cause.rank == 1 and "rank 2 still needed it for 'loss' at train.py:7" in cause.text
+
+
+def test_an_error_is_blamed_on_a_peer_by_its_type_and_never_by_its_words():
+    def after_peer(error, loss=None):
+        return exits.describe(error, loss).after_peer
+
+    wrapped, from_graph = KeyError(), type("OpError", (Exception,), {"__module__": "tensorflow"})
+    wrapped.__context__ = PeerError()
+    assert after_peer(PeerError("in any words")) and after_peer(wrapped)
+    assert after_peer(from_graph(), Loss()) and not after_peer(from_graph("PeerError: rank 1 "))
+    assert not after_peer(KeyError("PeerError: rank 1 "), Loss())
+
+
+def test_only_ranks_that_lost_a_peer_are_victims(coordinator):
+    with jobs_of(coordinator, 3) as jobs:
+        jobs[0].close()
+        with pytest.raises(PeerError):
+            jobs[1].get("never", 0)
+    assert [coordinator.is_victim(rank) for rank in range(3)] == [False, True, False]
+    _, refused = ask_to_join(coordinator, 0, 2)
+    coordinator.rank_ended(1, "rank 1 exited")
+    assert refused.exception() and coordinator.is_victim(0)
 
 
 def test_stray_traffic_is_dropped_and_the_job_goes_on(coordinator):

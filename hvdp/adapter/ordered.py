@@ -7,6 +7,7 @@ flat, and lie all on the host or all on the rank's GPU. Counts are in elements.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,11 @@ from hvdp.core.collectives import Allreduce, Arrays
 from hvdp.core.communicator import Communicator
 from hvdp.core.request import KINDS, Request, label
 from hvdp.errors import MismatchError
-from hvdp.transport.base import Flat, Transport
-from hvdp.transport.device import Device
-from hvdp.transport.staged import StreamOrder
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.hook import CommHook
+from hvdp.transport.base import Flat, Transport, split
+from hvdp.transport.device import Device, on_host
+from hvdp.transport.staged import StagedTransport, StreamOrder
 
 Layout = tuple[tuple[str, tuple[int | str, ...]], ...]
 """The name of the dtype, and the shape, of each tensor on which the ranks must agree."""
@@ -58,9 +61,10 @@ class Ordered(Request):
         self._afterwards()
 
 
+COMPRESSED = "compressed all_reduce"
 # They differ from the core's kinds, for which a rank in join() would stand in.
 _KINDS = "all_reduce all_gather all_to_all reduce_scatter reduce scatter dist.gather dist.broadcast"
-KINDS.update(dict.fromkeys([*_KINDS.split(), "sparse all_reduce", "barrier"], Ordered))
+KINDS.update(dict.fromkeys([*_KINDS.split(), "sparse all_reduce", COMPRESSED, "barrier"], Ordered))
 
 
 def barrier() -> Plan:
@@ -70,6 +74,35 @@ def barrier() -> Plan:
 def allreduce(comm: Communicator, arrays: Arrays, outs: Arrays, op: int, factor: float) -> Plan:
     request = Allreduce(comm, arrays, outs, op, factor)
     return Plan(request.run, request.metadata)
+
+
+def through_hook(
+    hook: CommHook,
+    specs: Sequence[TensorSpec],
+    bucket: Flat,
+    unused: Sequence[int],
+    has_joined: bool,
+) -> Plan:
+    """Average the gradients that lie end to end in `bucket`, but for those that no rank has used.
+
+    DDP throws the results for those away, and would lose their residuals along with them.
+    """
+
+    def run(transport: Transport, metadata: Sequence) -> None:
+        notes, unused_by_rank = zip(*metadata, strict=True)
+        skipped = set.intersection(*map(set, unused_by_rank))
+        kept = [at for at in range(len(specs)) if at not in skipped]
+        parts = split(bucket, [spec.size for spec in specs])
+        arrays = [parts[at] for at in kept]
+        staged = nullcontext((arrays, arrays))
+        if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
+            transport, staged = transport.host, on_host(arrays, arrays)  # type: ignore[assignment]
+        if kept:
+            with staged as (sources, outs):
+                average = ops.reduction(ops.Average, transport.size)
+                hook.reduce(transport, [specs[at] for at in kept], sources, outs, average, notes)
+
+    return Plan(run, (None if has_joined else hook.metadata(), tuple(unused)))
 
 
 def broadcast(arrays: Arrays, root: int) -> Plan:

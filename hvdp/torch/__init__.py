@@ -10,7 +10,7 @@ from hvdp.torch import collectives, elastic, handles
 from hvdp.torch import compression as compression
 from hvdp.torch import mpi_ops as mpi_ops
 from hvdp.torch.collectives import *
-from hvdp.torch.distributed import init_process_group, register_backend
+from hvdp.torch.distributed import init_process_group, register_backend, register_comm_hook
 from hvdp.torch.functions import (
     allgather_object,
     broadcast_object,
@@ -39,6 +39,7 @@ __all__ = [
     "check_replicas",
     "elastic",
     "init_process_group",
+    "register_comm_hook",
 ]
 __all__ += basics.__all__
 __all__ += collectives.__all__

@@ -144,6 +144,11 @@ def forget_unscaling(scaler: GradScaler) -> None:
         _attribute("_per_optimizer_states", "restoring a GradScaler", scaler)(scaler).clear()
 
 
+def without_compiler(module: nn.Module) -> nn.Module:
+    """The module that was given to `torch.compile`, or `module` itself."""
+    return getattr(module, "_orig_mod", module)
+
+
 class PrivateGroupMethods:
     """What torch.distributed calls on a process group under private names."""
 

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hvdp.compression.catalogue import warn_if_slow
 from hvdp.compression.feedback import CodecHook
-from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.hook import CommHook
 from hvdp.torch import compat
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
@@ -95,9 +95,8 @@ class _Attachment:
             self._scale.resumed()
 
 
-def attach(optimizer: Optimizer, reducer: GradientReducer) -> None:
+def attach(optimizer: Optimizer, hook: CommHook) -> None:
     """Call once for each wrapping."""
-    hook = reducer.hook
     if isinstance(hook, CodecHook) and isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
             f"LBFGS does not converge with {type(hook.codec).__name__}, since it estimates "

@@ -384,7 +384,7 @@ def DistributedOptimizer(
         hooks.pause(1)
     if isinstance(optimizer, _Distributed) and optimizer._hvdp.update is not None:
         optimizer._hvdp.update.consolidate(optimizer)
-    attach(optimizer, reducer)
+    attach(optimizer, reducer.hook)
     if not isinstance(optimizer, _Distributed):
         optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
         _follow_new_class(optimizer)

@@ -1,9 +1,11 @@
 """The backend "hvdp" of torch.distributed, and hvdp's compressors as a comm hook for DDP.
 
 `start` makes the default group, `group` has the collectives, `staging` shows their tensors to the
-core, and `work` waits for them.
+core, and `work` waits for them. `hook` compresses DDP's buckets, and `under_ddp` keeps a wrapped
+optimizer out of their way.
 """
 
+from hvdp.torch.distributed.hook import register_comm_hook
 from hvdp.torch.distributed.start import init_process_group, register_backend
 
-__all__ = ["init_process_group", "register_backend"]
+__all__ = ["init_process_group", "register_backend", "register_comm_hook"]

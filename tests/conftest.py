@@ -22,13 +22,15 @@ _SHARING_POOLS = {
         "tensorflow/test_collectives",
         "tensorflow/test_tapes",
     ),
-    "gpu": ("diagnostics/test_check", "gpu/"),
+    "gpu": ("backend/test_gpu", "diagnostics/test_check", "gpu/"),
     "torch": (
+        "backend/",
         "compression/",
         "core/test_runtime",
         "core/test_timeline",
         "elastic/test_state",
         "large_batch/",
+        "lightning/",
         "torch/",
     ),
 }

@@ -18,6 +18,7 @@ from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.settings import Settings
 from hvdp.core.tracer import Tracer
 from hvdp.errors import NotInitializedError
+from hvdp.lonely import watch as watch_trainers
 
 _engine: Engine | None = None
 _forked = False
@@ -83,6 +84,7 @@ def _start(comm: Any, process_sets: Sequence[ProcessSet] | str | None) -> None:
     # Registered last so that it runs first, before MPI and the job's link go away.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
+    watch_trainers(_engine.job.rank, _engine.job.size)
     try:
         global_process_set._register(0, _engine.sets[0], _engine.job.rank)
         global_process_set._set_mpi_comm(comm if is_communicator(comm) else None)

@@ -103,7 +103,7 @@ class Agent:
         inherited = {name: os.environ[name] for name in os.environ if name not in job.unset}
         self._command, self._env = job.command, {**inherited, **job.env, "PWD": os.getcwd()}
         _check_command(self._command, self._env)
-        if job.refuse_mpi:
+        if job.refuse_mpi or job.proxy_folder:
             paths = [_GUARD, self._env.get("PYTHONPATH")]
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if job.proxy_folder:

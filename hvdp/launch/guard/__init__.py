@@ -1,1 +1,1 @@
-"""A folder that goes on the PYTHONPATH of ranks started without MPI; see `sitecustomize`."""
+"""A folder that goes on the PYTHONPATH of the ranks that horovodrun starts; see `sitecustomize`."""

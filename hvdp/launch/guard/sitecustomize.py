@@ -1,13 +1,18 @@
-"""Refuses `mpi4py.MPI` in ranks that MPI did not start, where each would be a world of one.
+"""Keeps a rank from taking itself for a world of one, even if its script never imports hvdp.
+
+It refuses `mpi4py.MPI` in ranks that MPI did not start; code that treats MPI as optional sees an
+ImportError. And it has `hvdp.lonely` watch the trainers.
 
 Python runs this before the script, so the order of the script's imports does not matter. It may
-run in an interpreter that has no hvdp. Code that treats MPI as optional sees an ImportError.
+run in an interpreter that has no hvdp.
 """
 
 import contextlib
 import importlib
+import importlib.machinery
 import os
 import sys
+import types
 
 
 class _RefuseMpi:
@@ -23,9 +28,21 @@ class _RefuseMpi:
             )
 
 
+def _watch_trainers(package: str) -> None:
+    """Loads the one file under its own name, so that `hvd.init()` finds the same module."""
+    path = os.path.join(package, "lonely.py")
+    module = sys.modules["hvdp.lonely"] = types.ModuleType("hvdp.lonely")
+    module.__file__ = path
+    importlib.machinery.SourceFileLoader(module.__name__, path).exec_module(module)
+    module.watch(1, int(os.environ["HOROVOD_SIZE"]))
+
+
 def _install() -> None:
     sys.meta_path.insert(0, _RefuseMpi)
     here = os.path.dirname(os.path.abspath(__file__))
+    is_watcher = os.environ.get("HOROVOD_RANK") == "1" and "HOROVOD_SIZE" in os.environ
+    if is_watcher and sys.version_info >= (3, 10):
+        _watch_trainers(os.path.dirname(os.path.dirname(here)))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     # Run the sitecustomize that this one hides, if there is one.
     this = sys.modules.pop(__name__)

@@ -1,0 +1,5 @@
+"""hvdp for Lightning 2: `Trainer(strategy=HorovodStrategy())`."""
+
+from hvdp.lightning.strategy import HorovodStrategy
+
+__all__ = ["HorovodStrategy"]

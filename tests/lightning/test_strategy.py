@@ -1,0 +1,347 @@
+"""`HorovodStrategy` in the real Lightning, against one process on the joined batches."""
+
+import copy
+import pickle
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hvdp.torch as hvd
+from hvdp.errors import MismatchError
+from tests.harness import run_example
+from tests.lightning.support import notices, ranks
+from tests.torch.loops import counting_elements
+
+
+@pytest.mark.parametrize(
+    ("task", "size", "options", "strategy"),
+    [
+        ("Task", 2, {}, {}),
+        ("Task", 3, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}, {"groups": 2}),
+        ("Task", 2, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}, {}),
+        ("Task", 2, {"devices": 2, "val_check_interval": 3, "accumulate_grad_batches": 2}, {}),
+        ("Adam", 3, {"gradient_clip_val": 0.1}, {"shard_optimizer": True}),
+        ("LineSearch", 2, {"max_epochs": 1}, {}),
+        ("Gan", 3, {}, {}),
+        ("Gan", 2, {}, {"shard_optimizer": True}),
+        ("Odd", 3, {"gradient_clip_val": 0.1}, {}),
+    ],
+    ids=str,
+)
+@ranks
+def test_it_trains_like_one_process(task, size, options, strategy):
+    from tests.lightning import tasks
+
+    alone = {name: value for name, value in options.items() if name != "devices"}
+    choices = iter([alone, options] if hvd.rank() == 0 else [options])
+    with notices() as told:
+        trainer = tasks.compare(getattr(tasks, task), lambda: next(choices), **strategy).trainer
+    assert told == []
+    assert (trainer.num_devices, trainer.num_nodes, trainer.world_size) == (size, 1, size)
+    assert trainer.global_rank == trainer.local_rank == hvd.rank()
+
+
+@ranks
+def test_accumulation_communicates_once_for_each_update():
+    from tests.lightning import tasks
+
+    with counting_elements() as counts:
+        task = tasks.fit(tasks.Task, tasks.HorovodStrategy(groups=1), accumulate_grad_batches=3)
+    weights = sum(param.numel() for param in task.parameters())
+    assert task.trainer.global_step == 4
+    assert sum(count for count in counts if count > 1) == 4 * weights
+
+
+@ranks
+def test_a_loss_scaler_skips_the_step_in_which_one_rank_overflows():
+    from lightning.pytorch.plugins import MixedPrecision
+
+    from tests.lightning import tasks
+
+    def options():
+        scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+        plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+        return {"plugins": plugins, "gradient_clip_val": 0.2, "max_epochs": 1}
+
+    # Autocast leaves float64 alone, so this is the scaler's part, to the last digits.
+    task = tasks.compare(tasks.Overflowing, options)
+    assert task.trainer.precision_plugin.scaler.get_scale() == 128
+
+
+@ranks
+def test_bfloat16_autocast():
+    from tests.lightning import tasks
+
+    class Mixed(tasks.Task):
+        def forward(self, x):
+            output = self.net(x)
+            assert output.dtype == torch.bfloat16
+            return output.float()
+
+    options = {"precision": "bf16-mixed", "dtype": torch.float32, "gradient_clip_val": 0.5}
+    tasks.compare(Mixed, lambda: options, tolerance=0.01)
+
+
+@ranks
+def test_batch_normalisation_is_synchronised_or_evaluated_as_rank_0_saves_it():
+    from tests.lightning import tasks
+
+    choices = iter([False, True][hvd.rank() :])  # alone, the layer sees the joined batch anyway
+    tasks.compare(tasks.Normalized, lambda: {"sync_batchnorm": next(choices)})
+    task = tasks.fit(tasks.Normalized, tasks.HorovodStrategy())
+    hvd.check_replicas(task.state_dict())
+    error = task.eval().loss(tasks.data()[:])
+    assert_close(
+        task.trainer.callback_metrics["error"], error, check_dtype=False, atol=1e-6, rtol=0
+    )
+
+
+@pytest.mark.parametrize("size", [3])
+@ranks
+def test_early_stopping_one_checkpoint_and_evaluation(size, tmp_path):
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.loggers import CSVLogger
+
+    from tests.lightning import tasks
+
+    folders = iter(["alone", "ranks"][min(hvd.rank(), 1) :])
+
+    def options():
+        folder = tmp_path / next(folders)
+        stop = EarlyStopping("error", min_delta=0.02, patience=1)
+        callbacks = [stop, ModelCheckpoint(monitor="error")]
+        more = {"callbacks": callbacks, "enable_checkpointing": True, "logger": CSVLogger(folder)}
+        return {"max_epochs": 20, **more}
+
+    task = tasks.compare(tasks.Task, options)
+    trainer = task.trainer
+    assert 1 < trainer.current_epoch < 20
+    files = sorted(path.suffix for path in (tmp_path / "ranks").rglob("*.*"))
+    assert files == [".ckpt", ".csv"], files
+    best = trainer.checkpoint_callback.best_model_path
+    x, y = tasks.data()[:]
+    plain = tasks.Task.load_from_checkpoint(best)
+    loader = tasks.loaders(alone=False)[1]
+    (tested,) = trainer.test(tasks.Task(), loader, ckpt_path=best, verbose=False)
+    plain.auroc.sync_on_compute = False
+    auroc = plain.auroc(plain(x)[:, 0].sigmoid(), (y[:, 0] > 0).long())
+    expected = {"error": plain.loss((x, y)), "auroc": auroc, "largest": x.max(), "rows": len(x)}
+    assert tested == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-5)
+    # Without a checkpoint, every rank predicts with rank 0's weights.
+    predicted = torch.cat(trainer.predict(fresh := tasks.Task(), loader))
+    assert_close(predicted, tasks.mlp(seed=0)(x)[hvd.rank() :: size])
+    assert fresh.all_gather(torch.tensor(hvd.rank())).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("task", "size", "codec", "shard"),
+    [
+        ("Task", 2, None, False),
+        ("Adam", 3, None, True),
+        ("Task", 3, "topk", False),
+        ("Adam", 2, "powersgd", True),
+        ("Gan", 2, "onebit", False),
+    ],
+)
+@ranks
+def test_resuming_is_exact(task, size, codec, shard, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.lightning import tasks
+
+    def fit(folder, epochs, codec=codec, **options):
+        compression = getattr(hvd.Compression, codec)(min_elements=8) if codec else None
+        strategy = tasks.HorovodStrategy(compression, shard_optimizer=shard)
+        saving = ModelCheckpoint(tmp_path / folder, "saved", enable_version_counter=False)
+        options.update(callbacks=saving, enable_checkpointing=True, max_epochs=epochs)
+        return tasks.outcome(tasks.fit(getattr(tasks, task), strategy, **options))
+
+    whole = fit("whole", 3)
+    fit("parts", 1)
+    (saved,) = (tmp_path / "parts").iterdir()
+    assert ("hvdp_compression" in torch.load(saved)["optimizer_states"][0]) == bool(codec)
+    hvd.barrier()
+    assert_close(fit("parts", 3, resume=saved), whole, rtol=0, atol=0)
+    if codec:
+        with pytest.raises(AssertionError, match="not close"):
+            assert_close(fit("dense", 3, codec=None)[0], whole[0])
+
+
+@ranks
+def test_a_sharded_checkpoint_resumes_in_one_process_without_the_strategy(tmp_path):
+    from tests.lightning import tasks
+
+    path, expected = tmp_path / "saved.ckpt", tasks.fit(tasks.Task, tasks.HorovodStrategy())
+    sharded = tasks.fit(tasks.Task, tasks.HorovodStrategy(shard_optimizer=True), max_epochs=1)
+    sharded.trainer.save_checkpoint(path)
+    torch.distributed.destroy_process_group()
+    if hvd.rank() == 0:
+        assert_close(tasks.fit(tasks.Task, None, resume=path).state_dict(), expected.state_dict())
+
+
+@ranks
+def test_optimizers_that_come_later_are_wrapped_and_the_scripts_own_wrapping_stays():
+    from tests.lightning import tasks
+
+    class Changing(tasks.Task):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.trainer.optimizers = [torch.optim.Adam(self.parameters(), 0.01)]
+
+        def configure_optimizers(self):
+            if self.trainer.world_size == 1:
+                return torch.optim.SGD(self.parameters(), 0.2)
+            return hvd.DistributedOptimizer(torch.optim.SGD(self.parameters(), 0.1), op=hvd.Sum)
+
+    tasks.compare(Changing)
+
+
+@ranks
+def test_after_fit_one_rank_may_run_backward_and_fit_may_follow():
+    from tests.lightning import tasks
+
+    def twice(strategy):
+        task = tasks.fit(tasks.Task, strategy(), max_epochs=1)
+        if hvd.rank() == 0:
+            task.loss(tasks.data()[:]).backward()
+            assert_close(copy.deepcopy(task).state_dict(), task.state_dict())
+            pickle.loads(pickle.dumps(task.trainer))  # as for a loader's spawned workers
+        tasks.trainer(strategy()).fit(task, *tasks.loaders(strategy() is None))
+        return task.state_dict()
+
+    with notices() as told:
+        expected = hvd.broadcast_object(twice(lambda: None) if hvd.rank() == 0 else None)
+        assert_close(twice(tasks.HorovodStrategy), expected)
+    assert told == []
+
+
+@ranks
+def test_a_compiled_module_is_accepted():
+    from tests.lightning import tasks
+
+    expected = tasks.fit(tasks.Task, tasks.HorovodStrategy(), max_epochs=1, limit_val_batches=0)
+
+    class Plain(tasks.Task):
+        def training_step(self, batch, _):
+            return self.loss(batch)
+
+    trainer = tasks.trainer(tasks.HorovodStrategy(), max_epochs=1, limit_val_batches=0)
+    trainer.fit(torch.compile(task := Plain(), backend="eager"), *tasks.loaders(alone=False))
+    assert_close(task.state_dict(), expected.state_dict())
+
+
+@ranks
+def test_an_optimizer_that_the_trainer_does_not_know_is_an_error():
+    from tests.lightning import tasks
+
+    class Hidden(tasks.Task):
+        automatic_optimization = False
+
+        def training_step(self, batch, _):
+            self.manual_backward(self.loss(batch))
+            tasks.sgd(self).step()
+
+        def configure_optimizers(self):
+            return None
+
+    with pytest.raises(MismatchError, match=r"(?s)'net.0.weight' differs.*configure_optimizers"):
+        tasks.fit(Hidden, tasks.HorovodStrategy())
+
+
+@ranks
+def test_wrong_arguments_and_devices_are_explained():
+    from hvdp.lightning.strategy import devices_of_host
+    from tests.lightning import tasks
+
+    with pytest.raises(TypeError, match=r"'backward_passes_per_step'.*accumulate_grad_batches"):
+        tasks.HorovodStrategy(backward_passes_per_step=2)
+    with pytest.raises(TypeError, match=r"'find_unused_parameters'.*DistributedOptimizer"):
+        tasks.HorovodStrategy(find_unused_parameters=True)
+    with notices() as told:
+        trainer = tasks.trainer(tasks.HorovodStrategy(), devices=4, num_nodes=2)
+    assert (trainer.num_devices, trainer.num_nodes, trainer.world_size) == (2, 1, 2)
+    assert len(told) == 1 and re.search("4 device.*2 rank.*starts no processes", told[0])
+
+    def chosen(asked, ranks, visible):
+        devices = devices_of_host([torch.device("cuda", at) for at in asked], ranks, visible)
+        return [device.index for device in devices]
+
+    assert chosen(range(4), 2, 4) == chosen([0], 2, 4) == [0, 1]
+    assert chosen([2, 3], 2, 4) == [2, 3] and chosen([0], 3, 1) == [0, 0, 0]
+    with pytest.raises(ValueError, match="runs 3 ranks, but the Trainer has only cuda:1, cuda:2"):
+        chosen([1, 2], 3, 4)
+
+
+@ranks
+def test_the_package_of_lightning_is_the_scripts_or_the_error_says_what_to_do():
+    import lightning
+
+    from hvdp.lightning import HorovodStrategy, compat
+
+    with mock.patch.dict(sys.modules, pytorch_lightning=mock.Mock()):
+        assert 'pytorch_lightning 1, use strategy="horovod"' in repr(HorovodStrategy())
+        with mock.patch.object(compat.metadata, "version", return_value="2.6.0"):
+            assert "import pytorch_lightning, and not lightning, before" in repr(HorovodStrategy())
+            assert compat.choose_package() == "lightning.pytorch"
+            del sys.modules["lightning"]
+            assert compat.choose_package() == "pytorch_lightning"
+        assert compat.choose_package() == "lightning.pytorch"  # version 1 has its own strategy
+    assert sys.modules["lightning"] is lightning
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@ranks
+def test_fabric_trains_through_the_backend(size, tmp_path):
+    from lightning import Fabric
+
+    from tests.lightning import tasks
+
+    def train(model, optimizer, loader, fabric=None):
+        for index, (x, y) in enumerate(loader):
+            loss = (model(x) - y).square().mean()
+            if fabric is None:
+                loss.backward()
+            else:
+                with fabric.no_backward_sync(model, enabled=index % 2 == 1):
+                    fabric.backward(loss)
+            if index % 2 == 0:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+        return loss.detach()
+
+    alone = tasks.mlp()
+    expected = train(alone, optimizer := tasks.sgd(alone), tasks.loaders(alone=True)[1])
+    hvd.init_process_group()
+    with notices() as told:
+        fabric = Fabric(strategy="ddp", devices=hvd.local_size(), num_nodes=hvd.cross_size())
+        fabric.launch()
+        model = tasks.mlp(seed=hvd.rank())
+        model, wrapped = fabric.setup(model, tasks.sgd(model))
+        loader = fabric.setup_dataloaders(tasks.loaders(alone=False)[1])
+        assert_close(fabric.all_reduce(train(model, wrapped, loader, fabric)), expected)
+    assert told == [] and torch.distributed.get_backend() == "hvdp"
+    fabric.save(tmp_path / "saved.ckpt", {"model": model, "optimizer": wrapped})
+    restored = tasks.mlp(seed=9)
+    fabric.load(
+        tmp_path / "saved.ckpt", {"model": restored, "optimizer": (new := tasks.sgd(restored))}
+    )
+    assert_close(restored.state_dict(), alone.state_dict())
+    assert_close(new.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@ranks
+def test_the_example_learns_and_resumes(tmp_path):
+    words = ("lightning_digits.py", "--folder", tmp_path, "--shard-optimizer", "--epochs")
+    run_example(*words, 2)
+    assert torch.load(tmp_path / "digits.ckpt")["epoch"] == 1
+    last = run_example(*words, 4)
+    if hvd.rank() == 0:
+        assert "Epoch 1" not in last and "Epoch 3" in last
+        assert float(re.search(r"with 2 rank\(s\): ([\d.]+)%", last)[1]) > 90
+    else:
+        assert last == ""

@@ -22,7 +22,7 @@ from hvdp.core.arrays import (
     view_at,
 )
 from hvdp.core.calls import allgather_object, barrier, broadcast_object
-from hvdp.core.collectives import Broadcast, root_index
+from hvdp.core.collectives import Broadcast, Gather, root_index
 from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Min, Product, Sum, choose_op

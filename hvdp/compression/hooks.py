@@ -30,7 +30,7 @@ class CastHook(CommHook):
 
     def __init__(self, dtype: str) -> None:
         self.description = dtype
-        self._dtype = dtype_named(dtype)
+        self._dtype = self.wire_dtype = dtype_named(dtype)
 
     def runs_on(self, device: Device) -> bool:
         return True

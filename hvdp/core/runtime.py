@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ _engine: Engine | None = None
 _forked = False
 _registered: list[ProcessSet] = []
 _arguments: tuple[Any, Any] = (None, None)
+_before_shutdown: list[Callable[[], None]] = []
 _lock = threading.RLock()
 
 
@@ -134,10 +135,24 @@ def _add(running: Engine, process_set: ProcessSet) -> None:
 
 def shutdown() -> None:
     """Leave the job, without waiting for the other ranks. `init()` may follow."""
-    global _engine
     with _lock:
         if _engine is None or _forked:
             return
+        try:
+            for finish in _before_shutdown:
+                finish()
+        finally:
+            _leave()
+
+
+def before_shutdown(finish: Callable[[], None]) -> None:
+    """For work that is under way in the background, and whose results outlive the job."""
+    _before_shutdown.append(finish)
+
+
+def _leave() -> None:
+    global _engine
+    if _engine is not None:
         closing, _engine = _engine, None
         for process_set in _registered:
             process_set._register(None, process_set.ranks, None)

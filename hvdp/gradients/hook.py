@@ -9,7 +9,7 @@ from hvdp.core.arrays import Array
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
-from hvdp.transport.reduction import Reduction
+from hvdp.transport.reduction import DType, Reduction
 
 
 class CommHook:
@@ -23,6 +23,8 @@ class CommHook:
     """Whether it has `metadata` to send and anything to `commit`."""
     bucket_factor = 1
     """How many times larger than usual a bucket may be, since less of it travels."""
+    wire_dtype: DType | None = None
+    """Set if all that it does is to send float32 and float64 in this type."""
 
     @property
     def reentrant(self) -> bool:

@@ -60,7 +60,7 @@ identity = _attribute("_cdata", "following swap_tensors()")
 version = _attribute("_version", "noticing changed gradients")
 sparse_indices = _private("torch.Tensor._indices", "sparse gradients")
 sparse_values = _private("torch.Tensor._values", "sparse gradients")
-_FOREACH = "add add_ addcmul_ copy_ lerp_ mul mul_ norm reciprocal_ sqrt sub sub_"
+_FOREACH = "add add_ addcmul_ copy_ lerp_ mul mul_ norm reciprocal_ sqrt sub sub_ zero_"
 foreach = SimpleNamespace(
     **{name: _private(f"torch._foreach_{name}", "lists of tensors") for name in _FOREACH.split()}
 )
@@ -105,6 +105,28 @@ SOLE_USE_COUNT: int = storage_use_count(storage_identity(_storage))
 _view = _probe[:]
 if storage_use_count(storage_identity(_storage)) <= SOLE_USE_COUNT:
     raise _missing("a use count of storages that includes views", _SHARED)
+
+_SHARDING = "shard_gradients"
+holders: Callable[[Tensor], int] = _private("torch.Tensor._use_count", _SHARDING)
+"""How many references C++ has to a tensor, that of its Python object included."""
+unscale = _private("torch._amp_foreach_non_finite_check_and_unscale_", _SHARDING)
+can_set_data = _private("torch._has_compatible_shallow_copy_type", _SHARDING)
+BOOKKEEPING = [
+    _private(f"torch.Tensor.{name}", _SHARDING).__get__ for name in ("_cdata", "_version")
+]
+"""What `__torch_function__` is given when hvdp reads `identity` or `version`."""
+
+
+def tensors_on_memory(tensor: Tensor) -> int:
+    return int(storage_use_count(storage_identity(tensor.untyped_storage()))) - SOLE_USE_COUNT + 1
+
+
+def has_compiled(or_else: Callable[..., None]) -> bool:
+    """Whether `torch.compile` has been at work. If not, it calls `or_else` before it begins."""
+    callbacks = _private("torch._dynamo:callback_handler.start_callbacks", _SHARDING)
+    if or_else not in callbacks:
+        callbacks.append(or_else)
+    return bool(_private("torch._dynamo.convert_frame:FRAME_COUNTER", _SHARDING))
 
 
 def has_scale(scaler: GradScaler) -> bool:

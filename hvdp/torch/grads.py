@@ -32,6 +32,8 @@ from hvdp.log import notice
 from hvdp.torch import compat
 from hvdp.torch.grad_store import ParameterStore, spec_of
 from hvdp.torch.in_backward import HookedGradients, SecondDerivatives
+from hvdp.torch.late_weights import LateWeights
+from hvdp.torch.scattering import GradientScatter
 from hvdp.torch.tensors import address, to_array
 
 _HELD = -1  # in a bucket's waiting set, keeps it from starting early
@@ -60,6 +62,9 @@ class GradHooks:
         self._hooked: HookedGradients | None = None
         """Made once the user has a post-accumulate hook."""
         self._store = ParameterStore(reducer, self._replay_hooks)
+        self.scatter: GradientScatter | None = None
+        self._is_scattered = False
+        """Whether the present pass is left to `scatter`, and its gradients stay local."""
         self._groups = groups
         self._names: dict[Tensor, str] = {}
         self._memory: list[object] | None = None
@@ -88,12 +93,19 @@ class GradHooks:
     def names(self) -> Mapping[Tensor, str]:
         return self._names
 
+    def scatter_gradients(self, weights: LateWeights) -> GradientScatter:
+        self.scatter = GradientScatter(self._store, weights, self.synchronize)
+        return self.scatter
+
     def serve(self, names: Mapping[Tensor, str]) -> None:
         """Serve exactly these parameters from now on."""
         for other in dict.fromkeys(map(self.owner, names)):
             if other is not None and other is not self:
                 other.serve({p: name for p, name in other.names.items() if p not in names})
         self.drop_round()
+        if self.scatter:
+            self.scatter.weights.finish()
+            self.scatter.begin_pass()
         for param in self._names:
             del self._owners[id(param)]
         self.expect_pass()
@@ -119,6 +131,8 @@ class GradHooks:
         if comm is not self._comm or self._generation != self.reducer.generation:
             if comm is not self._comm:
                 store.forget()
+                if self.scatter:
+                    self.scatter.forget()
             self._comm, self._generation, self._in_pass = comm, self.reducer.generation, False
             store.restart()
         return comm
@@ -175,6 +189,8 @@ class GradHooks:
 
     @property
     def total_count(self) -> float | None:
+        if self.scatter and self.scatter.is_open:
+            return self.scatter.total
         return self._store.counts.total if self._store.counts else None
 
     def count_passes_anew(self, passes_per_step: int) -> None:
@@ -208,6 +224,8 @@ class GradHooks:
         with self._lock:
             self._counted_in = compat.current_task()
             if store.counts and compat.will_accumulate(store.params[first]):
+                if self.scatter:
+                    self.scatter.begin_pass()
                 self._examine_before_pass(())
                 store.send_again(store.counts.begin_pass())
                 if torch.is_grad_enabled() and self.reducer.count is not None:
@@ -241,6 +259,9 @@ class GradHooks:
 
     def _begin_pass(self) -> None:
         store, params = self._store, self._store.params
+        self._is_scattered = False
+        if self.scatter:
+            self.scatter.begin_pass()
         comm = self.prepare() if self.reducer.is_bound or runtime.current() else None
         self._waiting = [{_HELD}] * len(params)
         if self._hooked:
@@ -263,6 +284,9 @@ class GradHooks:
         if self.paused or self.passes + 1 < self.passes_per_step:
             return
         self._hooks.follow_others()
+        if self.scatter:
+            needs_whole = bool(self._hooks.with_others) or self._creating_graph
+            self._is_scattered = self.scatter.take_pass(needs_whole)
         if self._hooks.with_others:
             self._hooked = self._hooked or HookedGradients(self._hooks)
             self._hooked.begin_pass(reducing=True)
@@ -297,6 +321,10 @@ class GradHooks:
     def _start_early(self, number: int) -> None:
         store, comm = self._store, self._comm
         with self._lock:
+            if self.scatter and self._is_scattered:
+                with suppress(PeerError):
+                    self.scatter.start(number)
+                return
             if comm is None or not store.round.can_start(number):
                 return
             self._this_pass.update(self._layout[number].indices)
@@ -327,6 +355,8 @@ class GradHooks:
         self._store.watch()
         if not self.paused:
             self._store.ledger.watch_waiting(self._store.local)
+        if self.scatter:
+            self.scatter.resume()
 
     def end_pass(self) -> bool:
         """The user's call is about to return. Returns whether there is a round to run."""
@@ -339,6 +369,12 @@ class GradHooks:
         if not self._in_pass or self._comm is None:
             return False
         self._catch_up_with_user_hooks()
+        if self.scatter:
+            names = self.reducer.specs
+            trained = ((store.params[i], names[i].name) for i in (*store.local, *self._this_pass))
+            self.scatter.weights.check_uses(trained)
+            if self._is_scattered:
+                return True
         if self.paused or self.passes + 1 < self.passes_per_step:
             self._in_pass = False
             self.passes += 1
@@ -353,11 +389,23 @@ class GradHooks:
     def start_round(self) -> Iterable[Request]:
         """Start what is left to start, and return the requests in flight."""
         assert self._comm is not None
+        requests: Iterable[Request] = ()
         with suppress(PeerError):
-            self._store.start_rest(self._comm, self._report)
+            if self.scatter and self._is_scattered:
+                requests = self.scatter.start_rest()
+            else:
+                self._store.start_rest(self._comm, self._report)
         self.passes += self._in_pass
         self._in_pass = False
-        return self._store.round.open.values()
+        return requests or self._store.round.open.values()
+
+    def _end_scattered_pass(self, scatter: GradientScatter, cancellable: Sequence[Request]) -> bool:
+        self._is_scattered, passes = False, self.passes
+        self._store.watch()
+        self._store.ledger.watch_waiting(self._store.local)
+        is_safe = scatter.end_pass(cancellable)
+        self.passes = passes
+        return is_safe
 
     def await_round(self, cancellable: Sequence[Request]) -> bool:
         """Returns whether another round must follow."""
@@ -365,7 +413,10 @@ class GradHooks:
         assert comm is not None
         try:
             with comm.waits.as_training_thread():
-                finished = store.finish(comm, cancellable)
+                if not (self.scatter and self._is_scattered):
+                    finished = store.finish(comm, cancellable)
+                elif finished := self._end_scattered_pass(self.scatter, cancellable):
+                    return False
         except PeerError:
             return False  # a pass on one rank may come after the others have left; step() says so
         if not finished:
@@ -376,7 +427,8 @@ class GradHooks:
                     "reduces them; call optimizer.synchronize() first if the loop reads or clips "
                     "them. Put a pass that only some ranks run under `with optimizer.no_sync():`."
                 )
-            self._return_unreduced()
+            with compat.without_subclasses():
+                self._return_unreduced()
             return False
         if store.must_continue:
             return True
@@ -439,6 +491,8 @@ class GradHooks:
         """Reduce whatever is not reduced yet."""
         comm, store = self._bind(), self._store
         self._leave_pass()
+        if self.scatter:
+            self.scatter.synchronize()
         if store.counts:
             store.counts.begin_closing(was_reduced=store.took_part and not store.local)
             if comm is None:
@@ -466,6 +520,14 @@ class GradHooks:
                     break
             store.watch()
 
+    def agree(self, wish: str, value: object) -> dict[int, Any] | None:
+        """All ranks' values, if they can go on with scattered gradients."""
+        self._bind()
+        if not (self.scatter and self.scatter.is_open):
+            return None
+        self._leave_pass()
+        return self.scatter.agree(wish, value)
+
     def await_stragglers(self) -> None:
         """Before a step, take part in the rounds that other ranks may still run for this step."""
         comm, store = self._comm, self._store
@@ -479,6 +541,8 @@ class GradHooks:
         comm, store = self._bind(), self._store
         if comm is None:
             return []
+        if losses := self.agree("the loss", loss):
+            return [each for each in losses.values() if each is not None]
         while True:
             self._close(comm, stepping=True, loss=loss)
             reports = store.window.reports.values()
@@ -491,7 +555,8 @@ class GradHooks:
         was_local = bool(self._store.local) and not self._store.took_part
         self.passes = 0
         reducer.commit()
-        self._store.stepped()
+        with compat.without_subclasses():  # which would take this for a use of the gradients
+            self._store.stepped()
         if comm is None:
             return
         if was_local:
@@ -503,6 +568,8 @@ class GradHooks:
     def clearing(self) -> None:
         self._leave_pass()
         self._hooks.follow_swaps()
+        if self.scatter:
+            self.scatter.clearing()
         self._store.clearing()
 
     def drop_round(self) -> None:

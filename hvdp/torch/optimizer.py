@@ -141,9 +141,21 @@ class _Distributed(Optimizer):
         """Clip the reduced gradients by their joint norm, and return that. All ranks call."""
         if not float(norm_type) > 0:
             raise ValueError(f"norm_type must be above 0, not {norm_type!r}.")
+        self._hvdp.owners(self)
+        scatter = self._hvdp.hooks.scatter
+        if scatter and self._hvdp.hooks.agree(f"clipping to {max_norm}, {norm_type}", None):
+            return scatter.clip(float(max_norm), float(norm_type))
         self.synchronize()
         params = dict.fromkeys(param for group in self.param_groups for param in group["params"])
         return torch.nn.utils.clip_grad_norm_(list(params), max_norm, norm_type)
+
+    def wait_for_weights(self) -> None:
+        """With `shard_gradients`, return once the weights of the last step have all arrived.
+
+        Any use of a weight from Python waits by itself. This involves no other rank's script.
+        """
+        if self._hvdp.update is not None:
+            self._hvdp.update.wait_for_weights()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -169,6 +181,8 @@ class _Distributed(Optimizer):
     @never_compiled
     def _reduce(self, owners: Sequence[GradHooks]) -> None:
         for hooks in owners:
+            if hooks is self._hvdp.hooks and hooks.scatter and hooks.scatter.is_open:
+                continue  # the update finds out whether the shares will do
             if not self._hvdp.skipping:
                 hooks.synchronize(stepping=True)
             hooks.await_stragglers()
@@ -347,6 +361,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
     shard_optimizer: bool = False,
+    shard_gradients: bool = False,
 ) -> Any:
     """Make `optimizer` distributed and return it, with its state and its schedulers intact.
 
@@ -355,6 +370,8 @@ def DistributedOptimizer(
     `process_set` wraps the same optimizers in the same order. Weights are not broadcast.
 
     With `shard_optimizer`, each rank keeps the state for, and updates, its share of the weights.
+    With `shard_gradients`, it also receives only that share of the gradients, and the new weights
+    arrive during the next forward pass.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(
@@ -363,6 +380,7 @@ def DistributedOptimizer(
     passes = require_positive("backward_passes_per_step", backward_passes_per_step)
     groups = choose_groups(num_groups, groups, lambda member: isinstance(member, Tensor))
     names = parameter_names(optimizer, given_names(optimizer, named_parameters))
+    shard_optimizer = shard_optimizer or shard_gradients
     if op == Adasum and (shard_optimizer or gradient_predivide_factor != 1.0):
         raise ValueError(
             "With op=Adasum every rank steps on its own gradients, so it goes with neither "
@@ -377,9 +395,9 @@ def DistributedOptimizer(
         sparse_as_dense,
     )
     update: Update | None = AdasumUpdate(reducer, optimizer, compression) if op == Adasum else None
-    update = ShardedUpdate(reducer, optimizer) if shard_optimizer else update
-    reducer.bind()
     hooks = GradHooks(reducer, groups)
+    update = ShardedUpdate(hooks, optimizer, shard_gradients) if shard_optimizer else update
+    reducer.bind()
     if op == Adasum:  # it reduces no gradients, and only keeps other optimizers off them
         hooks.pause(1)
     if isinstance(optimizer, _Distributed) and optimizer._hvdp.update is not None:

@@ -1,5 +1,6 @@
-"""`shard_optimizer=True`: each rank updates its share of the weights, and then they are gathered.
+"""The sharded step: each rank updates its share of the weights, and then they are gathered.
 
+It steps on whole gradients (`shard_optimizer=True`), or on scattered ones where it has them.
 The optimizer's groups show pieces of the parameters only while its own step runs. Each entry of
 `optimizer.state` is either whole, as usual, or a `SpreadState`. Each step spreads what is whole.
 """
@@ -8,8 +9,8 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +19,17 @@ from torch.optim import Optimizer
 
 from hvdp.adapter import Communicator, calls, even_counts
 from hvdp.errors import HorovodInternalError, MismatchError
-from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.hook import CommHook
+from hvdp.log import notice
 from hvdp.torch import operations
 from hvdp.torch.aliasing import checksum, mark_changed, overlapping
 from hvdp.torch.functions import broadcast_states
+from hvdp.torch.grads import GradHooks
 from hvdp.torch.large_batch import LAMB, LARS
+from hvdp.torch.late_weights import LateWeights
 from hvdp.torch.nested import digest
 from hvdp.torch.refusals import fault, start_of
+from hvdp.torch.share_buckets import Gathers, Gradients, ShareBuckets, can_travel
 from hvdp.torch.spread_state import Original, Share, SpreadState, State, refuse_access, whole
 from hvdp.torch.update_check import describe, parameters_of
 from hvdp.torch.updates import Update
@@ -141,11 +146,23 @@ def _spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
 
 
 class ShardedUpdate(Update):
-    def __init__(self, reducer: GradientReducer, optimizer: Optimizer) -> None:
+    def __init__(self, hooks: GradHooks, optimizer: Optimizer, shard_gradients: bool) -> None:
+        reducer = hooks.reducer
+        if shard_gradients and type(reducer.hook) is not CommHook and not reducer.hook.wire_dtype:
+            raise ValueError(
+                "shard_gradients=True takes Compression.none, .fp16 or .bf16, since other "
+                "compressors need whole gradients. With those, use shard_optimizer=True."
+            )
         super().__init__(reducer)
+        self._hooks, self._weights = hooks, LateWeights()
+        self._scatter = hooks.scatter_gradients(self._weights) if shard_gradients else None
+        self._buckets: ShareBuckets | None = None
+        self._has_warned = self._can_travel = False
+        """Whether the shares can travel in the reducer's buckets, on every rank."""
         self._may_split = _may_split_tensors(optimizer)
         reducer.refuse_join(
-            "join() cannot be used with shard_optimizer=True, since a rank that has run out of "
+            f"join() cannot be used with shard_{'gradients' if shard_gradients else 'optimizer'}"
+            "=True, since a rank that has run out of "
             "data would leave its share of the weights behind. Give all ranks equally many batches."
         )
         self._comm: Communicator | None = None
@@ -165,6 +182,10 @@ class ShardedUpdate(Update):
 
     def forget(self) -> None:
         self._entries, self._shares, self._mine, self._copied = {}, [], {}, []
+        self._buckets = None
+
+    def wait_for_weights(self) -> None:
+        self._weights.finish()
 
     def _check_place(self, optimizer: Optimizer, comm: Communicator | None) -> None:
         place = (0, 1) if comm is None else (comm.rank, comm.size)
@@ -291,7 +312,17 @@ class ShardedUpdate(Update):
         self._shares = [share for entry in self._entries.values() for share in entry.shares]
         self._mine = {share.param: share for share in self._shares if share.owner == comm.rank}
         for share in self._mine.values():
-            share.views = [_part(share.param.detach(), span) for span in share.pieces]
+            share.views = [_part(share.param.detach(), span).detach() for span in share.pieces]
+        is_able = can_travel(self.reducer, list(self._hooks.names), self._entries)
+        mine = (is_able, digest(list(map(tuple, self.reducer.specs)), "specs"))
+        everyone = gather(comm, f"{self.reducer.name}.buckets", mine)
+        self._can_travel, self._buckets = is_able and not sides(everyone), None
+        if self._scatter and not self._can_travel and comm.rank == 0 and not self._has_warned:
+            self._has_warned = True
+            notice(
+                "shard_gradients=True works as shard_optimizer=True here, since it can scatter "
+                "only dense parameters on the CPU that no other optimizer has."
+            )
 
     def _spread(
         self, optimizer: Optimizer, comm: Communicator, shares: list[Share], state: State
@@ -316,6 +347,37 @@ class ShardedUpdate(Update):
             self._check_place(optimizer, comm)
             local_step()
             return
+        self._weights.finish()
+        if not self._apply_to_scattered(optimizer, comm, local_step):
+            self._apply_to_whole(optimizer, comm, local_step)
+
+    def _apply_to_scattered(
+        self, optimizer: Optimizer, comm: Communicator, local_step: Callable[[], Any]
+    ) -> bool:
+        """False, with whole gradients in `.grad`, if the shares cannot be used."""
+        scatter, buckets = self._scatter, self._buckets
+        if scatter is None or not scatter.is_open:
+            return False
+        mine = self.check.message(optimizer, comm, self._is_edited(optimizer) or not buckets, b"")
+        everyone = self._hooks.agree("a step", mine)
+        if everyone and self.check.judge(optimizer, comm, self.reducer.name, everyone)[0]:
+            self.check.forget()
+            scatter.fall_back()
+        if not scatter.is_open:
+            self._hooks.synchronize(stepping=True)
+            self._hooks.await_stragglers()
+            return False
+        assert buckets is not None
+        gathers = buckets.gathers(scatter.masks())
+        self._show(optimizer, chain(*gathers.values()) if self._unshown else ())
+        self._step_on_pieces(optimizer, local_step, buckets.gradients(scatter.shares()))
+        scatter.stepped()
+        self._gather_in_buckets(comm, gathers)
+        return True
+
+    def _apply_to_whole(
+        self, optimizer: Optimizer, comm: Communicator, local_step: Callable[[], Any]
+    ) -> None:
         grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
         # 0 stands for no gradient, 1 for a dense one and 2 for any other.
         kinds = bytes([0 if g is None else 1 if g.layout is torch.strided else 2 for g in grads])
@@ -338,15 +400,46 @@ class ShardedUpdate(Update):
                 "Sparse gradients cannot be sharded. Build the embedding with sparse=False, or "
                 "give it to another optimizer."
             )
-        for param in [param for param in self._unshown if param.grad is not None]:
+        self._show(optimizer, [param for param in self._unshown if param.grad is not None])
+        gradients = {
+            param: [_part(param.grad, span) for span in share.pieces]
+            for param, share in self._mine.items()
+            if param.grad is not None
+        }
+        self._step_on_pieces(optimizer, local_step, gradients)
+        if buckets := self._current_buckets():
+            self._gather_in_buckets(comm, buckets.gathers(buckets.masks_of_gradients()))
+            if self._scatter:
+                self._scatter.open(comm, buckets.layouts)
+        else:
+            with torch.no_grad():
+                self._broadcast_weights(comm)
+            self.check.updated()
+
+    def _show(self, optimizer: Optimizer, updated: Iterable[Tensor]) -> None:
+        for param in self._unshown.intersection(updated):
             optimizer.state[param] = self._entries[param]
             self._unshown.remove(param)
-        self._step_on_pieces(optimizer, local_step)
-        with torch.no_grad():
-            self._gather_weights(comm)
-        self.check.updated()
 
-    def _gather_weights(self, comm: Communicator) -> None:
+    def _current_buckets(self) -> ShareBuckets | None:
+        if self._buckets is None or self._buckets.buckets is not self.reducer.buckets:
+            params, self._buckets = list(self._hooks.names), None
+            if self._can_travel and can_travel(self.reducer, params, self._entries):
+                self._buckets = ShareBuckets(self.reducer, params, self._entries, self._mine)
+        return self._buckets
+
+    def _gather_in_buckets(self, comm: Communicator, gathers: Gathers) -> None:
+        def own_aliases(param: Tensor) -> int:  # the check of the update has one
+            return 1 + (len(self._mine[param].views) if param in self._mine else 0)
+
+        mark_changed(chain(*gathers.values()))
+        self.check.updated()
+        # Shared memory is all processor work, which a forward pass beside it would not hide.
+        is_late = self._scatter is not None and not comm.transport.processor_bound
+        self._weights.start(comm, self.reducer.name, gathers, own_aliases if is_late else None)
+
+    def _broadcast_weights(self, comm: Communicator) -> None:
+        """For weights on a GPU, and for those with gaps in their memory."""
         used = [share for share in self._shares if share.param.grad is not None]
         gathers = []
         for owner, root in enumerate(comm.ranks):
@@ -360,7 +453,9 @@ class ShardedUpdate(Update):
             send.finish(calls.wait(send.request))
         mark_changed(share.param for share in used if share.owner != comm.rank and not share.span)
 
-    def _step_on_pieces(self, optimizer: Optimizer, local_step: Callable[[], Any]) -> None:
+    def _step_on_pieces(
+        self, optimizer: Optimizer, local_step: Callable[[], Any], gradients: Gradients
+    ) -> None:
         groups = optimizer.param_groups
         whole_state, whole_params = optimizer.state, [group["params"] for group in groups]
         state: dict[Tensor, Any] = defaultdict(dict)
@@ -369,9 +464,9 @@ class ShardedUpdate(Update):
             for group, params in zip(groups, whole_params, strict=True):
                 group["params"] = pieces = []
                 for share in filter(None, map(self._mine.get, params)):
-                    if (grad := share.param.grad) is not None:
-                        for view, span in zip(share.views, share.pieces, strict=True):
-                            view.grad = _part(grad, span)
+                    if grads := gradients.get(share.param):
+                        for view, grad in zip(share.views, grads, strict=True):
+                            view.grad = grad
                         pieces += share.views
                         state.update(zip(share.views, share.states, strict=True))
             local_step()

@@ -28,6 +28,8 @@ from hvdp.torch.verdicts import gather, raise_problems, sides
 _PROBES = 4  # of each weight; they show a change through `.data`, which has no version
 _HOW_NOT_WHAT = ("foreach", "fused", "capturable")
 
+Message = tuple[str, dict[str, Hashable], bool, bool, bytes, bytes]
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Each parameter once, except those that no step could change in their present form."""
@@ -79,7 +81,7 @@ def _memory(param: Tensor) -> Hashable:
 def _probe(param: Tensor) -> Tensor:
     values = param.detach()
     values = values.view(-1) if values.is_contiguous() else values[(0,) * (values.ndim - 1)]
-    return values[:: len(values) // _PROBES + 1]
+    return values[:: len(values) // _PROBES + 1].detach()  # which lets go of the views between
 
 
 class UpdateCheck:
@@ -89,6 +91,7 @@ class UpdateCheck:
         self._comm: Communicator | None = None
         self._params: list[Tensor] = []
         self._memory: list[Hashable] = []
+        self._next_memory: list[Hashable] = []
         self._versions: list[int] = []
         self._probes: list[Tensor] = []
         self._were_equal: set[str] = set()
@@ -113,8 +116,16 @@ class UpdateCheck:
         self, optimizer: Optimizer, comm: Communicator, name: str, is_edited: bool, note: bytes
     ) -> tuple[bool, dict[int, bytes]]:
         """Returns whether any rank has moved a parameter or `is_edited`, and the ranks' notes."""
+        mine = self.message(optimizer, comm, is_edited, note)
+        return self.judge(optimizer, comm, name, gather(comm, f"{name}.update", mine))
+
+    def message(
+        self, optimizer: Optimizer, comm: Communicator, is_edited: bool, note: bytes
+    ) -> Message:
+        """The first half of `run`, for a caller that sends it along with a message of its own."""
         params = self._params = parameters_of(optimizer)
         memory, problem = list(map(_memory, params)), ""
+        self._next_memory = memory
         if moved := memory != self._memory or comm is not self._comm:
             for param in filter(fault, params):
                 problem = explain(f"The optimizer's {describe(optimizer, param)},", param) or ""
@@ -122,8 +133,11 @@ class UpdateCheck:
             readable = [p for p in params if p.is_cpu and p.requires_grad and not problem]
             self._memory, self._probes = [], list(map(_probe, readable))
         written = self._versions != list(map(compat.version, params))
-        mine = (problem, _options(optimizer), moved or is_edited, written, self._sample(), note)
-        everyone = gather(comm, f"{name}.update", mine)
+        return problem, _options(optimizer), moved or is_edited, written, self._sample(), note
+
+    def judge(
+        self, optimizer: Optimizer, comm: Communicator, name: str, everyone: Mapping[int, Message]
+    ) -> tuple[bool, dict[int, bytes]]:
         problems, options, edits, writes, samples, notes = (
             dict(zip(everyone, column, strict=True))
             for column in zip(*everyone.values(), strict=True)
@@ -133,8 +147,8 @@ class UpdateCheck:
         # Weights that were never equal are compared again only once their samples agree.
         differed = "weights" not in self._were_equal
         if any(edits.values()) or any(writes.values()) or bool(sides(samples)) != differed:
-            self._judge("weights", _weight_difference(optimizer, params, comm, name), comm)
-        self._memory, self._comm = memory, comm
+            self._judge("weights", _weight_difference(optimizer, self._params, comm, name), comm)
+        self._memory, self._comm = self._next_memory, comm
         return any(edits.values()), notes
 
     def updated(self) -> None:

@@ -30,6 +30,9 @@ class Update:
     ) -> None:
         raise NotImplementedError
 
+    def wait_for_weights(self) -> None:
+        """Return once the last step's weights are all in place."""
+
     def consolidate(self, optimizer: Optimizer) -> None:
         """Make `optimizer.state` whole. All ranks call."""
 

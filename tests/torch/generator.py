@@ -1,6 +1,7 @@
 """Seeded random training loops, judged by one process that does the work of all ranks.
 
-The tests run a few seeds. For more: `python -m tests.torch.generator FIRST LAST`.
+The tests run a few seeds. For more: `python -m tests.torch.generator FIRST LAST`, perhaps with
+`--shard-gradients`.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from torch import nn
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from tests.harness import on_ranks
-from tests.torch.loops import World
+from tests.torch.loops import World, late_gathers
 
 STEPS = 5
 JOBS = [(2, ()), (3, ()), (4, ()), (3, ("-H", "localhost:2,127.0.0.1:1"))]
@@ -104,6 +105,7 @@ class Plan:
     adam: bool
     hook: str
     steps: list
+    scattered: bool = False
 
 
 CLEARS = ["optimizer", "optimizer in place", "model", "model in place"]
@@ -112,11 +114,11 @@ SHARED_EDITS = ["", "", "norm", "value", "replace", "scale data", "drop one", "o
 OWN_EDITS = ["add own", "add own to data", "replace by own"]
 
 
-def make_plan(seed, size):
+def make_plan(seed, size, scattered=False):
     pick = random.Random(seed)
-    sharded = pick.random() < 0.25
+    sharded = pick.random() < 0.25 or scattered
     sparse = not sharded and pick.random() < 0.25
-    compressor = pick.choice(["none", *COMPRESSORS])
+    compressor = pick.choice(["none", "none", "fp16"] if scattered else ["none", *COMPRESSORS])
     passes = pick.choice([1, 1, 2, 3])
     plan = Plan(
         op=pick.choice([hvd.Average, hvd.Sum]),
@@ -132,7 +134,15 @@ def make_plan(seed, size):
         steps=[],
     )
     plan.steps = [make_step(pick, plan, size) for _ in range(STEPS)]
+    if scattered:  # nearly every random step falls back, so ordinary ones come between them
+        plan.scattered = True
+        plan.steps = [each for step in plan.steps for each in (ordinary_step(pick), step)]
     return plan
+
+
+def ordinary_step(pick):
+    own_heads, edit = pick.random() < 0.3, pick.choice(["", "sharded norm"])
+    return Step(pick.choice(CLEARS), False, "backward", own_heads, {}, set(), False, edit, "")
 
 
 def make_step(pick, plan, size):
@@ -203,6 +213,7 @@ class Loop:
             compression=COMPRESSORS[plan.compressor][0](),
             backward_passes_per_step=plan.passes if plan.accumulation == "declared" else 1,
             shard_optimizer=plan.sharded,
+            shard_gradients=plan.scattered,
         )
         # Each rank's loss and gradients count for 1/N, which op=Average sees to by itself.
         self.share = 1 if world.distributed and plan.op == hvd.Average else 1 / world.size
@@ -292,6 +303,9 @@ class Loop:
     @torch.no_grad()
     def edit(self, how):
         used = [param for param in self.dense if param.grad is not None]
+        if how == "sharded norm":
+            clip = getattr(self.optimizer, "clip_grad_norm_", None)
+            clip(0.1) if clip else nn.utils.clip_grad_norm_(self.params, 0.1)
         if how == "norm":
             nn.utils.clip_grad_norm_(used, 0.1)
         for param in used[:1] if how in ("drop one", "one element") else used:
@@ -350,9 +364,10 @@ class Loop:
         return torch.cat([param.detach().flatten() for param in self.params])
 
 
-def on_one_rank(seed):
+@late_gathers()
+def on_one_rank(seed, scattered):
     """The weights after each step, or the error with which it was aborted."""
-    plan, engine = make_plan(seed, hvd.size()), runtime.engine()
+    plan, engine = make_plan(seed, hvd.size(), scattered), runtime.engine()
     engine.oversubscribed = not plan.overlapped
     engine.settings = dataclasses.replace(
         engine.settings, bucket_bytes=plan.bucket_bytes, local_bucket_bytes=0
@@ -361,17 +376,19 @@ def on_one_rank(seed):
     for number, step in enumerate(plan.steps):
         try:
             loop.step(number, step)
-            history.append(loop.weights())
+            # After an ordinary step, the next one's passes are the first to use the weights.
+            history.append(None if scattered and number % 2 == 0 else loop.weights())
         except hvd.StepAbortedError as error:
             history.append(str(error))
     return history
 
 
-def check_seed(seed):
+def check_seed(seed, scattered=False):
     """Returns how many steps were aborted."""
     size, flags = JOBS[seed % len(JOBS)]
-    plan = make_plan(seed, size)
-    history, *others = on_ranks(size, on_one_rank, seed, flags=flags, timeout=60)
+    flags = JOBS[-1][1] if scattered and size == 3 else flags
+    plan = make_plan(seed, size, scattered)
+    history, *others = on_ranks(size, on_one_rank, seed, scattered, flags=flags, timeout=60)
     judge, tolerance = Loop(World(size), plan), COMPRESSORS[plan.compressor][1]
     for number, (step, weights) in enumerate(zip(plan.steps, history, strict=True)):
         where = f"step {number} of {dataclasses.replace(plan, steps=plan.steps[: number + 1][-2:])}"
@@ -382,6 +399,8 @@ def check_seed(seed):
             judge.model.zero_grad()
             continue
         judge.step(number, step)
+        if weights is None:
+            continue
         assert all(weights.equal(each) for each in theirs), f"The replicas differ in {where}"
         assert (weights - judge.weights()).abs().max() < tolerance, where
     return sum(isinstance(weights, str) for weights in history)
@@ -391,10 +410,12 @@ if __name__ == "__main__":
     from tests.torch import generator  # under this name the ranks can import it
 
     failed = aborted = 0
+    if scattered := "--shard-gradients" in sys.argv:
+        sys.argv.remove("--shard-gradients")
     seeds = range(int(sys.argv[1]), int(sys.argv[2]) + 1, *map(int, sys.argv[3:]))
     for each in seeds:
         try:
-            aborted += generator.check_seed(each)
+            aborted += generator.check_seed(each, scattered)
         except Exception as error:
             failed += 1
             lines = [line for line in str(error).splitlines() if not line.startswith(" ")]

@@ -1,12 +1,15 @@
 """Runs one training loop on N ranks and in one process on the joined batches, and compares."""
 
 import contextlib
+import time
+from unittest import mock
 
 import torch
 from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
+from hvdp.gradients.scatter import GatherBucket
 from tests.harness import on_ranks
 
 ROWS = 4  # in each rank's batch
@@ -16,7 +19,7 @@ class World:
     """What a loop may ask. With `ranks` set to all of them, it is the reference process."""
 
     def __init__(self, size, rank=None):
-        self.size = size
+        self.size, self.options = size, {}
         self.distributed = rank is not None
         self.ranks = [rank] if self.distributed else list(range(size))
 
@@ -47,7 +50,7 @@ class World:
             optimizer.skip_synchronize = optimizer.no_sync = contextlib.nullcontext
             return optimizer
         names = model.named_parameters() if model else None
-        return hvd.DistributedOptimizer(optimizer, names, **options)
+        return hvd.DistributedOptimizer(optimizer, names, **options, **self.options)
 
 
 def mlp(seed=0, width=6, out=2):
@@ -70,8 +73,6 @@ def _values(result):
 
 def with_buckets(bucket_bytes, function, *args):
     """Small buckets make even a tiny model's reductions overlap its backward pass."""
-    from unittest import mock
-
     with mock.patch.dict("os.environ", HOROVOD_FUSION_THRESHOLD=str(bucket_bytes)):
         hvd.init()
     return function(*args)
@@ -92,6 +93,19 @@ def check(loop, size=2, tolerance=1e-10, **options):
     expected = _values(loop(World(size)))
     actual = replicas(loop, size, **options)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def late_gathers(seconds=0.005):
+    """As on a slow link, each bucket of weights takes a while to arrive."""
+    run = GatherBucket.run
+
+    def slowly(bucket, transport, metadata):
+        time.sleep(0 if transport.processor_bound else seconds)
+        return run(bucket, transport, metadata)
+
+    with mock.patch.object(GatherBucket, "run", slowly):
+        yield
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from hvdp.elastic.state import ObjectState
 from hvdp.torch import compat, model_state
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
+from hvdp.torch.late_weights import give_up_all
 
 __all__ = [
     "ModelStateHandler",
@@ -189,6 +190,10 @@ class TorchState(ObjectState):
         if isinstance(value, torch.Tensor) and not value.is_leaf:
             value = value.detach()
         return super()._copy(value)
+
+    def restore(self) -> None:
+        give_up_all()
+        super().restore()
 
     def reset(self) -> None:
         for handler in self._handlers.values():

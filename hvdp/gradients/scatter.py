@@ -1,0 +1,232 @@
+"""The two halves of an all-reduce, for a sharded update: scatter gradients, then gather weights.
+
+Each rank owns some elements of each tensor. `ScatterBucket` gives it their reduced gradients, and
+only reads the local ones, so a scatter that turns out to be of no use is simply dropped.
+`GatherBucket` sends the owners' updated elements to all. Both work on host memory, by address.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import zlib
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdp.core.arrays import Array
+from hvdp.core.request import Request
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.reducer import GradientReducer, total_count
+from hvdp.transport.base import (
+    FIRST_ADDRESS,
+    FusionBuffer,
+    Transport,
+    fusion_groups,
+    split,
+    view_at,
+)
+from hvdp.transport.reduction import DType, Reduction, cast, scale
+
+Located = tuple[Sequence[int], Sequence[object]]
+"""Each tensor's address, or 0 if there is none, and an object that keeps its memory alive."""
+
+
+class Piece(NamedTuple):
+    """The elements from `start` to `stop` of the bucket's tensor at position `at`."""
+
+    owner: int
+    at: int
+    start: int
+    stop: int
+
+
+class _Message:
+    """Pieces of one dtype that travel in one collective, ordered by owner."""
+
+    def __init__(self, pieces: list[Piece], dtype: DType, rank: int, size: int) -> None:
+        self.pieces, self.dtype = sorted(pieces), dtype
+        self.counts = [0] * size
+        for piece in pieces:
+            self.counts[piece.owner] += piece.stop - piece.start
+        self.length = sum(self.counts)
+        self.mine = [piece for piece in self.pieces if piece.owner == rank]
+        self.theirs = [piece for piece in self.pieces if piece.owner != rank]
+        self.is_one_tensor = len({piece.at for piece in pieces}) == 1
+        self._share: Array | None = None
+
+    @property
+    def share(self) -> Array:
+        """Where this rank's reduced pieces lie, end to end."""
+        if self._share is None:
+            self._share = np.empty(sum(p.stop - p.start for p in self.mine), self.dtype)
+        return self._share
+
+    def tensor(self, located: Located) -> Array:
+        """The memory of a message that `is_one_tensor`."""
+        at = self.pieces[0].at
+        return view_at(located[0][at], located[1][at], self.dtype, self.length)
+
+    def ranges(self, pieces: list[Piece], located: Located) -> tuple[list[int], list[int]]:
+        """Where these pieces begin in `MEMORY`, and their bytes."""
+        addresses, itemsize = located[0], self.dtype.itemsize
+        starts = [addresses[at] + start * itemsize - FIRST_ADDRESS for _, at, start, _ in pieces]
+        return starts, [(stop - start) * itemsize for _, _, start, stop in pieces]
+
+    def pack(self, pieces: list[Piece], located: Located, out: Array) -> None:
+        starts, sizes = self.ranges(pieces, located)
+        FusionBuffer(out, split(out.view(np.uint8).data, sizes)).pack_at(starts, sizes)
+
+
+class ShareLayout:
+    """Who owns what in one bucket. It is equal on all ranks, and serves one request at a time."""
+
+    def __init__(self, specs: Sequence[TensorSpec], pieces: Sequence[Piece]) -> None:
+        self.specs = specs
+        self.signature = (tuple(map(tuple, specs)), zlib.crc32(repr(list(pieces)).encode()))
+        self._pieces: dict[int, list[Piece]] = {at: [] for at in range(len(specs))}
+        for piece in pieces:
+            self._pieces[piece.at].append(piece)
+        self._mask: int | None = None
+        self._messages: list[_Message] = []
+        self._shares: dict[int, Array] | None = None
+
+    def messages(self, mask: int, transport: Transport) -> list[_Message]:
+        """For the tensors with a bit in `mask`. Large ones travel alone, from where they lie."""
+        if mask != self._mask:
+            items = [(s.dtype, s.nbytes * (mask >> at & 1)) for at, s in enumerate(self.specs)]
+            self._messages = [
+                _Message(
+                    [piece for at in group for piece in self._pieces[at]],
+                    self.specs[group[0]].numpy_dtype,
+                    transport.rank,
+                    transport.size,
+                )
+                for group in fusion_groups(items, transport.pack_below, transport.pack_bytes)
+            ]
+            self._mask, self._shares = mask, None
+        return self._messages
+
+    @property
+    def shares(self) -> dict[int, Array]:
+        """This rank's part of the last scatter by position; the same object while they stay put."""
+        if self._shares is None:
+            self._shares = {}
+            for message in self._messages:
+                parts = split(message.share, [p.stop - p.start for p in message.mine])
+                self._shares.update(zip((p.at for p in message.mine), parts, strict=True))
+        return self._shares
+
+
+class ScatterBucket(Request):
+    """Reduces those gradients that some rank has. Yields the `shares` of its layout."""
+
+    kind = "scatter"
+    fields = ("tensors", "sharding", "op", "gradient_predivide_factor", "compression")
+    wanted = 0
+    """Once it has run, a bit for each gradient that some rank had."""
+    total: float | None = None
+    """What the sum was divided by, if the ranks gave counts."""
+
+    def __init__(
+        self, reducer: GradientReducer, layout: ShareLayout, located: Located, used: int
+    ) -> None:
+        options = (reducer.op, reducer.predivide, reducer.hook.description)
+        self.signature = (self.kind, *layout.signature, *options)
+        self.metadata = (used, reducer.count)
+        self.deferred = reducer.defers_buckets
+        self._layout, self._located, self._used = layout, located, used
+        self._reduction, self._wire = reducer.reduction, reducer.hook.wire_dtype
+
+    def can_overlap(self, metadata: Sequence[Any]) -> bool:
+        return True
+
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> dict[int, Array]:
+        for used, _ in metadata:
+            self.wanted |= used
+        counts = {rank: count for rank, (_, count) in zip(self.comm.ranks, metadata, strict=True)}
+        self.total = total_count(counts, self.key)
+        located, self._located = self._with_zeros(), ((), ())
+        weight = transport.size / self.total if self.total else 1.0
+        messages = self._layout.messages(self.wanted, transport)
+        for message in messages:
+            self._scatter(transport, message, located, weight)
+        self.nbytes = sum(message.length * message.dtype.itemsize for message in messages)
+        return self._layout.shares
+
+    def _with_zeros(self) -> Located:
+        """A gradient that only other ranks have counts as zeros here."""
+        addresses, owners = map(list, self._located)
+        for at, spec in enumerate(self._layout.specs if self.wanted != self._used else ()):
+            if (self.wanted & ~self._used) >> at & 1:
+                zeros = owners[at] = np.zeros(spec.size, spec.numpy_dtype)
+                addresses[at] = zeros.ctypes.data
+        return addresses, owners  # type: ignore[return-value]
+
+    def _scatter(
+        self, transport: Transport, message: _Message, located: Located, weight: float
+    ) -> None:
+        reduction: Reduction = self._reduction
+        wire = self._wire if message.dtype.name in ("float32", "float64") else None
+        if message.is_one_tensor and (wire is None or weight == 1):
+            source = message.tensor(located)
+        else:
+            source = transport.scratch("pieces", message.length, message.dtype)
+            message.pack(message.pieces, located, source)
+        if wire is None:
+            reduction = reduction._replace(postscale=reduction.postscale * weight)
+            transport.reducescatter(source, message.share, message.counts, reduction)
+            return
+        scale(source, weight)  # first, since sums could overflow 16 bits
+        narrow = transport.scratch("narrow pieces", message.length, wire)
+        share = transport.scratch("narrow share", len(message.share), wire)
+        cast(source, narrow)
+        transport.reducescatter(narrow, share, message.counts, reduction)
+        cast(share, message.share)
+
+
+class GatherBucket(Request):
+    """Overwrites the elements that other ranks own, in the tensors with a bit in `mask`."""
+
+    kind = "weights"
+    fields = ("tensors", "sharding", "updated tensors")
+
+    def __init__(self, layout: ShareLayout, located: Located, mask: int) -> None:
+        self.signature = (self.kind, *layout.signature, mask)
+        self.arrived = threading.Event()
+        """Set once the weights are in place. Pooled requests are `done` only all together."""
+        self._layout, self._located, self._mask = layout, located, mask
+
+    def can_overlap(self, metadata: Sequence[Any]) -> bool:
+        return True
+
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> None:
+        messages = self._layout.messages(self._mask, transport)
+        for message in messages:
+            self._gather(transport, message)
+        self.nbytes = sum(message.length * message.dtype.itemsize for message in messages)
+        self.arrived.set()
+
+    def _gather(self, transport: Transport, message: _Message) -> None:
+        counts, rank, size = message.counts, transport.rank, transport.size
+        if message.is_one_tensor:
+            whole = message.tensor(self._located)
+        else:
+            whole = transport.scratch("pieces", message.length, message.dtype)
+        parts = split(whole, counts)
+        if not message.is_one_tensor:
+            message.pack(message.mine, self._located, parts[rank])
+        # A ring passes its longest part along N - 1 links, and a tree all of them along log N.
+        if (size - 1) * max(counts) <= math.ceil(math.log2(size)) * message.length:
+            transport.allgather(parts[rank], whole, counts)
+        else:
+            for owner, part in enumerate(parts):
+                transport.broadcast(part, owner)
+        if not message.is_one_tensor:
+            starts, sizes = message.ranges(message.theirs, self._located)
+            data, end = whole.view(np.uint8).data, [0, *accumulate(p.nbytes for p in parts)]
+            before = sum(piece.owner < rank for piece in message.theirs)
+            places = split(data, sizes[:before]) + split(data[end[rank + 1] :], sizes[before:])
+            FusionBuffer(whole, places).unpack_at(starts, sizes)

@@ -1,0 +1,203 @@
+"""Lets `step()` return while weights are still being gathered. A weight's first use waits for it.
+
+Until then the parameter has another class, whose `__torch_function__` torch calls for any use
+from Python, however the model reaches it. A parameter that could be read in another way is awaited
+in `step()`: one that shares its memory, or that no forward pass has been seen to use.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hvdp.adapter import Communicator, runtime
+from hvdp.errors import HorovodInternalError
+from hvdp.gradients.scatter import GatherBucket
+from hvdp.torch import compat
+
+_LOOK_SECONDS = 0.1
+set_class: Callable[[Tensor, type], None] = vars(object)["__class__"].__set__
+
+_FORM = "shape dtype device layout ndim is_cpu is_cuda is_sparse is_meta is_leaf requires_grad grad"
+READS_NO_VALUES = frozenset(
+    [getattr(Tensor, name).__get__ for name in (*_FORM.split(), "grad_fn", "nbytes", "itemsize")]
+    + [getattr(Tensor, name) for name in ("size", "dim", "numel", "element_size", "stride")]
+    + [Tensor.is_floating_point, Tensor.is_complex, Tensor.is_contiguous, Tensor.requires_grad_]
+    + [Tensor.grad.__set__, Tensor.requires_grad.__set__, *compat.BOOKKEEPING]  # type: ignore[union-attr,attr-defined]
+)
+
+
+def instances(kind: type, values: Iterable[object]) -> Iterator[Any]:
+    """The arguments of exactly this class, also those inside lists and dicts."""
+    for value in values:
+        if type(value) is kind:
+            yield value
+        elif issubclass(type(value), list | tuple | dict):  # isinstance would read `__class__`
+            yield from instances(kind, value.values() if isinstance(value, dict) else value)  # type: ignore[arg-type]
+
+
+class _LateParameter(nn.Parameter):
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in READS_NO_VALUES:
+            with compat.without_subclasses():
+                return func(*args, **kwargs)
+        used = list(instances(cls, (args, kwargs)))
+        for param in used:
+            LateWeights.release(param, is_used=True)
+        if not used:  # it lies in some other container
+            finish_all()
+        return func(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[nn.Parameter]:  # type: ignore[override]
+        """TorchScript only asks what a parameter is, and from then on reads it from C++."""
+        LateWeights.release(self)
+        return nn.Parameter
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        LateWeights.release(self)  # first, since the copy takes the original's class
+        return self.__deepcopy__(memo)
+
+
+class LateWeights:
+    """The gathers of one optimizer. The training thread owns it, but any thread may `release`."""
+
+    _owners: ClassVar[dict[int, LateWeights]] = {}
+    """By the id of each parameter that has not been used since its step."""
+    _unfinished: ClassVar[dict[LateWeights, None]] = {}
+
+    def __init__(self) -> None:
+        self._gathers: list[GatherBucket] = []
+        self._waiting: dict[int, tuple[Tensor, GatherBucket]] = {}
+        self._late: set[int] = set()
+        """The ids of the parameters that the last step did not wait for."""
+        self._unseen: set[int] = set()
+        """Those that no forward pass has been seen to use since that step."""
+        self._caught: dict[int, Tensor] = {}
+        """The parameters whose use by a forward pass has been seen, and never been missed."""
+        self._missed: set[int] = set()
+
+    def start(
+        self,
+        comm: Communicator,
+        name: str,
+        gathers: Mapping[GatherBucket, Sequence[Tensor]],
+        aliases: Callable[[Tensor], int] | None,
+    ) -> None:
+        """`aliases` counts hvdp's own tensors on a parameter's memory. Without it, wait for all."""
+        self._gathers, self._unfinished[self] = list(gathers), None
+        for number, gather in enumerate(gathers):
+            comm.submit(gather, f"{name}.weights{number}", wake=False)
+        if aliases is None or compat.has_compiled(or_else=finish_all):
+            self.finish()
+            return
+        comm.wake()
+        awaited = set()
+        for gather, params in gathers.items():
+            for param in params:
+                if _is_reachable_only_from_python(param, aliases(param)):
+                    self._waiting[id(param)], self._owners[id(param)] = (param, gather), self
+                    set_class(param, _LateParameter)
+                if id(param) in self._waiting and id(param) in self._caught:
+                    self._late.add(id(param))
+                else:
+                    awaited.add(gather)
+        self._unseen = set(self._waiting)
+        for gather in awaited:
+            self._await(gather)
+
+    def _await(self, gather: GatherBucket) -> None:
+        while not gather.arrived.wait(0 if gather.done else _LOOK_SECONDS):
+            if gather.done:
+                self.finish()  # raises
+
+    @classmethod
+    def release(cls, param: Tensor, is_used: bool = False) -> None:
+        """Wait for a parameter's values, and make it an ordinary one again."""
+        self = cls._owners.get(id(param))
+        if self is not None and (entry := self._waiting.get(id(param))):
+            self._await(entry[1])
+            if not is_used or compat.current_task() < 0:
+                self._unseen.discard(id(param))
+                if is_used and id(param) not in self._missed:
+                    self._caught[id(param)] = param
+            self._waiting.pop(id(param), None)
+            cls._owners.pop(id(param), None)
+        set_class(param, nn.Parameter)
+
+    def check_uses(self, trained: Iterable[tuple[Tensor, str]]) -> None:
+        """These parameters have got a gradient, so the forward pass must have used them."""
+        unseen = [pair for pair in trained if id(pair[0]) in self._unseen] if self._unseen else []
+        missed = {id(param) for param, _ in unseen}
+        self._missed |= missed
+        for key in missed:
+            self._caught.pop(key, None)
+        self._unseen -= missed
+        if stale := [name for param, name in unseen if id(param) in self._late]:
+            raise RuntimeError(
+                f"The forward pass has read {stale[0]!r} in a way that shard_gradients=True cannot "
+                "see, as a C++ extension does, and may have got values from before the last "
+                "step. Call optimizer.wait_for_weights() before such a pass."
+            )
+
+    def finish(self) -> None:
+        """Wait for all weights. An error is raised once, so that a handler can load old ones."""
+        gathers, waiting = self._gathers, self._waiting
+        for gather in gathers if runtime.current() else ():
+            if not gather.done:
+                with suppress(HorovodInternalError):
+                    gather.comm.wait(gather)
+        self._gathers, self._waiting, self._late, self._unseen = [], {}, set(), set()
+        self._unfinished.pop(self, None)
+        for key, (param, _) in list(waiting.items()):
+            self._owners.pop(key, None)
+            set_class(param, nn.Parameter)
+        for gather in gathers:
+            if gather.error is not None and not gather.arrived.is_set():
+                raise gather.error
+
+
+def _is_reachable_only_from_python(param: Tensor, own_aliases: int) -> bool:
+    if type(param) is not nn.Parameter or not param.requires_grad:
+        return False
+    if compat.tensors_on_memory(param) > 1 + own_aliases:
+        return False
+    if compat.holders(param) == 1:
+        return True
+    # The last pass's graph holds it too, through one node. A further holder may be TorchScript.
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    return node is not None and compat.holders(param) == 2
+
+
+def finish_all(*_: object) -> None:
+    for weights in list(LateWeights._unfinished):
+        weights.finish()
+
+
+def give_up_all() -> None:
+    """For a caller that will overwrite the weights, since the job has failed."""
+    while LateWeights._unfinished:
+        with suppress(HorovodInternalError):
+            finish_all()
+
+
+def _await_before_fork() -> None:
+    """A child has no thread that could finish the gathers."""
+    for weights in list(LateWeights._unfinished) if runtime.current() else ():
+        for gather in weights._gathers:
+            while not (gather.arrived.wait(0 if gather.done else _LOOK_SECONDS) or gather.done):
+                pass
+
+
+runtime.before_shutdown(finish_all)
+os.register_at_fork(before=_await_before_fork)

@@ -1,0 +1,439 @@
+"""`shard_gradients=True`: during the backward pass, each rank gets its share of the gradients.
+
+`.grad` keeps the rank's own gradient, and the share lies elsewhere. So that no one takes the one
+for the reduced gradient, it has another class, whose `__torch_function__` notices any use.
+
+Before the shares are used, each rank says what it wants. Unless all want the same, and all shares
+are up to date, the ranks *fall back*: they all-reduce as usual for the rest of that step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from operator import is_
+from typing import Any, NamedTuple, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from hvdp.adapter import Array, Communicator, Gather, Request, name_ranks
+from hvdp.errors import MismatchError
+from hvdp.gradients.scatter import ScatterBucket, ShareLayout
+from hvdp.log import notice
+from hvdp.torch import compat
+from hvdp.torch.grad_store import ParameterStore
+from hvdp.torch.late_weights import READS_NO_VALUES, LateWeights, instances, set_class
+from hvdp.torch.ledger import grad_of, is_marked, lies_as, versions
+from hvdp.torch.tensors import address, locate, to_tensor
+
+_WHOLE, _WHOLE_AFTER_STEP = "whole gradients", "the last step's gradients"
+_FALLBACKS_BEFORE_REST = 3
+_STEPS_OF_REST = 100
+
+_ORIGIN = "_hvdp_scattered"
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_HARMLESS = READS_NO_VALUES | {Tensor.detach_, compat.can_set_data}
+_CONVERSIONS = ("detach", "to", "cpu", "cuda", "float", "double", "half", "bfloat16")
+_COPIES = {Tensor.data.__get__, *(getattr(Tensor, name) for name in _CONVERSIONS)}  # type: ignore[attr-defined]
+_REMEDY = (
+    "With shard_gradients=True a rank holds only its own gradients until all ranks ask for the "
+    "reduced ones. Call optimizer.synchronize() on every rank after backward(), or read gradients "
+    "on all ranks at the same point."
+)
+
+
+class _Origin(NamedTuple):
+    scatter: GradientScatter
+    grad: Tensor | None
+    """The gradient from which this tensor was made, unless it is one."""
+
+
+def _guard(tensor: Tensor, origin: _Origin) -> None:
+    vars(tensor)[_ORIGIN] = origin
+    set_class(tensor, _local_gradient())
+
+
+def _release(tensor: Tensor) -> None:
+    del vars(tensor)[_ORIGIN]
+    set_class(tensor, Tensor)
+
+
+def _is_guarded(tensor: object) -> bool:
+    return type(tensor) is _local_gradient()
+
+
+def _source(tensor: Tensor) -> Tensor:
+    grad = vars(tensor)[_ORIGIN].grad
+    return tensor if grad is None else grad
+
+
+def _use(_: type, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    """The `__torch_function__` of a gradient that is still the rank's own."""
+    kwargs = kwargs or {}
+    guarded = list(instances(_local_gradient(), (args, kwargs)))
+    scatter: GradientScatter = vars(guarded[0])[_ORIGIN].scatter
+    # Clearing, and moving a model after its last step, must not need the other ranks.
+    is_copied = scatter.has_stepped and func in _COPIES
+    is_moved = func == _SET_DATA and len(guarded) == 2
+    if func in _HARMLESS or is_copied or is_moved:
+        with compat.without_subclasses():
+            result = func(*args, **kwargs)
+        if is_copied and not _is_guarded(result):
+            _guard(result, _Origin(scatter, _source(guarded[0])))
+        return result
+    is_overwritten = scatter.has_stepped and func in (Tensor.copy_, _SET_DATA)
+    if func in (Tensor.zero_, compat.foreach.zero_) or (is_overwritten and guarded[-1] is args[0]):
+        for tensor in guarded:
+            if _is_guarded(source := _source(tensor)) and _lie_together(tensor, source):
+                _release(source)
+    elif func is not compat.unscale or not scatter.unscale(*args):
+        for tensor in guarded:
+            if _is_guarded(tensor):
+                vars(tensor)[_ORIGIN].scatter.fetch_whole(tensor)
+    else:
+        return None
+    for tensor in guarded:
+        if _is_guarded(tensor):
+            _release(tensor)
+    return func(*args, **kwargs)
+
+
+def _lie_together(first: Tensor, second: Tensor) -> bool:
+    with compat.without_subclasses():
+        return first.data_ptr() == second.data_ptr()
+
+
+@cache
+def _local_gradient() -> type[Tensor]:
+    """Made on first use, since keeping `torch.compile` out of it loads the compiler."""
+    use = classmethod(torch.compiler.disable(_use))
+    return type("LocalGradient", (Tensor,), {"__torch_function__": use})
+
+
+class GradientScatter:
+    """The scatter of one optimizer's gradients. The thread that uses its store owns it.
+
+    While it `is_open`, which is the same on all ranks, the first reducing pass of a step scatters.
+    """
+
+    def __init__(
+        self, store: ParameterStore, weights: LateWeights, synchronize: Callable[[], None]
+    ) -> None:
+        """`synchronize` all-reduces the store's local gradients, once this is no longer open."""
+        self.weights = weights
+        self.has_stepped = False
+        """Whether the guarded gradients are left from the last step."""
+        self._store, self._reducer, self._synchronize = store, store.reducer, synchronize
+        self._comm: Communicator | None = None
+        self._buckets: object = None
+        self._layouts: Sequence[ShareLayout] = ()
+        self._requests: dict[int, ScatterBucket] = {}
+        self._sent: dict[int, tuple[list[Tensor | None], list[int]]] = {}
+        """For each bucket, the gradients that it reads and their versions."""
+        self._guarded: list[Tensor | None] = []
+        """Each parameter's gradient when the last reducing pass ended."""
+        self._suspended: list[Tensor] = []
+        self._has_tried = self._is_scattering = self._is_current = False
+        self._leftover_factor = 1.0
+        self._fallbacks = self._rest_until = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._comm is not None and self._comm is self._reducer.comm
+
+    def open(self, comm: Communicator, layouts: Sequence[ShareLayout]) -> None:
+        """All ranks call at the end of a step, with a layout for each of the reducer's buckets."""
+        if self._fallbacks >= _FALLBACKS_BEFORE_REST and self._comm is None:
+            if not self._rest_until and comm.rank == 0:
+                notice(
+                    "shard_gradients=True sends half as much again as it could, because this loop "
+                    "needs whole gradients in every step. Clip with optimizer.clip_grad_norm_(), "
+                    "accumulate with backward_passes_per_step or no_sync(), and read .grad seldom."
+                )
+            self._fallbacks, self._rest_until = 0, self._reducer.steps + _STEPS_OF_REST
+        if self._reducer.steps >= self._rest_until:
+            self._comm, self._buckets, self._layouts = comm, self._reducer.buckets, layouts
+
+    def begin_pass(self) -> None:
+        """Autograd is about to add to the gradients, which makes any shares stale."""
+        self._is_current = self._is_scattering = False
+        self._suspended += self._release_all()
+
+    def _release_all(self) -> list[Tensor]:
+        with compat.without_subclasses():
+            grads = {id(grad): grad for grad in (*self._guarded, *map(grad_of, self._store.params))}
+        released = list(filter(_is_guarded, grads.values()))
+        for grad in released:
+            _release(grad)
+            if self._leftover_factor != 1:
+                grad.data.mul_(self._leftover_factor)
+        self._leftover_factor, self._guarded = 1.0, []
+        return released  # type: ignore[return-value]
+
+    def take_pass(self, needs_whole: bool) -> bool:
+        """A reducing pass begins. Returns whether it is left to this, rather than to a round."""
+        store = self._store
+        if not self.is_open or store.took_part or store.round.is_under_way:
+            return False
+        if needs_whole:
+            # The pass's own round serves the ranks that fall back from elsewhere in their loops.
+            if self._ask(_WHOLE, None, cancellable=True) is not None:
+                self._close()
+            return False
+        is_planned = self._buckets is self._reducer.buckets
+        self._is_scattering, self._has_tried = is_planned and not self._has_tried, True
+        return True
+
+    def start(self, number: int, wake: bool = True) -> None:
+        """Scatter a bucket whose gradients are complete."""
+        if not self._is_scattering or number in self._requests:
+            return
+        bucket, comm = self._reducer.buckets[number], self._comm
+        assert comm is not None
+        with compat.without_subclasses():
+            grads = [self._store.params[index].grad for index in bucket.indices]
+        present = [grad for grad in grads if grad is not None]
+        located: Any = locate(grads, bucket.sizes) if bucket.is_plain else None
+        used = (1 << len(grads)) - 1
+        if located is None:
+            pairs = [pair for pair in zip(grads, bucket.specs, strict=True) if pair[0] is not None]
+            if not all(_is_ordinary(grad) and lies_as(grad, spec) for grad, spec in pairs):
+                self._is_scattering = False
+                return
+            located = [0 if g is None else address(g) for g in grads], [None] * len(grads)
+            for at, grad in enumerate(grads):
+                located[1][at] = None if grad is None else grad.untyped_storage()
+                used ^= (grad is None) << at
+        if self._store.ledger.summing and any(map(is_marked, present)):
+            self._is_scattering = False  # a sum that all ranks hold would count once for each
+            return
+        request = ScatterBucket(self._reducer, self._layouts[number], located, used)
+        comm.submit(request, f"{self._reducer.name}.scatter{number}", wake=wake)
+        self._requests[number], self._sent[number] = request, (grads, versions(present))
+
+    def start_rest(self) -> Iterable[Request]:
+        for number in range(len(self._layouts)):
+            self.start(number, wake=not self._reducer.defers_buckets)
+        return self._requests.values()
+
+    def end_pass(self, cancellable: Sequence[Request]) -> bool:
+        """Guard the gradients. False if the script could reach values that are not reduced."""
+        params, comm = self._store.params, self._comm
+        assert comm is not None
+        with compat.without_subclasses():
+            self._is_current = self._is_scattering and all(map(self._is_unchanged, self._sent))
+            self._is_scattering, self._suspended, self.has_stepped = False, [], False
+            self._sent = {}
+            is_complete = type(None) not in map(type, map(grad_of, params)) or all(
+                param.grad is not None or not param.requires_grad for param in params
+            )
+        if not is_complete and self._is_current:
+            # Whether a gradient is None can be seen without using it, so that must be right now.
+            for request in self._requests.values():
+                comm.block(request, cancellable, yields_first=True)
+            is_complete = self._is_current = self._have_all_run()
+        with compat.without_subclasses():
+            if is_complete and self._is_current:
+                self._fill_in_zeros()
+            self._guarded = list(map(grad_of, params))
+        grads = [grad for grad in self._guarded if grad is not None]
+        is_hidden = all(
+            _is_ordinary(grad) and compat.tensors_on_memory(grad) == 1 for grad in grads
+        )
+        origin = _Origin(self, None)
+        for grad in grads if is_hidden else filter(_is_ordinary, grads):
+            _guard(grad, origin)
+        if is_complete and is_hidden:
+            return True
+        self._is_current = False
+        self.agree(_WHOLE, cancellable=True)
+        return not self.is_open
+
+    def _is_unchanged(self, number: int) -> bool:
+        """A nested backward pass may have added to a bucket that had left."""
+        grads, before = self._sent[number]
+        params = map(self._store.params.__getitem__, self._reducer.buckets[number].indices)
+        is_same = all(map(is_, map(grad_of, params), grads))
+        return is_same and versions([grad for grad in grads if grad is not None]) == before
+
+    def _have_all_run(self) -> bool:
+        return not any(each.cancelled or each.error for each in self._requests.values())
+
+    def _fill_in_zeros(self) -> None:
+        for number, request in self._requests.items():
+            for at, index in enumerate(
+                self._reducer.buckets[number].indices if request.done else ()
+            ):
+                param = self._store.params[index]
+                if request.wanted >> at & 1 and param.grad is None:
+                    param.grad = torch.zeros_like(param)
+
+    def resume(self) -> None:
+        """A pass has ended without reducing, so what was guarded before it must be again."""
+        self._is_scattering, self._sent = False, {}
+        suspended, self._suspended = self._suspended, []
+        for grad in suspended if self.is_open else ():
+            _guard(grad, _Origin(self, None))
+
+    def clearing(self) -> None:
+        """`optimizer.zero_grad()` is about to run."""
+        self._is_current, self._guarded, self._suspended = False, [], []
+
+    def _is_up_to_date(self) -> bool:
+        counts = self._store.counts
+        with compat.without_subclasses():
+            is_same = all(map(is_, map(grad_of, self._store.params), self._guarded))
+        is_untouched = {_local_gradient(), type(None)}.issuperset(map(type, self._guarded))
+        return self._is_current and is_same and is_untouched and not (counts and counts.pending)
+
+    def _ask(self, wish: object, value: object, cancellable: bool) -> dict[int, Any] | None:
+        """Every rank's wish and value, or None if the others were all waiting elsewhere."""
+        comm, request = self._comm, Gather((wish, value))
+        assert comm is not None
+        comm.submit(request, f"{self._reducer.name}.shares", wake=False)
+        with comm.waits.as_training_thread():
+            comm.block(request, [request] if cancellable else ())
+        if request.cancelled:
+            return None
+        said = dict(zip(comm.ranks, comm.wait(request), strict=True))
+        late = [rank for rank, (each, _) in said.items() if each == _WHOLE_AFTER_STEP]
+        if 0 < len(late) < len(said):
+            raise MismatchError(
+                f"The gradients of {self._reducer.name!r} were used after step() on "
+                f"{name_ranks(late)}, and not on the other ranks. {_REMEDY}"
+            )
+        return said
+
+    def agree(self, wish: object, value: Any = None, cancellable: bool = False) -> Any:
+        """The ranks' values by global rank, if the shares can be used. Otherwise it falls back."""
+        if wish != _WHOLE_AFTER_STEP and not self._is_up_to_date():
+            wish = _WHOLE
+        said = self._ask(wish, value, cancellable)
+        if said is None:
+            return None
+        if wish not in (_WHOLE, _WHOLE_AFTER_STEP) and all(w == wish for w, _ in said.values()):
+            self._await_requests()
+            if self._have_all_run():
+                return {rank: each for rank, (_, each) in said.items()}
+        self.fall_back()
+        return None
+
+    def _await_requests(self) -> None:
+        assert self._comm is not None
+        for request in self._requests.values():
+            if not request.done:
+                self._comm.block(request)
+
+    def _close(self) -> None:
+        assert self._comm is not None
+        for request in self._requests.values():
+            self._comm.cancel(request)
+        self._await_requests()
+        self._comm, self._fallbacks = None, self._fallbacks + 1
+        self.forget()
+
+    def forget(self) -> None:
+        """Give the gradients back to the store, which has known them as local all along."""
+        self._release_all()
+        self._requests, self._sent, self._suspended = {}, {}, []
+        self._has_tried = self._is_current = self.has_stepped = False
+
+    def fall_back(self) -> None:
+        """All ranks call. The script's replacements are of gradients that it took for reduced."""
+        replaced = {}
+        with compat.without_subclasses():
+            for param, grad in zip(self._store.params, self._guarded, strict=False):
+                if _is_guarded(grad) and param.grad is not None and param.grad is not grad:
+                    replaced[param], param.grad = param.grad, grad
+        self._close()
+        try:
+            self._synchronize()
+        finally:
+            for param, grad in replaced.items():
+                param.grad = grad
+
+    def synchronize(self) -> None:
+        """The script asks for whole gradients on all ranks."""
+        if self.is_open:
+            self.agree(_WHOLE)
+
+    def fetch_whole(self, tensor: Tensor) -> None:
+        """The script uses a guarded tensor, perhaps on this rank alone."""
+        source = _source(tensor)
+        with compat.without_subclasses():
+            is_held = any(source is g for g in (*self._guarded, *map(grad_of, self._store.params)))
+        if not (is_held and _is_guarded(source) and _lie_together(tensor, source)):
+            raise RuntimeError(
+                f"A gradient was kept from an earlier step, and was never reduced. {_REMEDY}"
+            )
+        if self.is_open:
+            self.agree(_WHOLE_AFTER_STEP if self.has_stepped else _WHOLE, cancellable=True)
+        if _is_guarded(source):
+            raise RuntimeError(
+                f"This rank has used a gradient of {self._reducer.name!r} while the other ranks "
+                f"were not there to reduce it. {_REMEDY}"
+            )
+
+    def shares(self) -> list[dict[int, Array]]:
+        """After `agree`, for each bucket, this rank's part of the gradients by position."""
+        return [self._requests[number].result for number in range(len(self._layouts))]
+
+    def masks(self) -> list[int]:
+        """After `agree`, for each bucket, a bit for each gradient that some rank had."""
+        return [self._requests[number].wanted for number in range(len(self._layouts))]
+
+    @property
+    def total(self) -> float | None:
+        return self._requests[0].total if self._requests else None
+
+    def _both_forms(self) -> tuple[list[Tensor], list[Tensor]]:
+        """What must be scaled alike, since a later fall-back reduces the rank's own gradients."""
+        shares = [to_tensor(array) for each in self.shares() for array in each.values()]
+        with compat.without_subclasses():
+            return shares, [grad.data for grad in self._guarded if grad is not None]
+
+    def clip(self, max_norm: float, norm_type: float) -> Tensor:
+        """After `agree`. Returns the norm of the reduced gradients before clipping."""
+        assert self._comm is not None
+        shares, own = self._both_forms()
+        mine = _norm_of_norms(compat.foreach.norm(shares, norm_type) if shares else [], norm_type)
+        parts = self._comm.gather(f"{self._reducer.name}.norm", mine).values()
+        norm = _norm_of_norms(parts, norm_type)
+        factor = max_norm / (norm + 1e-6)  # as torch's own function has it
+        if own and not factor >= 1:
+            compat.foreach.mul_([*shares, *own], factor)
+        return torch.tensor(norm, dtype=own[0].real.dtype if own else None)
+
+    def unscale(self, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> bool:
+        """`GradScaler`'s kernel, on the shares. False if it needs the whole gradients."""
+        mine = [grad for grad in self._guarded if grad is not None]
+        if not self.is_open or set(map(id, grads)) != set(map(id, mine)):
+            return False
+        if self.agree(("unscaling", float(inverse)), cancellable=True) is None:
+            return False
+        assert self._comm is not None
+        shares, own = self._both_forms()
+        if shares:
+            compat.unscale(shares, found_inf, inverse)
+        compat.foreach.mul_(own, float(inverse))
+        found = self._comm.gather(f"{self._reducer.name}.overflow", bool(found_inf))
+        found_inf.fill_(any(found.values()))
+        return True
+
+    def stepped(self) -> None:
+        """The shares have been used. `.grad` stays guarded until it is cleared."""
+        assert self._comm is not None
+        self._leftover_factor = self._comm.size / self.total if self.total else 1.0
+        self._requests, self._guarded, self._fallbacks = {}, [], 0
+        self._has_tried = self._is_current = False
+        self.has_stepped = True
+
+
+def _norm_of_norms(norms: Iterable[SupportsFloat], norm_type: float) -> float:
+    values = torch.tensor([0, *map(float, norms)], dtype=torch.float64)
+    return float(torch.linalg.vector_norm(values, norm_type))
+
+
+def _is_ordinary(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.is_cpu and grad.layout is torch.strided

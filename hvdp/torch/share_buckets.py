@@ -1,0 +1,99 @@
+"""A sharded optimizer's shares, arranged in the buckets in which they travel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from hvdp.adapter import Array
+from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.scatter import GatherBucket, Piece, ShareLayout
+from hvdp.torch.ledger import lies_as
+from hvdp.torch.spread_state import Share, SpreadState
+from hvdp.torch.tensors import address, to_tensor
+
+Gathers = dict[GatherBucket, list[Tensor]]
+Gradients = dict[Tensor, list[Tensor]]
+"""For each parameter that is updated here, the gradient of each of its share's `views`."""
+
+
+def can_travel(
+    reducer: GradientReducer, params: Sequence[Tensor], entries: Iterable[Tensor]
+) -> bool:
+    """Whether the reducer's `params` are all that is sharded, and can be read by address."""
+    trainable = [param for param in entries if param.is_floating_point() or param.is_complex()]
+    return set(params) == set(trainable) and all(
+        param.is_cpu and lies_as(param, spec)
+        for param, spec in zip(params, reducer.specs, strict=True)
+    )
+
+
+class ShareBuckets:
+    """It holds for as long as the reducer's buckets, the shares and the weights' memory do."""
+
+    def __init__(
+        self,
+        reducer: GradientReducer,
+        params: Sequence[Tensor],
+        entries: Mapping[Tensor, SpreadState],
+        mine: Mapping[Tensor, Share],
+    ) -> None:
+        self.buckets, self._mine = reducer.buckets, mine
+        self._params = [[params[index] for index in bucket.indices] for bucket in self.buckets]
+        self._located = [
+            (list(map(address, params)), [param.untyped_storage() for param in params])
+            for params in self._params
+        ]
+        self.layouts = [
+            ShareLayout(bucket.specs, _pieces(params, entries))
+            for bucket, params in zip(self.buckets, self._params, strict=True)
+        ]
+        self._known: dict[int, tuple[object, Gradients]] = {}
+
+    def masks_of_gradients(self) -> list[int]:
+        return [
+            sum(1 << at for at, param in enumerate(params) if param.grad is not None)
+            for params in self._params
+        ]
+
+    def gradients(self, shares: Sequence[Mapping[int, Array]]) -> Gradients:
+        """`shares` is what a scatter has left for each bucket."""
+        gradients: Gradients = {}
+        for number, arrays in enumerate(shares):
+            if self._known.get(number, (None,))[0] is not arrays:
+                self._known[number] = arrays, self._views(number, arrays)
+            gradients |= self._known[number][1]
+        return gradients
+
+    def _views(self, number: int, arrays: Mapping[int, Array]) -> Gradients:
+        views = {}
+        for at, array in arrays.items():
+            param, spec = self._params[number][at], self.buckets[number].specs[at]
+            flat, share = to_tensor(array), self._mine[param]
+            if share.span is not None:
+                views[param] = list(flat.split([len(view) for view in share.views]))
+            elif spec.axes is None:
+                views[param] = [flat.view(spec.shape)]
+            else:
+                views[param] = [flat.view(spec.shape).permute(np.argsort(spec.axes).tolist())]
+        return views
+
+    def gathers(self, masks: Sequence[int]) -> Gathers:
+        """The requests and the weights that they update, in the order of the forward pass."""
+        parts = list(zip(self.layouts, self._located, masks, self._params, strict=True))
+        return {
+            GatherBucket(layout, located, mask): [p for at, p in enumerate(ps) if mask >> at & 1]
+            for layout, located, mask, ps in reversed(parts)
+            if mask
+        }
+
+
+def _pieces(params: Sequence[Tensor], entries: Mapping[Tensor, SpreadState]) -> list[Piece]:
+    spans = (
+        (share.owner, at, share.span or slice(0, param.numel()))
+        for at, param in enumerate(params)
+        for share in entries[param].shares
+    )
+    return [Piece(owner, at, span.start, span.stop) for owner, at, span in spans]

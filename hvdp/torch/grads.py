@@ -30,6 +30,7 @@ from hvdp.gradients.replicas import SAMPLED, describe_difference, pack_sample
 from hvdp.gradients.window import CLEARED, Report
 from hvdp.log import notice
 from hvdp.torch import compat
+from hvdp.torch.distributed.under_ddp import DdpWatch
 from hvdp.torch.grad_store import ParameterStore, spec_of
 from hvdp.torch.in_backward import HookedGradients, SecondDerivatives
 from hvdp.torch.late_weights import LateWeights
@@ -65,6 +66,7 @@ class GradHooks:
         self.scatter: GradientScatter | None = None
         self._is_scattered = False
         """Whether the present pass is left to `scatter`, and its gradients stay local."""
+        self._ddp = DdpWatch()
         self._groups = groups
         self._names: dict[Tensor, str] = {}
         self._memory: list[object] | None = None
@@ -269,6 +271,8 @@ class GradHooks:
         self._to_come = set()
         if comm is None:
             return
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.pause(self._ddp.pause_levels(params))
         compiler, is_compiled = _compiled_autograd()
         if is_compiled(compiler):  # which never calls what is queued for the end of the pass
             trained = (index for index, param in enumerate(params) if param.requires_grad)

@@ -20,7 +20,7 @@ from hvdp.core.request import KINDS, Request, label
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.hook import CommHook
-from hvdp.transport.base import Flat, Transport, split
+from hvdp.transport.base import Flat, Transport
 from hvdp.transport.device import Device, on_host
 from hvdp.transport.staged import StagedTransport, StreamOrder
 
@@ -79,11 +79,11 @@ def allreduce(comm: Communicator, arrays: Arrays, outs: Arrays, op: int, factor:
 def through_hook(
     hook: CommHook,
     specs: Sequence[TensorSpec],
-    bucket: Flat,
+    gradients: Arrays,
     unused: Sequence[int],
     has_joined: bool,
 ) -> Plan:
-    """Average the gradients that lie end to end in `bucket`, but for those that no rank has used.
+    """Average the gradients in place, but for those that all ranks list as `unused`.
 
     DDP throws the results for those away, and would lose their residuals along with them.
     """
@@ -92,8 +92,7 @@ def through_hook(
         notes, unused_by_rank = zip(*metadata, strict=True)
         skipped = set.intersection(*map(set, unused_by_rank))
         kept = [at for at in range(len(specs)) if at not in skipped]
-        parts = split(bucket, [spec.size for spec in specs])
-        arrays = [parts[at] for at in kept]
+        arrays = [gradients[at] for at in kept]
         staged = nullcontext((arrays, arrays))
         if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
             transport, staged = transport.host, on_host(arrays, arrays)  # type: ignore[assignment]

@@ -171,8 +171,17 @@ def without_compiler(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def forget_preparation(module: nn.Module) -> None:
+    """Have Accelerate prepare `module` again."""
+    vars(module).pop("_is_accelerate_prepared", None)
+
+
 class PrivateGroupMethods:
     """What torch.distributed calls on a process group under private names."""
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(name) for name in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]]
 
     def _get_backend(self, device: torch.device) -> SimpleNamespace:
         """A group in Python has no backend for each device, so this stands in for one."""

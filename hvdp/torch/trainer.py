@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hvdp.torch import compat
 from hvdp.torch.distributed.hook import CompressionHook
 
 __all__ = ["Trainer"]
@@ -25,6 +26,13 @@ class Trainer(transformers.Trainer):
         self._comm_hook: CompressionHook | None = None
         self._hooked_optimizer: object = None
         self._hooked_model: nn.Module | None = None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """After `evaluate()`, Accelerate would leave DDP out, and each rank would train alone."""
+        needs_ddp = self.accelerator.distributed_type.name.startswith("MULTI_")
+        if needs_ddp and self.model_wrapped is self.model:
+            compat.forget_preparation(self.model)
+        return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """Training calls this before it loads a checkpoint, also with the user's own optimizer."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol
 
@@ -115,7 +116,7 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         self._calls = "torch.distributed" if on_shutdown else f"torch.distributed.group_{name}"
         self._on_shutdown, self._courier = on_shutdown, Courier()
         self._defers = comm.transport.processor_bound and runtime.engine().oversubscribed
-        self._latest: Request | None = None
+        self._latest: Callable[[], Request | None] = lambda: None
 
     def start(
         self,
@@ -129,7 +130,7 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         request.deferred = self._defers and gpu is None and compat.current_task() >= 0
         submit(self.comm, request, self._calls, wake=is_async)
         if is_async:
-            self._latest = request
+            self._latest = weakref.ref(request)
         return Work(self.comm, request, value, self._courier, gpu)
 
     def _refuse(self, args: Sequence[object], error: Exception) -> NoReturn:
@@ -147,8 +148,8 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
 
     def shutdown(self) -> None:
         """Part of `destroy_process_group`. hvdp itself keeps running."""
-        if self._latest is not None and not self._latest.done and not self.comm.forked:
-            self.comm.block(self._latest)
+        if (request := self._latest()) and not request.done and not self.comm.forked:
+            self.comm.block(request)
         self._courier.close()
         if self._on_shutdown:
             self._on_shutdown()

@@ -14,12 +14,12 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from hvdp.adapter import ordered
+from hvdp.adapter import ordered, runtime
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.feedback import CodecHook
-from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.buckets import TensorSpec, plan_buckets
 from hvdp.torch import compat
-from hvdp.torch.distributed.staging import Staging, layout
+from hvdp.torch.distributed.staging import Staging, counts, layout
 from hvdp.torch.feedback import attach
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
@@ -28,10 +28,13 @@ if TYPE_CHECKING:
 
 
 class CompressionHook:
-    """Compresses the buckets of one model, and keeps the error feedback in its optimizer's state.
+    """Compresses the gradients of one model, and keeps the error feedback in its optimizer's state.
 
     A hook sees neither the step nor the loss scale, so it follows the optimizer for both. DDP
-    rearranges its buckets after the first step, so residuals are kept by the parameters' names.
+    rearranges its buckets after the first step, also of a resumed run, and a codec's result depends
+    on what travels together. So the gradients are dealt into fixed buckets of hvdp's own.
+
+    The thread on which DDP calls its hooks owns this during a pass, and the script's otherwise.
     """
 
     def __init__(self, optimizer: Optimizer, compression: object) -> None:
@@ -51,10 +54,14 @@ class CompressionHook:
         optimizer.register_step_post_hook(never_compiled(lambda *_: hook.commit()))
         self._group: Group | None = None
         self._specs: dict[Tensor, TensorSpec] = {}
-        self._params: dict[str, Tensor] = {}
-        self._used: set[str] = set()
-        """The coded parameters that have had a gradient since their bucket was last reduced."""
+        self._by_id: dict[int, Tensor] = {}
+        self._buckets: list[list[Tensor]] = []
         self._may_be_unused = False
+        self._used: set[str] = set()
+        """The coded parameters that have had a gradient since they were last reduced."""
+        self._unsent: dict[Tensor, Tensor] = {}
+        """For each parameter, its part of a bucket that DDP has handed over in this pass."""
+        self._works: list[dist.Work] = []
 
     def register(self, model: DistributedDataParallel) -> None:
         from hvdp.torch.distributed.group import Group
@@ -70,16 +77,28 @@ class CompressionHook:
                 f"This model communicates through {dist.get_backend(model.process_group)}. Call "
                 "hvd.init_process_group() in place of dist.init_process_group()."
             )
+        if getattr(model, "skip_all_reduce_unused_params", False):
+            raise ValueError(
+                "The comm hook must see every bucket, so leave skip_all_reduce_unused_params out. "
+                "A codec does not send what no rank has used."
+            )
         model.register_comm_hook(self, _reduce)
         self._group, self._specs = model.process_group, {}
         self._may_be_unused = model.find_unused_parameters or model.static_graph
         for name, param in model.module.named_parameters():
-            dtype = str(param.dtype).removeprefix("torch.")
-            spec = self._specs[param] = TensorSpec(dtype, tuple(param.shape), name)
-            if param.requires_grad and self._is_coded(spec):
-                arriving = partial(_arriving, weakref.ref(self), name)
+            if param.requires_grad and name not in model.parameters_to_ignore:
+                dtype = str(param.dtype).removeprefix("torch.")
+                self._specs[param] = TensorSpec(dtype, tuple(param.shape), name)
+        params, specs = list(self._specs), list(self._specs.values())
+        limit = runtime.engine().bucket_bytes * self._hook.bucket_factor
+        planned = plan_buckets(specs, reversed(range(len(specs))), limit)
+        self._buckets = [[params[at] for at in bucket] for bucket in planned]
+        for param, spec in self._specs.items():
+            if self._is_coded(spec):
+                # Strong references would make a cycle through autograd, which is never collected.
+                arriving = partial(_arriving, weakref.ref(self), id(param))
                 param.register_hook(compat.unserializable_hook(arriving))
-        self._params = {spec.name: param for param, spec in self._specs.items()}
+        self._by_id = {id(param): param for param in params}
 
     def _is_coded(self, spec: TensorSpec) -> bool:
         return isinstance(self._hook, CodecHook) and self._hook.compresses(spec)
@@ -100,18 +119,34 @@ class CompressionHook:
             dist.gather_object(mine, saved or None, to, group)
         self._hook.residuals.hold_all(saved)
 
-    def arriving(self, name: str) -> None:
+    def arriving(self, param_id: int) -> None:
         """A coded parameter is about to get a gradient."""
-        self._used.add(name)
-        if self._params[name].grad is None:  # what was reduced since the last step was dropped
+        param = self._by_id[param_id]
+        self._used.add(name := self._specs[param].name)
+        if param.grad is None:  # so whatever was reduced since the last step has been dropped
             self._hook.forget([name])
 
-    def reduce(self, buffer: Tensor, params: Sequence[Tensor]) -> Future[Tensor]:
-        group = self._group
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """The last call of a pass waits for all, and DDP reads no result before that one."""
+        group, buffer, params = self._group, bucket.buffer(), bucket.parameters()
         assert group is not None
+        if bucket.index() == 0:
+            self._unsent, self._works = {}, []  # a pass that raised has left these
         if group.size() == 1 or buffer.is_sparse or params[0].is_complex():
-            work = dist.all_reduce(buffer, dist.ReduceOp.AVG, group, async_op=True)
-            return work.get_future().then(lambda done: done.value()[0])
+            self._works.append(dist.all_reduce(buffer, dist.ReduceOp.AVG, group, async_op=True))
+        else:
+            self._unsent.update(zip(params, buffer.split(counts(params)), strict=True))
+        for members in self._buckets:
+            ready = [param for param in members if param in self._unsent]
+            if ready and (len(ready) == len(members) or bucket.is_last()):
+                self._works.append(self._start(group, ready))
+        while self._works and bucket.is_last():
+            self._works.pop(0).wait()
+        future: Future[Tensor] = Future()
+        future.set_result(buffer)
+        return future
+
+    def _start(self, group: Group, params: Sequence[Tensor]) -> dist.Work:
         specs = [self._specs[param] for param in params]
         unused = [
             at
@@ -119,24 +154,24 @@ class CompressionHook:
             if self._may_be_unused and self._is_coded(spec) and spec.name not in self._used
         ]
         self._used.difference_update(spec.name for spec in specs)
+        staging = Staging(group.comm, params[0])
+        arrays = [staging.in_place(self._unsent.pop(param)) for param in params]
         # Outside a backward pass, this rank has run out of batches and DDP's join() sends zeros.
-        has_joined = compat.current_task() < 0
-        staging = Staging(group.comm, buffer)
-        plan = ordered.through_hook(self._hook, specs, staging.in_place(buffer), unused, has_joined)
+        plan = ordered.through_hook(self._hook, specs, arrays, unused, compat.current_task() < 0)
         agreed = (layout(params), self._hook.description, None)
         request = ordered.Ordered(ordered.COMPRESSED, agreed, plan, staging.gpu, staging.finish)
-        return group.start(request, buffer, staging.gpu).get_future()
+        return group.start(request, [], staging.gpu)
 
 
-def _arriving(hook: weakref.ref[CompressionHook], name: str, _: Tensor) -> None:
+def _arriving(hook: weakref.ref[CompressionHook], param_id: int, _: Tensor) -> None:
     if (alive := hook()) is not None:
-        alive.arriving(name)
+        alive.arriving(param_id)
 
 
 @never_compiled
 def _reduce(hook, bucket):  # type: ignore[no-untyped-def]
     """It has no annotations, since DDP refuses those that are strings."""
-    return hook.reduce(bucket.buffer(), bucket.parameters())
+    return hook.reduce(bucket)
 
 
 def register_comm_hook(

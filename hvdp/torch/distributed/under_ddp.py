@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 import weakref
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from hvdp.adapter import runtime
 from hvdp.log import notice
 from hvdp.torch.live_modules import live
+
+
+@functools.cache
+def _newcomers() -> weakref.WeakSet[Module]:
+    """Every DDP that is made from now on. Searching for them in each pass would take too long."""
+    made: weakref.WeakSet[Module] = weakref.WeakSet()
+
+    def note(parent: Module, *_: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            made.add(parent)
+
+    register_module_module_registration_hook(note)
+    return made
 
 
 class DdpWatch:
@@ -22,22 +36,17 @@ class DdpWatch:
     """
 
     def __init__(self) -> None:
-        self._models: weakref.WeakSet[Module] = weakref.WeakSet()
-        self._counts: set[int] = set()
-        self._is_paused = self._has_spoken = False
+        self._takes_ours: weakref.WeakKeyDictionary[Module, bool] = weakref.WeakKeyDictionary()
+        self._has_searched = self._is_paused = self._has_spoken = False
 
     def pause_levels(self, params: Sequence[Tensor]) -> int:
         """At the start of a pass: 1 if a DDP has taken any of `params`, -1 if it is gone, or 0."""
-        # Each instance refers to its class, so the search is repeated only when that count is new.
-        kinds = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
-        if (count := sum(map(sys.getrefcount, kinds))) not in self._counts:
-            self._counts.add(count)
-            ours = set(params)
-            models = live(DistributedDataParallel)
-            self._models.update(each for each in models if not ours.isdisjoint(each.parameters()))
-        was_paused, self._is_paused = self._is_paused, bool(self._models)
-        if was_paused and not self._is_paused:
-            self._counts.clear()
+        older = [] if self._has_searched else live(DistributedDataParallel)
+        self._has_searched = True
+        for model in (*older, *_newcomers()):
+            if model not in self._takes_ours:
+                self._takes_ours[model] = not set(params).isdisjoint(model.parameters())
+        was_paused, self._is_paused = self._is_paused, any(self._takes_ours.values())
         if self._is_paused and not self._has_spoken and runtime.rank() == 0:
             self._has_spoken = True
             notice(

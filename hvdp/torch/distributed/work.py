@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from time import monotonic, sleep
 
@@ -73,6 +74,7 @@ class Work(dist.Work):
         super().__init__()
         self.request, self._comm, self._value = request, comm, value
         self._courier, self._gpu = courier, gpu
+        self._cuda = [gpu.where] if gpu is not None and gpu.where.type == "cuda" else None
         self._future: Future | None = None
         self._trigger: Future | None = None
         self._delivery = threading.Lock()
@@ -108,10 +110,17 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        if self.request.done and self._gpu is not None and self.request.error is None:
+        if not self.request.done:
+            self._comm.wake()
+            return False
+        if self.request.error is None:
+            self._await_gpu()  # the caller may read the result on any stream
+        return True
+
+    def _await_gpu(self) -> None:
+        if self._gpu is not None:
             with self._gpu.side():
-                self._gpu.record().synchronize()  # the caller may read the result on any stream
-        return self.request.done
+                self._gpu.record().synchronize()
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -130,10 +139,9 @@ class Work(dist.Work):
     def get_future(self) -> Future:
         if self._future is not None:
             return self._future
-        on_cuda = self._gpu is not None and self._gpu.where.type == "cuda"
-        self._trigger = Future(devices=[self._gpu.where] if self._gpu and on_cuda else None)
+        trigger: Future = Future(devices=self._cuda)
         # Only a callback that raises gives a future an error that torch's C++ code can see.
-        self._future = self._trigger.then(_unwrap)
+        self._future, self._trigger = trigger.then(_unwrap), trigger
         if _callbacks.are_running:
             self.settle()  # the caller may wait for it, and be the courier
         else:
@@ -164,7 +172,9 @@ class Work(dist.Work):
         assert trigger is not None
         name, number = self.request.key
         prefix = f"{name}.{number}" if self._asked_in_backward else _callbacks.prefix
-        # A future on a GPU notes the current stream, and the side stream is after the result.
+        # A future on CUDA notes the current stream, and the side stream is after the result.
+        if not self._cuda and self.request.error is None:
+            self._await_gpu()
         with (
             _callbacks.running(prefix) if self._asked_in_backward or not prefix else nullcontext(),
             nullcontext() if self._gpu is None else self._gpu.side(),
@@ -191,14 +201,16 @@ class Courier:
         self._tasks.put(task)
         if self._started.acquire(blocking=False):
             self._thread.start()
+            atexit.register(self.close)  # a thread that is inside torch as Python ends would abort
 
     def _serve(self) -> None:
         while task := self._tasks.get():
-            with suppress(Exception), torch.no_grad():
+            with torch.no_grad():
                 task()
             del task  # an idle thread must not keep tensors alive
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._tasks.put(None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(timeout=5)

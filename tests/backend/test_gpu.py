@@ -1,0 +1,71 @@
+"""The backend on GPU tensors. Gloo on host tensors is the judge."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import hvdp.torch as hvd
+from hvdp.torch import compat
+from tests.backend import calls
+from tests.backend.support import Net, in_group, sgd
+from tests.backend.test_collectives import compare
+from tests.compression.support import CODECS
+from tests.gpu import ranks, streams
+from tests.gpu.conftest import gpus, pretending, real  # noqa: F401
+from tests.gpu.test_torch import HOST_TRAFFIC, late, place
+
+
+@in_group
+def every_collective():
+    world, gloo = dist.group.WORLD, dist.new_group(backend="gloo")
+    for call in calls.ON_TENSORS:
+        for how in ("blocking", "work", "future"):
+            compare(call, world, gloo, how=how, strided=how == "work", device=place())
+    compare(calls.BITWISE[2], world, gloo, dtype=torch.int32, device=place())
+    pairs = [dist.new_group([0, 2], backend=name) for name in ("hvdp", "gloo")]
+    if hvd.rank() != 1:
+        compare(calls.reduce_scatter_single, *pairs, device=place())
+
+    tensor = late(torch.full((300_000,), 1.0 + hvd.rank()))
+    before = streams.counts[HOST_TRAFFIC]
+    dist.all_reduce(tensor)
+    staged = streams.counts[HOST_TRAFFIC] - before
+    assert (tensor.cpu() == 6).all()
+    return ranks.transport_name(), staged
+
+
+@in_group
+def compressed():
+    """DDP's own code cannot run on the pretend GPU, so its buckets are handed over by hand."""
+    for compression in (hvd.Compression.bf16, *CODECS.values()):
+        results = []
+        for where in (place(), torch.device("cpu")):
+            net = Net().to(where)
+            model = mock.Mock(DDP, module=net, process_group=dist.group.WORLD)
+            model.configure_mock(_orig_mod=model, parameters_to_ignore=(), static_graph=False)
+            model.find_unused_parameters = False
+            hook = hvd.register_comm_hook(model, sgd(net.parameters()), compression)
+            params = list(net.parameters())
+            torch.manual_seed(hvd.rank())
+            buffer = torch.randn(sum(param.numel() for param in params)).to(where)
+            bucket = SimpleNamespace(
+                buffer=lambda: buffer,  # noqa: B023
+                parameters=params.copy,
+                index=int,
+                is_last=lambda: True,
+            )
+            with mock.patch.object(compat, "current_task", int):
+                results.append(hook.reduce(bucket).wait().cpu())
+        torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
+
+
+def test_the_comm_hook_takes_buckets_on_the_gpu(gpus):  # noqa: F811
+    gpus(3, compressed)
+
+
+def test_every_collective_stays_on_the_gpu(gpus):  # noqa: F811
+    for name, staged in gpus(3, every_collective):
+        assert staged == 0 and ("NCCL" in name or gpus.count < 3)

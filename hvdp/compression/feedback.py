@@ -73,6 +73,8 @@ class CodecHook(CommHook):
     lossless = False
     keeps_state = True
     bucket_factor = 8
+    suspended = False
+    """Whether this rank asks all ranks to send the coming round dense."""
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -101,7 +103,7 @@ class CodecHook(CommHook):
         if not self._used:
             self._used = True
             Users.of(self.codec).add(self)
-        return self.residuals.steps, self.residuals.size, self._loss_scale()
+        return self.residuals.steps, self.residuals.size, self._loss_scale(), self.suspended
 
     def reduce(
         self,
@@ -114,13 +116,13 @@ class CodecHook(CommHook):
     ) -> None:
         residuals = self.residuals
         # Whatever decides which collectives follow comes from metadata that all ranks share.
-        steps, sizes, scales = zip(*filter(None, metadata), strict=True)
+        steps, sizes, scales, suspended = zip(*filter(None, metadata), strict=True)
         residuals.place_like(transport, outs[0])
         if set(sizes) != {transport.size}:
             residuals.redistribute(transport, summing=reduction.divisor == 1)
         residuals.begin([spec.name for spec in specs], max(steps))
         scale = scales[0]
-        if residuals.steps < self.codec.warmup_steps:
+        if residuals.steps < self.codec.warmup_steps or any(suspended):
             transport.allreduce(sources, outs, reduction)
         elif not self._compress(transport, specs, sources, outs, reduction, scale):
             residuals.spoil()
@@ -165,6 +167,9 @@ class CodecHook(CommHook):
         finite = np.isfinite(ops.to_host(squares))
         for at, gradient, is_finite in zip(coded, gradients, finite, strict=True):
             self._finish(specs[at], gradient, results[at], factor if is_finite else math.nan)
+            residual = gradient.value if self.codec.error_feedback else None
+            entry = Entry(specs[at].shape, residual, gradient.state, scale)
+            self.residuals.stage(specs[at].name, entry)
         unchecked = dense + [at for at in coded if specs[at].dtype == "float16"]
         checks = [ops.xp.isfinite(results[at]).all() for at in unchecked]
         return bool(finite.all()) and all(checks)
@@ -193,8 +198,6 @@ class CodecHook(CommHook):
             result *= factor
         if spec.dtype != "float32":
             cast(result, out)
-        residual = gradient.value if self.codec.error_feedback else None
-        self.residuals.stage(spec.name, Entry(spec.shape, residual, gradient.state))
 
     def commit(self) -> None:
         self.residuals.commit(self._loss_scale())

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from hvdp.adapter import GPU, Array
 from hvdp.adapter.stores import store_for
+from hvdp.compression.applied import Sample, TapeHook, stride
 from hvdp.compression.catalogue import succeeding
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
@@ -61,6 +62,33 @@ def _slices(indices: tf.Tensor, values: tf.Tensor, spec: TensorSpec, sent: Any) 
     return tf.IndexedSlices(values, tf.cast(indices, sent.indices.dtype), sent.dense_shape)
 
 
+class _Sampler:
+    """Samples the weights whose gradients a tape's codec compresses. It keeps none alive."""
+
+    def __init__(self, store: FunctionalStore, variables: Sequence[tf.Variable]) -> None:
+        hook = store.reducer.hook
+        self._variables = {
+            spec.name: weakref.ref(variable)
+            for spec, variable in zip(store.specs, variables, strict=True)
+            if isinstance(hook, TapeHook) and hook.compresses(spec)
+        }
+        self._is_readable = tf.compat.v1.executing_eagerly_outside_functions()
+
+    def tensors(self) -> Tensors:
+        """As inputs of a graph's op, these follow the graph's own updates of the weights."""
+        found = [reference() for reference in self._variables.values()]
+        flat = [tf.reshape(each, [-1]) for each in found if each is not None]
+        return [tf.cast(each[:: stride(each.shape[0])], tf.float64) for each in flat]
+
+    def sample(self, arrays: Iterable[Array]) -> Sample:
+        return dict(zip(self._variables, map(np.array, arrays), strict=True))
+
+    def read(self) -> Sample | None:
+        with compat.eager_mode():
+            tensors = self.tensors() if self._is_readable else []
+            return self.sample(tensors) if len(tensors) == len(self._variables) else None
+
+
 class _Pass:
     """The host's side of a pass. A graph's callbacks keep it, so it holds none of the tensors.
 
@@ -70,9 +98,15 @@ class _Pass:
     """
 
     def __init__(
-        self, store: FunctionalStore, options: ReducerOptions, gradients: Sequence[Any], final: bool
+        self,
+        store: FunctionalStore,
+        options: ReducerOptions,
+        gradients: Sequence[Any],
+        variables: Sequence[tf.Variable],
+        final: bool,
     ) -> None:
         self.store, self._options, self.final = store, options, final
+        self.sampler = _Sampler(store, variables)
         self.forms = list(map(_form, gradients, store.specs))
         self.everything = range(len(gradients))
         self.shelves = [device.Shelf() for _ in range(len(store.parts) + 1)]
@@ -95,16 +129,18 @@ class _Pass:
                 gradients.append(None if self.forms[at] == _NONE else next(arrays[self.forms[at]]))
         return gradients
 
-    def use_compressor(self) -> None:
-        """Tapes share a store, yet two compressors of one class may do different things."""
+    def prepare(self, names: Sequence[str], values: Sequence[Array]) -> dict[str, Any]:
+        """The settings with these names. The sampler's tensors follow them in `values`."""
         store, options = self.store, self._options
+        # Tapes share a store, yet two compressors of one class may do different things.
         if options.compression is not store.options.compression:
             store.use_options(options, succeeding(store.reducer.hook, options.make_hook()))
+        if isinstance(hook := store.reducer.hook, TapeHook):
+            hook.observe(self.sampler.sample(values[len(names) :]), self.sampler.read)
+        return {name: value.item() for name, value in zip(names, values, strict=False)}
 
     def begin(self, names: Sequence[str], *values: Array) -> int:
-        self.use_compressor()
-        settings = {name: value.item() for name, value in zip(names, values, strict=True)}
-        self.store.begin(self.final, release=self._clear_shelves, **settings)
+        self.store.begin(self.final, release=self._clear_shelves, **self.prepare(names, values))
         return 0
 
     def _clear_shelves(self) -> None:
@@ -170,7 +206,8 @@ def _in_graph(
     after_tape = host.final and state.has_tape and not tf.inside_function()
     state.has_tape |= not host.final
     with tf.control_dependencies(_tensors(gradients) if after_tape else []):
-        begun = bridge.quick_call(partial(host.begin, list(settings)), [*settings.values()])
+        inputs = [*settings.values(), *host.sampler.tensors()]
+        begun = bridge.quick_call(partial(host.begin, list(settings)), inputs)
     started = [_start_in_graph(host, n, gradients, begun) for n in range(len(host.store.parts))]
     on_host, on_gpu = host.split(gradients, host.everything)
     dtypes = [tf.bool, tf.int64, *(tensor.dtype.base_dtype for tensor in on_host)]
@@ -193,12 +230,12 @@ def _eagerly(
     host: _Pass, gradients: Sequence[Any], settings: dict[str, tf.Tensor]
 ) -> tuple[list[Any], bool]:
     store, shelf = host.store, host.shelves[-1]
-    host.use_compressor()
     on_host, on_gpu = host.split(gradients, host.everything)
     if store.on_gpu:  # even if no gradient is there, since this claims the GPU
         shelf.put_tensors(on_gpu)
     given = host.merge(map(bridge.to_array, on_host), shelf.take(), host.everything)
-    values = {name: bridge.to_array(value).item() for name, value in settings.items()}
+    inputs = [*settings.values(), *host.sampler.tensors()]
+    values = host.prepare(list(settings), list(map(bridge.to_array, inputs)))
     reduced, due = bridge.translated(partial(store.run, given, host.final, **values))
     results = []
     for spec, sent, before, after in zip(store.specs, gradients, given, reduced, strict=True):
@@ -318,7 +355,7 @@ def reduce_gradients(
     )
     tensors = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
     run = _eagerly if eager else _in_graph
-    results, due = run(_Pass(store, options, sent, final), sent, tensors)
+    results, due = run(_Pass(store, options, sent, natives, final), sent, tensors)
     if on_gpu:
         pairs = zip(gradients, natives, strict=True)
         dtypes = [(v if g is None else g).dtype.base_dtype for g, v in pairs]

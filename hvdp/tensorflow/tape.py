@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -11,6 +13,8 @@ from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
 from hvdp.adapter.collectives import Allgather, Allreduce
 from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
+from hvdp.compression.applied import TapeHook
+from hvdp.compression.feedback import CodecHook
 from hvdp.gradients.functional import ReducerOptions, weights_of
 from hvdp.tensorflow import compat, gradients
 from hvdp.tensorflow.bridge import unconverted
@@ -194,6 +198,8 @@ def DistributedGradientTape(
         process_set=process_set,
         scale_local=scale_local_gradients,
     )
+    if isinstance(hook := options.make_hook(), CodecHook):
+        options = replace(options, make_hook=partial(TapeHook, hook.codec))
     return _DistributedTape(gradtape, options, op)
 
 

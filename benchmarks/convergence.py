@@ -28,6 +28,7 @@ COMPRESSORS = {
     "dense": hvd.Compression.none,
     "fp16": hvd.Compression.fp16,
     "bf16": hvd.Compression.bf16,
+    "int8": hvd.Compression.int8(),
     "onebit": hvd.Compression.onebit(),
     "topk": hvd.Compression.topk(0.01),
     "powersgd": hvd.Compression.powersgd(rank=2),

@@ -17,6 +17,7 @@ LABELS = {
     "dense": "none",
     "fp16": "fp16",
     "bf16": "bf16",
+    "int8": "int8()",
     "onebit": "onebit()",
     "topk": "topk(0.01)",
     "powersgd": "powersgd(rank=2)",

@@ -14,16 +14,20 @@ import numpy as np
 from hvdp.transport.base import Transport
 
 Tensor = Any
+REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _SIGNS = 1 - 2 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
 _BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 _SAMPLE_HITS = 64  # sampled entries expected above the threshold; sets the estimate's noise
 _CACHED_ELEMENTS = 1 << 16
 _MATRIX_VECTOR_RANK = 3  # up to here, BLAS is faster with one product for each vector
+_LEAST_SCALE = float(np.finfo(np.float32).tiny)  # the smallest whose inverse is finite
 
 
 class HostOps:
     xp: Any = np
+    chunk_elements = _CACHED_ELEMENTS
+    """How many values to take through several operations at a time."""
 
     def tensor(self, array: Any) -> Tensor:
         return array
@@ -53,6 +57,26 @@ class HostOps:
             signs = out
             _SIGNS.take(bits, axis=0, out=out.reshape(*bits.shape, 8), mode="clip")
         np.multiply(signs, scales[:, None], out=out)
+
+    def quantize(self, rows: Tensor, records: Tensor, scratch: Tensor, factor: float = 1) -> None:
+        """Write `factor` times each row as int8 codes and then a float32 scale. Spoils `rows`.
+
+        A row with a value that is not finite gets such a scale, and so decodes to such values.
+        """
+        # Magnitudes sort as their bits do, with NaN last, and integers are compared faster.
+        bits = np.abs(rows, out=scratch[: len(rows)]).view(np.int32).reshape(-1)
+        largest = np.maximum.reduceat(bits, np.arange(0, len(bits), rows.shape[1]))
+        scales = np.maximum(largest.view(np.float32) / 127, _LEAST_SCALE)
+        rows *= (1 / scales)[:, None]
+        np.copyto(records[:, :-4].view(np.int8), np.rint(rows, out=rows), "unsafe")
+        records[:, -4:].view(np.float32)[:, 0] = scales * factor
+
+    def dequantize(self, records: Tensor, scratch: Tensor) -> Tensor:
+        """The rows that `quantize` has written, at the start of `scratch`."""
+        rows = scratch[: len(records)]
+        rows[...] = records[:, :-4].view(self.xp.int8)
+        rows *= records[:, -4:].view(self.xp.float32)
+        return rows
 
     def mean_magnitudes(self, matrix: Tensor, scratch: Tensor) -> Tensor:
         width = matrix.shape[1]
@@ -100,6 +124,8 @@ class HostOps:
 class DeviceOps(HostOps):
     """The same through `device.xp`, which is torch. Nothing here waits for the device."""
 
+    chunk_elements = 1 << 23
+
     def __init__(self, device: Any, place: Any) -> None:
         """`place` is torch's name for `device`."""
         self.xp, self._device, self._place = device.xp, device, place
@@ -131,6 +157,12 @@ class DeviceOps(HostOps):
     def unpack_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
         signs = self._signs[bits.int()].reshape(len(out), -1)[:, : out.shape[1]]
         self.xp.mul(signs, scales[:, None], out=out)
+
+    def quantize(self, rows: Tensor, records: Tensor, scratch: Tensor, factor: float = 1) -> None:
+        largest = self.xp.abs(rows, out=scratch[: len(rows)]).amax(1, keepdim=True)
+        scales = (largest / 127).clamp_(min=_LEAST_SCALE)
+        records[:, :-4].view(self.xp.int8).copy_(rows.mul_(1 / scales).round_())
+        records[:, -4:].view(self.xp.float32).copy_(scales * factor)
 
     def mean_magnitudes(self, matrix: Tensor, scratch: Tensor) -> Tensor:
         return self.xp.abs(matrix, out=scratch).mean(1)

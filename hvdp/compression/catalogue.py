@@ -8,6 +8,7 @@ from typing import Any
 from hvdp.compression.codec import Codec
 from hvdp.compression.feedback import CodecHook
 from hvdp.compression.hooks import CastHook, PairHook
+from hvdp.compression.int8 import Int8, Int8Hook
 from hvdp.compression.onebit import OneBit
 from hvdp.compression.pairs import BF16Compressor, FP16Compressor, NoneCompressor
 from hvdp.compression.powersgd import PowerSGD
@@ -19,11 +20,12 @@ from hvdp.log import notice
 
 
 class Compression:
-    """The values of `compression=`. Call the last three; they take the options of `Codec`."""
+    """The values of `compression=`. Call the last four. Those after `int8` are `Codec`s."""
 
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8
     onebit = OneBit
     topk = TopK
     powersgd = PowerSGD
@@ -50,6 +52,8 @@ def make_hook(
         return CastHook("float16")
     if kind is BF16Compressor:
         return CastHook("bfloat16")
+    if kind is Int8:
+        return Int8Hook()
     if issubclass(kind, Codec):
         return CodecHook(compression() if compression is kind else compression)
     if hasattr(compression, "compress") and hasattr(compression, "decompress"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.compression.arrays import Tensor
+from hvdp.compression.arrays import REAL_FLOATS, Tensor
 from hvdp.compression.codec import Codec, Gradient
 from hvdp.compression.group import Group
 from hvdp.compression.residuals import VERSION, Entry, Residuals
@@ -20,8 +20,6 @@ from hvdp.gradients.hook import CommHook
 from hvdp.log import notice
 from hvdp.transport.base import Transport
 from hvdp.transport.reduction import Reduction, cast
-
-_REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def check_version(state: dict[str, Any]) -> None:
@@ -92,7 +90,7 @@ class CodecHook(CommHook):
 
     def compresses(self, spec: TensorSpec) -> bool:
         if spec not in self._accepted:
-            fits = spec.dtype in _REAL_FLOATS and spec.nbytes > 0
+            fits = spec.dtype in REAL_FLOATS and spec.nbytes > 0
             self._accepted[spec] = fits and bool(self.codec.accepts(spec.name, spec.shape))
         return self._accepted[spec]
 

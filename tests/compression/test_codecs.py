@@ -189,6 +189,8 @@ def test_a_sum_is_the_mean_times_the_ranks(name):
 
 def traffic(size, compression, shapes):
     def bytes_for(hook, spec):
+        if compression is Compression.int8:
+            return 2 * (size - 1) / size * spec.size * 260 / 256
         if hook.keeps_state and hook.compresses(spec):
             return hook.codec.bytes_sent(spec.shape, size)
         return 2 * (size - 1) / size * spec.nbytes / (2 if compression is Compression.bf16 else 1)
@@ -207,7 +209,7 @@ LAYERS = {f"{kind}{n}": s for n in range(8) for kind, s in [("w", (256, 384)), (
 
 
 @pytest.mark.parametrize("size", [2, 5])
-@pytest.mark.parametrize("name", [*CODECS, "none", "bf16"])
+@pytest.mark.parametrize("name", [*CODECS, "none", "bf16", "int8"])
 def test_messages_are_fused_and_bytes_are_as_predicted(name, size):
     sent, predicted, calls = traffic(size, CODECS.get(name) or getattr(Compression, name), LAYERS)
     assert sent == pytest.approx(predicted, rel=0.01)

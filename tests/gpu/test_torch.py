@@ -222,13 +222,14 @@ class Halves:
         return tensor * 2
 
 
-@pytest.mark.parametrize("kind", ["pair", "onebit", "topk", "powersgd"])
+@pytest.mark.parametrize("kind", ["pair", "int8", "onebit", "topk", "powersgd"])
 def test_compressors_give_what_they_give_on_the_cpu(gpus, kind):
     def run():
         def trained(where):
             torch.manual_seed(0)
             model = nn.Linear(200, 200).to(where)
-            made = Halves if kind == "pair" else getattr(hvd.Compression, kind)(warmup_steps=1)
+            stateless = {"pair": Halves, "int8": hvd.Compression.int8()}
+            made = stateless.get(kind) or getattr(hvd.Compression, kind)(warmup_steps=1)
             optimizer = hvd.DistributedOptimizer(loops.sgd(model), compression=made)
             for step in range(3):
                 optimizer.zero_grad()

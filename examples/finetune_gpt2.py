@@ -3,24 +3,31 @@
     pip install transformers
     horovodrun -np 2 python examples/finetune_gpt2.py [--text FILE] [--checkpoint FILE]
 
-Without --text it learns from the Python language reference that ships with Python.
+Each paragraph is a sample, so ranks and passes hold different numbers of tokens; `add_count` gives
+every token the same weight. Without --text it learns from the Python language reference that ships
+with Python.
 """
 
 import argparse
 import codecs
 import math
+import re
 from pathlib import Path
 
 import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import LinearLR, SequentialLR
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 import hvdp.torch as hvd
 
+PADDING = -100  # the label that cross_entropy ignores
 COMPRESSORS = {
     "none": hvd.Compression.none,
     "bf16": hvd.Compression.bf16,
+    "int8": hvd.Compression.int8(),
     "onebit": hvd.Compression.onebit(),
     "topk": hvd.Compression.topk(0.01),
     "powersgd": hvd.Compression.powersgd(rank=4),
@@ -41,7 +48,7 @@ def parse_arguments():
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--batch", type=positive, default=2, help="sequences per rank and pass")
     parser.add_argument("--accumulate", type=positive, default=2, help="passes per step")
-    parser.add_argument("--length", type=positive, default=64, help="tokens per sequence")
+    parser.add_argument("--length", type=positive, default=64, help="most tokens per sequence")
     parser.add_argument("--held-out", type=positive, default=25, help="sequences to evaluate on")
     parser.add_argument("--lr", type=float, default=5e-4, help="the rate for one rank and pass")
     parser.add_argument("--checkpoint", type=Path, help="resume from this file, and save to it")
@@ -65,31 +72,39 @@ def read_text(path):
 
 
 def load_sequences(args):
-    """Sequences to train on, and the text's last ones to evaluate on."""
+    """Sequences to train on, and the text's last ones to evaluate on. Long paragraphs are cut."""
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokenizer(read_text(args.text), verbose=False).input_ids)
-    count = len(tokens) // args.length
-    if count <= args.held_out:
+    paragraphs = tokenizer(re.split(r"\n\s*\n", read_text(args.text)), verbose=False).input_ids
+    pieces = (piece for tokens in paragraphs for piece in torch.tensor(tokens).split(args.length))
+    sequences = [piece for piece in pieces if len(piece) > 1]
+    if len(sequences) <= args.held_out:
         raise SystemExit(
-            f"The text has {count} sequences of {args.length} tokens, and {args.held_out} are held "
-            "out. Give a longer text, or lower --held-out or --length."
+            f"The text has {len(sequences)} sequences, and {args.held_out} are held out. "
+            "Give a longer text, or lower --held-out or --length."
         )
-    sequences = tokens[: count * args.length].view(count, args.length)
     return sequences[: -args.held_out], sequences[-args.held_out :]
 
 
-def loss_on(model, batch):
-    batch = batch.to(model.device)
-    return model(batch, labels=batch).loss
+def summed_loss(model, sequences):
+    """The loss summed over the predicted tokens, and their number."""
+    batch = pad_sequence(sequences, batch_first=True, padding_value=PADDING).to(model.device)
+    # Padding follows the text, so a causal model needs no mask to ignore it.
+    logits = model(batch[:, :-1].clamp(min=0)).logits
+    loss = cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="sum")
+    return loss, sum(len(sequence) - 1 for sequence in sequences)
+
+
+def mean_loss(total, tokens):
+    """Over the tokens of all ranks."""
+    return hvd.average_metrics(total / max(tokens, 1), weight=tokens)
 
 
 @torch.no_grad()
 def perplexity(model, sequences):
     model.eval()
-    mine = hvd.shard(sequences)
-    losses = [loss_on(model, sequence[None]).item() for sequence in mine]
+    results = [summed_loss(model, [sequence]) for sequence in hvd.shard(sequences)]
     model.train()
-    return math.exp(hvd.average_metrics(sum(losses) / max(len(mine), 1), weight=len(mine)))
+    return math.exp(mean_loss(sum(loss for loss, _ in results), sum(n for _, n in results)))
 
 
 def say(text):
@@ -145,15 +160,16 @@ def main():
     for step in range(done, args.steps):
         torch.manual_seed(step * hvd.size() + hvd.rank())  # each rank draws batches of its own
         optimizer.zero_grad()
-        total = 0.0
+        total, tokens = 0.0, 0
         for rows in torch.randint(len(training), (args.accumulate, args.batch)):
-            loss = loss_on(model, training[rows]) / args.accumulate
+            loss, count = summed_loss(model, [training[row] for row in rows])
+            optimizer.add_count(count)
             loss.backward()
-            total += loss.item()
+            total, tokens = total + loss.item(), tokens + count
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        say(f"step {step + 1}: loss {hvd.average_metrics(total):.3f}")
+        say(f"step {step + 1}: loss {mean_loss(total, tokens):.3f}")
         if args.checkpoint and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
             save(args.checkpoint, model, optimizer, schedule)
     if done < args.steps:

@@ -1,4 +1,4 @@
-"""Evaluation on several ranks that counts each sample exactly once."""
+"""Shards of data, and metrics over several ranks that count each sample exactly once."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,49 +35,76 @@ class _Subset(Sequence[Any]):
         return self._data[self._indices[at]]
 
 
-class _Stream:
-    """Every N-th sample, on each pass."""
+class _Part(NamedTuple):
+    """Which samples a rank gets: every `size`-th, and if `equal`, only from whole rounds."""
 
-    def __init__(self, data: Any, rank: int, size: int) -> None:
-        self._data, self._rank, self._size = data, rank, size
+    rank: int
+    size: int
+    equal: bool = False
+
+    def indices(self, length: int) -> range:
+        return range(self.rank, length - length % self.size * self.equal, self.size)
+
+    def pick(self, samples: Iterable[Any]) -> Iterator[Any]:
+        if self.equal:
+            return (each[self.rank] for each in zip(*[iter(samples)] * self.size, strict=False))
+        return itertools.islice(samples, self.rank, None, self.size)
+
+
+class _Stream:
+    """A part of the samples, on each pass."""
+
+    def __init__(self, data: Any, part: _Part) -> None:
+        self._data, self._part = data, part
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._data, self._rank, None, self._size)
+        return self._part.pick(self._data)
 
     def __reduce__(self) -> Any:
-        return _stream, (self._data, self._rank, self._size)
+        return _stream, (self._data, self._part)
 
 
-def _stream(data: Any, rank: int, size: int) -> Any:
+def _stream(data: Any, part: _Part) -> Any:
     """A DataLoader needs an `IterableDataset`, so the shard of one inherits that class too."""
     bases = [kind for kind in type(data).__mro__ if kind.__name__ == "IterableDataset"][-1:]
-    return type("Shard", (_Stream, *bases), {})(data, rank, size)
+    return type("Shard", (_Stream, *bases), {})(data, part)
 
 
-def _shard(data: Any, rank: int, size: int) -> Any:
+def _own_shard(data: Any, part: _Part) -> Any:
+    """For tf.data and Hugging Face's datasets, which have a `shard` of their own."""
+    mine = data.shard(part.size, part.rank)
+    if not part.equal:
+        return mine
+    with suppress(TypeError):  # the length is not known
+        return mine.take(len(data) // part.size)
+    if hasattr(data, "zip"):  # it ends with the shorter of the two, and the last shard is shortest
+        return data.zip((mine, data.shard(part.size, part.size - 1))).map(lambda each, _: each)
+    return _stream(data, part)
+
+
+def _shard(data: Any, rank: int, size: int, equal: bool = False) -> Any:
+    part = _Part(rank, size, equal)
     if isinstance(data, numbers.Integral) and int(data) >= 0:
-        return range(rank, int(data), size)
-    if callable(getattr(data, "shard", None)):  # tf.data, Hugging Face's datasets
-        return data.shard(size, rank)
+        return part.indices(int(data))
+    if callable(getattr(data, "shard", None)):
+        return _own_shard(data, part)
     if isinstance(data, Mapping | tuple):
-        return _shard_columns(data, rank, size)
+        return _shard_columns(data, part)
     if isinstance(data, list | range) or getattr(data, "shape", None):
-        return data[rank::size]
+        return data[rank : part.indices(len(data)).stop if equal else None : size]
     streams = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
     if not isinstance(data, str | bytes):
         if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams:
-            return _Subset(data, range(rank, len(data), size))
+            return _Subset(data, part.indices(len(data)))
         if isinstance(data, Iterable) and not isinstance(data, set | frozenset):
-            if isinstance(data, Iterator):
-                return itertools.islice(data, rank, None, size)
-            return _stream(data, rank, size)
+            return part.pick(data) if isinstance(data, Iterator) else _stream(data, part)
     raise ValueError(
         "shard takes a count, an array, a list, a data set or a stream with the same order on all "
         f"ranks, not this {type(data).__name__}."
     )
 
 
-def _shard_columns(data: Any, rank: int, size: int) -> Any:
+def _shard_columns(data: Any, part: _Part) -> Any:
     columns = list(data.values() if isinstance(data, Mapping) else data)
     lengths = [
         len(column) if hasattr(column, "__len__") and not isinstance(column, str) else None
@@ -87,18 +115,19 @@ def _shard_columns(data: Any, rank: int, size: int) -> Any:
             "shard takes a tuple or a dict as columns of equal length, such as (inputs, labels), "
             f"but their lengths are {lengths}. Pass samples as a list."
         )
-    parts = [_shard(list(c) if isinstance(c, tuple) else c, rank, size) for c in columns]
+    parts = [_shard(list(c) if isinstance(c, tuple) else c, *part) for c in columns]
     return dict(zip(data, parts, strict=True)) if isinstance(data, Mapping) else tuple(parts)
 
 
-def shard(data: Any, process_set: ProcessSet = global_process_set) -> Any:
+def shard(data: Any, process_set: ProcessSet = global_process_set, *, equal: bool = False) -> Any:
     """This rank's part of `data`. The parts are disjoint and complete, so their sizes may differ.
 
-    A count gives indices, and a tuple or dict of arrays is sharded column by column. This
-    involves no other rank.
+    With `equal`, fewer than N samples are left out, so that all ranks take equally many steps. A
+    count gives indices, and a tuple or dict of arrays is sharded column by column. This involves
+    no other rank.
     """
     comm = runtime.communicator(process_set)
-    return _shard(data, comm.rank, comm.size)
+    return _shard(data, comm.rank, comm.size, bool(equal))
 
 
 def _numbers(what: str, value: Any) -> Any:

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from hvdp.core import ops
 from hvdp.core.arrays import Array, aligned_empty, flat
 from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.gradients.arguments import require_positive
+from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
 from hvdp.gradients.buffers import ArrayBuffers, BufferPool, Gradient
 from hvdp.gradients.fingerprints import fingerprint, match
@@ -87,6 +87,8 @@ class ReducerOptions:
     scale_local: bool = True
     passes: int = 1
     average_passes: bool = False
+    weight_by_batch_size: bool = False
+    """For Keras, whose adapter then gives each pass a count."""
     local: set[VariableKey] = field(default_factory=set)
     stores: dict[Hashable, FunctionalStore] = field(default_factory=dict)
     compression: object = None
@@ -95,6 +97,8 @@ class ReducerOptions:
     def __post_init__(self) -> None:
         self.passes = require_positive("backward_passes_per_step", self.passes)
         self.description = self.reducer().hook.description  # which checks the rest
+        if self.weight_by_batch_size and self.op != ops.Average:
+            raise ValueError("weight_by_batch_size makes the gradient a mean; use op=Average.")
 
     def keep_local(self, *keys: VariableKey) -> None:
         """These variables' gradients are not reduced."""
@@ -142,6 +146,10 @@ class _Pass:
     release: Callable[[], None] | None
     values: list[Any]
     """By position, each gradient as it was given and later as it was reduced."""
+    count: float | None
+    """This rank's, over the step's passes so far."""
+    total: float | None = None
+    """That of all ranks, once a bucket has run."""
     unsent: set[int] = field(default_factory=set)
     """The reducer's indices of the gradients that are local."""
     owned: set[int] = field(default_factory=set)
@@ -188,6 +196,7 @@ class FunctionalStore:
         self._generation = self._passes = 0
         self._totals: dict[int, Array] = {}
         """The sums over the earlier passes of this step."""
+        self._count: float | None = None
         self._pass: _Pass | None = None
 
     def _groups(self) -> Groups:
@@ -218,12 +227,14 @@ class FunctionalStore:
         loss_scale: float | None = None,
         first: bool = False,
         release: Callable[[], None] | None = None,
+        count: SupportsFloat | None = None,
     ) -> None:
         """Start a pass. Unless it is `final`, an optimizer may be handed its results next.
 
         With `due`, gradients add up until it is true, whatever `passes` is. `first` says that the
         optimizer is at the start of a step, as it is after its state has been reset. `release`
-        frees what the adapter holds for this pass, should it fail.
+        frees what the adapter holds for this pass, should it fail. With a `count` the gradients are
+        sums over so many items, and the result is the mean over those of all ranks and passes.
         """
         comm, failed = self.reducer.bind(), self._pass
         if self._generation != self.reducer.generation:
@@ -235,16 +246,26 @@ class FunctionalStore:
             self._round.fail(comm)
         if failed is not None and failed.release is not None:
             failed.release()
+        items = self._count_with(count)
+        self.reducer.set_count(items)
         adding = due is not None or self.options.passes > 1
         due = self._passes + 1 == self.options.passes if due is None else due
         if loss_scale is not None:
             self.reducer.hook.use_loss_scale(lambda: loss_scale)
         values: list[Any] = [None] * len(self.specs)
-        self._pass = _Pass(comm if due else None, final, adding, due, release, values)
-        if comm is not None and due and final:
+        self._pass = _Pass(comm if due else None, final, adding, due, release, values, items)
+        if comm is not None and due and final and items is None:
             self._pass.suspects = {
                 at for at, key in enumerate(self.keys) if key.is_reduced_on(comm)
             }
+
+    def _count_with(self, count: SupportsFloat | None) -> float | None:
+        if self._passes and (count is None) != (self._count is None):
+            raise ValueError(
+                "Only some backward passes of this step have a count. Give one to each, or to none."
+            )
+        earlier = self._count if self._passes else None
+        return None if count is None else checked_count(count) + (earlier or 0)
 
     def start(
         self,
@@ -264,8 +285,6 @@ class FunctionalStore:
                 _require_size(self.specs[at], gradient)
             if summing:
                 gradient = self._total(at, gradient, index in owned)
-            if at not in self._index and comm is not None and self.options.scale_local:
-                gradient = _divided(gradient, comm.size)
             current.values[at] = gradient
             if summing or index in owned:
                 current.owned.add(at)
@@ -286,6 +305,8 @@ class FunctionalStore:
                 for key in self.keys:
                     key.mark_reduced_on(None if current.final else current.comm)
                 self._reduce(current.comm)
+            if current.due:
+                self._divide_unreduced()
         except BaseException:
             self._round.cancel()  # or the next pass would get this one's results
             self.reducer.hook.discard()
@@ -318,7 +339,7 @@ class FunctionalStore:
                 np.add(terms[0], terms[1], out=total)
         elif not in_place:
             total[...] = terms[0]
-        if self.options.average_passes:
+        if self.options.average_passes and self._current.count is None:
             scale(flat(total), 1.0, self.options.passes)
         return total
 
@@ -326,13 +347,24 @@ class FunctionalStore:
         if self._current.due:
             self._passes, self._totals = 0, {}
             return
-        self._passes += 1
+        self._passes, self._count = self._passes + 1, self._current.count
         for at, gradient in enumerate(self._current.values):
             if gradient is not None and at in self._totals:
                 with np.errstate(all="ignore"):
                     self._totals[at] += gradient
             elif gradient is not None:
                 self._totals[at] = _copy(gradient)
+
+    def _divide_unreduced(self) -> None:
+        """Local gradients are divided as the reduced ones were, and a lone rank's by its count."""
+        current = self._current
+        divisor = None if current.count is None else current.count or 1
+        if current.comm is not None and self.options.scale_local:
+            divisor = current.total or current.comm.size
+        if divisor is not None and (current.comm is None or len(self._shared) < len(self.specs)):
+            for at, gradient in enumerate(current.values):
+                if current.comm is None or at not in self._index:
+                    current.values[at] = _divided(gradient, divisor)
 
     def _reduce(self, comm: Communicator) -> None:
         current = self._current
@@ -374,6 +406,7 @@ class FunctionalStore:
         self._current.unsent.update(index for index, sent in pairs if sent is not None)
 
     def install(self, bucket: Bucket[ArrayBuffers]) -> None:
+        self._current.total = bucket.total
         for index, result in zip(bucket.layout.indices, bucket.result, strict=True):
             if result is not None:
                 self._current.values[self._shared[index]] = result
@@ -409,9 +442,12 @@ def _copy(array: Any) -> Array:
     return copy
 
 
-def _divided(gradient: Gradient, divisor: int) -> Gradient:
+def _divided(gradient: Gradient, divisor: float) -> Gradient:
     if gradient is None:
         return None
     values = _copy(gradient.values if isinstance(gradient, Sparse) else gradient)
-    scale(flat(values), 1.0, divisor)
+    if isinstance(divisor, int):
+        scale(flat(values), 1.0, divisor)
+    else:
+        scale(flat(values), 1 / divisor)
     return gradient._replace(values=values) if isinstance(gradient, Sparse) else values

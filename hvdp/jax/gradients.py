@@ -15,7 +15,7 @@ import numpy as np
 from hvdp.adapter import Array, runtime
 from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
-from hvdp.gradients.functional import FunctionalStore
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions
 from hvdp.gradients.replicas import SAMPLED
 from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
 from hvdp.jax.operations import reduction
@@ -43,6 +43,14 @@ def _samples(weights: Arrays) -> jax.Array:
     return jnp.stack(rows)
 
 
+def mean_count(options: ReducerOptions, count: jax.typing.ArrayLike) -> jax.Array:
+    """What turns the mean of the members' sums into the mean over their items. All members call."""
+    mean = jax.lax.stop_gradient(jnp.asarray(count, float))
+    if options.process_set.included():
+        (mean,) = reduction("count", options.process_set)(mean)
+    return jnp.where(mean > 0, mean, 1)
+
+
 @dataclass(eq=False)
 class _Pass(HostCall):
     """One pass through the store. It returns the gradients, and whether an update is due.
@@ -64,7 +72,7 @@ class _Pass(HostCall):
             store.show_weights(
                 lambda at: np.asarray(rows)[sampled.index(at)] if at in sampled else None
             )
-        values = (np.asarray(array).item() for array in arrays[count:])
+        values = (np.asarray(array).tolist() for array in arrays[count:])
         settings = dict(zip(self.settings, values, strict=False))
         specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
         given = list(map(local.get, range(len(specs))))
@@ -80,11 +88,15 @@ class _Pass(HostCall):
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
         return [*inputs[: len(self.positions)], Shape((), np.bool_)]
 
-    def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    def jvp_at(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
         options = self.store.options
         reduce = reduction("gradients", options.process_set, options.op)
         own = {at: each for at, each in tangents.items() if at < len(self.positions)}
+        if "count" in self.settings:
+            count = inputs[len(self.positions) + self.settings.index("count")]
+            divisor = mean_count(options, count)
+            own = {at: (each / divisor).astype(each.dtype) for at, each in own.items()}
         return reduce.jvp(own) if own and options.process_set.included() else own
 
 
@@ -145,8 +157,9 @@ def reduce_for_state(
     weights: Sequence[jax.Array | None],
     marks: jax.Array,
     choose: Callable[[Sequence[int], int], int],
+    **settings: jax.typing.ArrayLike,
 ) -> tuple[list[jax.Array | None], jax.Array]:
     """The reduced gradients, and the result of `choose(marks, index)`, which runs just before."""
     make = partial(_PassOfState, choose=choose)
-    reduced, (_, chosen) = _reduce(store, gradients, weights, {}, make, [marks, jnp.int32(0)])
+    reduced, (_, chosen) = _reduce(store, gradients, weights, settings, make, [marks, jnp.int32(0)])
     return reduced, chosen

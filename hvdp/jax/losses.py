@@ -18,12 +18,28 @@ from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax.bridge import Arrays, Callback, Shape, is_inexact
 from hvdp.jax.collectives import ByHand, gather_values
 from hvdp.jax.compat import PyTree
+from hvdp.jax.gradients import mean_count
 from hvdp.jax.leaves import checksum
 from hvdp.jax.operations import Operation, reduction
 
 _VALUES = ("value", "loss")
 _LOSS_FUNCTIONS = ("value_fn", "obj_fn", "loss_fn")
 _DERIVATIVE_FUNCTIONS = ("grad_fn", "value_and_grad_fn", "hvp_fn", "hessian_fn")
+
+
+def per_item(
+    options: ReducerOptions, extra: Mapping[str, PyTree], count: PyTree
+) -> dict[str, PyTree]:
+    """`extra`, with a loss that is a sum over `count` items made ready for `join` to average."""
+    given = {name for name, each in extra.items() if each is not None}
+    if refused := sorted(given & {"grad", *_LOSS_FUNCTIONS, *_DERIVATIVE_FUNCTIONS}):
+        raise ValueError(
+            f"update() cannot take count= together with {refused[0]}=. Divide each rank's summed "
+            "loss by hvd.allreduce(count), and give no count."
+        )
+    sums = {name: extra[name] for name in _VALUES if name in given}
+    divisor = mean_count(options, count) if sums else 1
+    return {**extra, **jax.tree.map(lambda each: each / divisor, sums)}
 
 
 def join(

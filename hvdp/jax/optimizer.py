@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from hvdp.adapter import Average, ProcessSet, global_process_set
+from hvdp.adapter import Array, Average, ProcessSet, global_process_set
 from hvdp.adapter.stores import reducer_options, store_for
 from hvdp.compression import Compression
 from hvdp.compression.feedback import CodecHook
 from hvdp.frameworks import require
-from hvdp.gradients.arguments import require_positive
+from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.jax import bridge, compat, device, losses
 from hvdp.jax.collectives import require_same_indices, with_values
@@ -27,14 +28,24 @@ if TYPE_CHECKING:
 
 Update = tuple[PyTree, PyTree]
 """The changes to the parameters, and the next state."""
+Count: TypeAlias = jax.typing.ArrayLike | None
 
 
 class AccumulationState(NamedTuple):
     """The state with `backward_passes_per_step` above 1. Each rank has its own `total`."""
 
     passes: jax.Array
+    """The passes of this step so far. If they had counts it is -(passes + k * their sum), since a
+    further leaf would change the structure of checkpoints."""
     total: PyTree
     inner: PyTree
+
+
+def _checked(count: Count) -> Count:
+    """The value of an array is checked when the step runs."""
+    if count is None or (isinstance(count, jax.Array) and not count.ndim):
+        return count
+    return checked_count(count)
 
 
 class _Distributed:
@@ -50,10 +61,25 @@ class _Distributed:
         return self._residuals.init(state, params) if self._residuals else state
 
     def update(
-        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
+        self,
+        updates: PyTree,
+        state: PyTree,
+        params: PyTree = None,
+        *,
+        count: Count = None,
+        **extra: PyTree,
+    ) -> Update:
+        count = _checked(count)
+        return self.step(updates, state, params, count, self.per_item(extra, count))
+
+    def per_item(self, extra: dict[str, PyTree], count: Count) -> dict[str, PyTree]:
+        return extra if count is None else losses.per_item(self._options, extra, count)
+
+    def step(
+        self, updates: PyTree, state: PyTree, params: PyTree, count: Count, extra: dict[str, PyTree]
     ) -> Update:
         self._check(extra)
-        reduced, track = self._reduce(updates, state, params)
+        reduced, track = self._reduce(updates, state, params, count)
         if extra and self._options.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
             reduced, extra = losses.join(self._options, extra, updates, reduced, state)
@@ -77,7 +103,7 @@ class _Distributed:
             )
 
     def _reduce(
-        self, updates: PyTree, state: PyTree, params: PyTree
+        self, updates: PyTree, state: PyTree, params: PyTree, count: Count
     ) -> tuple[PyTree, jax.Array | None]:
         named, known = named_leaves(updates, is_sparse), dict(named_leaves(params, is_sparse))
         given = {
@@ -87,11 +113,15 @@ class _Distributed:
         }
         gradients, names = list(given.values()), [named[at][0] for at in given]
         weights = [None if is_sparse(known.get(name)) else known.get(name) for name in names]
-        store = store_for(FRAMEWORK, self._options, gradients, (), names, on_gpu=device.available())
+        place = {"on_gpu": device.available(), "narrow": count is None}
+        store = store_for(FRAMEWORK, self._options, gradients, (), names, **place)
+        settings = {} if count is None else {"count": count}
         if self._residuals:
-            results, track = self._residuals.reduce(store, gradients, weights, state, params)
+            results, track = self._residuals.reduce(
+                store, gradients, weights, state, params, **settings
+            )
         else:
-            results, track = reduce_gradients(store, gradients, weights)[0], None
+            results, track = reduce_gradients(store, gradients, weights, **settings)[0], None
         leaves = [leaf for _, leaf in named]
         for at, result in zip(given, results, strict=True):
             leaves[at] = _in_form_of(leaves[at], result, known.get(named[at][0]))
@@ -143,31 +173,68 @@ class _Accumulating:
         return AccumulationState(jnp.zeros((), jnp.int32), zeros, self._inner.init(params))
 
     def update(
-        self, updates: PyTree, state: AccumulationState, params: PyTree = None, **extra: PyTree
+        self,
+        updates: PyTree,
+        state: AccumulationState,
+        params: PyTree = None,
+        *,
+        count: Count = None,
+        **extra: PyTree,
     ) -> Update:
         total = jax.tree.map(_added, state.total, updates, is_leaf=is_sparse)
         zeros = jax.tree.map(jnp.zeros_like, total)
+        count, passes = _checked(count), state.passes + 1
+        position, items = passes, None
+        if count is not None:
+            (passes,) = bridge.Callback(self._counted)(state.passes, count)
+            position = -state.passes % self._passes + 1
+            items = (-passes - position) // self._passes
 
         def step() -> Update:
-            gradients = jax.tree.map(self._gradient, total, updates, is_leaf=is_sparse)
-            stepped = self._inner.update(gradients, state.inner, params, **extra)
+            gradient = partial(_gradient, self._divisor if count is None else 1)
+            gradients = jax.tree.map(gradient, total, updates, is_leaf=is_sparse)
+            if count is None:
+                bridge.Callback(_require_uncounted)(state.passes)
+            more = self._inner.per_item(extra, count)
+            stepped = self._inner.step(gradients, state.inner, params, items, more)
             changes, inner = jax.tree.map(_like, stepped, (zeros, state.inner))
             return changes, AccumulationState(jnp.zeros_like(state.passes), zeros, inner)
 
         def wait() -> Update:
-            return zeros, AccumulationState(state.passes + 1, total, state.inner)
+            return zeros, AccumulationState(passes, total, state.inner)
 
-        due = state.passes + 1 >= self._passes
+        due = (position >= self._passes) | (count is None and state.passes < 0)
         if bridge.is_traced([due]):
             return jax.lax.cond(_unmapped(due), step, wait)
         return step() if due else wait()
 
-    def _gradient(self, total: PyTree, last: PyTree) -> PyTree:
-        if is_sparse(total):
-            return with_values(last, total.data / self._divisor)
-        if is_float0(last) or is_key(last):
-            return last
-        return _in_form_of(last, total / self._divisor, total)
+    def _counted(self, passes: Array, count: Array) -> int:
+        """`AccumulationState.passes` after one more pass with this count."""
+        _require_uncounted(-passes)
+        items = checked_count(count.tolist())
+        after = int(passes) - 1 - self._passes * items
+        if items % 1 or after <= -(1 << 31):
+            raise ValueError(
+                "With backward_passes_per_step=k, counts must be whole numbers whose sum over a "
+                f"rank's passes is below 2**31 / k, but this one is {items}. Scale the counts and "
+                "the loss alike."
+            )
+        return int(after)
+
+
+def _require_uncounted(passes: Array) -> None:
+    if passes < 0:
+        raise ValueError(
+            "Only some backward passes of this step have a count. Give one to each, or to none."
+        )
+
+
+def _gradient(divisor: int, total: PyTree, last: PyTree) -> PyTree:
+    if is_sparse(total):
+        return with_values(last, total.data / divisor)
+    if is_float0(last) or is_key(last):
+        return last
+    return _in_form_of(last, total / divisor, total)
 
 
 def _added(total: PyTree, gradient: PyTree) -> PyTree:
@@ -212,7 +279,9 @@ def DistributedOptimizer(
     """An optax transformation that reduces the gradients and hands them to `optimizer`.
 
     All members call `update`. With `backward_passes_per_step=k` gradients add up in the state,
-    and only every k-th call communicates and gives updates that are not zero.
+    and only every k-th call communicates and gives updates that are not zero. With
+    `update(..., count=n)` the gradients are sums over n items, and `optimizer` gets their mean over
+    the items of all ranks and passes.
     """
     require("optax", extra="jax")
     import optax

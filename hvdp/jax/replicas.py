@@ -44,7 +44,8 @@ def _own_parts(tree: PyTree, totals: bool) -> set[int]:
     def mark(node: PyTree) -> list[bool]:
         if isinstance(node, AccumulationState):
             counts = [len(jax.tree.leaves(part)) for part in node]
-            return [False] * counts[0] + [totals] * counts[1] + [False] * counts[2]
+            is_counted = totals and bool(np.any(np.asarray(node.passes) < 0))
+            return [is_counted] * counts[0] + [totals] * counts[1] + [False] * counts[2]
         return [is_nnx(node, "RngState")] * len(jax.tree.leaves(node))
 
     nodes = jax.tree.leaves(tree, lambda x: _is_window(x) or is_nnx(x, "RngState"))
@@ -130,14 +131,15 @@ def _share_windows(tree: PyTree, root_rank: int, process_set: ProcessSet) -> boo
     windows = [node for node in jax.tree.leaves(tree, _is_window) if _is_window(node)]
     if not windows or is_traced([window.passes for window in windows]):
         return False
-    passes = sum(int(np.sum(window.passes)) for window in windows)
-    everyone = gather_values(passes, "parameters.passes", process_set)
-    if passes and runtime.rank() == root_rank and len(set(everyone.values())) > 1:
+    # A negative number holds this rank's own counts.
+    passes = [max(int(np.sum(window.passes)), -1) for window in windows]
+    everyone = gather_values(tuple(passes), "parameters.passes", process_set)
+    if any(passes) and runtime.rank() == root_rank and len(set(everyone.values())) > 1:
         notice(
             f"Rank {root_rank} broadcasts an optimizer state in the middle of an accumulation, so "
             "its gradients so far stand in for every rank's. Save checkpoints just after an update."
         )
-    return passes > 0 and len(set(everyone.values())) == 1
+    return any(passes) and len(set(everyone.values())) == 1
 
 
 def broadcast_parameters(

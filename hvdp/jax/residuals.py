@@ -182,10 +182,13 @@ class Residuals:
         weights: Sequence[jax.Array | None],
         state: PyTree,
         params: PyTree,
+        **settings: jax.typing.ArrayLike,
     ) -> tuple[list[jax.Array | None], jax.Array]:
         """The reduced gradients, and a number for `finish`."""
         choose = partial(self._choose, store, _relabelled(state, 0)[1])
-        return reduce_for_state(store, gradients, weights, _marks(state, params), choose)
+        return reduce_for_state(
+            store, gradients, weights, _marks(state, params), choose, **settings
+        )
 
     def finish(self, number: jax.Array, old: PyTree, new: PyTree, params: PyTree) -> PyTree:
         """Takes note of the state and the weights after a step, and returns that state."""

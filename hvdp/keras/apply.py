@@ -18,6 +18,13 @@ def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]
     return [None if gradient is None else function(gradient) for gradient in gradients]
 
 
+def _times(gradient: Any, factor: Any) -> Any:
+    factor = keras.ops.cast(factor, gradient.dtype)
+    if hasattr(gradient, "values") and hasattr(gradient, "dense_shape"):  # tf.IndexedSlices
+        return type(gradient)(gradient.values * factor, gradient.indices, gradient.dense_shape)
+    return gradient * factor
+
+
 def _reduce_ordinary(
     options: ReducerOptions,
     optimizer: Optimizer,
@@ -28,8 +35,10 @@ def _reduce_ordinary(
     scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     scale = ops.convert_to_tensor(optimizer.dynamic_scale) if scaled else None
     steps = innermost(optimizer).gradient_accumulation_steps
+    gradients, count = hooks.counted(optimizer, gradients, _times)
     if not steps:
-        return reduce(options, gradients, variables, **({"loss_scale": scale} if scaled else {}))
+        settings = {"loss_scale": scale} if scaled else {}
+        return reduce(options, gradients, variables, **settings, **count)
     # Under its own accumulation, Keras is given zeros until the update, and then the reduced sum.
     # If it were given local gradients, one rank alone might find an overflow and skip the step.
     position = ops.mod(call_counter(optimizer), steps)
@@ -37,9 +46,13 @@ def _reduce_ordinary(
     gradients = _each(lambda g: ops.convert_to_tensor(g, sparse=False), gradients)
     if scaled:  # the scale may change before the sum is complete
         gradients = _each(lambda g: g / ops.cast(scale, g.dtype), gradients)
-    totals, _ = reduce(options, gradients, variables, due=due, first=ops.equal(position, 0))
+    totals, _ = reduce(
+        options, gradients, variables, due=due, first=ops.equal(position, 0), **count
+    )
     if scaled:
-        totals = _each(lambda g: g * ops.cast(scale, g.dtype), totals)
+        totals = _each(lambda g: _times(g, scale), totals)
+    if count:  # the result is a mean already, and Keras will divide it
+        totals = _each(lambda g: _times(g, steps), totals)
     return _each(lambda g: ops.where(due, g, ops.zeros_like(g)), totals), True
 
 
@@ -128,8 +141,9 @@ def install(optimizer: Optimizer, options: ReducerOptions) -> None:
             "are set. Use one of them."
         )
     scaler = keras.optimizers.LossScaleOptimizer
-    hooks.hook_instance(optimizer, options, apply=_apply, stateless_apply=_stateless_apply)
-    hooks.hook_class(scaler, apply=_apply, stateless_apply=_stateless_apply)
+    methods = {"apply": _apply, "stateless_apply": _stateless_apply, "apply_gradients": None}
+    hooks.hook_instance(optimizer, options, **methods)
+    hooks.hook_class(scaler, **methods)
     # JAX would not take a subclass of list for a list, and only scripts for TensorFlow need one.
     if keras.backend.backend() == "tensorflow":
         hooks.make_variables_callable(keras.optimizers.Optimizer)

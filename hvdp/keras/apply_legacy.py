@@ -16,7 +16,7 @@ from hvdp.keras.backend import backend
 def _reduce_early(options: ReducerOptions, pairs: Any) -> list[Any]:
     """Scripts may clip what `compute_gradients` returns, so it is reduced there, as in a tape."""
     pairs = list(pairs)
-    if options.passes > 1 or not pairs:
+    if options.passes > 1 or options.weight_by_batch_size or not pairs:
         return pairs
     gradients, variables = zip(*pairs, strict=True)
     reduced, _ = backend(tf_keras).reduce_gradients(options, gradients, variables, final=False)
@@ -33,6 +33,10 @@ def _get_gradients(options: ReducerOptions, _: Any, original: Any, loss: Any, pa
     return [gradient for gradient, _ in _reduce_early(options, pairs)]
 
 
+def _times(gradient: Any, factor: Any) -> Any:
+    return tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
+
+
 def _apply_gradients(
     options: ReducerOptions,
     optimizer: Any,
@@ -45,9 +49,10 @@ def _apply_gradients(
     opted_out = kwargs.get("skip_gradients_aggregation") or not kwargs.get(
         "experimental_aggregate_gradients", True
     )
-    if pairs and (options.passes > 1 or not opted_out):
+    if pairs and (options.passes > 1 or options.weight_by_batch_size or not opted_out):
         gradients, variables = zip(*pairs, strict=True)
-        reduced, due = backend(tf_keras).reduce_gradients(options, gradients, variables)
+        sums, count = hooks.counted(optimizer, gradients, _times)
+        reduced, due = backend(tf_keras).reduce_gradients(options, sums, variables, **count)
         pairs = list(zip(reduced, variables, strict=True))
     if options.passes == 1 or not pairs:
         return original(pairs, *args, **kwargs)

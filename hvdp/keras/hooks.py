@@ -9,9 +9,12 @@ to look for a distributed optimizer inside.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from hvdp.gradients.arguments import checked_count
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras.backend import backend, package_of_class
 from hvdp.keras.compat import Optimizer, innermost
@@ -25,6 +28,10 @@ class _Wrapping:
 
     def __init__(self, options: ReducerOptions) -> None:
         self.options = options
+        self.count: Any = None
+        """The `count=` of the call under way."""
+        self.batch_size: Any = None
+        """That of the `train_step` under way, if the optimizer weights by it."""
         self.in_hook = False
         """An optimizer's methods call each other, and only the outermost call may reduce."""
 
@@ -35,6 +42,14 @@ class _Wrapping:
         finally:
             self.in_hook = False
 
+    def run_with(self, name: str, value: Any, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` while `count` or `batch_size` has this value."""
+        setattr(self, name, value)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            setattr(self, name, None)
+
 
 def _wrapping_of(optimizer: Optimizer | None) -> _Wrapping | None:
     return getattr(innermost(optimizer), "__dict__", {}).get("_hvdp")
@@ -44,6 +59,29 @@ def options_of(optimizer: Optimizer | None) -> ReducerOptions | None:
     """How the optimizer reduces, or None if it does not."""
     wrapping = _wrapping_of(optimizer)
     return wrapping.options if wrapping else None
+
+
+def with_batch_size(optimizer: Optimizer, size: Any, step: Hook, *args: Any) -> Any:
+    wrapping = _wrapping_of(optimizer)
+    return wrapping.run_with("batch_size", size, step, *args) if wrapping else step(*args)
+
+
+def counted(
+    optimizer: Optimizer, gradients: Sequence[Any], times: Hook
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The gradients as sums, if they have a count, and that as a setting of the store."""
+    wrapping = _wrapping_of(optimizer)
+    assert wrapping is not None
+    if (count := wrapping.count) is not None:
+        return gradients, {"count": checked_count(count) if np.isscalar(count) else count}
+    if not wrapping.options.weight_by_batch_size:
+        return gradients, {}
+    if (size := wrapping.batch_size) is None:
+        raise ValueError(
+            "weight_by_batch_size=True learns the batch's size from fit() or train_on_batch(). In "
+            "a loop of your own, sum the loss over the batch and pass count= with the gradients."
+        )
+    return [None if each is None else times(each, size) for each in gradients], {"count": size}
 
 
 def update_if_due(
@@ -59,13 +97,16 @@ def update_if_due(
     return wait() if due is False else cond(due, update, wait)
 
 
-def _hooked(kind: type, name: str, hook: Hook) -> Any:
+def _hooked(kind: type, name: str, hook: Hook | None) -> Any:
     original, run = getattr(kind, name), backend(package_of_class(kind)).uncompiled(_Wrapping.run)
 
     @functools.wraps(original)
     def method(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         wrapping = _wrapping_of(optimizer)
-        if wrapping is None or wrapping.in_hook:
+        if wrapping is not None and "count" in kwargs:
+            count = kwargs.pop("count")
+            return wrapping.run_with("count", count, method, optimizer, *args, **kwargs)
+        if wrapping is None or wrapping.in_hook or hook is None:
             return original(optimizer, *args, **kwargs)
         bound = functools.partial(original, optimizer)
         return run(wrapping, hook, optimizer, bound, *args, **kwargs)
@@ -73,8 +114,11 @@ def _hooked(kind: type, name: str, hook: Hook) -> Any:
     return method
 
 
-def hook_instance(optimizer: Optimizer, options: ReducerOptions, **hooks: Hook) -> None:
-    """Put each hook around the method of that name, if the optimizer has one."""
+def hook_instance(optimizer: Optimizer, options: ReducerOptions, **hooks: Hook | None) -> None:
+    """Put each hook around the method of that name, if the optimizer has one.
+
+    Each of these methods then takes `count=`, and that is all that None does as a hook.
+    """
     vars(optimizer)["_hvdp"] = _Wrapping(options)
     for name, hook in hooks.items():
         if hasattr(type(optimizer), name):
@@ -82,7 +126,7 @@ def hook_instance(optimizer: Optimizer, options: ReducerOptions, **hooks: Hook) 
 
 
 @functools.cache
-def hook_class(kind: type, **hooks: Hook) -> None:
+def hook_class(kind: type, **hooks: Hook | None) -> None:
     for name, hook in hooks.items():
         setattr(kind, name, _hooked(kind, name, hook))
 

@@ -61,10 +61,13 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    weight_by_batch_size: bool = False,
 ) -> Optimizer:
     """Make `optimizer` reduce the gradients that it is given, and return it.
 
     It keeps its class and its state. All members of the process set must apply equally often.
+    With `weight_by_batch_size`, a step of `fit` takes the mean over the samples of all ranks and
+    passes, however many each batch has.
     """
     options = reducer_options(
         backend(_package(optimizer)).FRAMEWORK,
@@ -79,6 +82,7 @@ def DistributedOptimizer(
         scale_local=scale_local_gradients,
         passes=backward_passes_per_step,
         average_passes=average_aggregated_gradients,
+        weight_by_batch_size=weight_by_batch_size,
     )
     return distribute(optimizer, options)
 
@@ -98,6 +102,8 @@ def PartialDistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
+    *,
+    weight_by_batch_size: bool = False,
 ) -> Optimizer:
     """`DistributedOptimizer`, except that the gradients of `local_layers` stay local."""
     arguments = dict(locals())

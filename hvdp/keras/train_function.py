@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from hvdp.adapter import ProcessSet, global_process_set, runtime
 from hvdp.keras.backend import is_keras_3, keras, package_of
 from hvdp.keras.compat import Layer, layers_of, xla_off
-from hvdp.keras.hooks import options_of
+from hvdp.keras.hooks import options_of, with_batch_size
 from hvdp.keras.sync_batch_norm import synchronize, was_synchronized
 from hvdp.log import notice
 
@@ -96,6 +96,41 @@ def _around_xla(model: Layer, reduces: bool) -> dict[str, Any]:
     return xla_off(model)
 
 
+def _batch_size(package: Any, data: Any) -> Any:
+    if is_keras_3(package):
+        flatten, shape = package.tree.flatten, package.ops.shape
+    else:
+        import tensorflow as tf
+
+        flatten, shape = tf.nest.flatten, tf.shape
+    return shape(next(each for each in flatten(data) if each is not None))[0]
+
+
+def _weighted(model: Layer, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, which now tells the optimizer how many samples its last argument has."""
+    package = package_of(model)
+    losses = model.loss.values() if isinstance(model.loss, dict) else model.loss
+    for loss in losses if isinstance(losses, Collection) else [losses]:
+        if getattr(loss, "reduction", None) == "sum":
+            raise ValueError(
+                "weight_by_batch_size expects a loss that is a mean over the batch. Leave out "
+                "reduction='sum', or use op=hvd.Sum in place of the option."
+            )
+
+    def weighted(*args: Any) -> Any:
+        return with_batch_size(model.optimizer, _batch_size(package, args[-1]), step, *args)
+
+    return weighted
+
+
+def _calling_with(model: Layer, function: Callable[..., Any], **attributes: Any) -> Any:
+    def call(*args: Any) -> Any:
+        with _replaced(model, **attributes):
+            return function(*args)
+
+    return call
+
+
 @functools.cache
 def extend_models(package: Any) -> None:
     original, may_use_xla = package.Model.make_train_function, _may_use_xla(package)
@@ -109,7 +144,14 @@ def extend_models(package: Any) -> None:
                 synchronize_model(model)
                 vars(model)["_hvdp_traced"], force, is_made = settings, True, True
         uses_xla = may_use_xla and is_made and model.jit_compile
-        with _replaced(model, **(_around_xla(model, options is not None) if uses_xla else {})):
-            return original(model, force)
+        attributes = _around_xla(model, options is not None) if uses_xla else {}
+        if options and options.weight_by_batch_size and is_made:
+            step = attributes.get("train_step", model.train_step)
+            attributes["train_step"] = _weighted(model, step)
+        with _replaced(model, **attributes):
+            made = original(model, force)
+        if attributes and not is_keras_3(package):  # it looks for `train_step` only when it traces
+            made = model.train_function = _calling_with(model, made, **attributes)
+        return made
 
     package.Model.make_train_function = make_train_function

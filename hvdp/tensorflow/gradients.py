@@ -137,7 +137,7 @@ class _Pass:
             store.use_options(options, succeeding(store.reducer.hook, options.make_hook()))
         if isinstance(hook := store.reducer.hook, TapeHook):
             hook.observe(self.sampler.sample(values[len(names) :]), self.sampler.read)
-        return {name: value.item() for name, value in zip(names, values, strict=False)}
+        return {name: value.tolist() for name, value in zip(names, values, strict=False)}
 
     def begin(self, names: Sequence[str], *values: Array) -> int:
         self.store.begin(self.final, release=self._clear_shelves, **self.prepare(names, values))
@@ -322,7 +322,9 @@ def reduce_gradients(
     **settings: Any,
 ) -> tuple[list[Any], Any]:
     """The reduced gradients, and whether an update is due. `settings` go to the store's `begin`."""
-    adding = options.passes > 1 or "due" in settings
+    settings = {name: value for name, value in settings.items() if value is not None}
+    # A sum, over passes or over counted items, is never final and may not fit in 16 bits.
+    adding = options.passes > 1 or "due" in settings or "count" in settings
     given = [gradient for gradient in gradients if gradient is not None]
     sets = {getattr(gradient, "_hvdp_reduced", None) for gradient in given}
     if final and not adding and sets == {options.process_set}:

@@ -116,6 +116,8 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    *,
+    weight_by_batch_size: bool = False,
 ) -> Any:
     """Wrap a `tf.compat.v1.train.Optimizer` or a Keras optimizer, so that it reduces."""
     adasum = op == Adasum and isinstance(optimizer, tf.compat.v1.train.Optimizer)
@@ -132,9 +134,12 @@ def DistributedOptimizer(
         scale_local=scale_local_gradients and not adasum,
         passes=backward_passes_per_step,
         average_passes=average_aggregated_gradients,
+        weight_by_batch_size=weight_by_batch_size,
     )
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         return distribute(optimizer, options)
+    if weight_by_batch_size:
+        raise ValueError("weight_by_batch_size needs a Keras optimizer. Use a tape with count=.")
     if options.passes > 1 and tf.executing_eagerly():
         raise ValueError(
             "backward_passes_per_step needs graph mode with a tf.compat.v1 optimizer. "

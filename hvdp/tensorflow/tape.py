@@ -15,6 +15,7 @@ from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
 from hvdp.compression.applied import TapeHook
 from hvdp.compression.feedback import CodecHook
+from hvdp.gradients.arguments import checked_count
 from hvdp.gradients.functional import ReducerOptions, weights_of
 from hvdp.tensorflow import compat, gradients
 from hvdp.tensorflow.bridge import unconverted
@@ -32,15 +33,34 @@ def _values(gradient: Gradient) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 
 
+def _total(options: ReducerOptions, count: Any) -> tf.Tensor:
+    """The divisor for gradients that do not travel in a bucket, which would bring it along."""
+    checked = tf.debugging.assert_non_negative(count, "A count must be 0 or more.")
+    with tf.control_dependencies([] if checked is None else [checked]):
+        total = tf.cast(count, tf.float64)
+        if options.process_set.included():
+            call = call_named("tape.count", None, options.process_set)
+            (total,) = FRAMEWORK.apply(call, Allreduce(Sum), [total])
+        return tf.where(total > 0, total, 1)
+
+
+def _divided(gradient: Gradient, divisor: Any) -> Gradient:
+    return tf.math.scalar_mul(tf.cast(1 / divisor, gradient.dtype), gradient)
+
+
 def _differentiable(
-    options: ReducerOptions, local: Sequence[Gradient], reduced: Sequence[Gradient]
+    options: ReducerOptions, local: Sequence[Gradient], reduced: Sequence[Gradient], count: Any
 ) -> list[Gradient]:
     """`reduced`, through which an outer tape reaches the `local` gradients that went into it."""
 
     def rule(grads: Tensors, which: list[int]) -> Tensors:
         is_member = options.process_set.included()
         call = call_named("tape.grad", None, options.process_set)
-        results = list(FRAMEWORK.apply(call, Allreduce(options.op), grads) if is_member else grads)
+        collective = Allreduce(options.op if count is None else Sum)
+        results = list(FRAMEWORK.apply(call, collective, grads) if is_member else grads)
+        if count is not None:
+            total = _total(options, count)
+            results = [_divided(each, total) for each in results]
         for index, at in enumerate(which):
             is_gathered = isinstance(reduced[at], tf.IndexedSlices)
             if is_gathered and is_member:
@@ -66,11 +86,11 @@ def _differentiable(
 class _DistributedTape(tf.GradientTape):
     """Shares its state with the tape that it wraps, so either may be entered or watch."""
 
-    __slots__ = ("_op", "_wrapped", "distribution")
+    __slots__ = ("_count", "_op", "_wrapped", "distribution")
 
-    def __init__(self, tape: tf.GradientTape, options: ReducerOptions, op: int):
+    def __init__(self, tape: tf.GradientTape, options: ReducerOptions, op: int, count: Any):
         compat.share_state(self, tape)
-        self._wrapped, self.distribution, self._op = tape, options, op
+        self._wrapped, self.distribution, self._op, self._count = tape, options, op, count
 
     def register_local_source(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
@@ -92,19 +112,25 @@ class _DistributedTape(tf.GradientTape):
         use_generic_names: bool = False,
         *,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+        count: Any = None,
     ) -> Any:
-        """The reduced gradients, in the structure of `sources`. All members call."""
+        """The reduced gradients, in the structure of `sources`. All members call.
+
+        With a `count`, `target` is a sum over so many items, and the result is the gradient of the
+        mean over the items of all ranks.
+        """
+        count = self._checked(self._count if count is None else count)
         leaves = tf.nest.flatten(sources)
         results = self._wrapped.gradient(target, leaves, output_gradients, unconnected_gradients)
         fused = [at for at, source in enumerate(leaves) if self._fusable(source)]
         if fused:
             variables, local = [leaves[at] for at in fused], [results[at] for at in fused]
-            reduced = self._fuse(local, variables, use_generic_names)
+            reduced = self._fuse(local, variables, use_generic_names, count)
             for at, gradient in zip(fused, reduced, strict=True):
                 results[at] = gradient
         for at in sorted(set(range(len(leaves))) - set(fused)):
             if results[at] is not None:
-                results[at] = self._reduce_alone(results[at], leaves[at], at)
+                results[at] = self._reduce_alone(results[at], leaves[at], at, count)
         gradients.mark_reduced(self.distribution, results)
         return tf.nest.pack_sequence_as(sources, results)
 
@@ -113,8 +139,9 @@ class _DistributedTape(tf.GradientTape):
         """Reduced as by `gradient`, but once, since a collective cannot be vectorised."""
         leaves = tf.nest.flatten(sources)
         results = self._wrapped.jacobian(target, list(map(unwrapped, leaves)), *args, **kwargs)
+        count = self._checked(self._count)
         reduced = [
-            None if result is None else self._reduce_alone(result, leaf, at)
+            None if result is None else self._reduce_alone(result, leaf, at, count)
             for at, (result, leaf) in enumerate(zip(results, leaves, strict=True))
         ]
         return tf.nest.pack_sequence_as(sources, reduced)
@@ -123,30 +150,47 @@ class _DistributedTape(tf.GradientTape):
         """Local, since each of its rows belongs to one of this rank's samples."""
         return self._wrapped.batch_jacobian(*args, **kwargs)
 
-    def _fuse(self, local: Sequence[Any], variables: Sequence[Any], generic: bool) -> list[Any]:
+    def _checked(self, count: Any) -> tf.Tensor | None:
+        if count is None:
+            return None
+        if self._op != Average:
+            raise ValueError("A count makes the gradient a mean, so it needs op=Average.")
+        return tf.stop_gradient(count if tf.is_tensor(count) else checked_count(count))
+
+    def _fuse(
+        self, local: Sequence[Any], variables: Sequence[Any], generic: bool, count: Any
+    ) -> list[Any]:
         options = self.distribution
         # A tape lasts for one step, so its first variable keeps the stores for the next tape.
         options.share_stores_of(key_of(variables[0]))
-        results, _ = gradients.reduce_gradients(options, local, variables, False, generic)
+        results, _ = gradients.reduce_gradients(
+            options, local, variables, False, generic, count=count
+        )
         shared = [
             at
             for at, (before, after) in enumerate(zip(local, results, strict=True))
             if before is not None and after is not before and not self._is_local(variables[at])
         ]
         tied = _differentiable(
-            options, [local[at] for at in shared], [results[at] for at in shared]
+            options, [local[at] for at in shared], [results[at] for at in shared], count
         )
         for at, gradient in zip(shared, tied, strict=True):
             results[at] = gradient
         return results
 
-    def _reduce_alone(self, gradient: Any, source: Any, position: int) -> Any:
+    def _reduce_alone(self, gradient: Any, source: Any, position: int, count: Any) -> Any:
         options = self.distribution
-        if not options.process_set.included():
+        is_member, is_local = options.process_set.included(), self._is_local(source)
+        if count is not None and (not is_member or (is_local and not options.scale_local)):
+            return _divided(gradient, tf.where(count > 0, count, 1))
+        if not is_member:
             return gradient
-        if options.sparse_as_dense or self._is_local(source):
+        if count is not None:
+            size = tf.cast(size_op(options.process_set.process_set_id or 0), tf.float64)
+            gradient = _divided(gradient, _total(options, count) / size)
+        if options.sparse_as_dense or is_local:
             gradient = tf.convert_to_tensor(gradient)
-        if self._is_local(source):
+        if is_local:
             size = size_op(options.process_set.process_set_id or 0) if options.scale_local else 1
             return gradient / tf.cast(size, gradient.dtype)
         call = call_named("tape", f"grad_{position}", options.process_set)
@@ -182,8 +226,13 @@ def DistributedGradientTape(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    *,
+    count: Any = None,
 ) -> Any:
-    """A view of `gradtape` whose `gradient` reduces. It is cheap to make one for every step."""
+    """A view of `gradtape` whose `gradient` reduces. It is cheap to make one for every step.
+
+    `count` serves each call of `gradient` that is given none.
+    """
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"Expected a tf.GradientTape, but got a {type(gradtape).__name__}.")
     options = reducer_options(
@@ -200,7 +249,7 @@ def DistributedGradientTape(
     )
     if isinstance(hook := options.make_hook(), CodecHook):
         options = replace(options, make_hook=partial(TapeHook, hook.codec))
-    return _DistributedTape(gradtape, options, op)
+    return _DistributedTape(gradtape, options, op, count)
 
 
 @unconverted

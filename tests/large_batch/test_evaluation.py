@@ -34,6 +34,8 @@ def test_shards_are_disjoint_complete_and_even(kind, count, size):
     shards = [list(_shard(kind(count), rank, size)) for rank in range(size)]
     assert sorted(sample for shard in shards for sample in shard) == list(range(count))
     assert max(map(len, shards)) - min(map(len, shards)) <= 1
+    equal = [list(_shard(kind(count), rank, size, equal=True)) for rank in range(size)]
+    assert equal == [shard[: count // size] for shard in shards]
 
 
 def test_a_stream_is_sharded_on_every_pass_and_suits_a_data_loader():
@@ -45,12 +47,14 @@ def test_a_stream_is_sharded_on_every_pass_and_suits_a_data_loader():
 
     loader = DataLoader(_shard(Stream(), 1, 2), 2)
     assert [[batch.tolist() for batch in loader] for _ in range(2)] == [[[1, 3], [5]]] * 2
+    assert [batch.tolist() for batch in DataLoader(_shard(Stream(), 0, 2, True), 9)] == [[0, 2, 4]]
 
 
 def test_columns_stay_aligned():
     x = np.arange(10).reshape(5, 2)
     np.testing.assert_equal(_shard((x, list("abcde")), 1, 2), ([[2, 3], [6, 7]], ["b", "d"]))
     np.testing.assert_equal(_shard({"x": x}, 2, 3), {"x": [[4, 5]]})
+    np.testing.assert_equal(_shard((x, list("abcde")), 0, 3, True), ([[0, 1]], ["a"]))
 
 
 @pytest.mark.parametrize("data", [-1, 2.5, None, "a.txt", {1, 2}, ("a", "b"), ([1], [1, 2])])
@@ -89,3 +93,6 @@ def test_tensorflows_data_sets_and_tensors():
     for data in (tf.data.Dataset.range(11), tf.range(11)):
         mine = tf.cast(list(hvd.shard(data)), tf.float32)
         assert hvd.average_metrics(tf.reduce_mean(mine**2), tf.size(mine)) == pytest.approx(35)
+    known = tf.data.Dataset.range(11)
+    for data in (known, known.filter(lambda each: each >= 0), tf.range(11)):
+        assert list(map(int, hvd.shard(data, equal=True))) == list(range(hvd.rank(), 9, 3))

@@ -14,7 +14,7 @@ finetune = functools.partial(run_example, "finetune_gpt2.py")
 
 def test_it_learns_and_resumes_exactly(tmp_path):
     text, model = tmp_path / "text.txt", tmp_path / "model"
-    text.write_text("Größe ist nicht alles.\r\n" * 100, encoding="utf-16")
+    text.write_text("Größe ist nicht alles.\r\n\r\nAch ja?\r\n\r\n" * 50, encoding="utf-16")
 
     def run():
         import transformers

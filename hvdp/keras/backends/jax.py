@@ -34,7 +34,7 @@ def reduce_gradients(
     options: ReducerOptions, local: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], Any]:
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
-    on_gpu, narrow = device.available(), "due" not in settings
+    on_gpu, narrow = device.available(), not {"due", "count"} & settings.keys()
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=on_gpu, narrow=narrow)
     weights = [variable.value for variable in variables]
     reduced, due = gradients.reduce_gradients(store, given, weights, **settings)

@@ -38,7 +38,7 @@ def reduce_gradients(
         computed = gpu.record()
         with gpu.side():  # where gradients are read, if they add up on the host
             gpu.wait(computed)
-    values = {name: keras.ops.convert_to_numpy(value).item() for name, value in settings.items()}
+    values = {name: keras.ops.convert_to_numpy(value).tolist() for name, value in settings.items()}
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=gpu is not None, narrow=False)
     given = given if gpu is None else placed(store, given)
     store.show_weights(lambda at: first_values(variables[at].value))

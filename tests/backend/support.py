@@ -1,6 +1,7 @@
 """Runs functions on ranks that have torch.distributed's default group on hvdp."""
 
 import functools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,17 +11,22 @@ import hvdp.torch as hvd
 from tests.harness import on_ranks
 
 
+def gloo_on_loopback():
+    return mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo")
+
+
 def in_group(function):
     """The processes serve other tests too, so the group and its variables are removed again."""
 
     @functools.wraps(function)
     def run(*args):
-        hvd.init_process_group()
-        try:
-            return function(*args)
-        finally:
-            if dist.is_initialized():
-                dist.destroy_process_group()
+        with gloo_on_loopback():
+            hvd.init_process_group()
+            try:
+                return function(*args)
+            finally:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
 
     return run
 

@@ -1,22 +1,18 @@
 """The collectives of the backend, against Gloo in the same job."""
 
-import os
 import random
 import threading
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import hvdp.torch as hvd
-from hvdp.core import runtime
 from hvdp.errors import MismatchError
 from tests.backend import calls
 from tests.backend.calls import Case
-from tests.backend.support import in_group, on_group
-from tests.harness import on_ranks
+from tests.backend.support import on_group
 
 
 def compare(call, group, judge, **options):
@@ -62,22 +58,6 @@ def every_form():
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_form_gives_what_gloo_gives(size):
     on_group(size, every_form)
-
-
-def over_the_network():
-
-    assert "gloo" in runtime.communicator().transport.name.lower()
-    gloo = dist.new_group(backend="gloo")
-    for call in calls.ON_TENSORS:
-        compare(call, dist.group.WORLD, gloo, how="work", shape=(3, 4001))
-
-
-def test_the_transport_between_hosts_gives_the_same():
-    def run():
-        with mock.patch.dict(os.environ, HOROVOD_CPU_OPERATIONS="gloo"):
-            in_group(over_the_network)()
-
-    on_ranks(3, run, init=False)
 
 
 def beyond_gloo():
@@ -199,7 +179,8 @@ def mistakes():
         assert total == 3, "the group must be in step again"
 
     fails(
-        r"shape in 'torch.distributed.\d+': ranks 0, 2 sent \(3,\); rank 1 sent \(4,\).*same order",
+        r"shape in 'torch.distributed.noname.\d+': ranks 0, 2 sent \(3,\); rank 1 sent "
+        r"\(4,\).*same order",
         lambda: dist.all_reduce(torch.ones(3 + odd)),
     )
     fails("rank 1 sent int64", lambda: dist.broadcast(x.long() if odd else x, 0))

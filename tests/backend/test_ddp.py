@@ -107,6 +107,26 @@ def test_accumulation_unused_and_sparse_parameters_and_join():
     on_group(3, odd_loops)
 
 
+def compiled():
+    model = DDP(Net())
+    traced = torch.compile(model, backend="aot_eager")
+    optimizer = sgd(model.parameters())
+    hvd.register_comm_hook(traced, optimizer, hvd.Compression.none)
+    train(traced, optimizer, range(3))
+    same_weights(model, alone(range(3)))
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def doubled_sum(values):
+        dist.all_reduce(values := 2 * values)
+        return values
+
+    assert doubled_sum(torch.tensor([1.0 + hvd.rank()])) == 6
+
+
+def test_torch_compile_traces_ddp_and_collectives():
+    on_group(2, compiled)
+
+
 def torchs_own_hooks():
     def waiting(_, bucket):
         future = default_hooks.allreduce_hook(None, bucket)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import hvdp.torch as hvd
 from hvdp.errors import PeerError
-from tests.backend.support import in_group, on_group
+from tests.backend.support import gloo_on_loopback, in_group, on_group
 from tests.harness import ROOT, on_ranks, run_command
 
 VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR")
@@ -91,7 +91,8 @@ def test_both_forms_with_torchs_variables_alone():
 
 
 def beside_gloo(file):
-    dist.init_process_group("gloo", f"file://{file}", rank=hvd.rank(), world_size=2)
+    with gloo_on_loopback():
+        dist.init_process_group("gloo", f"file://{file}", rank=hvd.rank(), world_size=2)
     try:
         with pytest.raises(ValueError, match="already has a default group, on gloo"):
             hvd.init_process_group()

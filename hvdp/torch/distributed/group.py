@@ -113,7 +113,8 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
     ) -> None:
         dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
         self.comm, self._store, self._name, self._description = comm, store, name, ""
-        self._calls = "torch.distributed" if on_shutdown else f"torch.distributed.group_{name}"
+        # As with hvdp's own unnamed calls, `hvdp report` adds up what ends in "noname".
+        self._calls = f"torch.distributed{'' if on_shutdown else f'.group_{name}'}.noname"
         self._on_shutdown, self._courier = on_shutdown, Courier()
         self._defers = comm.transport.processor_bound and runtime.engine().oversubscribed
         self._latest: Callable[[], Request | None] = lambda: None

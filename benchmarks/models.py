@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,36 @@ def deep(blocks: int = 100, width: int = 64) -> Workload:
 def transformer(sequences: int = 2) -> Workload:
     layers = (nn.TransformerEncoderLayer(384, 6, 1536, 0.0, batch_first=True) for _ in range(6))
     return Workload(nn.Sequential(*layers), torch.randn(sequences, 64, 384))
+
+
+class _Sleep(torch.autograd.Function):
+    """Takes the time that a host spends waiting for an accelerator, and no processor."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        context.shape = weight.shape
+        x = x + weight[: len(x)]
+        time.sleep(0.01)
+        return x
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        time.sleep(0.02)
+        return grad, grad.mean().expand(context.shape).contiguous()
+
+
+class _SleepingLayer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(1 << 18))
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return _Sleep.apply(x, self.weight)
+
+
+def sleeping() -> Workload:
+    """24 layers of 1 MiB, with which two cores can play many hosts."""
+    return Workload(nn.Sequential(*(_SleepingLayer() for _ in range(24))), torch.randn(8))
 
 
 class _Logits(nn.Module):

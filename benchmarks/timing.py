@@ -35,14 +35,23 @@ class Timings:
 
 
 def take_turns(
-    variants: Mapping[str, Callable[[], Any]], turns: int, warmup: int = 3, repeats: int = 1
+    variants: Mapping[str, Callable[[], Any]],
+    turns: int,
+    warmup: int = 3,
+    repeats: int = 1,
+    lead_in: bool = False,
 ) -> Timings:
-    """Time each variant `turns` times, as the mean of `repeats` calls. All ranks call."""
+    """Time each variant `turns` times, as the mean of `repeats` calls. All ranks call.
+
+    With `lead_in` an untimed call comes first, so that work that it defers counts in the next.
+    """
     shuffler = random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     for turn in range(-warmup, turns):
         for name in shuffler.sample(list(variants), len(variants)):
             calls.barrier()
+            if lead_in:
+                variants[name]()
             started = time.perf_counter()
             for _ in range(repeats):
                 variants[name]()
@@ -73,14 +82,15 @@ def become_ranks(module: str, ranks: int = 2) -> None:
         sys.exit(subprocess.call([*ranks_command(module, ranks), *sys.argv[1:]]))
 
 
-def become_hosts(module: str, rate: str) -> None:
-    """Outside a launcher, run `module` on two network namespaces joined at `rate`, and exit."""
+def become_hosts(module: str, rate: str, hosts: int = 2, flags: Sequence[str] = ()) -> None:
+    """Outside a launcher, run `module` on network namespaces joined at `rate`, and exit."""
     if not is_rank():
         from tests.hosts.cluster import Cluster
 
-        with Cluster(2, rate=rate) as cluster:
+        with Cluster(hosts, rate=rate) as cluster:
             rank = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", module, *sys.argv[1:]]
-            sys.exit(subprocess.call(cluster.horovodrun_command([1, 1], *rank, cwd=os.getcwd())))
+            command = cluster.horovodrun_command([1] * hosts, *flags, *rank, cwd=os.getcwd())
+            sys.exit(subprocess.call(command))
 
 
 def report(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:

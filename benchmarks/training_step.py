@@ -12,14 +12,18 @@ from torch.nn.parallel import DistributedDataParallel
 import hvdp.torch as hvd
 from benchmarks import models, timing
 
-VARIANTS = ["hvdp", "DDP", "hvdp sharded", "DDP ZeRO"]
+VARIANTS = ["hvdp", "DDP", "hvdp sharded", "hvdp scattered", "DDP ZeRO"]
 
 
 def variant(kind: str, make: Callable[[], models.Workload]) -> Callable[[], None]:
     model, batch = models.build(make)
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     if kind.startswith("hvdp"):
-        optimizer = hvd.DistributedOptimizer(optimizer, shard_optimizer=kind == "hvdp sharded")
+        optimizer = hvd.DistributedOptimizer(
+            optimizer,
+            shard_optimizer=kind == "hvdp sharded",
+            shard_gradients=kind == "hvdp scattered",
+        )
     elif kind.startswith("DDP"):
         model = DistributedDataParallel(model)
         if kind == "DDP ZeRO":

@@ -15,7 +15,7 @@ _CODECS = {
     "powersgd": Compression.powersgd(rank=2),
 }
 COMPRESSORS = ("none", "fp16", *_CODECS)
-_TRIPS_PER_BUCKET = 3  # the negotiation, and the two legs of the reduction
+SHARDINGS = ("shard_optimizer", "shard_gradients")
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,29 @@ class CostModel:
     def wire_seconds(self, compressor: str, ranks: int) -> float:
         return self.bytes_sent(compressor, ranks) / self.bandwidth
 
-    def step(self, compressor: str, ranks: int) -> float:
-        return min(self._step(compressor, ranks, size) for size in self.bucket_sizes)
+    def step(self, option: str, ranks: int) -> float:
+        """`option` is one of `COMPRESSORS` or of `SHARDINGS`."""
+        return min(self._step(option, ranks, size) for size in self.bucket_sizes)
 
-    def _step(self, compressor: str, ranks: int, bucket_bytes: float) -> float:
-        """Buckets become ready evenly during the backward pass, and leave one after another."""
+    def _step(self, option: str, ranks: int, bucket_bytes: float) -> float:
         buckets = math.ceil(self.parameters * self.itemsize / bucket_bytes)
-        delay = buckets * _TRIPS_PER_BUCKET * self.latency * math.ceil(math.log2(ranks))
-        total = self.wire_seconds(compressor, ranks) + delay
+        compressor = "none" if option in SHARDINGS else option
+        # A bucket is negotiated up and down a tree, and each half of its all-reduce goes around a
+        # ring. Two buckets are under way at once, so one's hops hide behind the other's.
+        negotiation = buckets * self.latency * math.ceil(math.log2(ranks))
+        half = self.wire_seconds(compressor, ranks) / 2 + buckets * self.latency * (ranks - 1) / 2
         # Casting to fp16 and back costs about what sending half as much saves.
         handled = self.bytes_sent("none" if compressor == "fp16" else compressor, ranks)
         taken = handled * self.processor_seconds_per_byte
-        backward = self.backward_share * self.step_seconds + taken
-        exposed = max(total / buckets, total - backward * (1 - 1 / buckets))
-        return self.step_seconds + taken + exposed
+        backward = self.backward_share * self.step_seconds
+        forward = self.step_seconds - backward
+
+        def beside(work: float, transfer: float) -> float:
+            """Buckets follow each other evenly, and the first or the last overlaps with nothing."""
+            return work + max(transfer / buckets, transfer - work * (1 - 1 / buckets))
+
+        if option == "shard_gradients":
+            scatter = beside(backward + taken / 2, negotiation + half)
+            return scatter + beside(forward + taken / 2, half)
+        step = forward + beside(backward + taken, negotiation + 2 * half)
+        return step + max(half, taken / 2) if option == "shard_optimizer" else step

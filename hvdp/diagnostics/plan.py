@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdp.diagnostics import check, units
 from hvdp.diagnostics.analysis import analyse
-from hvdp.diagnostics.cost_model import COMPRESSORS, CostModel
+from hvdp.diagnostics.cost_model import COMPRESSORS, SHARDINGS, CostModel
 from hvdp.diagnostics.trace import parse_trace, read_json
 
 _ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -90,9 +90,10 @@ def main(argv: list[str]) -> int:
     except ValueError as error:
         print(f"hvdp plan: {error}", file=sys.stderr)
         return 1
-    rows = [["ranks", "all-reduce", *COMPRESSORS]]
+    choices = (*COMPRESSORS, *SHARDINGS)
+    rows = [["ranks", "all-reduce", *choices]]
     for ranks in options.ranks:
-        steps = [model.step(compressor, ranks) for compressor in COMPRESSORS]
+        steps = [model.step(choice, ranks) for choice in choices]
         cells = (f"{units.seconds(step)} {model.step_seconds / step:4.0%}" for step in steps)
         rows.append([str(ranks), units.seconds(model.wire_seconds("none", ranks)), *cells])
     print(
@@ -100,8 +101,8 @@ def main(argv: list[str]) -> int:
         f"{units.seconds(model.step_seconds)} alone, and for each rank a link of "
         f"{units.rate(model.bandwidth)} and {units.seconds(model.latency)}.",
         "Predicted, not measured: the uncompressed all-reduce's time on the wire, then step time "
-        "and scaling\nefficiency for each compressor (topk at 1%, powersgd at rank 2), without "
-        "the compressor's own arithmetic.\n",
+        "and scaling\nefficiency for each compressor (topk at 1%, powersgd at rank 2) and way of "
+        "sharding,\nwithout the compressor's own arithmetic and what sharding saves of the update.\n",
         units.table(rows),
         sep="\n",
     )

@@ -177,7 +177,7 @@ class ScatterBucket(Request):
             message.pack(message.pieces, located, source)
         if wire is None:
             reduction = reduction._replace(postscale=reduction.postscale * weight)
-            transport.reducescatter(source, message.share, message.counts, reduction)
+            transport.ring_reducescatter(source, message.share, message.counts, reduction)
             return
         scale(source, weight)  # first, since sums could overflow 16 bits
         narrow = transport.scratch("narrow pieces", message.length, wire)
@@ -220,7 +220,7 @@ class GatherBucket(Request):
             message.pack(message.mine, self._located, parts[rank])
         # A ring passes its longest part along N - 1 links, and a tree all of them along log N.
         if (size - 1) * max(counts) <= math.ceil(math.log2(size)) * message.length:
-            transport.allgather(parts[rank], whole, counts)
+            transport.ring_allgather(whole, counts)
         else:
             for owner, part in enumerate(parts):
                 transport.broadcast(part, owner)

@@ -258,6 +258,16 @@ class Transport(ABC):
                 fused.append((members, sizes, FusionBuffer(array, places)))
         return large, fused
 
+    def ring_reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
+    ) -> None:
+        """`reducescatter` in the order that suits the links. Only a pooled request may call it."""
+        self.reducescatter(source, out, counts, reduction)
+
+    def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:
+        """`allgather` in place, likewise."""
+        self.allgather(split(array, counts)[self.rank], array, counts)
+
     def broadcast_all(self, arrays: Flats, root: int) -> None:
         """Overwrite each array with the root's."""
         for group in self._groups(arrays):

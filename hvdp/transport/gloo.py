@@ -6,25 +6,28 @@ import atexit
 import ctypes
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from hvdp.errors import PeerError
 from hvdp.transport.background import in_background
-from hvdp.transport.base import SLICE_SECONDS
+from hvdp.transport.base import SLICE_SECONDS, as_bytes, split
 from hvdp.transport.network import CALL_BYTES, NetworkTransport
-from hvdp.transport.reduction import Array, Reduction, scale
+from hvdp.transport.reduction import Array, Reduction, is_full_float, scale
 from hvdp.transport.scheduling import take_short_turns
 from hvdp.transport.store import Membership
 
 # A late rank is no failure. Deaths are reported by the job, which aborts the wait.
 _NEVER = timedelta(days=20)
 _SLICE = timedelta(seconds=SLICE_SECONDS)
+_AT_ONCE = timedelta(milliseconds=1)
+_RING_TAG = 0
 _POLL_SECONDS = 0.02
 _AWAIT_CAUSE_SECONDS = 3.0
 
@@ -82,6 +85,7 @@ class GlooTransport(NetworkTransport):
         super().__init__(rank, size)
         self._store = _TorchStore(job, key)
         self._work: Any = None
+        self._previous, self._next, self._is_in_ring = (rank - 1) % size, (rank + 1) % size, False
         try:
             self._group = _unless_job_fails(job, lambda: self._connect(job.address))
         except PeerError:
@@ -147,6 +151,58 @@ class GlooTransport(NetworkTransport):
             scale(target, reduction.prescale)
             self._run(self._group.allreduce, _tensor(target))
             scale(target, reduction.postscale, reduction.divisor)
+
+    def ring_reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
+    ) -> None:
+        """In an all-to-all, many ranks send to one at once, and a switch drops their packets."""
+        if not is_full_float(source.dtype) or reduction.prescale != 1.0:
+            self.reducescatter(source, out, counts, reduction)  # a ring would round at every hop
+            return
+        parts = split(source, counts)
+        spare = split(self.scratch("ring", 2 * max(counts), source.dtype), [max(counts)] * 2)
+        sent = parts[self.rank - 1]
+        for hop in range(2, self.size + 1):
+            mine = parts[(self.rank - hop) % self.size]
+            total = out if hop == self.size else spare[hop % 2][: len(mine)]
+            self._pass_on(sent, total)
+            sent = np.add(total, mine, out=total)
+        scale(out, reduction.postscale, reduction.divisor)
+
+    def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:
+        parts = split(array, counts)
+        for hop in range(self.size - 1):
+            self._pass_on(parts[self.rank - hop], parts[self.rank - hop - 1])
+
+    def _pass_on(self, sent: Array, received: Array) -> None:
+        """Send to the next rank and receive from the one before. Only `abort` ends the wait."""
+        group, works = self._group, []
+        self._is_in_ring = True
+        try:
+            self.still_waiting()
+            if len(received):
+                works.append(group.recv([_tensor(as_bytes(received))], self._previous, _RING_TAG))
+            if len(sent):
+                works.append(group.send([_tensor(as_bytes(sent))], self._next, _RING_TAG))
+            for work in works:
+                work.wait()
+        except PeerError:
+            raise
+        except RuntimeError as error:
+            raise PeerError(self._cause(error)) from None
+        finally:
+            self._is_in_ring = False
+
+    def abort(self, reason: str) -> None:
+        is_first = self._aborted is None
+        super().abort(reason)
+        if is_first and self._is_in_ring:
+            in_background("hvdp-gloo", self._break_connections)
+
+    def _break_connections(self) -> None:
+        """Gloo cannot cancel a send or a receive, but it fails them all when one times out."""
+        with _dropping:
+            self._group.recv([torch.empty(1)], self._previous, _RING_TAG + 1).wait(_AT_ONCE)
 
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():

@@ -44,6 +44,15 @@ class HierarchicalTransport(Transport):
     ) -> None:
         self._everyone.reducescatter(source, out, counts, reduction)
 
+    def ring_reducescatter(
+        self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
+    ) -> None:
+        """A ring enters and leaves each host once, however many ranks that has."""
+        self._everyone.ring_reducescatter(source, out, counts, reduction)
+
+    def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:
+        self._everyone.ring_allgather(array, counts)
+
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         wide = accumulator(source.dtype)
         inside = Reduction(reduction.combine, reduction.prescale)

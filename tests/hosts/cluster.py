@@ -71,6 +71,11 @@ def _run(name, *words):
     return done.stdout
 
 
+def _limit_rate(namespace, interface, rate):
+    shape = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
+    _run("tc", "-n", namespace, "qdisc", "replace", "dev", interface, "root", *shape)
+
+
 class Host:
     def __init__(self, index, namespace):
         self.name = f"host{index}"
@@ -110,8 +115,7 @@ class Host:
 
     def limit_rate(self, rate):
         """Limits what this host sends, in tc's units, such as "1gbit"."""
-        shape = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
-        _run("tc", "-n", self.namespace, "qdisc", "replace", "dev", self.interface, "root", *shape)
+        _limit_rate(self.namespace, self.interface, rate)
 
     @contextlib.contextmanager
     def firewall(self, rule):
@@ -196,6 +200,8 @@ class Cluster:
         _run("ip", "-n", self._switch, "link", "set", host.name, "master", "switch", "up")
         if self._rate:
             host.limit_rate(self._rate)
+            if len(self.hosts) > 2:  # several hosts may then send to one
+                _limit_rate(self._switch, host.name, self._rate)
 
     def _boot(self, host):
         log = self.folder / f"{host.name}.log"

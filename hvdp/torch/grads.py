@@ -524,13 +524,13 @@ class GradHooks:
                     break
             store.watch()
 
-    def agree(self, wish: str, value: object) -> dict[int, Any] | None:
+    def agree(self, wish: str, value: object, stepping: bool = True) -> dict[int, Any] | None:
         """All ranks' values, if they can go on with scattered gradients."""
         self._bind()
         if not (self.scatter and self.scatter.is_open):
             return None
         self._leave_pass()
-        return self.scatter.agree(wish, value)
+        return self.scatter.agree(wish, value, stepping=stepping)
 
     def await_stragglers(self) -> None:
         """Before a step, take part in the rounds that other ranks may still run for this step."""

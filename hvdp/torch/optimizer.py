@@ -143,7 +143,8 @@ class _Distributed(Optimizer):
             raise ValueError(f"norm_type must be above 0, not {norm_type!r}.")
         self._hvdp.owners(self)
         scatter = self._hvdp.hooks.scatter
-        if scatter and self._hvdp.hooks.agree(f"clipping to {max_norm}, {norm_type}", None):
+        wish = f"clipping to {max_norm} in the norm {norm_type}"
+        if scatter and self._hvdp.hooks.agree(wish, None, stepping=False):
             return scatter.clip(float(max_norm), float(norm_type))
         self.synchronize()
         params = dict.fromkeys(param for group in self.param_groups for param in group["params"])

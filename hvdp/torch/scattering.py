@@ -118,9 +118,9 @@ class GradientScatter:
     """
 
     def __init__(
-        self, store: ParameterStore, weights: LateWeights, synchronize: Callable[[], None]
+        self, store: ParameterStore, weights: LateWeights, synchronize: Callable[[bool], None]
     ) -> None:
-        """`synchronize` all-reduces the store's local gradients, once this is no longer open."""
+        """`synchronize(stepping)` all-reduces the local gradients, once this is closed."""
         self.weights = weights
         self.has_stepped = False
         """Whether the guarded gradients are left from the last step."""
@@ -305,7 +305,9 @@ class GradientScatter:
             )
         return said
 
-    def agree(self, wish: object, value: Any = None, cancellable: bool = False) -> Any:
+    def agree(
+        self, wish: object, value: Any = None, cancellable: bool = False, stepping: bool = False
+    ) -> Any:
         """The ranks' values by global rank, if the shares can be used. Otherwise it falls back."""
         if wish != _WHOLE_AFTER_STEP and not self._is_up_to_date():
             wish = _WHOLE
@@ -316,7 +318,8 @@ class GradientScatter:
             self._await_requests()
             if self._have_all_run():
                 return {rank: each for rank, (_, each) in said.items()}
-        self.fall_back()
+        # Without a whole pass, the script has had no chance to change this rank's gradients.
+        self.fall_back(stepping and not self._guarded)
         return None
 
     def _await_requests(self) -> None:
@@ -339,7 +342,7 @@ class GradientScatter:
         self._requests, self._sent, self._suspended = {}, {}, []
         self._has_tried = self._is_current = self.has_stepped = False
 
-    def fall_back(self) -> None:
+    def fall_back(self, stepping: bool = False) -> None:
         """All ranks call. The script's replacements are of gradients that it took for reduced."""
         replaced = {}
         with compat.without_subclasses():
@@ -348,7 +351,7 @@ class GradientScatter:
                     replaced[param], param.grad = param.grad, grad
         self._close()
         try:
-            self._synchronize()
+            self._synchronize(stepping)
         finally:
             for param, grad in replaced.items():
                 param.grad = grad

@@ -9,7 +9,6 @@ import threading
 import warnings
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -203,7 +202,7 @@ USES = {
     "average": lambda model: torch.optim.swa_utils.AveragedModel(model).module,
     "foreach": lambda model: torch._foreach_mul(list(model.parameters()), 2),
     "keyword": lambda model: torch.add(X[0, :2], other=model[4].bias),
-    "numpy": lambda model: np.array(model[4].weight.data),
+    "numpy": lambda model: model[4].weight.data.numpy().copy(),
     "child": in_a_child,
     "thread": in_a_thread,
     "script": lambda model: scripted(model)(X),

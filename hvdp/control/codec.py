@@ -79,6 +79,8 @@ def _build(kind: Any, value: Any) -> Any:
         return value
     if origin in (UnionType, typing.Union):
         return _build(parts[0], value)
+    if origin in (list, tuple) and parts[0] in (int, str):  # these grow with the job
+        return origin(value)
     if origin in (list, tuple):
         return origin(_build(parts[0], each) for each in value)
     if origin is dict:

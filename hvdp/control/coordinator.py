@@ -9,6 +9,7 @@ import functools
 import queue
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -76,6 +77,7 @@ class _Group:
 
     ranks: tuple[int, ...]
     members: dict[Peer, messages.Join] = field(default_factory=dict)
+    by_rank: dict[int, messages.Join] = field(default_factory=dict)  # the same members
     values: dict[str, bytes] = field(default_factory=dict)
     waiting: dict[str, list[tuple[Peer, messages.Get]]] = field(default_factory=dict)
     monitor: Monitor | None = None
@@ -86,7 +88,7 @@ class _Group:
     cycles: dict[str, int] = field(default_factory=dict)  # the least of any goodbye, by its key
 
     def admit(self, peer: Peer, join: messages.Join) -> None:
-        self.members[peer] = join
+        self.members[peer] = self.by_rank[join.rank] = join
 
     def watch_with(self, monitor: Monitor) -> None:
         self.monitor = monitor
@@ -140,6 +142,7 @@ class _Group:
 
     def remove(self, peer: Peer) -> None:
         rank = self.members.pop(peer).rank
+        del self.by_rank[rank]
         if self.monitor:
             self.monitor.forget([self.ranks.index(rank)])
 
@@ -186,6 +189,7 @@ class Coordinator:
         self._shared = _Group(())
         self._forming: dict[tuple[int, ...], _Group] = {}
         self._groups: dict[Peer, _Group] = {}  # of every open connection
+        self._live: weakref.WeakSet[_Group] = weakref.WeakSet()
         self._ended: dict[int, str] = {}
         self._dead: dict[int, messages.Join] = {}
         self._victims: set[int] = set()
@@ -316,6 +320,7 @@ class Coordinator:
             return
         group = self._groups[peer] = self._forming.setdefault(join.ranks, _Group(join.ranks))
         group.admit(peer, join)
+        self._live.add(group)
         self._victims.discard(join.rank)
         self._probes.locate(join.host, peer.channel)
         if len(group.members) == len(group.ranks):
@@ -329,9 +334,9 @@ class Coordinator:
                 f"rank {join.rank} on {join.host} runs hvdp {join.version}, but the job was "
                 f"started with {__version__}. Install the same version on every host."
             )
-        for peer, group in self._groups.items():
-            other = group.members.get(peer)
-            if other and (other.rank, other.ranks) == (join.rank, join.ranks) and not group.failure:
+        for group in self._live:
+            other = group.by_rank.get(join.rank)
+            if other and group.ranks == join.ranks and not group.failure:
                 return (
                     f"rank {join.rank} is already taken by process {other.pid} on {other.host}. "
                     f"{MAIN_GUARD_ADVICE}"
@@ -345,16 +350,18 @@ class Coordinator:
         peers = [by_rank[rank] for rank in group.ranks]
         joins = [group.members[peer] for peer in peers]
         hosts = [join.host for join in joins]
-        remote = [p.channel for p in peers if p.channel.remote_address != p.channel.local_address]
-        here = remote[0].local_address if remote else network.LOOPBACK
+        remote = {
+            p: p.channel for p in peers if p.channel.remote_address != p.channel.local_address
+        }
+        here = next((channel.local_address for channel in remote.values()), network.LOOPBACK)
         for peer, join in zip(peers, joins, strict=True):
-            address = peer.channel.remote_address if peer.channel in remote else here
+            address = peer.channel.remote_address if peer in remote else here
             peer.send(join.reply(messages.Welcome(hosts, address.removeprefix("::ffff:"))))
         conclude = functools.partial(self._conclude, group, peers)
         group.watch_with(Monitor(joins, self._lock, self._probes, conclude, bool(self._elastic)))
 
     def _refuse_if_stranded(self, group: _Group) -> bool:
-        gone = [rank for rank in group.ranks if rank in self._ended]
+        gone = [rank for rank in group.ranks if rank in self._ended] if self._ended else []
         if gone:
             waiting = name_ranks(join.rank for join in group.members.values())
             text = (

@@ -167,6 +167,8 @@ def join_job(comm: Any = None) -> Job:
 
     if len(ranks) == 1 and launcher.kind != "horovodrun":
         return Job(0, [socket.gethostname()], backend=backend, mpi_comm=mpi_comm())
+    # An alltoall connects every pair of ranks, and so does PyTorch before 2.8 for each Gloo group.
+    network.allow_connections(8 * len(ranks))
     timeouts = Timeouts.from_environment()
     client, welcome = _meet(launcher, ranks, mpi_comm, timeouts)
     address = os.environ.get(environment.OWN_ADDRESS) or welcome.address

@@ -360,7 +360,7 @@ class Gather(Request):
         self.metadata = value
 
     def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
-        return metadata
+        return list(metadata)
 
     @classmethod
     def shadow(cls, comm: Context, key: Key, signature: Signature) -> Request:

@@ -16,19 +16,21 @@ from typing import Any, NamedTuple
 from hvdp.control.messages import Loss
 from hvdp.core.collectives import Gather, Join
 from hvdp.core.executor import Execution, Executor
-from hvdp.core.negotiation import JOIN, Negotiator, Response
-from hvdp.core.request import Key, Observer, Request, label
+from hvdp.core.negotiation import JOIN, Negotiator, Response, merge
+from hvdp.core.request import Key, Metadata, Observer, Request, label
 from hvdp.core.settings import Settings
 from hvdp.core.waits import WaitTracker
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, Transport
 from hvdp.transport.scheduling import take_short_turns
 from hvdp.transport.staged import DeviceState
+from hvdp.transport.tree import Level
 
 _LONGEST_NAP_SECONDS = 0.005
 _CLOSE_SECONDS = 5.0
 _LOOK_SECONDS = 0.05
 _LONGEST_HOLD_SECONDS = 2.0
+_NOTHING = Metadata([], 0)
 
 
 class RankState(NamedTuple):
@@ -60,11 +62,14 @@ class Communicator:
         self,
         set_id: int,
         ranks: Sequence[int],
+        transport: Transport,
+        levels: Sequence[Level],
         connect: Callable[[str], Transport],
         shared: RankState,
     ) -> None:
         """`connect(name)` is a collective over `ranks` that opens one more transport."""
-        self.transport = connect("main")
+        self.transport, self._levels = transport, levels
+        self._links = {transport, *(level.transport for level in levels)}
         self.set_id, self.ranks = set_id, list(ranks)
         self.rank, self.size = self.transport.rank, self.transport.size
         self.global_rank = self.ranks[self.rank]
@@ -91,7 +96,7 @@ class Communicator:
         self._holding: tuple[float, float, float] | None = None
         self._quiet_since: float | None = None
         self._last_cycle: tuple[int, str, int | None] | None = None
-        self._closing = False
+        self._closing, self._spinning = False, True
         self.transport.call_when_slow(self.waits.tick)
 
     def observe(self, observer: Observer | None) -> None:
@@ -195,7 +200,7 @@ class Communicator:
                         f"{label(request.key)!r} was awaited inside another collective, as from "
                         "a signal handler. Set a flag there, and communicate in the main loop."
                     )
-                self.transport.set_spinning(True)
+                self._set_spinning(True)
                 self._sleep(SLICE_SECONDS)
                 self._lock.release()
                 try:
@@ -206,6 +211,12 @@ class Communicator:
                 return False
             self._progressing, self._holding = me, None
             return True
+
+    def _set_spinning(self, spin_wait: bool) -> None:
+        if spin_wait != self._spinning:
+            self._spinning = spin_wait
+            for link in self._links:
+                link.set_spinning(spin_wait)
 
     def _sleep(self, seconds: float) -> None:
         self._sleepers += 1
@@ -258,7 +269,7 @@ class Communicator:
         return used - used_before > (now - looked) / 4 and now - first < _LONGEST_HOLD_SECONDS
 
     def _progress(self, until: Request | None) -> None:
-        self.transport.set_spinning(until is not None)
+        self._set_spinning(until is not None)
         try:
             while self._has_work() if until is None else not until.done:
                 while self._cycle():
@@ -293,23 +304,25 @@ class Communicator:
             if self.failure is not None:
                 raise PeerError(self.failure)
             new, self._unsent = self._unsent, []
-            cancellations, self._cancellations = self._cancellations, []
+            cancelled = list(map(self._pending.__getitem__, self._cancellations))
+            self._cancellations.clear()
         observer = self.observer
         trace, sent = (observer.outgoing(self), perf_counter()) if observer else (None, 0.0)
-        message = self._negotiator.compose(new, cancellations, self.waits.status(), trace)
-        outcome = self._negotiator.apply(self.transport.exchange(message))
+        status = self.waits.status(self.set_id)
+        message, counts = self._negotiator.compose(new, cancelled, status, trace)
+        outcome = self._negotiator.apply(merge(self._levels, self.size, message, counts))
         if observer:
-            observer.incoming(self, sent, outcome.traces)
+            observer.incoming(self, sent, Metadata(outcome.traces, self.size))
         for key, absent in outcome.cancelled.items():
             request = self._pending[key]
             request.mark_cancelled(absent)
-            self._complete(Execution(request, ()))
+            self._complete(Execution(request, _NOTHING))
         if outcome.news or self.executing:
             self._quiet_since, self.executing = None, True
             self.executing = self._execute(outcome.responses)
         else:
             self._quiet_since = self._quiet_since or monotonic()
-            self.waits.quiet_cycle(self, outcome.blocked)
+            self.waits.quiet_cycle(self, outcome.blocked, self._quiet_since)
         self.cycles += 1
         return self.executing
 
@@ -345,7 +358,7 @@ class Communicator:
             request = mine.get(key)
             if error is not None:
                 if request is not None:
-                    self._complete(Execution(request, (), error=MismatchError(error)))
+                    self._complete(Execution(request, _NOTHING, error=MismatchError(error)))
                 continue
             if request is None:
                 join = self._pending[JOIN]

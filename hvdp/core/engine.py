@@ -21,7 +21,7 @@ from hvdp.core.wait_reporter import WaitReporter
 from hvdp.core.waits import WaitTracker
 from hvdp.errors import PeerError
 from hvdp.log import log
-from hvdp.transport.connect import connect
+from hvdp.transport.connect import connect, connect_with_tree
 from hvdp.transport.staged import DeviceState
 from hvdp.transport.store import Membership
 
@@ -163,8 +163,14 @@ class Engine:
     def _connect_set(self, set_id: int, ranks: list[int], key: str) -> None:
         self._set_keys[set_id] = key
         shared = RankState(self.settings, self.waits, self.gpu, self.abandon, self.job.note_loss)
+        transport, levels = connect_with_tree(self.job, ranks, f"{key}/main")
         comm = self.communicators[set_id] = Communicator(
-            set_id, ranks, lambda name: connect(self.job, ranks, f"{key}/{name}"), shared
+            set_id,
+            ranks,
+            transport,
+            levels,
+            lambda name: connect(self.job, ranks, f"{key}/{name}"),
+            shared,
         )
         comm.observe(self.tracer)
         if self._failure is not None:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import devices
-from hvdp.core.request import Context, Request
+from hvdp.core.request import Context, Metadata, Request
 from hvdp.errors import MismatchError, PeerError
 from hvdp.transport.background import in_background
 from hvdp.transport.base import SLICE_SECONDS, Transport
@@ -30,7 +30,7 @@ _POOL_THREADS = 2
 @dataclass(slots=True)
 class Execution:
     request: Request
-    metadata: Sequence[Any]
+    metadata: Metadata
     began: float = 0.0
     ended: float = 0.0
     """0 until it has stopped touching the request's arrays."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from hvdp.core.settings import Settings
 from hvdp.transport.base import Transport
@@ -12,8 +12,96 @@ from hvdp.transport.staged import DeviceState, StreamOrder
 Key = tuple[str, int]
 """A name, and for unnamed calls their number (otherwise -1)."""
 Signature = tuple[Any, ...]
+V = TypeVar("V")
+W = TypeVar("W")
 
 KINDS: dict[str, type[Request]] = {}
+
+
+def members(mask: int) -> Iterator[int]:
+    """The places in a communicator, in order, of the ranks that have a bit in `mask`."""
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+class Metadata(Sequence[Any]):
+    """What each rank said, or None for one in `join()`.
+
+    Ranks that said the same mostly share one of the `groups`, each a value and a mask of ranks.
+    Code that runs in every step reads those, since their number does not grow with the job.
+    """
+
+    __slots__ = ("_each", "_size", "groups", "total")
+
+    def __init__(self, groups: list[tuple[Any, int]], size: int, total: int = 0) -> None:
+        self.groups, self._size = groups, size
+        self.total = total
+        """The sum of the requests' `count`."""
+        self._each: list[Any] | None = None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._expanded()[at]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._expanded())
+
+    def _expanded(self) -> list[Any]:
+        if self._each is None:
+            each = [None] * self._size
+            for value, ranks in self.groups:
+                if not ranks & (ranks - 1):
+                    each[ranks.bit_length() - 1] = value
+                elif ranks.bit_count() == self._size:
+                    each = [value] * self._size
+                else:
+                    for at in members(ranks):
+                        each[at] = value
+            self._each = each
+        return self._each
+
+
+class ByRank(Mapping[int, V]):
+    """Values by global rank, kept as `Metadata` keeps them. Ranks in `join()` have none."""
+
+    def __init__(self, groups: Iterable[tuple[V, int]] = (), ranks: Sequence[int] = ()) -> None:
+        """`ranks` are the communicator's."""
+        # Timing decides in which order the groups arrive, and must decide nothing else.
+        self.groups = sorted(groups, key=lambda group: group[1] & -group[1])
+        self.distinct = [value for value, _ in self.groups]
+        """Each value at least once, in the order of its first rank."""
+        self.mask = sum([mask for _, mask in self.groups])
+        self._ranks = ranks
+        self._each: dict[int, V] | None = None
+
+    def map(self, function: Callable[[V], W]) -> ByRank[W]:
+        return ByRank([(function(value), mask) for value, mask in self.groups], self._ranks)
+
+    def where(self, test: Callable[[V], object]) -> list[int]:
+        """The ranks whose value passes."""
+        mask = sum([mask for value, mask in self.groups if test(value)])
+        if mask.bit_count() == len(self._ranks):
+            return list(self._ranks)
+        return [self._ranks[at] for at in members(mask)]
+
+    def __len__(self) -> int:
+        return self.mask.bit_count()
+
+    def __getitem__(self, rank: int) -> V:
+        return self._expanded()[rank]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._expanded())
+
+    def _expanded(self) -> dict[int, V]:
+        if self._each is None:
+            values = Metadata(self.groups, len(self._ranks))
+            self._each = {self._ranks[at]: values[at] for at in members(self.mask)}
+        return self._each
 
 
 class Request:
@@ -34,6 +122,8 @@ class Request:
 
     signature: Signature
     metadata: Any = None
+    count = 0
+    """A number that is summed over the ranks on the way. It must not change once submitted."""
     fusion: Hashable = None
     """Requests that are ready together, and have the same value here, share one `run_fused`."""
     stream: StreamOrder | None = None
@@ -66,15 +156,15 @@ class Request:
     def mark_done(self, result: Any, error: BaseException | None) -> None:
         self.result, self.error, self.done = result, error, True
 
-    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
-        """Do the work. `metadata` has an entry for each rank, which is None if that has joined.
+    def run(self, transport: Transport, metadata: Metadata) -> Any:
+        """Do the work.
 
         A `MismatchError` fails only this request, so it must be raised on all ranks or on
         none, and between collectives. Any other error ends the job.
         """
         raise NotImplementedError
 
-    def can_overlap(self, metadata: Sequence[Any]) -> bool:
+    def can_overlap(self, metadata: Metadata) -> bool:
         """Whether to run it in the pool, so that the request expected next can start meanwhile.
 
         All ranks must give the same answer.

@@ -18,8 +18,9 @@ from hvdp.core.request import Context, Request
 _LONG_SECONDS = 0.1
 _STABLE_SECONDS = 0.5
 
-Status = tuple[int, int, bool] | None
-"""The process set that a rank is blocked in, the number of that wait, and its `yields_first`."""
+Status = tuple[int, bool, bool] | None
+"""The process set that a rank is blocked in, whether its last message told of the same wait, and
+that wait's `yields_first`. It has nothing of the rank's own, so that equal messages can merge."""
 
 
 @dataclass(slots=True)
@@ -51,7 +52,10 @@ class WaitTracker:
         """The kernel's numbers for the threads that have had a slow wait."""
         self._wake_all = wake_all
         self._count = 0
-        self._seen: tuple[Sequence[Status], float] = ((), 0.0)
+        self._told: dict[int, int] = {}
+        """For each process set, the number of the wait in this rank's last message, or 0."""
+        self._changed = 0.0
+        """When some rank's wait was last seen to change."""
 
     def submitting(self) -> None:
         self.submitters.add(threading.get_ident())
@@ -79,11 +83,14 @@ class WaitTracker:
         finally:
             self.training_thread = before
 
-    def status(self) -> Status:
+    def status(self, set_id: int) -> Status:
+        """For the next message in this process set."""
         wait = self.by_thread.get(self.training_thread)
         if wait is None or wait.request.done or wait.request.comm.executing:
+            self._told[set_id] = 0
             return None
-        return wait.request.comm.set_id, wait.number, wait.yields_first
+        told, self._told[set_id] = self._told.get(set_id), wait.number
+        return wait.request.comm.set_id, told == wait.number, wait.yields_first
 
     def is_long(self) -> bool:
         """Whether to take part in every set's cycles, just to say that this rank is blocked."""
@@ -96,18 +103,17 @@ class WaitTracker:
         if self.is_long():
             self._wake_all()
 
-    def quiet_cycle(self, comm: Context, statuses: Sequence[Status]) -> None:
-        """Called after a cycle in which no rank had anything new."""
+    def quiet_cycle(self, comm: Context, statuses: Sequence[Status], since: float) -> None:
+        """Called after a cycle in which no rank had anything new, as has been so `since` then."""
         self.tick()
         stuck = all(status is not None and status[0] == comm.set_id for status in statuses)
         if not stuck and comm.set_id == 0:
             # Waits in other sets may be about to end, so they must be seen to last.
-            if None in statuses or statuses != self._seen[0]:
-                self._seen = (statuses, monotonic())
-            stuck = monotonic() - self._seen[1] > _STABLE_SECONDS
+            if not all(status and status[1] for status in statuses):
+                self._changed = monotonic()
+            stuck = monotonic() - max(self._changed, since) > _STABLE_SECONDS
         wait = self.by_thread.get(self.training_thread)
-        mine = statuses[comm.rank]
-        if not stuck or wait is None or mine is None or mine[1] != wait.number:
+        if not stuck or wait is None or wait.number != self._told[comm.set_id]:
             return
         if wait.yields_first or not any(status and status[2] for status in statuses):
             for request in wait.cancellable:

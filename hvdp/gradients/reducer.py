@@ -20,7 +20,7 @@ The states of a gradient:
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -33,7 +33,7 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import Key, Observer, Request, Signature, label, name_ranks
+from hvdp.core.request import ByRank, Key, Metadata, Observer, Request, Signature, label, name_ranks
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.autotune import Autotuner
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
@@ -48,6 +48,7 @@ from hvdp.transport.staged import StagedTransport, StreamOrder
 # How far the backward pass that made a bucket has come. Each takes one byte in a message.
 ENDED, RUNNING, FAILED = None, True, False
 _ALL = -1  # as a mask, it has every bit
+_COUNT_UNIT = 2**128  # counts travel as integers, whose sum is the same in any order
 
 
 class BucketLayout(NamedTuple):
@@ -112,8 +113,8 @@ class BucketMetadata(NamedTuple):
     """Why this rank may be here without the others."""
     samples: tuple[bytes, ...] | None = None
     """For the check of the replicas."""
-    count: float | None = None
-    """The samples or tokens over which its loss was summed."""
+    has_count: bool = False
+    """Whether it gave the number of samples or tokens over which its loss was summed."""
 
 
 class RoundStatus(NamedTuple):
@@ -127,6 +128,9 @@ class RoundStatus(NamedTuple):
     """The size that its autotuner asks for from the next round on."""
     report: Any = None
     """Plain values that are the store's own."""
+
+
+_NOBODY: ByRank[Any] = ByRank()
 
 
 class Bucket(Request, Generic[B]):
@@ -154,8 +158,8 @@ class Bucket(Request, Generic[B]):
         self.signature = layout.signature
         self.stream = StreamOrder(buffers.device) if layout.on_gpu else None
         self.deferred = reducer.defers_buckets and not layout.on_gpu
-        self.statuses: dict[int, Any] = {}
-        """Once it has run, each `status` by global rank. Ranks in `join()` have none."""
+        self.sent: ByRank[BucketMetadata] = _NOBODY
+        """What the ranks said, once it has run."""
         self.positions: Sequence[int] = ()
         """Those that were reduced as dense arrays."""
         self.sparse_dims: dict[int, int] = {}
@@ -168,8 +172,9 @@ class Bucket(Request, Generic[B]):
             reducer.hook.metadata() if reducer.hook.keeps_state else None,
             not layout.is_last and not layout.on_gpu,
             status,
-            count=reducer.count,
+            has_count=reducer.count is not None,
         )
+        self.count = count_to_send(reducer.count)
         self.metadata = tuple(self._mine)
 
     def annotate(self, **fields: Any) -> None:
@@ -183,32 +188,33 @@ class Bucket(Request, Generic[B]):
             self.buffers.restore()
             self.abandoned = True
 
-    def can_overlap(self, metadata: Sequence[Any]) -> bool:
-        sent = map(BucketMetadata._make, filter(None, metadata))
+    def can_overlap(self, metadata: Metadata) -> bool:
+        sent = (BucketMetadata._make(each) for each, _ in metadata.groups)
         return self.reducer.hook.reentrant and any(each.can_overlap for each in sent)
 
-    def run(self, transport: Transport, metadata: Sequence[Any]) -> Any:
-        pairs = zip(self.comm.ranks, metadata, strict=True)
-        sent = {rank: BucketMetadata._make(each) for rank, each in pairs if each}
+    def run(self, transport: Transport, metadata: Metadata) -> Any:
+        groups = [(BucketMetadata._make(each), ranks) for each, ranks in metadata.groups]
+        sent = self.sent = ByRank(groups, self.comm.ranks)
         self._check(sent)
-        self.statuses = {rank: each.status for rank, each in sent.items()}
-        progress = {each.progress for each in sent.values()}
+        progress = {each.progress for each in sent.distinct}
         if FAILED in progress:
             self.skipped, self.nbytes = True, 0
             return [None] * len(self.layout.specs)
         self.provisional = RUNNING in progress
-        self.total = total_count({rank: each.count for rank, each in sent.items()}, self.key)
+        if any(each.has_count for each in sent.distinct):
+            silent = sent.where(lambda each: not each.has_count)
+            self.total = summed_count(metadata, silent, self.key)
         with self._lock:
             return self._reduce(transport, sent)
 
-    def _check(self, sent: Mapping[int, BucketMetadata]) -> None:
+    def _check(self, sent: ByRank[BucketMetadata]) -> None:
         reducer = self.reducer
         if len(sent) < self.comm.size:
             reducer.registry.saw_shadow()
-        if len({each.steps for each in sent.values()}) > 1:
+        if len({each.steps for each in sent.distinct}) > 1:
             steps = {rank: f"gradients for step {each.steps + 1}" for rank, each in sent.items()}
             cause = next(
-                (each.remark for each in sent.values() if each.remark),
+                (each.remark for each in sent.distinct if each.remark),
                 "All ranks must run equally many backward passes and steps. Put a backward pass "
                 "that only some ranks run under `with optimizer.no_sync():`.",
             )
@@ -216,18 +222,19 @@ class Bucket(Request, Generic[B]):
                 f"The ranks' step counts have parted in {label(self.key)!r}: {who_sent(steps)}. "
                 + cause
             )
-        if samples := {rank: each.samples for rank, each in sent.items() if each.samples}:
+        if any(each.samples for each in sent.distinct):
+            samples = {rank: each.samples for rank, each in sent.items() if each.samples}
             reducer.replica_check.judge(self.comm.global_rank, samples, reducer.specs)
 
-    def _reduce(self, transport: Transport, sent: Mapping[int, BucketMetadata]) -> list[Any]:
+    def _reduce(self, transport: Transport, sent: ByRank[BucketMetadata]) -> list[Any]:
         reducer, specs = self.reducer, self.layout.specs
         wanted = dense = 0
-        for each in sent.values():
+        for each in sent.distinct:
             wanted |= each.used
             dense |= each.used & ~sum(1 << at for at, _, _ in each.sparse_shapes)
         self.sparse_dims = {
             at: dims
-            for each in sent.values()
+            for each in sent.distinct
             for at, _, dims in each.sparse_shapes
             if wanted >> at & 1 and not dense >> at & 1
         }
@@ -241,7 +248,7 @@ class Bucket(Request, Generic[B]):
         is_plain = (
             type(reducer.hook) is CommHook
             and len(sent) == self.comm.size
-            and all(each.used == wanted and not each.sparse_shapes for each in sent.values())
+            and all(each.used == wanted and not each.sparse_shapes for each in sent.distinct)
         )
         outs: Sequence[Any] = ()
         reduction = reducer.reduction
@@ -260,7 +267,7 @@ class Bucket(Request, Generic[B]):
         return self.comm.size / self.total if self.total else 1.0
 
     def _run_hook(
-        self, transport: Transport, sent: Mapping[int, BucketMetadata], reduction: Reduction
+        self, transport: Transport, sent: ByRank[BucketMetadata], reduction: Reduction
     ) -> list[Any]:
         hook, positions = self.reducer.hook, self.positions
         sources, outs = self.buffers.load(positions)
@@ -271,7 +278,7 @@ class Bucket(Request, Generic[B]):
             sources = [_scaled(*pair, self._weight) for pair in zip(sources, outs, strict=True)]
         if positions:
             specs = [self.layout.specs[at] for at in positions]
-            metadata = [sent[rank].hook if rank in sent else None for rank in self.comm.ranks]
+            metadata = Metadata([(each.hook, ranks) for each, ranks in sent.groups], self.comm.size)
             arrays: Any = nullcontext((sources, outs))
             if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
                 transport, arrays = transport.host, on_host(sources, outs)
@@ -289,7 +296,7 @@ class Bucket(Request, Generic[B]):
         if dense is not zeros:
             zeros[...] = dense
 
-    def _gather(self, transport: Transport, at: int, sent: Mapping[int, BucketMetadata]) -> Sparse:
+    def _gather(self, transport: Transport, at: int, sent: ByRank[BucketMetadata]) -> Sparse:
         """Sparse gradients travel on the host, also from a GPU."""
         host = transport.host if isinstance(transport, StagedTransport) else transport
         spec, dims = self.layout.specs[at], self.sparse_dims[at]
@@ -315,16 +322,19 @@ def _scaled(source: Flat, out: Flat, factor: float) -> Flat:
     return out
 
 
-def total_count(counts: Mapping[int, float | None], key: Key) -> float | None:
-    """The divisor of a sum over ranks that gave these counts, or None if none gave one."""
-    given = [count for count in counts.values() if count is not None]
-    if given and len(given) < len(counts):
-        silent = name_ranks(rank for rank, count in counts.items() if count is None)
+def count_to_send(count: float | None) -> int:
+    """A request's `count`, from a number of samples or tokens."""
+    return int(count * _COUNT_UNIT) if count else 0
+
+
+def summed_count(metadata: Metadata, silent: Sequence[int], key: Key) -> float:
+    """The divisor of a sum over ranks that gave counts. The `silent` ranks have given none."""
+    if silent:
         raise MismatchError(
-            f"{label(key)!r} has a count from some ranks, but none from {silent}. If any rank "
-            "gives a count, all must, before each backward pass; one without data gives 0."
+            f"{label(key)!r} has a count from some ranks, but none from {name_ranks(silent)}. If "
+            "any rank gives a count, all must, before each backward pass; one without data gives 0."
         )
-    return (sum(given) or 1) if given else None
+    return metadata.total / _COUNT_UNIT or 1
 
 
 class GradientReducer:
@@ -542,8 +552,7 @@ class GradientStore(Protocol[B]):
 
 class RoundOutcome(NamedTuple):
     void: bool
-    reports: dict[int, Any]
-    """By global rank, without the ranks in `join()`."""
+    reports: ByRank[Any]
 
 
 class ReductionRound(Generic[B]):
@@ -556,7 +565,7 @@ class ReductionRound(Generic[B]):
         """Whether this rank has taken back its part."""
         self._reducer, self._store = reducer, store
         self._finished: set[int] = set()
-        self._statuses: dict[int, RoundStatus] = {}
+        self._statuses: ByRank[RoundStatus] = _NOBODY
 
     @property
     def is_under_way(self) -> bool:
@@ -629,26 +638,26 @@ class ReductionRound(Generic[B]):
         if len(self._finished) < len(self._reducer.buckets):
             return None
         statuses = self._statuses
-        void = self.void or any(status.void for status in statuses.values())
+        void = self.void or any(status.void for status in statuses.distinct)
         self.forget()
         if not void:
-            self._reducer.follow(list(statuses.values()))
-        return RoundOutcome(void, {rank: status.report for rank, status in statuses.items()})
+            self._reducer.follow(statuses.distinct)
+        return RoundOutcome(void, statuses.map(lambda status: status.report))
 
     def _install(self) -> None:
         buckets, self.open = self.open, {}
         ran = {n: each for n, each in buckets.items() if not each.cancelled and not each.error}
         for bucket in ran.values():
             if bucket.layout.is_last:
-                self._statuses = {r: RoundStatus(*each) for r, each in bucket.statuses.items()}
+                self._statuses = bucket.sent.map(lambda each: RoundStatus(*each.status))
         # Only the last bucket shows whose pass has succeeded. A rank that is missing from it has
         # called join() after its pass raised.
-        succeeded = {rank for rank, status in self._statuses.items() if not status.void}
-        is_sure = bool(succeeded) and len(succeeded) == len(self._statuses)
+        is_void = any(status.void for status in self._statuses.distinct)
+        succeeded = 0 if is_void else self._statuses.mask
         for number, bucket in buckets.items():
             if number not in ran or bucket.skipped:
                 self.take_back(bucket)
-            elif bucket.provisional and not (is_sure and succeeded >= bucket.statuses.keys()):
+            elif bucket.provisional and bucket.sent.mask & ~succeeded:
                 self.take_back(bucket)
                 self._reducer.hook.undo(bucket.layout.specs[at].name for at in bucket.positions)
                 self.void = True
@@ -667,4 +676,4 @@ class ReductionRound(Generic[B]):
 
     def forget(self) -> None:
         """Drop the round, whose requests are all done."""
-        self.open, self._finished, self._statuses, self.void = {}, set(), {}, False
+        self.open, self._finished, self._statuses, self.void = {}, set(), _NOBODY, False

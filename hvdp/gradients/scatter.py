@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdp.core.arrays import Array
-from hvdp.core.request import Request
+from hvdp.core.request import ByRank, Metadata, Request
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.reducer import GradientReducer, total_count
+from hvdp.gradients.reducer import GradientReducer, count_to_send, summed_count
 from hvdp.transport.base import (
     FIRST_ADDRESS,
     FusionBuffer,
@@ -135,7 +135,8 @@ class ScatterBucket(Request):
     ) -> None:
         options = (reducer.op, reducer.predivide, reducer.hook.description)
         self.signature = (self.kind, *layout.signature, *options)
-        self.metadata = (used, reducer.count)
+        self.metadata = (used, reducer.count is not None)
+        self.count = count_to_send(reducer.count)
         self.deferred = reducer.defers_buckets
         self._layout, self._located, self._used = layout, located, used
         self._reduction, self._wire = reducer.reduction, reducer.hook.wire_dtype
@@ -143,11 +144,12 @@ class ScatterBucket(Request):
     def can_overlap(self, metadata: Sequence[Any]) -> bool:
         return True
 
-    def run(self, transport: Transport, metadata: Sequence[Any]) -> dict[int, Array]:
-        for used, _ in metadata:
+    def run(self, transport: Transport, metadata: Metadata) -> dict[int, Array]:
+        for (used, _), _ in metadata.groups:
             self.wanted |= used
-        counts = {rank: count for rank, (_, count) in zip(self.comm.ranks, metadata, strict=True)}
-        self.total = total_count(counts, self.key)
+        if any(has_count for (_, has_count), _ in metadata.groups):
+            silent = ByRank(metadata.groups, self.comm.ranks).where(lambda sent: not sent[1])
+            self.total = summed_count(metadata, silent, self.key)
         located, self._located = self._with_zeros(), ((), ())
         weight = transport.size / self.total if self.total else 1.0
         messages = self._layout.messages(self.wanted, transport)

@@ -30,6 +30,10 @@ _AT_ONCE = timedelta(milliseconds=1)
 _RING_TAG = 0
 _POLL_SECONDS = 0.02
 _AWAIT_CAUSE_SECONDS = 3.0
+# A small group connects every pair at once, so that a blocked link fails in init(). A large one
+# would run out of descriptors that way, though its rings and trees need only a few.
+_LARGEST_MESH = 8
+_CAN_CONNECT_ON_USE = "lazy_init" in (dist.ProcessGroupGloo.create_device.__doc__ or "")
 
 # A thread that comes back from Gloo's destructor while Python is ending aborts the process.
 _dropping = threading.Lock()
@@ -43,12 +47,15 @@ class _TorchStore(dist.Store):
         super().__init__()
         self._store = store
         self._prefix = prefix
+        self._known: dict[str, bytes] = {}  # Gloo waits for a key, and then gets it
 
     def set(self, key: str, value: Any) -> None:
         self._store.put(f"{self._prefix}/{key}", bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._store.get(f"{self._prefix}/{key}")
+        if key not in self._known:
+            self._known[key] = self._store.get(f"{self._prefix}/{key}")
+        return self._known[key]
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         for key in keys:
@@ -83,6 +90,7 @@ class GlooTransport(NetworkTransport):
 
     def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)
+        self.connects_on_use = _CAN_CONNECT_ON_USE and size > _LARGEST_MESH
         self._store = _TorchStore(job, key)
         self._work: Any = None
         self._previous, self._next, self._is_in_ring = (rank - 1) % size, (rank + 1) % size, False
@@ -104,7 +112,8 @@ class GlooTransport(NetworkTransport):
         options._threads = 1
         # The device's thread spins on a lock, for a whole time slice if it displaced the holder.
         take_short_turns(preempt=False)
-        options._devices = [gloo.create_device(hostname=address)]
+        lazily = {"lazy_init": self.connects_on_use} if _CAN_CONNECT_ON_USE else {}
+        options._devices = [gloo.create_device(hostname=address, **lazily)]
         take_short_turns()
         return gloo(self._store, self.rank, self.size, options)
 

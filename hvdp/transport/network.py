@@ -12,7 +12,7 @@ from hvdp.transport.base import FusionBuffer, ScatteringTransport, as_bytes, eve
 from hvdp.transport.reduction import Array, Reduction
 
 _LENGTH = struct.Struct("<q")
-_MESSAGE_BYTES = 128  # most negotiation messages fit, and then take a single collective
+_MESSAGE_BYTES = 512  # most negotiation messages fit, and then take a single collective
 CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 bits
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+
+from hvdp.errors import PeerError
 
 
 class Membership(Protocol):
@@ -19,3 +21,23 @@ class Membership(Protocol):
         """Wait for `key`. Raises `PeerError` if the rank `source` leaves without putting it."""
 
     def on_failure(self, callback: Callable[[str], None]) -> None: ...
+
+
+def roll_call(job: Membership, ranks: Sequence[int], key: str, problem: str = "") -> str:
+    """Wait for all of `ranks`, and return one of their problems if any has one.
+
+    The first rank collects the answers, so that the store gets three requests for each rank.
+    """
+    if job.rank != ranks[0]:
+        job.put(f"{key}/{job.rank}", problem.encode())
+        failure, _, problem = job.get(key, ranks[0]).decode().partition("\0")
+        if failure:
+            raise PeerError(failure)
+        return problem
+    try:
+        problem = max([problem, *(job.get(f"{key}/{rank}", rank).decode() for rank in ranks[1:])])
+    except PeerError as error:
+        job.put(key, str(error).encode())
+        raise
+    job.put(key, f"\0{problem}".encode())
+    return problem

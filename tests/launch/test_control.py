@@ -18,7 +18,17 @@ from hvdp.control.client import CoordinatorClient
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.environment import get_env_rank_and_size, place_ranks
 from hvdp.control.job import Job, join_job
-from hvdp.control.messages import Heartbeat, Join, Leave, Loss, Put, RankError, StackDump
+from hvdp.control.messages import (
+    Goodbye,
+    Heartbeat,
+    Join,
+    Leave,
+    Loss,
+    Put,
+    RankError,
+    RankLeft,
+    StackDump,
+)
 from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
@@ -125,6 +135,24 @@ def test_a_goodbye_is_no_failure_and_keys_outlive_it(coordinator):
         jobs[1].close()
         with pytest.raises(PeerError, match="every other rank"):
             jobs[0].get("codicil")
+
+
+@pytest.mark.parametrize("size", [16, 64, 256])
+def test_a_job_forms_and_ends_in_a_linear_number_of_messages(coordinator, size, monkeypatch):
+    network.allow_connections(2 * size)
+    sent, real = [], wire.Channel.send
+    monkeypatch.setattr(wire.Channel, "send", lambda *both: sent.append(both[1]) or real(*both))
+    asked = [ask_to_join(coordinator, rank, size) for rank in range(size)]
+    heard = queue.SimpleQueue()
+    asked[-1][0].subscribe(RankLeft, heard.put)
+    for rank, (client, welcome) in enumerate(asked):
+        welcome.result()
+        # Only the first goodbye tells anything, and that of the rank that stopped a cycle sooner.
+        client.call(Leave(None, goodbye=Goodbye("left", {"set/1": 7 - (rank == 9)}, {})))
+    assert [heard.get().rank for _ in range(2)] == [0, 9]
+    for client, _ in asked:
+        client.close()
+    assert heard.empty() and len(sent) < 6 * size
 
 
 def test_losing_the_coordinator_is_a_failure(coordinator):

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 from hvdp.control.messages import Loss
 from hvdp.core.collectives import Gather, Join
 from hvdp.core.executor import Execution, Executor
-from hvdp.core.negotiation import JOIN, Negotiator, Response, merge
+from hvdp.core.negotiation import JOIN, Negotiator, Response, WaitTracker, merge
 from hvdp.core.request import Key, Metadata, Observer, Request, label
 from hvdp.core.settings import Settings
-from hvdp.core.waits import WaitTracker
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, Transport
 from hvdp.transport.scheduling import take_short_turns

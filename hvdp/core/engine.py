@@ -15,10 +15,10 @@ from hvdp.core import devices
 from hvdp.core.collectives import Join, Shadow
 from hvdp.core.communicator import Communicator, RankState
 from hvdp.core.mismatch import who_sent
+from hvdp.core.negotiation import WaitTracker
 from hvdp.core.settings import Settings, has_spare_core
 from hvdp.core.tracer import Tracer
 from hvdp.core.wait_reporter import WaitReporter
-from hvdp.core.waits import WaitTracker
 from hvdp.errors import PeerError
 from hvdp.log import log
 from hvdp.transport.connect import connect, connect_with_tree

@@ -16,9 +16,8 @@ from time import monotonic
 from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks
 from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.core.communicator import Communicator
-from hvdp.core.negotiation import JOIN
+from hvdp.core.negotiation import JOIN, Wait, WaitTracker
 from hvdp.core.request import Request, label
-from hvdp.core.waits import Wait, WaitTracker
 
 # A thread that runs nothing but these has no reason to start a collective.
 _BYSTANDERS = FRAMEWORKS | {"python", "hvdp", "tqdm", "tensorboard", "tensorboardX", "ray"}

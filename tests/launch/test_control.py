@@ -140,19 +140,23 @@ def test_a_goodbye_is_no_failure_and_keys_outlive_it(coordinator):
 @pytest.mark.parametrize("size", [16, 64, 256])
 def test_a_job_forms_and_ends_in_a_linear_number_of_messages(coordinator, size, monkeypatch):
     network.allow_connections(2 * size)
-    sent, real = [], wire.Channel.send
+    sent, real, endpoint = [], wire.Channel.send, coordinator.endpoint()
     monkeypatch.setattr(wire.Channel, "send", lambda *both: sent.append(both[1]) or real(*both))
-    asked = [ask_to_join(coordinator, rank, size) for rank in range(size)]
-    heard = queue.SimpleQueue()
-    asked[-1][0].subscribe(RankLeft, heard.put)
-    for rank, (client, welcome) in enumerate(asked):
-        welcome.result()
+    ranks = [
+        wire.connect(network.LOOPBACK, endpoint.port, endpoint.secret, 60) for _ in range(size)
+    ]
+    for rank, channel in enumerate(ranks):
+        channel.send(Join(tuple(range(size)), rank, "here", 1, __version__))
+    for rank, channel in enumerate(ranks):
+        assert len(channel.receive().result["hosts"]) == size
         # Only the first goodbye tells anything, and that of the rank that stopped a cycle sooner.
-        client.call(Leave(None, goodbye=Goodbye("left", {"set/1": 7 - (rank == 9)}, {})))
-    assert [heard.get().rank for _ in range(2)] == [0, 9]
-    for client, _ in asked:
-        client.close()
-    assert heard.empty() and len(sent) < 6 * size
+        channel.send(Leave(None, goodbye=Goodbye("left", {"set/1": 7 - (rank == 9)}, {})))
+        heard = []
+        while isinstance(message := channel.receive(), RankLeft):
+            heard.append(message.rank)
+        assert heard == [each for each in (0, 9) if each < rank]
+        channel.close()
+    assert len(sent) < 6 * size
 
 
 def test_losing_the_coordinator_is_a_failure(coordinator):

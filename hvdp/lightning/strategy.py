@@ -97,6 +97,10 @@ def _is_wrapped(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "set_backward_passes_per_step")
 
 
+def _clip_by_norm(optimizer: Any, clip_val: float) -> None:
+    optimizer.clip_grad_norm_(clip_val)
+
+
 class HorovodStrategy(compat.DDPStrategy):
     """Trains on the ranks that the launcher has started. All ranks construct it.
 
@@ -180,6 +184,25 @@ class HorovodStrategy(compat.DDPStrategy):
                 stack.enter_context(optimizer.no_sync())  # type: ignore[attr-defined]
             yield
 
+    def setup_precision_plugin(self) -> None:
+        super().setup_precision_plugin()
+        if self._options.get("shard_gradients") and all(map(_is_wrapped, self.optimizers)):
+            # Lightning's own clipping reads `.grad`, which would fetch the whole gradients.
+            self.precision_plugin.clip_grad_by_norm = _clip_by_norm
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if getattr(optimizer, "pending_count", None) is not None:
+            # Lightning has divided by the number of batches, and the total count covers those too.
+            closure_loss = closure_loss * self.lightning_module.trainer.accumulate_grad_batches
+        return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    def _needs_whole_gradients(self) -> bool:
+        return (
+            not self._options.get("shard_gradients")
+            or getattr(self.precision_plugin, "scaler", None) is not None
+            or self.lightning_module.trainer.gradient_clip_algorithm == "value"
+        )
+
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], object], model: Any = None, **kwargs: Any
     ) -> object:
@@ -189,7 +212,9 @@ class HorovodStrategy(compat.DDPStrategy):
             optimizer.synchronize()
             return loss
 
-        chosen = reduced_closure if _is_wrapped(optimizer) else closure
+        chosen = (
+            reduced_closure if _is_wrapped(optimizer) and self._needs_whole_gradients() else closure
+        )
         return super().optimizer_step(optimizer, chosen, model, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> object:

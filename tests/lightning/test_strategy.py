@@ -16,6 +16,8 @@ from tests.harness import run_example
 from tests.lightning.support import notices, ranks
 from tests.torch.loops import counting_elements
 
+SCATTERED = {"shard_gradients": True}
+
 
 @pytest.mark.parametrize(
     ("task", "size", "options", "strategy"),
@@ -25,6 +27,9 @@ from tests.torch.loops import counting_elements
         ("Task", 2, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}, {}),
         ("Task", 2, {"devices": 2, "val_check_interval": 3, "accumulate_grad_batches": 2}, {}),
         ("Adam", 3, {"gradient_clip_val": 0.1}, {"shard_optimizer": True}),
+        ("Adam", 2, {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}, SCATTERED),
+        ("Gan", 2, {}, SCATTERED),
+        ("Odd", 2, {"gradient_clip_val": 0.1}, SCATTERED),
         ("LineSearch", 2, {"max_epochs": 1}, {}),
         ("Gan", 3, {}, {}),
         ("Gan", 2, {}, {"shard_optimizer": True}),
@@ -54,6 +59,46 @@ def test_accumulation_communicates_once_for_each_update():
     weights = sum(param.numel() for param in task.parameters())
     assert task.trainer.global_step == 4
     assert sum(count for count in counts if count > 1) == 4 * weights
+
+
+@ranks
+def test_clipping_does_not_fetch_gradients_that_are_sharded():
+    from tests.lightning import tasks
+
+    class Watching(tasks.Task):
+        def configure_gradient_clipping(self, optimizer, **options):
+            super().configure_gradient_clipping(optimizer, **options)
+            are_shares.append(optimizer._hvdp.hooks.scatter.is_open)
+
+    are_shares = []
+    tasks.fit(Watching, tasks.HorovodStrategy(**SCATTERED), gradient_clip_val=0.1, max_epochs=1)
+    assert len(are_shares) == 5 and all(are_shares[1:])  # the first round agrees on the buckets
+
+
+@pytest.mark.parametrize("size", [3])
+@ranks
+def test_counts_weight_the_ranks_and_the_accumulated_batches(size):
+    from tests.lightning import tasks
+
+    def errors(model, batch):
+        x, y = batch
+        return (model(x) - y)[x[:, 5] > 0.3].square().sum(1)
+
+    class Counting(tasks.Task):
+        def training_step(self, batch, _):
+            self.optimizers().add_count(len(each := errors(self, batch)))
+            return each.sum()
+
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "max_epochs": 1}
+    task = tasks.fit(Counting, tasks.HorovodStrategy(), **options)
+    model, batches = tasks.mlp(), list(tasks.loaders(alone=True)[0])
+    optimizer = tasks.sgd(model)
+    for start in range(0, len(batches), 2):  # the last update has one batch
+        optimizer.zero_grad()
+        torch.cat([errors(model, batch) for batch in batches[start : start + 2]]).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    assert_close(task.net.state_dict(), model.state_dict(), rtol=1e-9, atol=1e-9)
 
 
 @ranks
@@ -138,24 +183,25 @@ def test_early_stopping_one_checkpoint_and_evaluation(size, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "size", "codec", "shard"),
+    ("task", "size", "codec", "sharding"),
     [
-        ("Task", 2, None, False),
-        ("Adam", 3, None, True),
-        ("Task", 3, "topk", False),
-        ("Adam", 2, "powersgd", True),
-        ("Gan", 2, "onebit", False),
+        ("Adam", 2, None, SCATTERED),
+        ("Adam", 3, None, {"shard_optimizer": True}),
+        ("Task", 3, "topk", {}),
+        ("Adam", 2, "powersgd", {"shard_optimizer": True}),
+        ("Gan", 2, "onebit", {}),
     ],
+    ids=str,
 )
 @ranks
-def test_resuming_is_exact(task, size, codec, shard, tmp_path):
+def test_resuming_is_exact(task, size, codec, sharding, tmp_path):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     from tests.lightning import tasks
 
     def fit(folder, epochs, codec=codec, **options):
         compression = getattr(hvd.Compression, codec)(min_elements=8) if codec else None
-        strategy = tasks.HorovodStrategy(compression, shard_optimizer=shard)
+        strategy = tasks.HorovodStrategy(compression, **sharding)
         saving = ModelCheckpoint(tmp_path / folder, "saved", enable_version_counter=False)
         options.update(callbacks=saving, enable_checkpointing=True, max_epochs=epochs)
         return tasks.outcome(tasks.fit(getattr(tasks, task), strategy, **options))

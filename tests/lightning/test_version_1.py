@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.lightning.support import leaving_no_trace, notices
 from tests.torch.loops import World, mlp, replicas, sgd
 
 
@@ -47,10 +48,12 @@ def fit(world, folder):
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_trains_like_one_process(tmp_path):
     def both(world):
-        distributed = fit(world, tmp_path / "ranks")
-        torch.testing.assert_close(distributed, fit(World(2), tmp_path / str(world.ranks)))
+        with leaving_no_trace():
+            with notices() as told:
+                distributed = fit(world, tmp_path / "ranks")
+            assert told == []
+            torch.testing.assert_close(distributed, fit(World(2), tmp_path / str(world.ranks)))
         return distributed
 
-    # Lightning leaves variables behind, so these ranks are not shared with other tests.
-    replicas(both, env={"HVDP_TEST_POOL": "lightning"})
+    replicas(both)
     assert list((tmp_path / "ranks").rglob("*.ckpt"))

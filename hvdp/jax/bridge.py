@@ -61,13 +61,9 @@ class HostCall:
         """The results' shapes. Only tracing needs them, so an eager call may return any."""
         return inputs
 
-    def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    def jvp(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """The results' tangents by position, from those of all floating inputs."""
         return {}
-
-    def jvp_at(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
-        """The same, for a call that is not linear."""
-        return self.jvp(tangents)
 
     def transpose(self, gradients: Arrays, inputs: Sequence[Shape]) -> Arrays:
         """The inputs' gradients. JAX asks this of the calls that `jvp` made on the tangents."""
@@ -135,7 +131,7 @@ def _jvp(inputs: Arrays, tangents: Arrays, *, call: HostCall) -> tuple[Arrays, A
     outs = call(*inputs)
     # Zeros are sent too, since another rank's tangent at that position may not be zero.
     floating = [at for at, each in enumerate(inputs) if is_inexact(each)]
-    found = call.jvp_at(inputs, {at: ad.instantiate_zeros(tangents[at]) for at in floating})
+    found = call.jvp(inputs, {at: ad.instantiate_zeros(tangents[at]) for at in floating})
     zeros = (ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs)
     return outs, [found.get(at, zero) for at, zero in enumerate(zeros)]
 

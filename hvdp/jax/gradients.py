@@ -88,7 +88,7 @@ class _Pass(HostCall):
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
         return [*inputs[: len(self.positions)], Shape((), np.bool_)]
 
-    def jvp_at(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    def jvp(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
         options = self.store.options
         reduce = reduction("gradients", options.process_set, options.op)
@@ -97,7 +97,7 @@ class _Pass(HostCall):
             count = inputs[len(self.positions) + self.settings.index("count")]
             divisor = mean_count(options, count)
             own = {at: (each / divisor).astype(each.dtype) for at, each in own.items()}
-        return reduce.jvp(own) if own and options.process_set.included() else own
+        return reduce.jvp(inputs, own) if own and options.process_set.included() else own
 
 
 @dataclass(eq=False)

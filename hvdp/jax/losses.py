@@ -31,6 +31,8 @@ def per_item(
     options: ReducerOptions, extra: Mapping[str, PyTree], count: PyTree
 ) -> dict[str, PyTree]:
     """`extra`, with a loss that is a sum over `count` items made ready for `join` to average."""
+    if count is None:
+        return dict(extra)
     given = {name for name, each in extra.items() if each is not None}
     if refused := sorted(given & {"grad", *_LOSS_FUNCTIONS, *_DERIVATIVE_FUNCTIONS}):
         raise ValueError(

@@ -63,7 +63,7 @@ class Operation(HostCall):
     def for_tangents(self, positions: Sequence[int]) -> Operation:
         return replace(self, rows=self.rows and [self.rows[at] for at in positions])
 
-    def jvp(self, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    def jvp(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         results = self.for_tangents(list(tangents))(*tangents.values())
         return dict(zip(tangents, results, strict=True))
 

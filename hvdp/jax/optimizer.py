@@ -52,7 +52,7 @@ class _Distributed:
     def __init__(
         self, inner: optax.GradientTransformationExtraArgs, options: ReducerOptions
     ) -> None:
-        self._inner, self._options = inner, options
+        self._inner, self.options = inner, options
         hook = options.make_hook()
         self._residuals = Residuals(hook.codec) if isinstance(hook, CodecHook) else None
 
@@ -70,19 +70,16 @@ class _Distributed:
         **extra: PyTree,
     ) -> Update:
         count = _checked(count)
-        return self.step(updates, state, params, count, self.per_item(extra, count))
-
-    def per_item(self, extra: dict[str, PyTree], count: Count) -> dict[str, PyTree]:
-        return extra if count is None else losses.per_item(self._options, extra, count)
+        return self.step(updates, state, params, count, losses.per_item(self.options, extra, count))
 
     def step(
         self, updates: PyTree, state: PyTree, params: PyTree, count: Count, extra: dict[str, PyTree]
     ) -> Update:
         self._check(extra)
         reduced, track = self._reduce(updates, state, params, count)
-        if extra and self._options.process_set.included():
+        if extra and self.options.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
-            reduced, extra = losses.join(self._options, extra, updates, reduced, state)
+            reduced, extra = losses.join(self.options, extra, updates, reduced, state)
         changes, new = self._inner.update(reduced, state, params, **extra)
         if self._residuals:
             new = self._residuals.finish(track, state, new, _applied(params, changes))
@@ -113,8 +110,10 @@ class _Distributed:
         }
         gradients, names = list(given.values()), [named[at][0] for at in given]
         weights = [None if is_sparse(known.get(name)) else known.get(name) for name in names]
-        place = {"on_gpu": device.available(), "narrow": count is None}
-        store = store_for(FRAMEWORK, self._options, gradients, (), names, **place)
+        on_gpu, narrow = device.available(), count is None
+        store = store_for(
+            FRAMEWORK, self.options, gradients, (), names, on_gpu=on_gpu, narrow=narrow
+        )
         settings = {} if count is None else {"count": count}
         if self._residuals:
             results, track = self._residuals.reduce(
@@ -132,8 +131,8 @@ class _Distributed:
             return jnp.asarray(gradient)
         if _is_dense(weight):
             return gradient.todense()
-        if weight is None and self._options.process_set.included():
-            require_same_indices(name, gradient, self._options.process_set)
+        if weight is None and self.options.process_set.included():
+            require_same_indices(name, gradient, self.options.process_set)
         return gradient.data
 
 
@@ -195,7 +194,7 @@ class _Accumulating:
             gradients = jax.tree.map(gradient, total, updates, is_leaf=is_sparse)
             if count is None:
                 bridge.Callback(_require_uncounted)(state.passes)
-            more = self._inner.per_item(extra, count)
+            more = losses.per_item(self._inner.options, extra, count)
             stepped = self._inner.step(gradients, state.inner, params, items, more)
             changes, inner = jax.tree.map(_like, stepped, (zeros, state.inner))
             return changes, AccumulationState(jnp.zeros_like(state.passes), zeros, inner)

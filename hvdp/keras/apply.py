@@ -18,13 +18,6 @@ def _each(function: Callable[[Any], Any], gradients: Sequence[Any]) -> list[Any]
     return [None if gradient is None else function(gradient) for gradient in gradients]
 
 
-def _times(gradient: Any, factor: Any) -> Any:
-    factor = keras.ops.cast(factor, gradient.dtype)
-    if hasattr(gradient, "values") and hasattr(gradient, "dense_shape"):  # tf.IndexedSlices
-        return type(gradient)(gradient.values * factor, gradient.indices, gradient.dense_shape)
-    return gradient * factor
-
-
 def _reduce_ordinary(
     options: ReducerOptions,
     optimizer: Optimizer,
@@ -35,7 +28,7 @@ def _reduce_ordinary(
     scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     scale = ops.convert_to_tensor(optimizer.dynamic_scale) if scaled else None
     steps = innermost(optimizer).gradient_accumulation_steps
-    gradients, count = hooks.counted(optimizer, gradients, _times)
+    gradients, count = hooks.counted(optimizer, gradients)
     if not steps:
         settings = {"loss_scale": scale} if scaled else {}
         return reduce(options, gradients, variables, **settings, **count)
@@ -50,9 +43,9 @@ def _reduce_ordinary(
         options, gradients, variables, due=due, first=ops.equal(position, 0), **count
     )
     if scaled:
-        totals = _each(lambda g: _times(g, scale), totals)
+        totals = _each(lambda g: g * ops.cast(scale, g.dtype), totals)
     if count:  # the result is a mean already, and Keras will divide it
-        totals = _each(lambda g: _times(g, steps), totals)
+        totals = _each(lambda g: g * steps, totals)
     return _each(lambda g: ops.where(due, g, ops.zeros_like(g)), totals), True
 
 

@@ -33,10 +33,6 @@ def _get_gradients(options: ReducerOptions, _: Any, original: Any, loss: Any, pa
     return [gradient for gradient, _ in _reduce_early(options, pairs)]
 
 
-def _times(gradient: Any, factor: Any) -> Any:
-    return tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
-
-
 def _apply_gradients(
     options: ReducerOptions,
     optimizer: Any,
@@ -51,7 +47,7 @@ def _apply_gradients(
     )
     if pairs and (options.passes > 1 or options.weight_by_batch_size or not opted_out):
         gradients, variables = zip(*pairs, strict=True)
-        sums, count = hooks.counted(optimizer, gradients, _times)
+        sums, count = hooks.counted(optimizer, gradients)
         reduced, due = backend(tf_keras).reduce_gradients(options, sums, variables, **count)
         pairs = list(zip(reduced, variables, strict=True))
     if options.passes == 1 or not pairs:

@@ -16,7 +16,7 @@ import numpy as np
 
 from hvdp.gradients.arguments import checked_count
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.keras.backend import backend, package_of_class
+from hvdp.keras.backend import backend, package_of, package_of_class
 from hvdp.keras.compat import Optimizer, innermost
 
 Hook = Callable[..., Any]
@@ -66,9 +66,7 @@ def with_batch_size(optimizer: Optimizer, size: Any, step: Hook, *args: Any) -> 
     return wrapping.run_with("batch_size", size, step, *args) if wrapping else step(*args)
 
 
-def counted(
-    optimizer: Optimizer, gradients: Sequence[Any], times: Hook
-) -> tuple[Sequence[Any], dict[str, Any]]:
+def counted(optimizer: Optimizer, gradients: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
     """The gradients as sums, if they have a count, and that as a setting of the store."""
     wrapping = _wrapping_of(optimizer)
     assert wrapping is not None
@@ -81,6 +79,7 @@ def counted(
             "weight_by_batch_size=True learns the batch's size from fit() or train_on_batch(). In "
             "a loop of your own, sum the loss over the batch and pass count= with the gradients."
         )
+    times = backend(package_of(optimizer)).FRAMEWORK.scale
     return [None if each is None else times(each, size) for each in gradients], {"count": size}
 
 

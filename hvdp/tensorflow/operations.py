@@ -139,7 +139,8 @@ class TensorFlow(Framework[tf.Tensor]):
         return [*tie(tensors, results, rule), *received]
 
     def scale(self, tensor: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-        return tensor * tf.cast(tf.reshape(factor, []), tensor.dtype)
+        """Takes `IndexedSlices` too, and leaves them sparse."""
+        return tf.math.scalar_mul(tf.cast(tf.reshape(factor, []), tensor.dtype), tensor)
 
     def keep_if(self, condition: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
         return tf.where(tf.reshape(condition, []), tensor, tf.zeros_like(tensor))

@@ -44,10 +44,6 @@ def _total(options: ReducerOptions, count: Any) -> tf.Tensor:
         return tf.where(total > 0, total, 1)
 
 
-def _divided(gradient: Gradient, divisor: Any) -> Gradient:
-    return tf.math.scalar_mul(tf.cast(1 / divisor, gradient.dtype), gradient)
-
-
 def _differentiable(
     options: ReducerOptions, local: Sequence[Gradient], reduced: Sequence[Gradient], count: Any
 ) -> list[Gradient]:
@@ -60,7 +56,7 @@ def _differentiable(
         results = list(FRAMEWORK.apply(call, collective, grads) if is_member else grads)
         if count is not None:
             total = _total(options, count)
-            results = [_divided(each, total) for each in results]
+            results = [FRAMEWORK.scale(each, 1 / total) for each in results]
         for index, at in enumerate(which):
             is_gathered = isinstance(reduced[at], tf.IndexedSlices)
             if is_gathered and is_member:
@@ -182,12 +178,12 @@ class _DistributedTape(tf.GradientTape):
         options = self.distribution
         is_member, is_local = options.process_set.included(), self._is_local(source)
         if count is not None and (not is_member or (is_local and not options.scale_local)):
-            return _divided(gradient, tf.where(count > 0, count, 1))
+            return FRAMEWORK.scale(gradient, 1 / tf.where(count > 0, count, 1))
         if not is_member:
             return gradient
         if count is not None:
             size = tf.cast(size_op(options.process_set.process_set_id or 0), tf.float64)
-            gradient = _divided(gradient, _total(options, count) / size)
+            gradient = FRAMEWORK.scale(gradient, size / _total(options, count))
         if options.sparse_as_dense or is_local:
             gradient = tf.convert_to_tensor(gradient)
         if is_local:
@@ -266,10 +262,13 @@ def PartialDistributedGradientTape(
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
+    *,
+    count: Any = None,
 ) -> Any:
     """`DistributedGradientTape`, except that the gradients of `local_layers` stay local."""
-    options = (compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups)
-    tape = DistributedGradientTape(gradtape, "", "", *options, process_set, scale_local_gradients)
-    for variable in weights_of(local_layers):
+    arguments = dict(locals())
+    local = weights_of(arguments.pop("local_layers"))
+    tape = DistributedGradientTape(**arguments)
+    for variable in local:
         tape.register_local_source(variable)
     return tape

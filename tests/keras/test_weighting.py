@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hvdp.keras as hvd
+from hvdp.gradients.join import join
 from hvdp.keras.backend import keras
 from tests.adapters import counts, support
 from tests.adapters.support import all_close, assert_identical, ranks
@@ -12,13 +13,12 @@ from tests.adapters.trainers import keras_model
 ROWS = [[2, 7, 3]] * 3 + [[2, 1, 3]]  # as fit() cuts them: only a last batch may be smaller
 
 
-def fitted(optimizer, compiling=(), **options):
+def fitted(optimizer, compiling=(), steps=4, **options):
     model = keras_model(support.weights())
     optimizer = hvd.DistributedOptimizer(optimizer, weight_by_batch_size=True, **options)
     model.compile(optimizer, **{"loss": "mse", **dict(compiling)})
-    x, y = map(np.concatenate, zip(*counts.my_batches(ROWS), strict=True))
+    x, y = map(np.concatenate, zip(*counts.my_batches(ROWS)[:steps], strict=True))
     model.fit(x, y, ROWS[0][hvd.rank()], shuffle=False, verbose=0)
-    assert_identical(model.get_weights())
     return model.get_weights()
 
 
@@ -27,6 +27,7 @@ def test_accumulation_with_clipping_and_loss_scaling(pool):
     optimizer = keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.5)
     result = fitted(keras.mixed_precision.LossScaleOptimizer(optimizer), backward_passes_per_step=2)
     all_close(result, counts.one_process(2, rows=ROWS, clip=0.5))
+    assert_identical(result)
 
 
 @pytest.mark.parametrize("pool", ["tensorflow", "torch", "jax"])
@@ -36,12 +37,16 @@ def test_the_accumulation_of_keras_with_compression(pool):
     compiling = {"jit_compile": pool != "torch"}
     result = fitted(optimizer, compiling, compression=hvd.Compression.int8())
     all_close(result, counts.one_process(2, rows=ROWS), 5e-3)
+    assert_identical(result)
 
 
 @pytest.mark.parametrize("pool", ["torch", "tf-keras"])
 @ranks
-def test_single_passes_and_what_is_refused(pool):
-    all_close(fitted(keras.optimizers.SGD(0.1, 0.9)), counts.one_process(rows=ROWS))
+def test_single_passes_with_join_and_what_is_refused(pool):
+    result = fitted(keras.optimizers.SGD(0.1, 0.9), steps=4 if hvd.rank() else 2)
+    join()
+    if hvd.rank():
+        all_close(result, counts.one_process(rows=ROWS, present=lambda n, rank: rank or n < 2))
     with pytest.raises(ValueError, match="use op=Average"):
         fitted(keras.optimizers.SGD(), op=hvd.Sum)
     with pytest.raises(ValueError, match="a mean over the batch"):

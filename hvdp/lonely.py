@@ -77,6 +77,22 @@ def _check_accelerator(accelerator: Any) -> tuple[str, str] | None:
     return name, f"{_TRAINS_ALONE}. {late if _has_group() else _ADD_GROUP}"
 
 
+def _check_training_step(trainer: Any) -> tuple[str, str] | None:
+    """An `evaluate()` before `train()` makes Accelerate leave DDP out, on any backend."""
+    is_plain = trainer.accelerator.distributed_type.name.startswith("MULTI_")
+    if not is_plain or trainer.model_wrapped is not trainer.model:
+        return None
+    has_ddp = any(
+        type(each).__name__ == "DistributedDataParallel" for each in trainer.model.modules()
+    )
+    if has_ddp or any(hasattr(param, "placements") for param in trainer.model.parameters()):
+        return None  # the script has wrapped or sharded the model itself
+    return "The transformers Trainer's model", (
+        "so every rank trains a model of its own. That follows from `evaluate()` before `train()`. "
+        "Use `TrainingArguments(eval_on_start=True)`, or `from hvdp.torch.trainer import Trainer`"
+    )
+
+
 def _check_metric(metric: Any) -> tuple[str, str] | None:
     is_distributed = getattr(metric, "distributed_available_fn", _has_group)
     if not getattr(metric, "sync_on_compute", True) or is_distributed():
@@ -100,6 +116,7 @@ _WATCHED: dict[str, tuple[str, Sequence[str], _Check]] = {
     "lightning.fabric.fabric": ("Fabric", ["setup", "setup_module"], _check_fabric),
     "lightning_fabric.fabric": ("Fabric", ["setup", "setup_module"], _check_fabric),
     "accelerate.accelerator": ("Accelerator", ["__init__"], _check_accelerator),
+    "transformers.trainer": ("Trainer", ["training_step"], _check_training_step),
     "torchmetrics.metric": ("Metric", ["sync"], _check_metric),
 }
 

@@ -52,6 +52,23 @@ def transformers_trainer(folder):
     Trainer(torch.nn.Linear(2, 2), TrainingArguments(folder, report_to=[]))
 
 
+class Regression(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x) - labels).square().mean()}
+
+
+def evaluation_before_training(folder, evaluate=True):
+    from transformers import Trainer, TrainingArguments
+
+    hvd.init_process_group()
+    data = [{"x": torch.ones(2), "labels": torch.ones(1)}] * 4
+    arguments = TrainingArguments(folder, max_steps=2, save_strategy="no", report_to=[])
+    trainer = Trainer(Regression(2, 1), arguments, train_dataset=data, eval_dataset=data)
+    if evaluate:
+        trainer.evaluate()
+    trainer.train()
+
+
 def metric(_, **options):
     from torchmetrics import MeanMetric
 
@@ -74,6 +91,7 @@ def fresh_accelerate():
         (accelerator, 2, r"Accelerator \(.*test_lonely.py.*hvd.init_process_group\(\)"),
         (accelerator_without_cpu, 2, r"Accelerator .*Accelerator\(cpu=True\)"),
         (transformers_trainer, 2, r"transformers Trainer \(.*test_lonely.py.*init_process_group"),
+        (evaluation_before_training, 2, r"Trainer's model \(.*test_lonely.py.*eval_on_start"),
         (metric, 3, r"metric MeanMetric \(.*test_lonely.py.*hvd.init_process_group\(\)"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -102,7 +120,7 @@ def test_scripts_that_are_right_get_no_warning(tmp_path):
         hvd.init_process_group()
         assert metric(None) == 0.5
         accelerator(None)
-        transformers_trainer(tmp_path)
+        evaluation_before_training(tmp_path, evaluate=False)
     fresh_accelerate()
     assert told == []
 

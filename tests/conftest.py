@@ -5,11 +5,23 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import close_pools
+
 pytest.register_assert_rewrite("tests.core.table", "tests.torch.catalogue")
 
-# Importing a framework on every rank is most of the suite's time. Files that use the same pools of
-# ranks therefore run one after another in one worker.
+# Importing a framework on every rank is most of the suite's time. Tests that use the same pools of
+# ranks therefore run one after another in one worker. The longest matching start of "file::test"
+# decides, and any other file is a group by itself.
 _SHARING_POOLS = {
+    "torch": (
+        "compression/",
+        "core/test_runtime",
+        "core/test_timeline",
+        "elastic/test_state",
+        "large_batch/",
+        "test_structure.py::test_a_steady_training_step",
+        "torch/",
+    ),
     "adapters": (
         "adapters/",
         "compression/test_adapters",
@@ -22,18 +34,32 @@ _SHARING_POOLS = {
         "tensorflow/test_collectives",
         "tensorflow/test_tapes",
     ),
+    "trainers": ("backend/", "lightning/"),
     "gpu": ("backend/test_gpu", "diagnostics/test_check", "gpu/"),
-    "torch": (
-        "backend/",
-        "compression/",
-        "core/test_runtime",
-        "core/test_timeline",
-        "elastic/test_state",
-        "large_batch/",
-        "lightning/",
-        "torch/",
-    ),
+    # These start processes of their own, and would only lengthen the two longest groups.
+    "imports": ("keras/test_imports", "torch/test_example.py::test_the_same_script"),
 }
+
+# Workers take the groups in this order, and then the rest, which are short. The two longest start
+# at once. Beside them run the tests that mostly wait, so that no core is idle meanwhile.
+_ORDER = (
+    "torch",
+    "adapters",
+    "diagnostics/test_hangs",
+    "elastic/test_faults",
+    "elastic/test_hosts",
+    "elastic/test_launcher",
+    "hosts/",
+    "launch/test_one_host",
+    "launch/test_other_launchers",
+    "test_install",
+    "trainers",
+    "elastic/test_frameworks",
+    "gpu",
+    "core/test_transports",
+    "imports",
+    "tensorflow/test_deepxde",
+)
 
 # What `-m quick` runs: for each folder, regular expressions that are searched for in
 # "file::test[parameters]". Most name a test and not its file, so that the file may be renamed.
@@ -67,6 +93,7 @@ _QUICK = {
         r"through_the_matching_mpirun\[Open",
         "closures_travel",
     ),
+    "lightning": ("accumulation_communicates_once", r"one_warning.*\[accelerator-"),
     "tensorflow": (r"allreduce_ops_and_types\[traced", "rows_move_between_ranks"),
     "torch": (
         r"::test_on_ranks\[2-",
@@ -90,6 +117,29 @@ def _collects_everything(session):
     return paths == [_TESTS.resolve()] and not is_narrowed and not session.testsfailed
 
 
+def _group(item):
+    file = item.path.relative_to(_TESTS).as_posix()
+    matches = [
+        (len(start), group)
+        for group, starts in _SHARING_POOLS.items()
+        for start in starts
+        if f"{file}::{item.name}".startswith(start)
+    ]
+    return max(matches)[1] if matches else file
+
+
+def _turn(item):
+    group = _group(item)
+    return next((at for at, start in enumerate(_ORDER) if group.startswith(start)), len(_ORDER))
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """Ranks that have imported frameworks hold gigabytes, which the other workers need."""
+    group = _group(item)
+    if group in _SHARING_POOLS and (nextitem is None or _group(nextitem) != group):
+        close_pools()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(session, items):
     unused = {(folder, pattern) for folder, patterns in _QUICK.items() for pattern in patterns}
@@ -100,8 +150,8 @@ def pytest_collection_modifyitems(session, items):
             if re.search(pattern, f"{name}::{item.name}"):
                 item.add_marker(pytest.mark.quick)
                 unused.discard((folder, pattern))
-        groups = (name for name, starts in _SHARING_POOLS.items() if file.startswith(starts))
-        item.add_marker(pytest.mark.xdist_group(next(groups, file)))
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=_turn)
     if unused and _collects_everything(session):
         raise pytest.UsageError(f"No test matches these in conftest's _QUICK: {sorted(unused)}")
 

@@ -28,7 +28,7 @@ from hvdp.core.engine import Engine
 from hvdp.errors import PeerError
 
 ROOT = Path(__file__).resolve().parent.parent
-_KEPT_POOLS = 7
+_KEPT_POOLS = 10
 _END_OF_CALL = "(end of call)"
 _pools = {}
 
@@ -125,9 +125,12 @@ class Pool:
             raise AssertionError("\n".join(failures))
         return [results[rank] for rank in sorted(results)]
 
-    def close(self, patience=20):
+    def hang_up(self):
         for link in self.links:
             link.close()
+
+    def close(self, patience=20):
+        self.hang_up()
         try:
             self._process.wait(patience)
         except subprocess.TimeoutExpired:
@@ -153,6 +156,8 @@ def on_ranks(size, function, *args, flags=(), env=None, init=True, timeout=120, 
 
 @atexit.register
 def close_pools():
+    for pool in _pools.values():
+        pool.hang_up()
     while _pools:
         _pools.popitem()[1].close()
 
@@ -258,3 +263,8 @@ def on_threads(size, function, settings=None, hosts=None, timeout=120):
 
 if __name__ == "__main__":
     _serve(sys.argv[1])
+    # No test looks at this end, and Python takes seconds to take a framework's objects apart.
+    # MPI must be finalised, which happens only in that.
+    if "mpi4py.MPI" not in sys.modules:
+        atexit._run_exitfuncs()
+        os._exit(0)

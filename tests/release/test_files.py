@@ -11,7 +11,6 @@ import pytest
 
 from hvdp import cli
 from tests.adapters.support import on_pool
-from tests.harness import on_ranks
 from tests.release.test_surface import RELEASES, every_release
 from tests.release.training import RUNS
 
@@ -32,7 +31,7 @@ def test_resuming_gives_the_weights_that_the_release_went_on_to(
     release, framework, name, weights, tmp_path
 ):
     arguments = (_resume, framework, name, shutil.copytree(release, tmp_path / "copy"))
-    results = on_ranks(2, *arguments) if framework == "torch" else on_pool(framework, *arguments)
+    results = on_pool(framework, *arguments)
     np.testing.assert_allclose(results, [weights] * 2, atol=1e-5)
 
 

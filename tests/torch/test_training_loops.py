@@ -12,6 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 import hvdp.torch as hvd
+from hvdp.core import runtime
 from hvdp.gradients.reducer import Bucket
 from hvdp.transport import gloo
 from tests.harness import on_ranks
@@ -54,7 +55,13 @@ def test_gradients_on_one_memory_are_reduced_side_by_side():
                 optimizer.step()
         return [param.unique().tolist() for param in params]
 
-    assert on_ranks(2, run, flags=("--gloo",)) == [[[-3.0]] * 2] * 2
+    def on_gloo():
+        with mock.patch.dict("os.environ", HOROVOD_CONTROLLER="gloo"):  # as `--gloo` does
+            hvd.init()
+        assert runtime.communicator().transport.name == "Gloo"
+        return run()
+
+    assert on_ranks(2, on_gloo, init=False) == [[[-3.0]] * 2] * 2
 
 
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "mpi"])

@@ -109,6 +109,8 @@ class HorovodStrategy(compat.DDPStrategy):
     """
 
     strategy_name = "horovod"
+    parallel_devices: list[torch.device]
+    num_nodes: int
 
     def __init__(
         self, compression: Any = hvd.Compression.none, shard_optimizer: bool = False, **options: Any

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import hvdp.torch as hvd
 from hvdp.errors import MismatchError
-from tests.harness import run_example
+from tests.harness import run_command, run_example
 from tests.lightning.support import notices, ranks
 from tests.torch.loops import counting_elements
 
@@ -337,6 +337,23 @@ def test_the_package_of_lightning_is_the_scripts_or_the_error_says_what_to_do():
             assert compat.choose_package() == "pytorch_lightning"
         assert compat.choose_package() == "lightning.pytorch"  # version 1 has its own strategy
     assert sys.modules["lightning"] is lightning
+
+
+def test_it_may_be_imported_first_and_runs_without_a_launcher():
+    script = """
+from hvdp.lightning import HorovodStrategy
+from lightning.pytorch.demos.boring_classes import BoringModel
+import lightning, pytorch_lightning
+
+options = dict(max_steps=2, barebones=True, strategy=HorovodStrategy(shard_optimizer=True))
+trainer = lightning.Trainer(**options)
+trainer.fit(BoringModel())
+print(trainer.world_size, trainer.global_step)
+pytorch_lightning.Trainer(strategy=HorovodStrategy())
+"""
+    done = run_command([sys.executable, "-c", script])
+    assert done.stdout == "1 2\n", done.stderr
+    assert 'use strategy="horovod"' in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -52,5 +52,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.utilities import rank_zero_only
 else:
     DDPStrategy = importlib.import_module(f"{PACKAGE}.strategies").DDPStrategy
-    ClusterEnvironment = importlib.import_module(f"{PACKAGE}.plugins.environments").ClusterEnvironment
+    ClusterEnvironment = importlib.import_module(
+        f"{PACKAGE}.plugins.environments"
+    ).ClusterEnvironment
     rank_zero_only = importlib.import_module(f"{PACKAGE}.utilities").rank_zero_only

@@ -32,7 +32,12 @@ def reloaded(value):
 def every_compressor():
     dense = Net()
     train(dense, sgd(dense.parameters()), range(5), everyone=True)
-    casts = (hvd.Compression.none, hvd.Compression.fp16, hvd.Compression.bf16)
+    casts = (
+        hvd.Compression.none,
+        hvd.Compression.fp16,
+        hvd.Compression.bf16,
+        hvd.Compression.int8(),
+    )
     for compression, view in zip((*casts, *CODECS.values()), itertools.cycle((False, True))):
         model, optimizer, _ = hooked(compression, gradient_as_bucket_view=view)
         train(model, optimizer, range(5))

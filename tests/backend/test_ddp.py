@@ -133,6 +133,8 @@ def torchs_own_hooks():
         future.wait()
         return future
 
+    runtime.engine().oversubscribed = True  # so that nothing runs until somebody waits
+
     def trained(group, hook, state=None, **options):
         model = DDP(Net(), process_group=group, **options)
         model.register_comm_hook(state or group, hook)
@@ -143,7 +145,7 @@ def torchs_own_hooks():
         state = powerSGD_hook.PowerSGDState(group, 64, 2, min_compression_rate=0)
         return trained(group, powerSGD_hook.powerSGD_hook, state, **options)
 
-    world, gloo, small = dist.group.WORLD, dist.new_group(backend="gloo"), {"bucket_cap_mb": 0.01}
+    world, gloo, small = dist.new_group(), dist.new_group(backend="gloo"), {"bucket_cap_mb": 0.01}
     same_weights(trained(world, waiting, **small), alone(range(4)))
     halves = [trained(group, default_hooks.fp16_compress_hook, **small) for group in (world, gloo)]
     same_weights(*halves)

@@ -129,10 +129,13 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         """Submit the group's next request. `value` is what the future will hold."""
         # With no core to spare, copying beside the backward pass hides nothing and costs double.
         request.deferred = self._defers and gpu is None and compat.current_task() >= 0
-        submit(self.comm, request, self._calls, wake=is_async)
+        submit(self.comm, request, self._calls, wake=is_async and not request.deferred)
+        work = Work(self.comm, request, value, self._courier, gpu)
         if is_async:
             self._latest = weakref.ref(request)
-        return Work(self.comm, request, value, self._courier, gpu)
+            if request.deferred:
+                self._courier.watch(work)
+        return work
 
     def _refuse(self, args: Sequence[object], error: Exception) -> NoReturn:
         """Fail on every member, or their call would be matched with this rank's next one."""

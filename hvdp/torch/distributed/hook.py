@@ -153,6 +153,7 @@ class CompressionHook:
             for at, spec in enumerate(specs)
             if self._may_be_unused and self._is_coded(spec) and spec.name not in self._used
         ]
+        self._hook.forget([specs[at].name for at in unused if params[at].grad is None])
         self._used.difference_update(spec.name for spec in specs)
         staging = Staging(group.comm, params[0])
         arrays = [staging.in_place(self._unsent.pop(param)) for param in params]

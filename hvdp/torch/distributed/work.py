@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -78,8 +79,7 @@ class Work(dist.Work):
         self._future: Future | None = None
         self._trigger: Future | None = None
         self._delivery = threading.Lock()
-        self._delivered = threading.Event()
-        self._asked_in_backward = 0.0
+        self._asked_in_backward = False
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """On a GPU it returns once the current stream has been ordered after the result."""
@@ -143,31 +143,34 @@ class Work(dist.Work):
         # Only a callback that raises gives a future an error that torch's C++ code can see.
         self._future, self._trigger = trigger.then(_unwrap), trigger
         if _callbacks.are_running:
-            self.settle()  # the caller may wait for it, and be the courier
+            self._settle()  # the caller may wait for it, and be the courier
+        elif compat.current_task() >= 0:
+            # DDP waits in C++, after this callback. Waiting here instead gives the script hvdp's
+            # own errors, and shows the job's monitor that the rank is blocked.
+            self._asked_in_backward = True
+            compat.call_at_end(self.wait)
+            self._courier.watch(self)  # a comm hook may wait for the future before then
         else:
-            if compat.current_task() >= 0:
-                # DDP waits in C++, after this callback. Waiting here instead gives the script
-                # hvdp's own errors, and shows the job's monitor that the rank is blocked.
-                self._asked_in_backward = monotonic()
-                compat.call_at_end(self.wait)
-            self._courier.take(self.settle)
+            self._courier.take(self._settle)
         return self._future
 
-    def settle(self) -> None:
-        """Wait without raising, and complete the future."""
-        if self._asked_in_backward:
-            # The end of the pass does this at less cost, unless a hook is waiting for the future.
-            seconds = self._asked_in_backward + _LOOK_SECONDS - monotonic()
-            while not self._delivered.wait(seconds) and not self.request.done:
-                seconds = _LOOK_SECONDS
+    def _settle(self) -> None:
         if not self.request.done:
             self._comm.block(self.request)
         self._deliver()
 
+    def nudge(self) -> bool:
+        """Move it along without waiting. Returns whether it needs no more of that."""
+        if not self.request.done:
+            self._comm.wake()
+            return False
+        if self._trigger is not None:
+            self._deliver()
+        return True
+
     def _deliver(self) -> None:
         if not self._delivery.acquire(blocking=False):
             return
-        self._delivered.set()
         trigger, self._trigger = self._trigger, None
         assert trigger is not None
         name, number = self.request.key
@@ -190,24 +193,49 @@ def _unwrap(trigger: Future) -> list[Tensor] | Tensor:
 
 
 class Courier:
-    """A thread that runs what it is given, in order. It starts when it is first needed."""
+    """A thread that completes futures, and looks after the work that a backward pass has begun.
+
+    Any thread may call. Waking this one costs a busy training thread more than a small collective
+    does, so while passes follow each other it looks at intervals and is not woken.
+    """
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._watched: deque[tuple[float, Work]] = deque()
+        self._is_looking = False
         self._thread = threading.Thread(target=self._serve, name="hvdp-futures", daemon=True)
         self._started = threading.Lock()
 
-    def take(self, task: Callable[[], None]) -> None:
+    def take(self, task: Callable[[], object]) -> None:
         self._tasks.put(task)
         if self._started.acquire(blocking=False):
             self._thread.start()
             atexit.register(self.close)  # a thread that is inside torch as Python ends would abort
 
+    def watch(self, work: Work) -> None:
+        """Nudge it from a moment from now, by when the end of the pass has usually finished it."""
+        self._watched.append((monotonic() + _LOOK_SECONDS, work))
+        if not self._is_looking:
+            self.take(self._look)
+
+    @torch.no_grad()
     def _serve(self) -> None:
-        while task := self._tasks.get():
-            with torch.no_grad():
-                task()
+        while True:
+            try:
+                task = self._tasks.get(timeout=_LOOK_SECONDS if self._is_looking else None)
+            except queue.Empty:
+                task = self._look
+            if task is None:
+                return
+            task()
             del task  # an idle thread must not keep tensors alive
+
+    def _look(self) -> None:
+        self._is_looking = False  # first, so that no call of `watch` goes unnoticed
+        if watched := self._watched:
+            self._is_looking = True
+        while watched and watched[0][0] <= monotonic() and watched[0][1].nudge():
+            watched.popleft()
 
     def close(self) -> None:
         atexit.unregister(self.close)

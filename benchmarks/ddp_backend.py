@@ -37,7 +37,7 @@ def measure(name: str, gloo: dist.ProcessGroup, turns: int) -> dict[str, object]
 
 
 def main() -> None:
-    turns = {"wide": 15, "deep": 100, "transformer": 30, "distilgpt2": 8}
+    turns = {"wide": 8, "deep": 150, "transformer": 15, "distilgpt2": 8}
     parser = timing.parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(turns)[:3])
     parser.add_argument("--turns", type=int, help="by default, what suits each model")

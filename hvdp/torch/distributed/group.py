@@ -4,6 +4,9 @@ The methods have the names and arguments with which torch calls them, from Pytho
 Every member makes each call, in the same order.
 """
 
+# The stubs list overloads that torch's own functions never call.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 import functools
@@ -177,8 +180,8 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    group_name = property(getGroupName)  # type: ignore[assignment]
-    group_desc = property(getGroupDesc)  # type: ignore[assignment]
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -63,7 +63,7 @@ class CompressionHook:
         """For each parameter, its part of a bucket that DDP has handed over in this pass."""
         self._works: list[dist.Work] = []
 
-    def register(self, model: DistributedDataParallel) -> None:
+    def register(self, model: torch.nn.Module) -> None:
         from hvdp.torch.distributed.group import Group
 
         model = compat.without_compiler(model)

@@ -150,7 +150,7 @@ class Allreduce(Request):
             for array in arrays:
                 scale(flat(array), self._own_factor)
         if nbytes * comm.size <= _INLINE_BYTES and op != ops.Adasum:
-            self.metadata = tuple(map(np.ndarray.tobytes, arrays))
+            self.metadata, self.is_light = tuple(map(np.ndarray.tobytes, arrays)), True
         elif nbytes < comm.settings.bucket_bytes:
             self.fusion = self._reduction
 
@@ -353,7 +353,7 @@ class Gather(Request):
     """Yields every rank's small plain value, and None for a joined rank. Also the barrier."""
 
     kind = "gather"
-    joinable = True
+    joinable = is_light = True
     signature = ("gather",)
 
     def __init__(self, value: Any = None) -> None:

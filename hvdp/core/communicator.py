@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, perf_counter, process_time
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hvdp.control.messages import Loss
 from hvdp.core.collectives import Gather, Join
 from hvdp.core.executor import Execution, Executor
@@ -84,7 +86,7 @@ class Communicator:
         self._executor = Executor(self, connect, self._complete, self._notify)
         self._pending: dict[Key, Request] = {}
         self._unsent: list[Request] = []
-        self._cancellations: list[Key] = []
+        self._cancellations: list[Request] = []
         self._unnamed: dict[str, int] = {}
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -143,8 +145,8 @@ class Communicator:
     def cancel(self, request: Request) -> None:
         """Take `request` back unless it matches first. Either way it still has to be awaited."""
         with self._lock:
-            if not request.done and request.key not in self._cancellations:
-                self._cancellations.append(request.key)
+            if not request.done and request not in self._cancellations:
+                self._cancellations.append(request)
                 self._changed.notify_all()
 
     def wait(self, request: Request) -> Any:
@@ -270,6 +272,8 @@ class Communicator:
     def _progress(self, until: Request | None) -> None:
         self._set_spinning(until is not None)
         try:
+            if until is not None and until.is_light and self.transport.processor_bound:
+                self._try_shortcut(until)
             while self._has_work() if until is None else not until.done:
                 while self._cycle():
                     pass
@@ -292,6 +296,21 @@ class Communicator:
                 if self._sleepers:
                     self._changed.notify_all()
 
+    def _try_shortcut(self, request: Request) -> None:
+        """Only shared memory is so quick that this matters, and that a vain try costs little."""
+        if self._unsent != [request] or self._last_cycle or self._cancellations or self.observer:
+            return
+        if (metadata := self._negotiator.shortcut(self.transport, request)) is None:
+            return
+        with np.errstate(all="ignore"):
+            result = request.run(self.transport, metadata)  # type: ignore[arg-type]
+        self.cycles, self._quiet_since = self.cycles + 1, None
+        with self._lock:
+            del self._unsent[0], self._pending[request.key]
+            if request in self._cancellations:
+                self._cancellations.remove(request)
+            request.mark_done(result, None)
+
     def _cycle(self) -> bool:
         """Returns whether the pool is still at work. Then all ranks go on to another cycle."""
         with self._lock:
@@ -303,8 +322,7 @@ class Communicator:
             if self.failure is not None:
                 raise PeerError(self.failure)
             new, self._unsent = self._unsent, []
-            cancelled = list(map(self._pending.__getitem__, self._cancellations))
-            self._cancellations.clear()
+            cancelled, self._cancellations = self._cancellations, []
         observer = self.observer
         trace, sent = (observer.outgoing(self), perf_counter()) if observer else (None, 0.0)
         status = self.waits.status(self.set_id)
@@ -386,8 +404,8 @@ class Communicator:
         with self._lock:
             if self._pending.get(request.key) is request:
                 del self._pending[request.key]
-                if request.key in self._cancellations:
-                    self._cancellations.remove(request.key)
+                if request in self._cancellations:
+                    self._cancellations.remove(request)
             request.mark_done(execution.result, execution.error)
             if self._sleepers:
                 self._changed.notify_all()

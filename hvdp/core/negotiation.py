@@ -9,6 +9,7 @@ to the same table, so they reach the same responses in the same order, with no h
 from __future__ import annotations
 
 import marshal
+import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,10 +30,13 @@ from hvdp.core.request import (
     members,
     name_ranks,
 )
+from hvdp.transport.base import Transport
 from hvdp.transport.tree import Level
 
 JOIN: Key = ("join", -1)
 _MARSHAL_VERSION = 2  # the newest without back-references, which only cost time here
+_SHORTCUT = struct.Struct("<cqq")  # the mark, the request's description and its number
+_MARK = b"\0"  # less than the first byte of anything that marshal writes
 _LONG_SECONDS = 0.1
 _STABLE_SECONDS = 0.5
 
@@ -49,6 +53,8 @@ def merge(levels: Sequence[Level], size: int, message: bytes, counts: Sequence[i
     packet = _pack({message: (0, counts)})
     for level in levels:
         packets = level.transport.exchange(packet)
+        if min(packets).startswith(_MARK):  # a rank has tried the shortcut, and now comes this way
+            packets = level.transport.exchange(packet)
         if level.hands_down and level.transport.rank:
             break
         merged = _unpack(packets, level.spans)
@@ -166,6 +172,25 @@ class Negotiator:
             counts.append(request.count)
         message: Any = (entries, keys, blocked, trace)
         return marshal.dumps(message, _MARSHAL_VERSION), counts if any(counts) else []
+
+    def shortcut(self, transport: Transport, request: Request) -> list[Any] | None:
+        """The ranks' metadata, if all are here with this request alone, as in a blocking call.
+
+        That spares the table, which takes longer than a small collective. If any rank is not, the
+        exchange counts for nothing, and a cycle must follow. The tree must have one level.
+        """
+        name, sequence = request.key
+        signature, number = self._latest.get(name, ((), None))
+        if signature is not request.signature:
+            number = self._numbers.get((name, request.signature))
+        if number is None:
+            return None
+        head, metadata = _SHORTCUT.pack(_MARK, number, sequence), []
+        for packet in transport.exchange(head + marshal.dumps(request.metadata, _MARSHAL_VERSION)):
+            if not packet.startswith(head):
+                return None
+            metadata.append(marshal.loads(packet[_SHORTCUT.size :]))
+        return metadata
 
     def apply(self, merged: Merged) -> Outcome:
         table, described = self.table, self._described

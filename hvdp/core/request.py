@@ -130,6 +130,8 @@ class Request:
     """Set if it runs on the GPU. It is then `done` as soon as its work is on the side stream."""
     nbytes: int | None = None
     """What it moved, if the signature does not tell; for the timeline."""
+    is_light = False
+    """Whether `run` needs nothing but the ranks' metadata, in any sequence, and cannot fail."""
     deferred = False
     """Whether it should stay out of the background while the rank is busy computing."""
 

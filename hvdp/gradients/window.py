@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import Sum
-from hvdp.core.request import name_ranks
+from hvdp.core.request import ByRank, name_ranks
 from hvdp.errors import MismatchError, StepAbortedError
 from hvdp.gradients.fingerprints import Fingerprint, match
 from hvdp.gradients.reducer import GradientReducer
@@ -74,7 +75,7 @@ class Window:
     """The rounds between two steps."""
 
     def __init__(self, reducer: GradientReducer) -> None:
-        self.reports: dict[int, Report] = {}
+        self.reports: ByRank[Report] = ByRank()
         """Those of the last round, by global rank. Ranks in `join()` have none."""
         self.blind: set[int] = set()
         """The ranks that were already in `step()` when the others' gradients were reduced."""
@@ -102,15 +103,15 @@ class Window:
     def is_complete(self) -> bool:
         """Whether no rank can have more to send in this step, short of repeating itself."""
         if self.is_irregular:
-            return all(report.stepping for report in self.reports.values())
-        return self.have_met and all(each.closing or each.full for each in self.reports.values())
+            return all(report.stepping for report in self.reports.distinct)
+        return self.have_met and all(each.closing or each.full for each in self.reports.distinct)
 
     def ranks(self, field: str) -> list[int]:
         """Those whose last report has this field set."""
-        return [rank for rank, report in self.reports.items() if getattr(report, field)]
+        return self.reports.where(attrgetter(field))
 
     def conclude(
-        self, reports: dict[int, Report], reduced: Container[int], void: bool
+        self, reports: ByRank[Report], reduced: Container[int], void: bool
     ) -> Findings | None:
         """`reduced` holds the gradients that the round has reduced. A void one finds nothing."""
         self.reports, self._was_void = reports, void
@@ -118,16 +119,20 @@ class Window:
         if void:
             return None
         self._edited_early.update(self.ranks("edited_early"))
-        self._had_pass |= not all(report.closing for report in reports.values())
+        self._had_pass |= not all(report.closing for report in reports.distinct)
         self._check_counts()
         findings = Findings([], [], [])
-        seeing = {rank: each for rank, each in reports.items() if rank not in self.blind}
-        self._check_factors({rank: each.factor or 1.0 for rank, each in seeing.items()})
-        for index in _union(report.edits for report in seeing.values()):
-            edits = {rank: (each.edits or {}).get(index) for rank, each in seeing.items()}
-            self._judge_edits(index, edits, index in reduced, findings)
-        if all(report.closing for report in reports.values()):
-            for index in _union(report.stale for report in reports.values()):
+        # In a steady step all ranks report the same, and nobody needs to look at each of them.
+        if any(
+            each.edits or each.factor != reports.distinct[0].factor for each in reports.distinct
+        ):
+            seeing = {rank: each for rank, each in reports.items() if rank not in self.blind}
+            self._check_factors({rank: each.factor or 1.0 for rank, each in seeing.items()})
+            for index in _union(report.edits for report in seeing.values()):
+                edits = {rank: (each.edits or {}).get(index) for rank, each in seeing.items()}
+                self._judge_edits(index, edits, index in reduced, findings)
+        if all(report.closing for report in reports.distinct):
+            for index in _union(report.stale for report in reports.distinct):
                 if index not in reduced:
                     values = [(each.stale or {}).get(index, False) for each in reports.values()]
                     (findings.equal if match(values) else findings.unequal).append(index)

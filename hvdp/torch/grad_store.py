@@ -511,7 +511,7 @@ class ParameterStore:
         return outcome is not None
 
     def _conclude(self, comm: Communicator, outcome: RoundOutcome) -> None:
-        reports = {rank: Report._make(each) for rank, each in outcome.reports.items()}
+        reports = outcome.reports.map(Report._make)
         reduced, edits = self._in_round, self.ledger.edits
         self._end_round()
         try:

@@ -437,7 +437,7 @@ class GradHooks:
         if store.must_continue:
             return True
         if self._hooked:
-            self._hooked.learn(store.window.reports.values())
+            self._hooked.learn(store.window.reports.distinct)
         if (ranks := store.window.ranks("vanished")) and not store.window.ranks("closing"):
             self._check_weights(comm, ranks)
         store.watch()

@@ -11,7 +11,6 @@ import ctypes
 import json
 import mmap
 import os
-import struct
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter, time
@@ -22,7 +21,6 @@ from hvdp import memfd
 from hvdp.transport.base import SLICE_SECONDS, ScatteringTransport, as_bytes, even_counts, split
 from hvdp.transport.reduction import Array, Reduction, fold
 
-_LENGTH = struct.Struct("q")
 _CALLER_SPIN_SECONDS = 1e-3
 _BACKGROUND_SPIN_SECONDS = 50e-6
 _SEMAPHORE_BYTES = 128  # two cache lines, so that neighbours are not prefetched together
@@ -102,6 +100,7 @@ class SharedMemoryTransport(ScatteringTransport):
     def __init__(self, rank: int, size: int, segment: Segment) -> None:
         super().__init__(rank, size)
         self._memory = segment.memory
+        self._words = memoryview(self._memory).cast("q")
         self._peers = [peer for peer in range(size) if peer != rank]
         self._semaphore = segment.semaphores[rank]
         self._posts = [segment.semaphores[peer].post for peer in self._peers]
@@ -149,22 +148,21 @@ class SharedMemoryTransport(ScatteringTransport):
 
     def close(self) -> None:
         self.abort("The transport was closed.")  # so that nothing touches the semaphores again
-        del self._memory, self._boxes
+        del self._memory, self._words, self._boxes
         super().close()
 
     def exchange(self, message: bytes) -> list[bytes]:
-        memory, room = self._memory, self._box - 8
-        at = self._starts[self._turn][self.rank]
-        head = _LENGTH.pack(len(message)) + message[:room]
-        memory[at : at + len(head)] = head
-        messages, lengths = [], []
-        for at in self._starts[self._meet()]:
-            (length,) = _LENGTH.unpack_from(memory, at)
-            lengths.append(length)
-            messages.append(memory[at + 8 : at + 8 + min(length, room)])
-        if max(lengths) <= room:
-            return messages
-        return self._exchange_long(message, lengths)
+        """An outbox holds the message's length, and then as much of it as fits."""
+        memory, words, room = self._memory, self._words, self._box - 8
+        at, head = self._starts[self._turn][self.rank], message[:room]
+        words[at >> 3] = len(message)
+        memory[at + 8 : at + 8 + len(head)] = head
+        messages, starts = [], self._starts[self._meet()]
+        for at in starts:
+            if (length := words[at >> 3]) > room:
+                return self._exchange_long(message, [words[at >> 3] for at in starts])
+            messages.append(memory[at + 8 : at + 8 + length])
+        return messages
 
     def broadcast(self, array: Array, root: int) -> None:
         data = as_bytes(array)

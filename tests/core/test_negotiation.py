@@ -144,6 +144,32 @@ def test_steady_negotiation_is_one_small_exchange_per_bucket_whatever_the_size(s
         assert buckets == exchanges == 2 and longest < 100
 
 
+def test_a_repeated_blocking_call_skips_the_table_unless_a_rank_comes_another_way():
+    def rank_main(engine):
+        comm, applied, skipped = engine.communicators[0], [], []
+        real = comm._negotiator.apply
+        comm._negotiator.apply = lambda merged: applied.append(1) or real(merged)
+        for way in ("first", "blocking", "background", "other shape", "blocking", "joined"):
+            mine = way if comm.rank == 1 else "blocking"
+            if mine == "joined":
+                break
+            applied.clear()
+            request = Allreduce(comm, [np.full(2 + (mine == "other shape"), comm.rank)], op=ops.Sum)
+            calls.start(comm, request, "allreduce", None, wake=mine == "background")
+            while mine == "background" and not request.done:
+                time.sleep(0.001)
+            comm.block(request)
+            skipped.append(not applied)
+            if way == "other shape":
+                assert "rank 1 sent (3,)" in str(request.error)
+            else:
+                same(request.result[0], np.full(2, 2 if way == "joined" else 3))
+        engine.join()
+        return skipped[:5]
+
+    assert on_threads(3, rank_main) == [[False, True, False, False, True]] * 3
+
+
 def test_requests_that_are_ready_together_are_fused():
     def rank_main(engine):
         comm, reductions = engine.communicators[0], []

@@ -17,15 +17,11 @@ from typing import Literal
 from hvdp._version import __version__
 from hvdp.control import messages, network, wire
 from hvdp.control.codec import Message, Request
+from hvdp.control.environment import MAIN_GUARD_ADVICE
 from hvdp.control.monitor import Finding, Monitor
 from hvdp.control.process_probe import Probes
 from hvdp.control.stalls import name_ranks
 from hvdp.control.timeouts import Timeouts
-
-MAIN_GUARD_ADVICE = (
-    "If a child process (a DataLoader worker, say) imports your script again, move hvd.init() "
-    "under `if __name__ == '__main__':`."
-)
 
 EventKind = Literal[
     Finding,

@@ -3,19 +3,24 @@
 Rank 0 starts it. It is a separate process so that it can still tell the others when rank 0 dies.
 """
 
+from __future__ import annotations
+
 import os
 import queue
 import signal
 import subprocess
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from hvdp.control import codec, network
-from hvdp.control.coordinator import Coordinator, Event
 from hvdp.control.environment import interface_names, python_command
 from hvdp.control.oom import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
 from hvdp.log import announce
+
+if TYPE_CHECKING:
+    from hvdp.control.coordinator import Coordinator, Event
 
 _NO_CAUSES = ("late", "left", "raised-after-peer")
 _ENDS = ("raised", "raised-after-peer", "died", "unreachable", "left", "cut")
@@ -52,6 +57,8 @@ def _explain(coordinator: Coordinator, cause: Event) -> None:
 
 
 def main() -> None:
+    from hvdp.control.coordinator import Coordinator  # only here, since every rank loads this file
+
     size, addresses = int(sys.argv[1]), sys.argv[2:]
     parent = os.getppid()
     network.allow_connections(size)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from hvdp.control.codec import Request
-from hvdp.control.coordinator import MAIN_GUARD_ADVICE, Peer
+from hvdp.control.coordinator import Peer
+from hvdp.control.environment import MAIN_GUARD_ADVICE
 from hvdp.control.messages import ElasticGroup, GroupOutdated, Progress, Ready
 
 

@@ -15,6 +15,11 @@ SECRET = "HOROVOD_SECRET_KEY"
 OWN_ADDRESS = "HVDP_ADDRESS"
 STARTED_BY_MPI = "HVDP_STARTED_BY_MPI"
 
+MAIN_GUARD_ADVICE = (
+    "If a child process (a DataLoader worker, say) imports your script again, move hvd.init() "
+    "under `if __name__ == '__main__':`."
+)
+
 ENV_LAUNCHER = "env://"
 """Whatever sets PyTorch's four variables and no more, such as Kubeflow's PyTorchJob."""
 

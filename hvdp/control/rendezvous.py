@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdp.control import codec, environment, wire
-from hvdp.control.coordinator import MAIN_GUARD_ADVICE
 from hvdp.control.coordinator_process import start_coordinator
-from hvdp.control.environment import Launcher
+from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
 from hvdp.control.network import LOOPBACK, Endpoint, Listener, is_loopback
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import HorovodInternalError, PeerError

@@ -25,11 +25,7 @@ def threads_supported() -> bool:
 
 
 class MpiTransport(NetworkTransport):
-    """Uses only nonblocking calls: blocking ones spin a core and cannot be abandoned.
-
-    MPI's nonblocking allreduce is not among them. Open MPI's sends in one direction at a time,
-    and so takes twice as long as scattering and gathering.
-    """
+    """Uses only nonblocking calls: blocking ones spin a core and cannot be abandoned."""
 
     name = "MPI"
 
@@ -42,6 +38,10 @@ class MpiTransport(NetworkTransport):
         everyone.Free()
         self._clean = True
         super().__init__(self._comm.Get_rank(), self._comm.Get_size())
+        # In place, or with under four ranks, Open MPI adds up along a tree that sends in one
+        # direction at a time. That takes twice as long as scattering and gathering.
+        self._sums_in_place = MPI.get_vendor()[0] != "Open MPI"
+        self.has_sum = self._sums_in_place or self.size >= 4
 
     def _finish(self, request: MPI.Request, *buffers: Array, all_present: bool = True) -> None:
         started = checked = time.perf_counter()
@@ -77,6 +77,14 @@ class MpiTransport(NetworkTransport):
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         request = self._comm.Ialltoallv([source, sent, MPI.BYTE], [out, received, MPI.BYTE])
         self._finish(request, source, out)
+
+    def _sum(self, array: Array) -> None:
+        if self._sums_in_place:
+            self._finish(self._comm.Iallreduce(MPI.IN_PLACE, array), array)
+            return
+        source = self.scratch("send", len(array), array.dtype)
+        source[...] = array
+        self._finish(self._comm.Iallreduce(source, array), source, array)
 
     def close(self) -> None:
         if self._clean and not MPI.Is_finalized():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvdp.transport.base import FusionBuffer, ScatteringTransport, as_bytes, even_counts, split
-from hvdp.transport.reduction import Array, Reduction
+from hvdp.transport.reduction import Array, Reduction, scale
 
 _LENGTH = struct.Struct("<q")
 _MESSAGE_BYTES = 512  # most negotiation messages fit, and then take a single collective
@@ -19,6 +19,8 @@ CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 
 class NetworkTransport(ScatteringTransport):
     pack_below = 4 << 20
     pack_bytes = 8 << 20
+    has_sum = False
+    """Whether `_sum` should be used where the result allows."""
 
     @abstractmethod
     def _gather_equal(self, source: Array, out: Array) -> None:
@@ -31,6 +33,10 @@ class NetworkTransport(ScatteringTransport):
     @abstractmethod
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         """Alltoall of bytes."""
+
+    def _sum(self, array: Array) -> None:
+        """The library's own all-reduce of float32 or float64, in place."""
+        raise NotImplementedError
 
     def exchange(self, message: bytes) -> list[bytes]:
         room = _MESSAGE_BYTES - 8
@@ -84,10 +90,20 @@ class NetworkTransport(ScatteringTransport):
         return split(received, counts)
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
-        step = self._step(source) * self.size
+        is_plain = reduction.combine == "sum" and source.dtype.name in ("float32", "float64")
+        # Two terms add up the same in any order.
+        by_library = self.has_sum and is_plain and not (ordered and self.size > 2)
+        step = CALL_BYTES // source.itemsize if by_library else self._step(source) * self.size
         for start in range(0, len(source), step):
-            piece = source[start : start + step]
-            counts = even_counts(len(piece), self.size)
-            mine = self.scratch("part", counts[self.rank], out.dtype)
-            self.reducescatter(piece, mine, counts, reduction)
-            self.allgather(mine, out[start : start + step], counts)
+            piece, target = source[start : start + step], out[start : start + step]
+            if by_library:
+                if out is not source:
+                    target[...] = piece
+                scale(target, reduction.prescale)
+                self._sum(target)
+                scale(target, reduction.postscale, reduction.divisor)
+            else:
+                counts = even_counts(len(piece), self.size)
+                mine = self.scratch("part", counts[self.rank], out.dtype)
+                self.reducescatter(piece, mine, counts, reduction)
+                self.allgather(mine, target, counts)

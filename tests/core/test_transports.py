@@ -62,6 +62,24 @@ def test_a_rank_that_leaves_fails_the_others_but_not_its_last_collective(job):
     job(leave_early)
 
 
+def test_open_mpi_on_four_hosts_negotiates_in_pairs_and_adds_floats_itself():
+    def check():
+        comm, sums = runtime.communicator(), []
+        real = comm.transport._sum
+        comm.transport._sum = lambda array: sums.append(array.dtype.name) or real(array)
+        for dtype in ("float32", "float16", "int32", "float64"):
+            arrays = table.everyone(comm, 1_200_000 if "float" in dtype else 9000, dtype)
+            (out,) = table.run(comm, Allreduce(comm, [arrays[comm.rank]], op=ops.Sum))
+            table.same(out, sum(arrays))
+        assert sums == ["float32", "float64"]
+        table.replicas_are_equal_bit_for_bit(comm)
+        table.joined_ranks_are_neutral(comm)
+        return [level.transport.size for level in comm._levels]
+
+    hosts = ",".join(f"127.0.0.{number}:1" for number in range(1, 5))
+    assert on_ranks(4, check, flags=("--mpi", "-H", hosts)) == [[2, 2]] * 4
+
+
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "openmpi"])
 def test_a_tensor_of_over_two_gibibytes(flags):
     def reduce_and_broadcast():

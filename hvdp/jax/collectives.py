@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import checksum, is_float0, is_key, is_sparse, named_leaves
 from hvdp.jax.operations import FRAMEWORK, AllreduceOperation, AlltoallOperation, Jax
 
+T = TypeVar("T")
+
 
 class ByHand(AllreduceOperation):
     """A script's own allreduce. It is recorded, so that `losses` does not sum a result twice."""
@@ -56,7 +58,7 @@ class _JaxByHand(Jax):
         return ByHand(call, collective)(*tensors)
 
 
-def gather_values(value: int, name: str, process_set: ProcessSet) -> dict[int, int]:
+def gather_values(value: T, name: str, process_set: ProcessSet) -> dict[int, T]:
     """For use on the host, at once or in a callback."""
     return calls.gather(runtime.communicator(process_set), name, value)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hvdp.core import runtime
+from hvdp.gradients.reducer import GradientReducer
 from hvdp.transport import cuda
 from tests.adapters import support
 from tests.gpu import ranks
@@ -191,6 +192,36 @@ def jax_training(traced, compression):
         for batch in support.my_batches(3):
             parameters, state = step(parameters, state, *batch)
     support.all_close(parameters, support.one_process(3), 1e-5 if compression == "none" else 1e-3)
+
+
+def counted_sums(framework):
+    """Sums beyond float16's range, with a count, in a job and for a rank that is alone."""
+    hvd = importlib.import_module(f"hvdp.{framework}")
+
+    def mean(total, count, **options):
+        if framework == "jax":
+            import optax
+
+            optimizer = hvd.DistributedOptimizer(optax.identity(), **options)
+            return optimizer.update(total, (), count=count)[0]
+        import tensorflow as tf
+
+        weight = tf.Variable(tf.zeros_like(total))
+        with hvd.DistributedGradientTape(tf.GradientTape(), **options) as tape:
+            loss = weight * total
+        return tape.gradient(loss, weight, count=count)
+
+    total, count = np.full(300, 1e6, "float32"), 500 + 1000 * hvd.rank()
+    for compression in (hvd.Compression.fp16, hvd.Compression.int8()):
+        support.close(mean(total, count, compression=compression), np.full(300, 1000), 1e-3)
+    with mock.patch.object(GradientReducer, "bind", return_value=None):
+        support.close(mean(total, count), total / count)
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+def test_counts_with_fp16_and_int8(gpus, framework):
+    pretended = gpus.func is ranks.on_pretend_gpus
+    gpus(SIZE, _run_body, framework, "counted_sums", pretended, framework, torch=False)
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])

@@ -13,7 +13,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol
 
 import torch
 import torch.distributed as dist
@@ -64,7 +64,8 @@ class _Op(NamedTuple):
 
     @classmethod
     def of(cls, opts: _Options | ReduceOp | None) -> _Op:
-        op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
+        # torch's stubs lack the two ways to read a ReduceOp that all its versions have.
+        op: Any = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
         name = getattr(op, "op", op).name
         return cls(name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0)
 
@@ -114,7 +115,7 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         name: str,
         on_shutdown: Callable[[], None] | None,
     ) -> None:
-        dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg]
         self.comm, self._store, self._name, self._description = comm, store, name, ""
         # As with hvdp's own unnamed calls, `hvdp report` adds up what ends in "noname".
         self._calls = f"torch.distributed{'' if on_shutdown else f'.group_{name}'}.noname"

@@ -75,7 +75,7 @@ class Work(dist.Work):
         super().__init__()
         self.request, self._comm, self._value = request, comm, value
         self._courier, self._gpu = courier, gpu
-        self._cuda = [gpu.where] if gpu is not None and gpu.where.type == "cuda" else None
+        self._cuda = [gpu.where] if gpu is not None and gpu.where.type == "cuda" else []
         self._future: Future | None = None
         self._trigger: Future | None = None
         self._delivery = threading.Lock()
@@ -139,7 +139,7 @@ class Work(dist.Work):
     def get_future(self) -> Future:
         if self._future is not None:
             return self._future
-        trigger: Future = Future(devices=self._cuda)
+        trigger: Future = Future(devices=[*self._cuda])
         # Only a callback that raises gives a future an error that torch's C++ code can see.
         self._future, self._trigger = trigger.then(_unwrap), trigger
         if _callbacks.are_running:
@@ -148,7 +148,7 @@ class Work(dist.Work):
             # DDP waits in C++, after this callback. Waiting here instead gives the script hvdp's
             # own errors, and shows the job's monitor that the rank is blocked.
             self._asked_in_backward = True
-            compat.call_at_end(self.wait)
+            compat.call_at_end(self.synchronize)
             self._courier.watch(self)  # a comm hook may wait for the future before then
         else:
             self._courier.take(self._settle)

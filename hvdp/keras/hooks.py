@@ -12,8 +12,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from hvdp.gradients.arguments import checked_count
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras.backend import backend, package_of, package_of_class
@@ -71,7 +69,8 @@ def counted(optimizer: Optimizer, gradients: Sequence[Any]) -> tuple[Sequence[An
     wrapping = _wrapping_of(optimizer)
     assert wrapping is not None
     if (count := wrapping.count) is not None:
-        return gradients, {"count": checked_count(count) if np.isscalar(count) else count}
+        is_array = hasattr(count, "shape")  # whose value is checked when the step runs
+        return gradients, {"count": count if is_array else checked_count(count)}
     if not wrapping.options.weight_by_batch_size:
         return gradients, {}
     if (size := wrapping.batch_size) is None:

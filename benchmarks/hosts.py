@@ -44,10 +44,12 @@ def variant(name: str, option: str | None = None, ddp_mb: int | None = None) -> 
 
 def bytes_sent(step: Callable[[], None]) -> float:
     """By all hosts in one step, with headers and whatever TCP had to repeat."""
-    hvd.barrier()
+    for _ in range(2):  # the second begins only when no weights are on their way any more
+        hvd.barrier()
     before = psutil.net_io_counters().bytes_sent
     step()
-    hvd.barrier()
+    for _ in range(2):
+        hvd.barrier()
     return sum(hvd.allgather_object(psutil.net_io_counters().bytes_sent - before))
 
 

@@ -51,11 +51,17 @@ class TensorSpec(NamedTuple):
 
 
 def plan_buckets(
-    specs: Sequence[TensorSpec], order: Iterable[int], bucket_bytes: int, groups: Groups = None
+    specs: Sequence[TensorSpec],
+    order: Iterable[int],
+    bucket_bytes: int,
+    groups: Groups = None,
+    end_bytes: int | None = None,
 ) -> list[list[int]]:
     """Cut `order`, the order in which gradients appear, into at least one bucket.
 
     Gradients missing from `order` go into the last bucket, where nothing waits for them.
+    With `end_bytes`, buckets grow from that size at the start and shrink to it at the end, since
+    the link is idle until the first is full, and nothing hides the last.
     """
     position = {index: at for at, index in enumerate(dict.fromkeys(order))}
     if isinstance(groups, int):
@@ -64,15 +70,14 @@ def plan_buckets(
         groups = [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
     buckets = [list(group) for group in groups or () if group]
     grouped = {index for bucket in buckets for index in bucket}
-    filled = math.inf
-    for index in position:
-        if index not in grouped:
-            nbytes = specs[index].nbytes
-            if filled + nbytes > bucket_bytes:
-                buckets.append([])
-                filled = 0
-            buckets[-1].append(index)
-            filled += nbytes
+    sizes = {index: specs[index].nbytes for index in position if index not in grouped}
+    room, before, after = -1, 0, sum(sizes.values())
+    for index, nbytes in sizes.items():
+        if nbytes > room:
+            buckets.append([])
+            room = min(bucket_bytes, max(end_bytes or bucket_bytes, min(before, after // 2)))
+        buckets[-1].append(index)
+        room, before, after = room - nbytes, before + nbytes, after - nbytes
     buckets.sort(key=lambda bucket: max(position.get(index, math.inf) for index in bucket))
     buckets = buckets or [[]]
     buckets[-1] += [i for i in range(len(specs)) if i not in position and i not in grouped]

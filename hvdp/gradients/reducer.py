@@ -379,6 +379,7 @@ class GradientReducer:
         self.buckets: list[BucketLayout] = []
         """The list is replaced whenever the layout changes."""
         self.bucket_bytes = 0
+        self.taper = 1
         self.learned: dict[int, None] = {}
         """The gradients that have been seen, in the order in which they appear."""
         self.autotuner: Autotuner | None = None
@@ -422,9 +423,8 @@ class GradientReducer:
             self._plan()
 
     def _plan(self) -> None:
-        plan = plan_buckets(
-            self.specs, self.learned or self._order, self.bucket_bytes, self._groups
-        )
+        order, ends = self.learned or self._order, self.bucket_bytes // self.taper
+        plan = plan_buckets(self.specs, order, self.bucket_bytes, self._groups, ends)
         self.buckets = [
             self.lay_out(f"bucket{number}", indices, number == 0, number == len(plan) - 1)
             for number, indices in enumerate(plan)

@@ -149,8 +149,14 @@ class TensorBuffers:
             elif self._needs_copy(at):
                 self._stage(at).copy_(grad.detach())
         if keep and (grads := [self.gradients[at] for at in positions if at not in self.staged]):
+            # The copies serve again in the next step, since fresh pages cost more than copying.
+            key, copies = self._layout.cache.get("kept", (None, ()))
+            if key != (where := [at for at in positions if at not in self.staged]):
+                copies = list(map(torch.empty_like, grads))
+                self._layout.cache["kept"] = where, copies
             with torch.no_grad():
-                self._kept = (grads, compat.foreach.mul(grads, 1))
+                compat.foreach.copy_(copies, grads)
+            self._kept = (grads, copies)
 
     def _stage(self, at: int) -> Tensor:
         spec = self._layout.specs[at]

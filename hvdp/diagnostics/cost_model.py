@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hvdp.compression import Compression
+from hvdp.compression.int8 import BLOCK
 from hvdp.gradients.autotune import BUCKET_SIZES
 
 _CODECS = {
@@ -14,7 +15,8 @@ _CODECS = {
     "topk": Compression.topk(0.01),
     "powersgd": Compression.powersgd(rank=2),
 }
-COMPRESSORS = ("none", "fp16", *_CODECS)
+_ITEMSIZES = {"fp16": 2, "int8": 1 + 4 / BLOCK}
+COMPRESSORS = ("none", "fp16", "int8", *_CODECS)
 SHARDINGS = ("shard_optimizer", "shard_gradients")
 
 
@@ -41,7 +43,7 @@ class CostModel:
             width = max(2, round(2 * self.parameters ** (1 / 3)))
             each = _CODECS[compressor].bytes_sent((width, width), ranks)
             return each * self.parameters / width**2
-        itemsize = min(self.itemsize, 2) if compressor == "fp16" else self.itemsize
+        itemsize = min(self.itemsize, _ITEMSIZES.get(compressor, math.inf))
         return 2 * (ranks - 1) / ranks * self.parameters * itemsize
 
     def wire_seconds(self, compressor: str, ranks: int) -> float:
@@ -54,22 +56,22 @@ class CostModel:
     def _step(self, option: str, ranks: int, bucket_bytes: float) -> float:
         buckets = math.ceil(self.parameters * self.itemsize / bucket_bytes)
         compressor = "none" if option in SHARDINGS else option
-        # A bucket is negotiated up and down a tree, and each half of its all-reduce goes around a
-        # ring. Two buckets are under way at once, so one's hops hide behind the other's.
-        negotiation = buckets * self.latency * math.ceil(math.log2(ranks))
-        half = self.wire_seconds(compressor, ranks) / 2 + buckets * self.latency * (ranks - 1) / 2
-        # Casting to fp16 and back costs about what sending half as much saves.
-        handled = self.bytes_sent("none" if compressor == "fp16" else compressor, ranks)
+        # Each half of an all-reduce goes around a ring, whose hops wait for their bytes or for the
+        # latency. Two buckets are under way at once, and the next is negotiated meanwhile.
+        hops = buckets * (ranks - 1) * self.latency / math.ceil(math.log2(ranks)) / 2
+        half = max(self.wire_seconds(compressor, ranks) / 2, hops)
+        # Narrowing values and widening them again costs about what sending fewer bytes saves.
+        handled = self.bytes_sent("none" if compressor in _ITEMSIZES else compressor, ranks)
         taken = handled * self.processor_seconds_per_byte
         backward = self.backward_share * self.step_seconds
         forward = self.step_seconds - backward
 
-        def beside(work: float, transfer: float) -> float:
+        def beside(work: float, transfer: float, parts: int) -> float:
             """Buckets follow each other evenly, and the first or the last overlaps with nothing."""
-            return work + max(transfer / buckets, transfer - work * (1 - 1 / buckets))
+            exposed = max(transfer / parts, transfer - work * (1 - 1 / parts))
+            return work + self.latency + exposed
 
-        if option == "shard_gradients":
-            scatter = beside(backward + taken / 2, negotiation + half)
-            return scatter + beside(forward + taken / 2, half)
-        step = forward + beside(backward + taken, negotiation + 2 * half)
+        if option == "shard_gradients":  # whose buckets at both ends have a quarter of the size
+            return sum(beside(work + taken / 2, half, 4 * buckets) for work in (backward, forward))
+        step = forward + beside(backward + taken, 2 * half, buckets)
         return step + max(half, taken / 2) if option == "shard_optimizer" else step

@@ -102,7 +102,7 @@ def main(argv: list[str]) -> int:
         f"{units.rate(model.bandwidth)} and {units.seconds(model.latency)}.",
         "Predicted, not measured: the uncompressed all-reduce's time on the wire, then step time "
         "and scaling\nefficiency for each compressor (topk at 1%, powersgd at rank 2) and way of "
-        "sharding,\nwithout the compressor's own arithmetic and what sharding saves of the update.\n",
+        "sharding,\nwithout the compressor's own arithmetic and what sharding saves of the step.\n",
         units.table(rows),
         sep="\n",
     )

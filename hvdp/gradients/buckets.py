@@ -71,13 +71,15 @@ def plan_buckets(
     buckets = [list(group) for group in groups or () if group]
     grouped = {index for bucket in buckets for index in bucket}
     sizes = {index: specs[index].nbytes for index in position if index not in grouped}
-    room, before, after = -1, 0, sum(sizes.values())
+    filled, limit, before, after = math.inf, 0, 0, sum(sizes.values())
     for index, nbytes in sizes.items():
-        if nbytes > room:
+        is_slight = end_bytes and filled < end_bytes / 4  # a few biases are not worth a message
+        if filled + nbytes > limit and not is_slight:
             buckets.append([])
-            room = min(bucket_bytes, max(end_bytes or bucket_bytes, min(before, after // 2)))
+            filled = 0
+            limit = min(bucket_bytes, max(end_bytes or bucket_bytes, min(before, after // 2)))
         buckets[-1].append(index)
-        room, before, after = room - nbytes, before + nbytes, after - nbytes
+        filled, before, after = filled + nbytes, before + nbytes, after - nbytes
     buckets.sort(key=lambda bucket: max(position.get(index, math.inf) for index in bucket))
     buckets = buckets or [[]]
     buckets[-1] += [i for i in range(len(specs)) if i not in position and i not in grouped]

@@ -379,7 +379,7 @@ class GradientReducer:
         self.buckets: list[BucketLayout] = []
         """The list is replaced whenever the layout changes."""
         self.bucket_bytes = 0
-        self.taper = 1
+        self._is_scattered = self._tapers = False
         self.learned: dict[int, None] = {}
         """The gradients that have been seen, in the order in which they appear."""
         self.autotuner: Autotuner | None = None
@@ -402,6 +402,10 @@ class GradientReducer:
             raise ValueError("A count makes the gradient a mean, so it needs op=Average.")
         self.count = count
 
+    def plan_for_scattering(self) -> None:
+        """Call before `bind`. Scattered buckets share a negotiation, so small ones cost little."""
+        self._is_scattered = True
+
     def refuse_join(self, reason: str) -> None:
         """Make `join()` raise for as long as this exists."""
         self.join_refusal = reason
@@ -422,8 +426,13 @@ class GradientReducer:
             self.learned, self.bucket_bytes = merged | self.learned, bucket_bytes
             self._plan()
 
+    @property
+    def end_bytes(self) -> int:
+        """The size of the first and the last bucket."""
+        return self.bucket_bytes // 2 if self._tapers else self.bucket_bytes
+
     def _plan(self) -> None:
-        order, ends = self.learned or self._order, self.bucket_bytes // self.taper
+        order, ends = self.learned or self._order, self.end_bytes if self._tapers else None
         plan = plan_buckets(self.specs, order, self.bucket_bytes, self._groups, ends)
         self.buckets = [
             self.lay_out(f"bucket{number}", indices, number == 0, number == len(plan) - 1)
@@ -466,6 +475,9 @@ class GradientReducer:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
             self._joins, self.steps, self.learned = self.registry.generation, 0, {}
             self.bucket_bytes = engine.bucket_bytes * self.hook.bucket_factor
+            is_local = engine.communicators[0].transport.processor_bound
+            self._tapers = self._is_scattered and not is_local
+            self.bucket_bytes //= 2 if self._tapers else 1
             self.generation += 1
             self.hook.discard()
             self.replica_check.restart()

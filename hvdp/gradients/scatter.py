@@ -1,8 +1,8 @@
 """The two halves of an all-reduce, for a sharded update: scatter gradients, then gather weights.
 
-Each rank owns some elements of each tensor. `ScatterBucket` gives it their reduced gradients, and
-only reads the local ones, so a scatter that turns out to be of no use is simply dropped.
-`GatherBucket` sends the owners' updated elements to all. Both work on host memory, by address.
+Each rank owns some elements of each tensor. `ScatterGradients` gives it their reduced gradients,
+and only reads the local ones, so a scatter that turns out to be of no use is simply dropped.
+`GatherWeights` sends the owners' updated elements to all. Both work on host memory, by address.
 """
 
 from __future__ import annotations
@@ -10,9 +10,13 @@ from __future__ import annotations
 import math
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import CancelledError, Future
+from functools import reduce
 from itertools import accumulate
-from typing import Any, NamedTuple
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +33,8 @@ from hvdp.transport.base import (
     view_at,
 )
 from hvdp.transport.reduction import DType, Reduction, cast, scale
+
+_LOOK_SECONDS = 0.05
 
 Located = tuple[Sequence[int], Sequence[object]]
 """Each tensor's address, or 0 if there is none, and an object that keeps its memory alive."""
@@ -85,7 +91,7 @@ class ShareLayout:
 
     def __init__(self, specs: Sequence[TensorSpec], pieces: Sequence[Piece]) -> None:
         self.specs = specs
-        self.signature = (tuple(map(tuple, specs)), zlib.crc32(repr(list(pieces)).encode()))
+        self.digest = zlib.crc32(repr([*specs, *pieces]).encode())
         self._pieces: dict[int, list[Piece]] = {at: [] for at in range(len(specs))}
         for piece in pieces:
             self._pieces[piece.at].append(piece)
@@ -120,52 +126,58 @@ class ShareLayout:
         return self._shares
 
 
-class ScatterBucket(Request):
-    """Reduces those gradients that some rank has. Yields the `shares` of its layout."""
+class ScatterBucket:
+    """Reduces one bucket into its layout's `shares`. Its gradients may come after it is queued."""
 
-    kind = "scatter"
-    fields = ("tensors", "sharding", "op", "gradient_predivide_factor", "compression")
-    wanted = 0
-    """Once it has run, a bit for each gradient that some rank had."""
-    total: float | None = None
-    """What the sum was divided by, if the ranks gave counts."""
-
-    def __init__(
-        self, reducer: GradientReducer, layout: ShareLayout, located: Located, used: int
-    ) -> None:
-        options = (reducer.op, reducer.predivide, reducer.hook.description)
-        self.signature = (self.kind, *layout.signature, *options)
-        self.metadata = (used, reducer.count is not None)
-        self.count = count_to_send(reducer.count)
-        self.deferred = reducer.defers_buckets
-        self._layout, self._located, self._used = layout, located, used
+    def __init__(self, reducer: GradientReducer, layout: ShareLayout, used: int) -> None:
+        """`used` has a bit for each gradient that this rank has, or expects to have."""
+        self.layout, self.used = layout, used
+        self.wanted = 0
+        """Once it has run, a bit for each gradient that some rank has used."""
         self._reduction, self._wire = reducer.reduction, reducer.hook.wire_dtype
+        self._located: Future[Located] = Future()
 
-    def can_overlap(self, metadata: Sequence[Any]) -> bool:
-        return True
+    def feed(self, located: Located) -> bool:
+        """False if it is too late, and zeros were sent instead."""
+        is_in_time = self._located.set_running_or_notify_cancel()
+        if is_in_time:
+            self._located.set_result(located)
+        return is_in_time
 
-    def run(self, transport: Transport, metadata: Metadata) -> dict[int, Array]:
-        for (used, _), _ in metadata.groups:
-            self.wanted |= used
-        if any(has_count for (_, has_count), _ in metadata.groups):
-            silent = ByRank(metadata.groups, self.comm.ranks).where(lambda sent: not sent[1])
-            self.total = summed_count(metadata, silent, self.key)
-        located, self._located = self._with_zeros(), ((), ())
-        weight = transport.size / self.total if self.total else 1.0
-        messages = self._layout.messages(self.wanted, transport)
+    def give_up(self) -> None:
+        """Send zeros, unless it has been fed. The other ranks are then not left waiting."""
+        self._located.cancel()
+
+    def run(
+        self, transport: Transport, wanted: int, weight: float, is_awaited: Callable[[], bool]
+    ) -> int:
+        """Returns the bytes."""
+        self.wanted = wanted
+        located = self._with_zeros(self._await_gradients(is_awaited))
+        messages = self.layout.messages(wanted, transport)
         for message in messages:
             self._scatter(transport, message, located, weight)
-        self.nbytes = sum(message.length * message.dtype.itemsize for message in messages)
-        return self._layout.shares
+        return sum(message.length * message.dtype.itemsize for message in messages)
 
-    def _with_zeros(self) -> Located:
+    def _await_gradients(self, is_awaited: Callable[[], bool]) -> Located:
+        while True:
+            try:
+                return self._located.result(_LOOK_SECONDS)
+            except CancelledError:
+                return [0] * len(self.layout.specs), [None] * len(self.layout.specs)
+            except futures.TimeoutError:
+                # A collective inside the backward pass may be waiting for this thread to be free.
+                if is_awaited():
+                    self.give_up()
+
+    def _with_zeros(self, located: Located) -> Located:
         """A gradient that only other ranks have counts as zeros here."""
-        addresses, owners = map(list, self._located)
-        for at, spec in enumerate(self._layout.specs if self.wanted != self._used else ()):
-            if (self.wanted & ~self._used) >> at & 1:
+        addresses, owners = list(located[0]), list(located[1])
+        for at, spec in enumerate(() if all(addresses) else self.layout.specs):
+            if self.wanted >> at & 1 and not addresses[at]:
                 zeros = owners[at] = np.zeros(spec.size, spec.numpy_dtype)
                 addresses[at] = zeros.ctypes.data
-        return addresses, owners  # type: ignore[return-value]
+        return addresses, owners
 
     def _scatter(
         self, transport: Transport, message: _Message, located: Located, weight: float
@@ -189,27 +201,56 @@ class ScatterBucket(Request):
         cast(share, message.share)
 
 
-class GatherBucket(Request):
-    """Overwrites the elements that other ranks own, in the tensors with a bit in `mask`."""
+class ScatterGradients(Request):
+    """Scatters its buckets in order, for one negotiation. Several need a thread of the pool."""
 
-    kind = "weights"
-    fields = ("tensors", "sharding", "updated tensors")
+    kind = "scatter"
+    fields = ("sharding", "op", "gradient_predivide_factor", "compression")
+    total: float | None = None
+    """What the sum was divided by, if the ranks gave counts."""
 
-    def __init__(self, layout: ShareLayout, located: Located, mask: int) -> None:
-        self.signature = (self.kind, *layout.signature, mask)
-        self.arrived = threading.Event()
-        """Set once the weights are in place. Pooled requests are `done` only all together."""
-        self._layout, self._located, self._mask = layout, located, mask
+    def __init__(self, reducer: GradientReducer, buckets: Sequence[ScatterBucket]) -> None:
+        options = (reducer.op, reducer.predivide, reducer.hook.description)
+        self.signature = (self.kind, tuple(each.layout.digest for each in buckets), *options)
+        self.metadata = (tuple(bucket.used for bucket in buckets), reducer.count is not None)
+        self.count = count_to_send(reducer.count)
+        self.deferred = reducer.defers_buckets
+        assert reducer.comm is not None
+        self._buckets, self._waits = buckets, reducer.comm.waits
 
-    def can_overlap(self, metadata: Sequence[Any]) -> bool:
+    def _is_awaited(self) -> bool:
+        return bool(self._waits.by_thread) or self.comm.failure is not None
+
+    def can_overlap(self, metadata: Metadata) -> bool:
         return True
 
-    def run(self, transport: Transport, metadata: Sequence[Any]) -> None:
+    def run(self, transport: Transport, metadata: Metadata) -> None:
+        if any(has_count for (_, has_count), _ in metadata.groups):
+            silent = ByRank(metadata.groups, self.comm.ranks).where(lambda sent: not sent[1])
+            self.total = summed_count(metadata, silent, self.key)
+        weight = transport.size / self.total if self.total else 1.0
+        masks = zip(*(used for (used, _), _ in metadata.groups), strict=True)
+        self.nbytes = sum(
+            bucket.run(transport, reduce(or_, used), weight, self._is_awaited)
+            for bucket, used in zip(self._buckets, masks, strict=True)
+        )
+
+
+class GatherBucket:
+    """Overwrites the elements that other ranks own, in the tensors with a bit in `mask`."""
+
+    def __init__(self, layout: ShareLayout, located: Located, mask: int) -> None:
+        self.signature = (layout.digest, mask)
+        self.arrived = threading.Event()
+        self._layout, self._located, self._mask = layout, located, mask
+
+    def run(self, transport: Transport) -> int:
+        """Returns the bytes."""
         messages = self._layout.messages(self._mask, transport)
         for message in messages:
             self._gather(transport, message)
-        self.nbytes = sum(message.length * message.dtype.itemsize for message in messages)
         self.arrived.set()
+        return sum(message.length * message.dtype.itemsize for message in messages)
 
     def _gather(self, transport: Transport, message: _Message) -> None:
         counts, rank, size = message.counts, transport.rank, transport.size
@@ -232,3 +273,20 @@ class GatherBucket(Request):
             before = sum(piece.owner < rank for piece in message.theirs)
             places = split(data, sizes[:before]) + split(data[end[rank + 1] :], sizes[before:])
             FusionBuffer(whole, places).unpack_at(starts, sizes)
+
+
+class GatherWeights(Request):
+    """Gathers its buckets one after another, so that the first layers get the whole link first."""
+
+    kind = "weights"
+    fields = ("sharding and the updated weights",)
+
+    def __init__(self, buckets: Sequence[GatherBucket]) -> None:
+        self.signature = (self.kind, tuple(bucket.signature for bucket in buckets))
+        self._buckets = buckets
+
+    def can_overlap(self, metadata: Metadata) -> bool:
+        return True
+
+    def run(self, transport: Transport, metadata: Metadata) -> None:
+        self.nbytes = sum(bucket.run(transport) for bucket in self._buckets)

@@ -96,6 +96,7 @@ class GradHooks:
         return self._names
 
     def scatter_gradients(self, weights: LateWeights) -> GradientScatter:
+        self.reducer.plan_for_scattering()
         self.scatter = GradientScatter(self._store, weights, self.synchronize)
         return self.scatter
 
@@ -290,7 +291,8 @@ class GradHooks:
         self._hooks.follow_others()
         if self.scatter:
             needs_whole = bool(self._hooks.with_others) or self._creating_graph
-            self._is_scattered = self.scatter.take_pass(needs_whole)
+            with suppress(PeerError):  # step() reports it
+                self._is_scattered = self.scatter.take_pass(needs_whole)
         if self._hooks.with_others:
             self._hooked = self._hooked or HookedGradients(self._hooks)
             self._hooked.begin_pass(reducing=True)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from hvdp.adapter import Communicator, runtime
 from hvdp.errors import HorovodInternalError
-from hvdp.gradients.scatter import GatherBucket
+from hvdp.gradients.scatter import GatherBucket, GatherWeights
 from hvdp.torch import compat
 
 _LOOK_SECONDS = 0.1
@@ -54,7 +54,7 @@ class _LateParameter(nn.Parameter):
         for param in used:
             LateWeights.release(param, is_used=True)
         if not used:  # it lies in some other container
-            finish_all()
+            LateWeights.finish_all()
         return func(*args, **kwargs)
 
     @property  # type: ignore[misc]
@@ -76,6 +76,7 @@ class LateWeights:
     _unfinished: ClassVar[dict[LateWeights, None]] = {}
 
     def __init__(self) -> None:
+        self._request: GatherWeights | None = None
         self._gathers: list[GatherBucket] = []
         self._waiting: dict[int, tuple[Tensor, GatherBucket]] = {}
         self._late: set[int] = set()
@@ -94,10 +95,10 @@ class LateWeights:
         aliases: Callable[[Tensor], int] | None,
     ) -> None:
         """`aliases` counts hvdp's own tensors on a parameter's memory. Without it, wait for all."""
-        self._gathers, self._unfinished[self] = list(gathers), None
-        for number, gather in enumerate(gathers):
-            comm.submit(gather, f"{name}.weights{number}", wake=False)
-        if aliases is None or compat.has_compiled(or_else=finish_all):
+        request = GatherWeights(list(gathers))
+        comm.submit(request, f"{name}.new weights", wake=False)
+        self._request, self._gathers, self._unfinished[self] = request, list(gathers), None
+        if aliases is None or compat.has_compiled(or_else=_before_compiling):
             self.finish()
             return
         comm.wake()
@@ -116,9 +117,25 @@ class LateWeights:
             self._await(gather)
 
     def _await(self, gather: GatherBucket) -> None:
-        while not gather.arrived.wait(0 if gather.done else _LOOK_SECONDS):
-            if gather.done:
-                self.finish()  # raises
+        if not self._has_arrived(gather):
+            self.finish()  # raises
+
+    def _has_arrived(self, gather: GatherBucket) -> bool:
+        """Waits until it has, or until the job has failed."""
+        while self._request and not self._request.done and not gather.arrived.wait(_LOOK_SECONDS):
+            pass
+        return gather.arrived.is_set()
+
+    @classmethod
+    def await_before_fork(cls) -> None:
+        """A child has no thread that could finish the gathers."""
+        for weights in list(cls._unfinished) if runtime.current() else ():
+            all(map(weights._has_arrived, weights._gathers))
+
+    @classmethod
+    def finish_all(cls) -> None:
+        for weights in list(cls._unfinished):
+            weights.finish()
 
     @classmethod
     def release(cls, param: Tensor, is_used: bool = False) -> None:
@@ -151,19 +168,27 @@ class LateWeights:
 
     def finish(self) -> None:
         """Wait for all weights. An error is raised once, so that a handler can load old ones."""
-        gathers, waiting = self._gathers, self._waiting
-        for gather in gathers if runtime.current() else ():
-            if not gather.done:
-                with suppress(HorovodInternalError):
-                    gather.comm.wait(gather)
+        request, gathers, waiting = self._request, self._gathers, self._waiting
+        if request is None:
+            return
+        if runtime.current():  # which a forked child has not
+            with suppress(HorovodInternalError):
+                request.comm.wait(request)
+        self._request = None
         self._gathers, self._waiting, self._late, self._unseen = [], {}, set(), set()
         self._unfinished.pop(self, None)
         for key, (param, _) in list(waiting.items()):
             self._owners.pop(key, None)
             set_class(param, nn.Parameter)
-        for gather in gathers:
-            if gather.error is not None and not gather.arrived.is_set():
-                raise gather.error
+        if request.error is not None and not all(gather.arrived.is_set() for gather in gathers):
+            raise request.error
+
+    @classmethod
+    def give_up_all(cls) -> None:
+        """For a caller that will overwrite the weights, since the job has failed."""
+        while cls._unfinished:
+            with suppress(HorovodInternalError):
+                cls.finish_all()
 
 
 def _is_reachable_only_from_python(param: Tensor, own_aliases: int) -> bool:
@@ -179,25 +204,9 @@ def _is_reachable_only_from_python(param: Tensor, own_aliases: int) -> bool:
     return node is not None and compat.holders(param) == 2
 
 
-def finish_all(*_: object) -> None:
-    for weights in list(LateWeights._unfinished):
-        weights.finish()
+def _before_compiling(_: object) -> None:
+    LateWeights.finish_all()
 
 
-def give_up_all() -> None:
-    """For a caller that will overwrite the weights, since the job has failed."""
-    while LateWeights._unfinished:
-        with suppress(HorovodInternalError):
-            finish_all()
-
-
-def _await_before_fork() -> None:
-    """A child has no thread that could finish the gathers."""
-    for weights in list(LateWeights._unfinished) if runtime.current() else ():
-        for gather in weights._gathers:
-            while not (gather.arrived.wait(0 if gather.done else _LOOK_SECONDS) or gather.done):
-                pass
-
-
-runtime.before_shutdown(finish_all)
-os.register_at_fork(before=_await_before_fork)
+runtime.before_shutdown(LateWeights.finish_all)
+os.register_at_fork(before=LateWeights.await_before_fork)

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from hvdp.adapter import Array, Communicator, Gather, Request, name_ranks
 from hvdp.errors import MismatchError
-from hvdp.gradients.scatter import ScatterBucket, ShareLayout
+from hvdp.gradients.reducer import BucketLayout
+from hvdp.gradients.scatter import Located, ScatterBucket, ScatterGradients, ShareLayout
 from hvdp.log import notice
 from hvdp.torch import compat
 from hvdp.torch.grad_store import ParameterStore
@@ -126,9 +127,13 @@ class GradientScatter:
         """Whether the guarded gradients are left from the last step."""
         self._store, self._reducer, self._synchronize = store, store.reducer, synchronize
         self._comm: Communicator | None = None
-        self._buckets: object = None
+        self._buckets: Sequence[BucketLayout] = ()
         self._layouts: Sequence[ShareLayout] = ()
-        self._requests: dict[int, ScatterBucket] = {}
+        self._requests: list[ScatterGradients] = []
+        self._queued: dict[int, ScatterBucket] = {}
+        self._can_stream = self._streams = True
+        """Whether one negotiation serves a whole pass: as this rank has seen, and as all agree.
+        That ends once a pass has left a gradient out, or has waited for another collective."""
         self._sent: dict[int, tuple[list[Tensor | None], list[int]]] = {}
         """For each bucket, the gradients that it reads and their versions."""
         self._guarded: list[Tensor | None] = []
@@ -157,7 +162,8 @@ class GradientScatter:
 
     def begin_pass(self) -> None:
         """Autograd is about to add to the gradients, which makes any shares stale."""
-        self._is_current = self._is_scattering = False
+        self._stop()
+        self._is_current = False
         self._suspended += self._release_all()
 
     def _release_all(self) -> list[Tensor]:
@@ -183,39 +189,57 @@ class GradientScatter:
             return False
         is_planned = self._buckets is self._reducer.buckets
         self._is_scattering, self._has_tried = is_planned and not self._has_tried, True
+        assert self._comm is not None
+        if self._is_scattering and self._streams and self._comm.transport.wants_pool:
+            with compat.without_subclasses():
+                trained = [param.requires_grad for param in store.params]
+            masks = [_mask(map(trained.__getitem__, each.indices)) for each in self._buckets]
+            # Each of the pool's two threads takes every other bucket, to keep the link busy.
+            for turn in range(min(2, len(masks))):
+                self._submit(f"stream{turn}", dict(list(enumerate(masks))[turn::2]), wake=True)
         return True
+
+    def _submit(
+        self, name: str, masks: dict[int, int], wake: bool, located: Located | None = None
+    ) -> None:
+        assert self._comm is not None
+        queued = {n: ScatterBucket(self._reducer, self._layouts[n], m) for n, m in masks.items()}
+        if located is not None:
+            queued[min(queued)].feed(located)
+        request = ScatterGradients(self._reducer, list(queued.values()))
+        self._comm.submit(request, f"{self._reducer.name}.{name}", wake=wake)
+        self._queued |= queued
+        self._requests.append(request)
 
     def start(self, number: int, wake: bool = True) -> None:
         """Scatter a bucket whose gradients are complete."""
-        if not self._is_scattering or number in self._requests:
+        if not self._is_scattering or number in self._sent:
             return
-        bucket, comm = self._reducer.buckets[number], self._comm
-        assert comm is not None
+        bucket = self._buckets[number]
         with compat.without_subclasses():
             grads = [self._store.params[index].grad for index in bucket.indices]
         present = [grad for grad in grads if grad is not None]
-        located: Any = locate(grads, bucket.sizes) if bucket.is_plain else None
-        used = (1 << len(grads)) - 1
-        if located is None:
-            pairs = [pair for pair in zip(grads, bucket.specs, strict=True) if pair[0] is not None]
-            if not all(_is_ordinary(grad) and lies_as(grad, spec) for grad, spec in pairs):
-                self._is_scattering = False
-                return
-            located = [0 if g is None else address(g) for g in grads], [None] * len(grads)
-            for at, grad in enumerate(grads):
-                located[1][at] = None if grad is None else grad.untyped_storage()
-                used ^= (grad is None) << at
-        if self._store.ledger.summing and any(map(is_marked, present)):
-            self._is_scattering = False  # a sum that all ranks hold would count once for each
+        used, located = _mask(grad is not None for grad in grads), _locate(grads, bucket)
+        # With op=Sum, a sum that all ranks hold would count once for each.
+        if located is None or (self._store.ledger.summing and any(map(is_marked, present))):
+            self._stop()
             return
-        request = ScatterBucket(self._reducer, self._layouts[number], located, used)
-        comm.submit(request, f"{self._reducer.name}.scatter{number}", wake=wake)
-        self._requests[number], self._sent[number] = request, (grads, versions(present))
+        if number not in self._queued:
+            self._submit(f"scatter{number}", {number: used}, wake, located)
+        elif used != self._queued[number].used or not self._queued[number].feed(located):
+            self._can_stream = False
+            self._stop()
+        self._sent[number] = (grads, versions(present))
+
+    def _stop(self) -> None:
+        self._is_scattering = False
+        for bucket in self._queued.values():
+            bucket.give_up()
 
     def start_rest(self) -> Iterable[Request]:
         for number in range(len(self._layouts)):
             self.start(number, wake=not self._reducer.defers_buckets)
-        return self._requests.values()
+        return self._requests
 
     def end_pass(self, cancellable: Sequence[Request]) -> bool:
         """Guard the gradients. False if the script could reach values that are not reduced."""
@@ -228,13 +252,14 @@ class GradientScatter:
             is_complete = type(None) not in map(type, map(grad_of, params)) or all(
                 param.grad is not None or not param.requires_grad for param in params
             )
+        is_filled = False
         if not is_complete and self._is_current:
             # Whether a gradient is None can be seen without using it, so that must be right now.
-            for request in self._requests.values():
+            for request in self._requests:
                 comm.block(request, cancellable, yields_first=True)
-            is_complete = self._is_current = self._have_all_run()
+            is_filled = is_complete = self._is_current = self._have_all_run()
         with compat.without_subclasses():
-            if is_complete and self._is_current:
+            if is_filled:
                 self._fill_in_zeros()
             self._guarded = list(map(grad_of, params))
         grads = [grad for grad in self._guarded if grad is not None]
@@ -253,25 +278,24 @@ class GradientScatter:
     def _is_unchanged(self, number: int) -> bool:
         """A nested backward pass may have added to a bucket that had left."""
         grads, before = self._sent[number]
-        params = map(self._store.params.__getitem__, self._reducer.buckets[number].indices)
+        params = map(self._store.params.__getitem__, self._buckets[number].indices)
         is_same = all(map(is_, map(grad_of, params), grads))
         return is_same and versions([grad for grad in grads if grad is not None]) == before
 
     def _have_all_run(self) -> bool:
-        return not any(each.cancelled or each.error for each in self._requests.values())
+        return not any(each.cancelled or each.error for each in self._requests)
 
     def _fill_in_zeros(self) -> None:
-        for number, request in self._requests.items():
-            for at, index in enumerate(
-                self._reducer.buckets[number].indices if request.done else ()
-            ):
+        for number, bucket in self._queued.items():
+            for at, index in enumerate(self._buckets[number].indices):
                 param = self._store.params[index]
-                if request.wanted >> at & 1 and param.grad is None:
+                if bucket.wanted >> at & 1 and param.grad is None:
                     param.grad = torch.zeros_like(param)
 
     def resume(self) -> None:
         """A pass has ended without reducing, so what was guarded before it must be again."""
-        self._is_scattering, self._sent = False, {}
+        self._stop()
+        self._sent = {}
         suspended, self._suspended = self._suspended, []
         for grad in suspended if self.is_open else ():
             _guard(grad, _Origin(self, None))
@@ -289,7 +313,7 @@ class GradientScatter:
 
     def _ask(self, wish: object, value: object, cancellable: bool) -> dict[int, Any] | None:
         """Every rank's wish and value, or None if the others were all waiting elsewhere."""
-        comm, request = self._comm, Gather((wish, value))
+        comm, request = self._comm, Gather((wish, value, self._can_stream))
         assert comm is not None
         comm.submit(request, f"{self._reducer.name}.shares", wake=False)
         with comm.waits.as_training_thread():
@@ -297,7 +321,8 @@ class GradientScatter:
         if request.cancelled:
             return None
         said = dict(zip(comm.ranks, comm.wait(request), strict=True))
-        late = [rank for rank, (each, _) in said.items() if each == _WHOLE_AFTER_STEP]
+        self._streams = all(can_stream for *_, can_stream in said.values())
+        late = [rank for rank, (each, *_) in said.items() if each == _WHOLE_AFTER_STEP]
         if 0 < len(late) < len(said):
             raise MismatchError(
                 f"The gradients of {self._reducer.name!r} were used after step() on "
@@ -314,23 +339,23 @@ class GradientScatter:
         said = self._ask(wish, value, cancellable)
         if said is None:
             return None
-        if wish not in (_WHOLE, _WHOLE_AFTER_STEP) and all(w == wish for w, _ in said.values()):
+        if wish not in (_WHOLE, _WHOLE_AFTER_STEP) and all(w == wish for w, *_ in said.values()):
             self._await_requests()
             if self._have_all_run():
-                return {rank: each for rank, (_, each) in said.items()}
+                return {rank: each for rank, (_, each, _) in said.items()}
         # Without a whole pass, the script has had no chance to change this rank's gradients.
         self.fall_back(stepping and not self._guarded)
         return None
 
     def _await_requests(self) -> None:
         assert self._comm is not None
-        for request in self._requests.values():
+        for request in self._requests:
             if not request.done:
                 self._comm.block(request)
 
     def _close(self) -> None:
         assert self._comm is not None
-        for request in self._requests.values():
+        for request in self._requests:
             self._comm.cancel(request)
         self._await_requests()
         self._comm, self._fallbacks = None, self._fallbacks + 1
@@ -339,7 +364,8 @@ class GradientScatter:
     def forget(self) -> None:
         """Give the gradients back to the store, which has known them as local all along."""
         self._release_all()
-        self._requests, self._sent, self._suspended = {}, {}, []
+        self._stop()
+        self._requests, self._queued, self._sent, self._suspended = [], {}, {}, []
         self._has_tried = self._is_current = self.has_stepped = False
 
     def fall_back(self, stepping: bool = False) -> None:
@@ -380,11 +406,11 @@ class GradientScatter:
 
     def shares(self) -> list[dict[int, Array]]:
         """After `agree`, for each bucket, this rank's part of the gradients by position."""
-        return [self._requests[number].result for number in range(len(self._layouts))]
+        return [layout.shares for layout in self._layouts]
 
     def masks(self) -> list[int]:
         """After `agree`, for each bucket, a bit for each gradient that some rank had."""
-        return [self._requests[number].wanted for number in range(len(self._layouts))]
+        return [self._queued[number].wanted for number in range(len(self._layouts))]
 
     @property
     def total(self) -> float | None:
@@ -428,7 +454,7 @@ class GradientScatter:
         """The shares have been used. `.grad` stays guarded until it is cleared."""
         assert self._comm is not None
         self._leftover_factor = self._comm.size / self.total if self.total else 1.0
-        self._requests, self._guarded, self._fallbacks = {}, [], 0
+        self._requests, self._queued, self._guarded, self._fallbacks = [], {}, [], 0
         self._has_tried = self._is_current = False
         self.has_stepped = True
 
@@ -436,6 +462,21 @@ class GradientScatter:
 def _norm_of_norms(norms: Iterable[SupportsFloat], norm_type: float) -> float:
     values = torch.tensor([0, *map(float, norms)], dtype=torch.float64)
     return float(torch.linalg.vector_norm(values, norm_type))
+
+
+def _mask(flags: Iterable[bool]) -> int:
+    return sum(flag << at for at, flag in enumerate(flags))
+
+
+def _locate(grads: Sequence[Tensor | None], bucket: BucketLayout) -> Located | None:
+    """None unless each gradient is missing or lies as its spec says."""
+    if bucket.is_plain and (located := locate(grads, bucket.sizes)):
+        return located
+    pairs = zip(grads, bucket.specs, strict=True)
+    if not all(g is None or (_is_ordinary(g) and lies_as(g, spec)) for g, spec in pairs):
+        return None
+    storages = [None if grad is None else grad.untyped_storage() for grad in grads]
+    return [0 if grad is None else address(grad) for grad in grads], storages
 
 
 def _is_ordinary(grad: Tensor) -> bool:

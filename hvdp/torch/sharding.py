@@ -368,11 +368,11 @@ class ShardedUpdate(Update):
             self._hooks.await_stragglers()
             return False
         assert buckets is not None
-        gathers = buckets.gathers(scatter.masks())
-        self._show(optimizer, chain(*gathers.values()) if self._unshown else ())
+        updated = buckets.scattered(scatter.masks())
+        self._show(optimizer, updated if self._unshown else ())
         self._step_on_pieces(optimizer, local_step, buckets.gradients(scatter.shares()))
         scatter.stepped()
-        self._gather_in_buckets(comm, gathers)
+        self._gather_in_buckets(comm, buckets.gathers(updated))
         return True
 
     def _apply_to_whole(
@@ -408,7 +408,8 @@ class ShardedUpdate(Update):
         }
         self._step_on_pieces(optimizer, local_step, gradients)
         if buckets := self._current_buckets():
-            self._gather_in_buckets(comm, buckets.gathers(buckets.masks_of_gradients()))
+            updated = (param for param in self._entries if param.grad is not None)
+            self._gather_in_buckets(comm, buckets.gathers(updated))
             if self._scatter:
                 self._scatter.open(comm, buckets.layouts)
         else:

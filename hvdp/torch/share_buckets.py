@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from hvdp.adapter import Array
+from hvdp.gradients.buckets import plan_buckets
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.scatter import GatherBucket, Piece, ShareLayout
 from hvdp.torch.ledger import lies_as
@@ -42,21 +43,24 @@ class ShareBuckets:
     ) -> None:
         self.buckets, self._mine = reducer.buckets, mine
         self._params = [[params[index] for index in bucket.indices] for bucket in self.buckets]
-        self._located = [
-            (list(map(address, params)), [param.untyped_storage() for param in params])
-            for params in self._params
-        ]
         self.layouts = [
-            ShareLayout(bucket.specs, _pieces(params, entries))
-            for bucket, params in zip(self.buckets, self._params, strict=True)
+            ShareLayout(bucket.specs, _pieces(members, entries))
+            for bucket, members in zip(self.buckets, self._params, strict=True)
         ]
+        # Weights need no negotiation for each bucket, so smaller ones cost little.
+        forward = [index for bucket in self.buckets for index in bucket.indices][::-1]
+        self._weights = []
+        for indices in plan_buckets(reducer.specs, forward, reducer.end_bytes):
+            members = [params[index] for index in indices]
+            layout = ShareLayout([reducer.specs[i] for i in indices], _pieces(members, entries))
+            located = list(map(address, members)), [param.untyped_storage() for param in members]
+            self._weights.append((members, layout, located))
         self._known: dict[int, tuple[object, Gradients]] = {}
 
-    def masks_of_gradients(self) -> list[int]:
-        return [
-            sum(1 << at for at, param in enumerate(params) if param.grad is not None)
-            for params in self._params
-        ]
+    def scattered(self, masks: Sequence[int]) -> list[Tensor]:
+        """The parameters that have a bit in their bucket's mask."""
+        pairs = zip(self._params, masks, strict=True)
+        return [p for members, mask in pairs for at, p in enumerate(members) if mask >> at & 1]
 
     def gradients(self, shares: Sequence[Mapping[int, Array]]) -> Gradients:
         """`shares` is what a scatter has left for each bucket."""
@@ -80,14 +84,14 @@ class ShareBuckets:
                 views[param] = [flat.view(spec.shape).permute(np.argsort(spec.axes).tolist())]
         return views
 
-    def gathers(self, masks: Sequence[int]) -> Gathers:
-        """The requests and the weights that they update, in the order of the forward pass."""
-        parts = list(zip(self.layouts, self._located, masks, self._params, strict=True))
-        return {
-            GatherBucket(layout, located, mask): [p for at, p in enumerate(ps) if mask >> at & 1]
-            for layout, located, mask, ps in reversed(parts)
-            if mask
-        }
+    def gathers(self, updated: Iterable[Tensor]) -> Gathers:
+        """The buckets and the weights that they bring, in the order of the forward pass."""
+        ids, gathers = set(map(id, updated)), {}
+        for members, layout, located in self._weights:
+            if places := [at for at, param in enumerate(members) if id(param) in ids]:
+                bucket = GatherBucket(layout, located, sum(1 << at for at in places))
+                gathers[bucket] = [members[at] for at in places]
+        return gathers
 
 
 def _pieces(params: Sequence[Tensor], entries: Mapping[Tensor, SpreadState]) -> list[Piece]:

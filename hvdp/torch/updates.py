@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from hvdp.adapter import Adasum, Communicator
 from hvdp.compression import Compression
 from hvdp.compression.feedback import CodecHook
+from hvdp.compression.int8 import Int8Hook
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch import compat
 from hvdp.torch.collectives import grouped_allreduce
@@ -49,7 +50,7 @@ class AdasumUpdate(Update):
     def __init__(self, reducer: GradientReducer, optimizer: Optimizer, compression: Any) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError("LBFGS needs the same gradients on all ranks; use op=Average.")
-        if isinstance(reducer.hook, CodecHook):
+        if isinstance(reducer.hook, CodecHook | Int8Hook):
             raise ValueError(
                 "op=Adasum combines whole changes to the weights, so it takes Compression.none, "
                 ".fp16, .bf16 or a compress/decompress pair. For others use op=Average."

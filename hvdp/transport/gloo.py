@@ -11,7 +11,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -28,6 +27,7 @@ _NEVER = timedelta(days=20)
 _SLICE = timedelta(seconds=SLICE_SECONDS)
 _AT_ONCE = timedelta(milliseconds=1)
 _RING_TAG = 0
+_PIECE_BYTES = 256 << 10
 _POLL_SECONDS = 0.02
 _AWAIT_CAUSE_SECONDS = 3.0
 # A small group connects every pair at once, so that a blocked link fails in init(). A large one
@@ -91,6 +91,9 @@ class GlooTransport(NetworkTransport):
     def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)
         self.connects_on_use = _CAN_CONNECT_ON_USE and size > _LARGEST_MESH
+        # Packing costs two copies, and saves only hops, which count where the pieces are small.
+        self.pack_below = min(size * _PIECE_BYTES, self.pack_below)
+        self._has_neighbours = not self.connects_on_use
         self._store = _TorchStore(job, key)
         self._work: Any = None
         self._previous, self._next, self._is_in_ring = (rank - 1) % size, (rank + 1) % size, False
@@ -169,32 +172,42 @@ class GlooTransport(NetworkTransport):
             self.reducescatter(source, out, counts, reduction)  # a ring would round at every hop
             return
         parts = split(source, counts)
-        spare = split(self.scratch("ring", 2 * max(counts), source.dtype), [max(counts)] * 2)
-        sent = parts[self.rank - 1]
-        for hop in range(2, self.size + 1):
-            mine = parts[(self.rank - hop) % self.size]
-            total = out if hop == self.size else spare[hop % 2][: len(mine)]
-            self._pass_on(sent, total)
-            sent = np.add(total, mine, out=total)
+        terms = [parts[self.rank - hop] for hop in range(2, self.size)] + [parts[self.rank]]
+        lengths = list(map(len, terms[:-1]))
+        totals = [*split(self.scratch("ring", sum(lengths), source.dtype), lengths), out]
+        self._go_around(parts[self.rank - 1], totals, terms)
         scale(out, reduction.postscale, reduction.divisor)
 
     def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:
         parts = split(array, counts)
-        for hop in range(self.size - 1):
-            self._pass_on(parts[self.rank - hop], parts[self.rank - hop - 1])
+        self._go_around(parts[self.rank], [parts[self.rank - hop] for hop in range(1, self.size)])
 
-    def _pass_on(self, sent: Array, received: Array) -> None:
-        """Send to the next rank and receive from the one before. Only `abort` ends the wait."""
-        group, works = self._group, []
+    def _go_around(
+        self, first: Array, places: Sequence[Array], terms: Sequence[Array] = ()
+    ) -> None:
+        """Receive into each place, add its term, and pass it on. Only `abort` ends the waits."""
+
+        def start(call: Callable[..., Any], array: Array, peer: int) -> Any:
+            return call([_tensor(as_bytes(array))], peer, _RING_TAG) if len(array) else None
+
+        if not self._has_neighbours:
+            # A send would wait for ever to connect to a dead rank. This ring can be given up.
+            self.exchange(b"")
+            self._has_neighbours = True
         self._is_in_ring = True
         try:
             self.still_waiting()
-            if len(received):
-                works.append(group.recv([_tensor(as_bytes(received))], self._previous, _RING_TAG))
-            if len(sent):
-                works.append(group.send([_tensor(as_bytes(sent))], self._next, _RING_TAG))
-            for work in works:
-                work.wait()
+            # Gloo sends only once it has heard that the peer is ready, so say that for all hops.
+            receives = [start(self._group.recv, place, self._previous) for place in places]
+            sends = []
+            for hop, (place, receive) in enumerate(zip(places, receives, strict=True)):
+                sends.append(start(self._group.send, places[hop - 1] if hop else first, self._next))
+                if receive is not None:
+                    receive.wait()
+                if terms:
+                    place += terms[hop]
+            for send in filter(None, sends):
+                send.wait()
         except PeerError:
             raise
         except RuntimeError as error:

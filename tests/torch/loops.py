@@ -100,9 +100,9 @@ def late_gathers(seconds=0.005):
     """As on a slow link, each bucket of weights takes a while to arrive."""
     run = GatherBucket.run
 
-    def slowly(bucket, transport, metadata):
+    def slowly(bucket, transport):
         time.sleep(0 if transport.processor_bound else seconds)
-        return run(bucket, transport, metadata)
+        return run(bucket, transport)
 
     with mock.patch.object(GatherBucket, "run", slowly):
         yield

@@ -17,6 +17,7 @@ from torch.nn.utils import clip_grad_norm_
 import hvdp.torch as hvd
 from hvdp.errors import MismatchError
 from hvdp.gradients.reducer import Bucket
+from hvdp.gradients.scatter import GatherBucket, ScatterBucket
 from hvdp.torch import compat
 from hvdp.torch.elastic.state import ModelStateHandler
 from tests.harness import on_ranks
@@ -137,6 +138,42 @@ def test_an_ordinary_loop_all_reduces_only_in_its_first_step(size, flags, option
         return model, norms
 
     check(scattered(train), size, tolerance, flags=flags, bucket_bytes=2000)
+
+
+def test_a_collective_inside_the_backward_pass_costs_one_more_round():
+    def train(world):
+        layers = mlp()
+        model = nn.Sequential(layers[:2], nn.BatchNorm1d(8).double(), layers[2:])
+        if world.distributed:
+            model = hvd.SyncBatchNorm.convert_sync_batchnorm(model)
+        with counting_rounds() as rounds:
+            train_briefly(world, model, range(5))
+        assert len(rounds) <= 2
+        return model
+
+    check(scattered(train), 3, flags=HOSTS)
+
+
+@pytest.mark.parametrize("where", ["backward", "weights"])
+def test_a_rank_that_leaves_in_the_middle_is_an_error_on_the_others(where):
+    def train(world):
+        model = mlp()
+        optimizer = train_briefly(world, model)
+        optimizer.wait_for_weights()
+        run = {"backward": ScatterBucket, "weights": GatherBucket}[where]
+        failure = mock.patch.object(run, "run", side_effect=OSError("unplugged"))
+        with (
+            failure if world.ranks == [2] else contextlib.nullcontext(),
+            pytest.raises(hvd.HorovodInternalError, match="unplugged"),
+        ):
+            optimizer.zero_grad()
+            world.loss(model, 3).backward()
+            optimizer.step()
+            model(X)
+        assert not late(model)  # so that a handler can load a checkpoint
+        return []
+
+    replicas(scattered(train), 3, flags=HOSTS)
 
 
 def test_an_overflow_on_one_rank_makes_all_skip():

@@ -19,7 +19,7 @@ from hvdp.elastic.state import ObjectState
 from hvdp.torch import compat, model_state
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
-from hvdp.torch.late_weights import give_up_all
+from hvdp.torch.late_weights import LateWeights
 
 __all__ = [
     "ModelStateHandler",
@@ -192,7 +192,7 @@ class TorchState(ObjectState):
         return super()._copy(value)
 
     def restore(self) -> None:
-        give_up_all()
+        LateWeights.give_up_all()
         super().restore()
 
     def reset(self) -> None:

@@ -16,6 +16,7 @@ _CODECS = {
     "powersgd": Compression.powersgd(rank=2),
 }
 _ITEMSIZES = {"fp16": 2, "int8": 1 + 4 / BLOCK}
+_NARROWING_COST = 1.5  # in processor time, over that of sending the values as they are; measured
 COMPRESSORS = ("none", "fp16", "int8", *_CODECS)
 SHARDINGS = ("shard_optimizer", "shard_gradients")
 
@@ -60,8 +61,9 @@ class CostModel:
         # latency. Two buckets are under way at once, and the next is negotiated meanwhile.
         hops = buckets * (ranks - 1) * self.latency / math.ceil(math.log2(ranks)) / 2
         half = max(self.wire_seconds(compressor, ranks) / 2, hops)
-        # Narrowing values and widening them again costs about what sending fewer bytes saves.
-        handled = self.bytes_sent("none" if compressor in _ITEMSIZES else compressor, ranks)
+        handled = self.bytes_sent(compressor, ranks)
+        if compressor in _ITEMSIZES:
+            handled = _NARROWING_COST * self.bytes_sent("none", ranks)
         taken = handled * self.processor_seconds_per_byte
         backward = self.backward_share * self.step_seconds
         forward = self.step_seconds - backward

@@ -97,8 +97,20 @@ class GradHooks:
 
     def scatter_gradients(self, weights: LateWeights) -> GradientScatter:
         self.reducer.plan_for_scattering()
-        self.scatter = GradientScatter(self._store, weights, self.synchronize)
+        self.scatter = GradientScatter(self._store, weights, self._reduce_whole, self.synchronize)
         return self.scatter
+
+    def _reduce_whole(self) -> None:
+        store, comm = self._store, self._comm
+        assert comm is not None
+        store.ledger.stop_watching()
+        report, is_first = store.pass_ended(set(), None), True
+        while is_first or store.must_continue:
+            store.start_rest(comm, report)
+            with comm.waits.as_training_thread():
+                store.finish(comm)
+            is_first = False
+        store.watch()
 
     def serve(self, names: Mapping[Tensor, str]) -> None:
         """Serve exactly these parameters from now on."""
@@ -406,12 +418,10 @@ class GradHooks:
         return requests or self._store.round.open.values()
 
     def _end_scattered_pass(self, scatter: GradientScatter, cancellable: Sequence[Request]) -> bool:
-        self._is_scattered, passes = False, self.passes
+        self._is_scattered = False
         self._store.watch()
         self._store.ledger.watch_waiting(self._store.local)
-        is_safe = scatter.end_pass(cancellable)
-        self.passes = passes
-        return is_safe
+        return scatter.end_pass(cancellable)
 
     def await_round(self, cancellable: Sequence[Request]) -> bool:
         """Returns whether another round must follow."""
@@ -532,7 +542,10 @@ class GradHooks:
         if not (self.scatter and self.scatter.is_open):
             return None
         self._leave_pass()
-        return self.scatter.agree(wish, value, stepping=stepping)
+        values = self.scatter.agree(wish, value)
+        if values is None:
+            self.synchronize(stepping)
+        return values
 
     def await_stragglers(self) -> None:
         """Before a step, take part in the rounds that other ranks may still run for this step."""

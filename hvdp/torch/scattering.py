@@ -119,13 +119,18 @@ class GradientScatter:
     """
 
     def __init__(
-        self, store: ParameterStore, weights: LateWeights, synchronize: Callable[[bool], None]
+        self,
+        store: ParameterStore,
+        weights: LateWeights,
+        reduce_whole: Callable[[], None],
+        synchronize: Callable[[], None],
     ) -> None:
-        """`synchronize(stepping)` all-reduces the local gradients, once this is closed."""
+        """`reduce_whole` runs the round that the last pass would have run without this."""
         self.weights = weights
         self.has_stepped = False
         """Whether the guarded gradients are left from the last step."""
-        self._store, self._reducer, self._synchronize = store, store.reducer, synchronize
+        self._store, self._reducer, self._reduce_whole = store, store.reducer, reduce_whole
+        self._synchronize = synchronize
         self._comm: Communicator | None = None
         self._buckets: Sequence[BucketLayout] = ()
         self._layouts: Sequence[ShareLayout] = ()
@@ -330,9 +335,7 @@ class GradientScatter:
             )
         return said
 
-    def agree(
-        self, wish: object, value: Any = None, cancellable: bool = False, stepping: bool = False
-    ) -> Any:
+    def agree(self, wish: object, value: Any = None, cancellable: bool = False) -> Any:
         """The ranks' values by global rank, if the shares can be used. Otherwise it falls back."""
         if wish != _WHOLE_AFTER_STEP and not self._is_up_to_date():
             wish = _WHOLE
@@ -343,8 +346,7 @@ class GradientScatter:
             self._await_requests()
             if self._have_all_run():
                 return {rank: each for rank, (_, each, _) in said.items()}
-        # Without a whole pass, the script has had no chance to change this rank's gradients.
-        self.fall_back(stepping and not self._guarded)
+        self.fall_back()
         return None
 
     def _await_requests(self) -> None:
@@ -368,16 +370,18 @@ class GradientScatter:
         self._requests, self._queued, self._sent, self._suspended = [], {}, {}, []
         self._has_tried = self._is_current = self.has_stepped = False
 
-    def fall_back(self, stepping: bool = False) -> None:
-        """All ranks call. The script's replacements are of gradients that it took for reduced."""
-        replaced = {}
+    def fall_back(self) -> None:
+        """All ranks call. One that has run no reducing pass must go on to `synchronize()`."""
+        # The script has replaced gradients that it took for reduced, so those are reduced first.
+        replaced, had_pass = {}, bool(self._guarded)
         with compat.without_subclasses():
             for param, grad in zip(self._store.params, self._guarded, strict=False):
                 if _is_guarded(grad) and param.grad is not None and param.grad is not grad:
                     replaced[param], param.grad = param.grad, grad
         self._close()
         try:
-            self._synchronize(stepping)
+            if had_pass:
+                self._reduce_whole()
         finally:
             for param, grad in replaced.items():
                 param.grad = grad
@@ -396,8 +400,11 @@ class GradientScatter:
             raise RuntimeError(
                 f"A gradient was kept from an earlier step, and was never reduced. {_REMEDY}"
             )
+        had_pass = bool(self._guarded)
         if self.is_open:
             self.agree(_WHOLE_AFTER_STEP if self.has_stepped else _WHOLE, cancellable=True)
+        if not (had_pass or _is_guarded(source)):
+            self._synchronize()
         if _is_guarded(source):
             raise RuntimeError(
                 f"This rank has used a gradient of {self._reducer.name!r} while the other ranks "
@@ -437,7 +444,7 @@ class GradientScatter:
     def unscale(self, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> bool:
         """`GradScaler`'s kernel, on the shares. False if it needs the whole gradients."""
         mine = [grad for grad in self._guarded if grad is not None]
-        if not self.is_open or set(map(id, grads)) != set(map(id, mine)):
+        if not self.is_open or not mine or set(map(id, grads)) != set(map(id, mine)):
             return False
         if self.agree(("unscaling", float(inverse)), cancellable=True) is None:
             return False

@@ -44,11 +44,11 @@ Status = tuple[int, bool, bool] | None
 """The process set that a rank is blocked in, whether its last message told of the same wait, and
 that wait's `yields_first`. It has nothing of the rank's own, so that equal messages can merge."""
 
-Merged = dict[bytes, tuple[int, Sequence[int]]]
+Merged = dict[bytes, tuple[int, list[int]]]
 """For each distinct message, the mask of the ranks that sent it and the sums of their counts."""
 
 
-def merge(levels: Sequence[Level], size: int, message: bytes, counts: Sequence[int]) -> Merged:
+def merge(levels: Sequence[Level], size: int, message: bytes, counts: list[int]) -> Merged:
     """What all `size` ranks have sent, in the same order on each of them."""
     packet = _pack({message: (0, counts)})
     for level in levels:
@@ -82,7 +82,9 @@ def _unpack(packets: Sequence[bytes], spans: Sequence[int]) -> Merged:
     merged: Merged = {}
     for packet, span in zip(packets, spans, strict=True):
         parts = marshal.loads(packet)
-        for message, counts, first, ranks in parts if type(parts) is list else [(*parts, 0, span)]:
+        if type(parts) is tuple:
+            parts = [(*parts, 0, span)]
+        for message, counts, first, ranks in parts:
             ranks <<= first
             if message in merged:
                 others, sums = merged[message]

@@ -119,9 +119,9 @@ def fold(parts: Sequence[Array], out: Array, reduction: Reduction) -> None:
     """Reduce `parts` into `out`, always in the order given. Only the first two may be `out`."""
     combine = _COMBINE[reduction.combine]
     if out.dtype in _FULL_FLOATS and reduction.prescale == 1.0 and len(parts) > 1:
-        combine(parts[0], parts[1], out)
+        combine(parts[0], parts[1], out=out)
         for part in parts[2:]:
-            combine(out, part, out)
+            combine(out, part, out=out)
         scale(out, reduction.postscale, reduction.divisor)
         return
     wide = accumulator(out.dtype)
@@ -130,7 +130,7 @@ def fold(parts: Sequence[Array], out: Array, reduction: Reduction) -> None:
     for part in parts[1:]:
         term = converted(part, wide)
         scale(term, reduction.prescale)
-        combine(total, term, total)
+        combine(total, term, out=total)
     scale(total, reduction.postscale, reduction.divisor)
     cast(total, out)
 

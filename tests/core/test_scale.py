@@ -132,9 +132,10 @@ def costs(size):
 def test_a_steady_bucket_takes_one_hop_and_equal_work_for_each_doubling_of_the_hosts(size):
     doublings = math.log2(size // PER_HOST)
     assert [each.hops for each in costs(size)] == [doublings, doublings, 0]
-    for found, least in zip(costs(size), costs(SIZES[0]), strict=True):
+    for found, least, next_size in zip(costs(size), costs(16), costs(64), strict=True):
         assert found.longest <= least.longest + 2 < 128  # the sum of the counts has more digits
-        assert found.lines <= least.lines + 50 * (doublings - 1)
+        per_hop = (next_size.lines - least.lines) / 2
+        assert found.lines == least.lines + per_hop * (doublings - 1) and per_hop < least.lines / 10
 
 
 @pytest.mark.parametrize("size", SIZES)

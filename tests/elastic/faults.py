@@ -72,7 +72,7 @@ def may_stop(step):
     return any(runtime.engine().gather("stop", (FOLDER / "stop").exists()))
 
 
-before(hvdp.core.engine, "connect", "init")
+before(hvdp.core.engine, "connect_with_tree", "init")
 # Its address is out, and the others are about to wait for its connection.
 _get = Job.get
 Job.get = lambda job, key, *rest: ("/gloo/" in key and phase("gloo")) or _get(job, key, *rest)

@@ -21,16 +21,20 @@ README = ROOT / "README.md"
 
 RUNS = {
     "allreduce": ["allreduce"],
-    "wide": ["training_step", "--models", "wide", "--turns", "20"],
-    "deep": ["training_step", "--models", "deep", "--turns", "120"],
-    "transformer": ["training_step", "--models", "transformer", "--turns", "40"],
-    "distilgpt2": ["training_step", "--models", "distilgpt2", "--turns", "8"],
+    "wide": ["training_step", "--models", "wide", "--turns", "8"],
+    "deep": ["training_step", "--models", "deep", "--turns", "50"],
+    "transformer": ["training_step", "--models", "transformer", "--turns", "15"],
+    "distilgpt2": ["training_step", "--models", "distilgpt2", "--turns", "4"],
+    "backend": ["ddp_backend"],
     "tensorflow": ["tensorflow_step"],
     "resources": ["resources"],
     "growth": ["growth"],
-    "1gbit": ["two_hosts", "--rate", "1gbit", "--turns", "25"],
-    "100mbit": ["two_hosts", "--rate", "100mbit", "--ddp", "--turns", "3"],
-    "5gbit": ["two_hosts", "--rate", "5gbit", "--ddp", "--turns", "12"],
+    "1gbit": "hosts --ddp 1 4 --turns 4".split(),
+    "1gbit-mpi": "hosts --mpi --options none shard_gradients --ddp 1 --turns 3".split(),
+    "8hosts": [
+        *"hosts --hosts 8 --rate 500mbit --model sleeping --ddp 2 4 --turns 2".split(),
+        *"--options none shard_optimizer shard_gradients".split(),
+    ],
 }
 
 HEADINGS = {

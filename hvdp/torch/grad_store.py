@@ -152,7 +152,7 @@ class TensorBuffers:
             # The copies serve again in the next step, since fresh pages cost more than copying.
             key, copies = self._layout.cache.get("kept", (None, ()))
             if key != (where := [at for at in positions if at not in self.staged]):
-                copies = list(map(torch.empty_like, grads))
+                copies = [torch.empty_like(grad) for grad in grads if grad is not None]
                 self._layout.cache["kept"] = where, copies
             with torch.no_grad():
                 compat.foreach.copy_(copies, grads)

@@ -38,7 +38,7 @@ def instances(kind: type, values: Iterable[object]) -> Iterator[Any]:
         if type(value) is kind:
             yield value
         elif issubclass(type(value), list | tuple | dict):  # isinstance would read `__class__`
-            yield from instances(kind, value.values() if isinstance(value, dict) else value)  # type: ignore[arg-type]
+            yield from instances(kind, value.values() if isinstance(value, dict) else value)
 
 
 class _LateParameter(nn.Parameter):

@@ -108,7 +108,7 @@ def _lie_together(first: Tensor, second: Tensor) -> bool:
 @cache
 def _local_gradient() -> type[Tensor]:
     """Made on first use, since keeping `torch.compile` out of it loads the compiler."""
-    use = classmethod(torch.compiler.disable(_use))
+    use: object = classmethod(torch.compiler.disable(_use))
     return type("LocalGradient", (Tensor,), {"__torch_function__": use})
 
 
@@ -174,13 +174,13 @@ class GradientScatter:
     def _release_all(self) -> list[Tensor]:
         with compat.without_subclasses():
             grads = {id(grad): grad for grad in (*self._guarded, *map(grad_of, self._store.params))}
-        released = list(filter(_is_guarded, grads.values()))
+        released = [grad for grad in grads.values() if grad is not None and _is_guarded(grad)]
         for grad in released:
             _release(grad)
             if self._leftover_factor != 1:
                 grad.data.mul_(self._leftover_factor)
         self._leftover_factor, self._guarded = 1.0, []
-        return released  # type: ignore[return-value]
+        return released
 
     def take_pass(self, needs_whole: bool) -> bool:
         """A reducing pass begins. Returns whether it is left to this, rather than to a round."""

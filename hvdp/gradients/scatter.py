@@ -280,6 +280,7 @@ class GatherWeights(Request):
 
     kind = "weights"
     fields = ("sharding and the updated weights",)
+    has_begun = False
 
     def __init__(self, buckets: Sequence[GatherBucket]) -> None:
         self.signature = (self.kind, tuple(bucket.signature for bucket in buckets))
@@ -289,4 +290,5 @@ class GatherWeights(Request):
         return True
 
     def run(self, transport: Transport, metadata: Metadata) -> None:
+        self.has_begun = True
         self.nbytes = sum(bucket.run(transport) for bucket in self._buckets)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.log import notice
 from hvdp.torch import compat
 from hvdp.torch.ledger import versions
 
@@ -49,10 +50,18 @@ class ItemCount:
         """Whether `zero_grad()` came after `_added`, which may be for a batch that was dropped."""
         self._divisors: dict[int, float] = {}
         self._probe: _Probe | None = None
-        self._has_stepped = False
+        self._has_stepped = self._has_warned = False
 
     def add(self, count: float) -> None:
-        self._added = count + (0 if self._is_doubtful else self._added or 0)
+        earlier = 0 if self._is_doubtful else self._added or 0
+        if earlier and count and not self._has_warned:
+            self._has_warned = True
+            notice(
+                "add_count() was called twice with no backward pass between, so both counts are "
+                "added. If the first was for a batch that was dropped, call optimizer.zero_grad() "
+                "when dropping it: model.zero_grad() does not tell the optimizer."
+            )
+        self._added = count + earlier
         self._is_doubtful = False
 
     @property

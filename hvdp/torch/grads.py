@@ -119,8 +119,7 @@ class GradHooks:
                 other.serve({p: name for p, name in other.names.items() if p not in names})
         self.drop_round()
         if self.scatter:
-            self.scatter.weights.finish()
-            self.scatter.begin_pass()
+            self.scatter.keep(names)
         for param in self._names:
             del self._owners[id(param)]
         self.expect_pass()

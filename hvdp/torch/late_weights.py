@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +22,7 @@ from hvdp.gradients.scatter import GatherBucket, GatherWeights
 from hvdp.torch import compat
 
 _LOOK_SECONDS = 0.1
+_PATIENCE_SECONDS = 1.0
 set_class: Callable[[Tensor, type], None] = vars(object)["__class__"].__set__
 
 _FORM = "shape dtype device layout ndim is_cpu is_cuda is_sparse is_meta is_leaf requires_grad grad"
@@ -95,6 +97,8 @@ class LateWeights:
         aliases: Callable[[Tensor], int] | None,
     ) -> None:
         """`aliases` counts hvdp's own tensors on a parameter's memory. Without it, wait for all."""
+        for other in [each for each in self._unfinished if each._request and each._request.done]:
+            other.finish()  # or a model that has taken its last step would be kept for good
         request = GatherWeights(list(gathers))
         comm.submit(request, f"{name}.new weights", wake=False)
         self._request, self._gathers, self._unfinished[self] = request, list(gathers), None
@@ -122,8 +126,11 @@ class LateWeights:
 
     def _has_arrived(self, gather: GatherBucket) -> bool:
         """Waits until it has, or until the job has failed."""
-        while self._request and not self._request.done and not gather.arrived.wait(_LOOK_SECONDS):
-            pass
+        request, since = self._request, monotonic()
+        while request and not request.done and not gather.arrived.wait(_LOOK_SECONDS):
+            if not request.has_begun and monotonic() - since > _PATIENCE_SECONDS:
+                with suppress(HorovodInternalError):  # only this wait shows in deadlock reports
+                    request.comm.wait(request)
         return gather.arrived.is_set()
 
     @classmethod
@@ -192,7 +199,7 @@ class LateWeights:
 
 
 def _is_reachable_only_from_python(param: Tensor, own_aliases: int) -> bool:
-    if type(param) is not nn.Parameter or not param.requires_grad:
+    if type(param) is not nn.Parameter or not param.requires_grad or param.is_shared():
         return False
     if compat.tensors_on_memory(param) > 1 + own_aliases:
         return False

@@ -9,6 +9,7 @@ are up to date, the ranks *fall back*: they all-reduce as usual for the rest of 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from operator import is_
@@ -46,6 +47,7 @@ _REMEDY = (
 
 class _Origin(NamedTuple):
     scatter: GradientScatter
+    """A weak proxy, since the garbage collector cannot see from a parameter to its gradient."""
     grad: Tensor | None
     """The gradient from which this tensor was made, unless it is one."""
 
@@ -75,7 +77,7 @@ def _use(_: type, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any =
     guarded = list(instances(_local_gradient(), (args, kwargs)))
     scatter: GradientScatter = vars(guarded[0])[_ORIGIN].scatter
     # Clearing, and moving a model after its last step, must not need the other ranks.
-    is_copied = scatter.has_stepped and func in _COPIES
+    is_copied = func in _COPIES and scatter.has_stepped
     is_moved = func == _SET_DATA and len(guarded) == 2
     if func in _HARMLESS or is_copied or is_moved:
         with compat.without_subclasses():
@@ -83,7 +85,7 @@ def _use(_: type, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any =
         if is_copied and not _is_guarded(result):
             _guard(result, _Origin(scatter, _source(guarded[0])))
         return result
-    is_overwritten = scatter.has_stepped and func in (Tensor.copy_, _SET_DATA)
+    is_overwritten = func in (Tensor.copy_, _SET_DATA) and scatter.has_stepped
     if func in (Tensor.zero_, compat.foreach.zero_) or (is_overwritten and guarded[-1] is args[0]):
         for tensor in guarded:
             if _is_guarded(source := _source(tensor)) and _lie_together(tensor, source):
@@ -130,7 +132,7 @@ class GradientScatter:
         self.has_stepped = False
         """Whether the guarded gradients are left from the last step."""
         self._store, self._reducer, self._reduce_whole = store, store.reducer, reduce_whole
-        self._synchronize = synchronize
+        self._synchronize, self._origin = synchronize, _Origin(weakref.proxy(self), None)
         self._comm: Communicator | None = None
         self._buckets: Sequence[BucketLayout] = ()
         self._layouts: Sequence[ShareLayout] = ()
@@ -146,7 +148,7 @@ class GradientScatter:
         self._suspended: list[Tensor] = []
         self._has_tried = self._is_scattering = self._is_current = False
         self._leftover_factor = 1.0
-        self._fallbacks = self._rest_until = 0
+        self._fallbacks = self._rest_until = self._generation = 0
 
     @property
     def is_open(self) -> bool:
@@ -154,6 +156,9 @@ class GradientScatter:
 
     def open(self, comm: Communicator, layouts: Sequence[ShareLayout]) -> None:
         """All ranks call at the end of a step, with a layout for each of the reducer's buckets."""
+        if self._generation != self._reducer.generation:  # a rank that is new has learned nothing
+            self._generation, self._fallbacks, self._rest_until = self._reducer.generation, 0, 0
+            self._can_stream = self._streams = True
         if self._fallbacks >= _FALLBACKS_BEFORE_REST and self._comm is None:
             if not self._rest_until and comm.rank == 0:
                 notice(
@@ -271,7 +276,7 @@ class GradientScatter:
         is_hidden = all(
             _is_ordinary(grad) and compat.tensors_on_memory(grad) == 1 for grad in grads
         )
-        origin = _Origin(self, None)
+        origin = self._origin
         for grad in grads if is_hidden else filter(_is_ordinary, grads):
             _guard(grad, origin)
         if is_complete and is_hidden:
@@ -303,7 +308,15 @@ class GradientScatter:
         self._sent = {}
         suspended, self._suspended = self._suspended, []
         for grad in suspended if self.is_open else ():
-            _guard(grad, _Origin(self, None))
+            _guard(grad, self._origin)
+
+    def keep(self, params: Iterable[Tensor]) -> None:
+        """The store is about to serve these parameters instead."""
+        self.weights.finish()
+        self.begin_pass()
+        kept = set(map(id, map(grad_of, params)))
+        self._suspended = [grad for grad in self._suspended if id(grad) in kept]
+        self.resume()
 
     def clearing(self) -> None:
         """`optimizer.zero_grad()` is about to run."""
@@ -396,7 +409,7 @@ class GradientScatter:
         source = _source(tensor)
         with compat.without_subclasses():
             is_held = any(source is g for g in (*self._guarded, *map(grad_of, self._store.params)))
-        if not (is_held and _is_guarded(source) and _lie_together(tensor, source)):
+        if not (is_held and _is_guarded(source)):
             raise RuntimeError(
                 f"A gradient was kept from an earlier step, and was never reduced. {_REMEDY}"
             )
@@ -410,6 +423,9 @@ class GradientScatter:
                 f"This rank has used a gradient of {self._reducer.name!r} while the other ranks "
                 f"were not there to reduce it. {_REMEDY}"
             )
+        if not _lie_together(tensor, source):  # it was converted before it was used
+            with compat.without_subclasses():
+                tensor.data.copy_(source)
 
     def shares(self) -> list[dict[int, Array]]:
         """After `agree`, for each bucket, this rank's part of the gradients by position."""
@@ -457,10 +473,10 @@ class GradientScatter:
         found_inf.fill_(any(found.values()))
         return True
 
-    def stepped(self) -> None:
-        """The shares have been used. `.grad` stays guarded until it is cleared."""
+    def stepped(self, divisor: float) -> None:
+        """The step has used the shares, and divided them. `.grad` stays guarded until cleared."""
         assert self._comm is not None
-        self._leftover_factor = self._comm.size / self.total if self.total else 1.0
+        self._leftover_factor = (self._comm.size / self.total if self.total else 1.0) / divisor
         self._requests, self._queued, self._guarded, self._fallbacks = [], {}, [], 0
         self._has_tried = self._is_current = False
         self.has_stepped = True

@@ -76,6 +76,11 @@ def _may_split_tensors(optimizer: Optimizer) -> bool:
     )
 
 
+def _fused_scale(optimizer: Optimizer) -> Tensor | None:
+    """The loss scale by which a fused step divides the gradients that it is shown, in place."""
+    return getattr(optimizer, "grad_scale", None)
+
+
 def _part(tensor: Tensor, span: slice | None) -> Tensor:
     return tensor if span is None else tensor.reshape(-1)[span]
 
@@ -371,7 +376,7 @@ class ShardedUpdate(Update):
         updated = buckets.scattered(scatter.masks())
         self._show(optimizer, updated if self._unshown else ())
         self._step_on_pieces(optimizer, local_step, buckets.gradients(scatter.shares()))
-        scatter.stepped()
+        scatter.stepped(float(_fused_scale(optimizer) or 1))
         self._gather_in_buckets(comm, buckets.gathers(updated))
         return True
 
@@ -406,6 +411,11 @@ class ShardedUpdate(Update):
             for param, share in self._mine.items()
             if param.grad is not None
         }
+        if (scale := _fused_scale(optimizer)) is not None:
+            gradients = {p: [grad.clone() for grad in pieces] for p, pieces in gradients.items()}
+            for grad in grads:
+                if grad is not None:
+                    grad.detach().div_(scale.to(grad.device))
         self._step_on_pieces(optimizer, local_step, gradients)
         if buckets := self._current_buckets():
             updated = (param for param in self._entries if param.grad is not None)
@@ -430,8 +440,9 @@ class ShardedUpdate(Update):
         return self._buckets
 
     def _gather_in_buckets(self, comm: Communicator, gathers: Gathers) -> None:
-        def own_aliases(param: Tensor) -> int:  # the check of the update has one
-            return 1 + (len(self._mine[param].views) if param in self._mine else 0)
+        def own_aliases(param: Tensor) -> int:
+            views = self._mine[param].views if param in self._mine else ()
+            return len(views) + (param in self.check.probed)
 
         mark_changed(chain(*gathers.values()))
         self.check.updated()

@@ -94,6 +94,8 @@ class UpdateCheck:
         self._next_memory: list[Hashable] = []
         self._versions: list[int] = []
         self._probes: list[Tensor] = []
+        self.probed: set[Tensor] = set()
+        """The parameters of which this holds a view."""
         self._were_equal: set[str] = set()
         self._warned: set[str] = set()
 
@@ -132,6 +134,7 @@ class UpdateCheck:
             # Reading a GPU's values would make every step wait for it.
             readable = [p for p in params if p.is_cpu and p.requires_grad and not problem]
             self._memory, self._probes = [], list(map(_probe, readable))
+            self.probed = set(readable)
         written = self._versions != list(map(compat.version, params))
         return problem, _options(optimizer), moved or is_edited, written, self._sample(), note
 

@@ -237,6 +237,20 @@ def test_a_line_search_sees_the_mean_loss():
     check(train, 3, tolerance=1e-8)
 
 
+def test_a_count_that_no_pass_has_used_is_dropped_or_pointed_out(capsys):
+    def run():
+        model, pending = mlp(), []
+        optimizer = hvd.DistributedOptimizer(sgd(model))
+        for clearer in (optimizer, optimizer, model):
+            clearer.zero_grad()
+            optimizer.add_count(2)
+            pending.append(optimizer.pending_count)
+        return pending
+
+    assert on_ranks(2, run) == [[2, 2, 4]] * 2
+    assert capsys.readouterr().out.count("add_count() was called twice") == 2
+
+
 def test_no_items_at_all_give_zeros():
     def run():
         model = mlp()

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import gc
 import io
 import os
 import pickle
 import threading
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -174,6 +176,61 @@ def test_a_rank_that_leaves_in_the_middle_is_an_error_on_the_others(where):
         return []
 
     replicas(scattered(train), 3, flags=HOSTS)
+
+
+def test_a_new_rank_and_a_survivor_agree_on_scattering():
+    def train(world):
+        model = mlp()
+        optimizer = world.wrap(sgd(model), model)
+        for step in range(9):
+            if step == 6 and world.distributed:
+                optimizer.consolidate_state_dict()
+                hvd.shutdown()
+                hvd.init()
+                if world.ranks == [1]:
+                    state, optimizer = optimizer.state_dict(), world.wrap(sgd(model), model)
+                    optimizer.load_state_dict(state)
+            optimizer.zero_grad()
+            world.loss(model, step).backward()
+            if step < 6:  # which makes the ranks stop scattering for a while
+                clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+        return model
+
+    check(scattered(train))
+
+
+@pytest.mark.parametrize("case", ["fused", "new group", "converted"])
+def test_gradients_that_are_read_late(case):
+    def train(world):
+        model, norms = mlp(), []
+        optimizer = torch.optim.SGD(model[2:].parameters(), 0.1, fused=case == "fused")
+        optimizer, scaler = world.wrap(optimizer), torch.amp.GradScaler("cpu", 16)
+        for step in range(4):
+            model.zero_grad()
+            scaler.scale(world.loss(model, step)).backward()
+            if case == "new group" and step == 2:
+                optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1).double())]})
+                norms.append(model[4].weight.grad.norm())
+            scaler.step(optimizer)
+            scaler.update()
+            grad = model[4].weight.grad
+            norms += [grad.float().norm()] if case != "new group" and step % 3 < 2 else []
+        return model, norms
+
+    check(scattered(train), tolerance=1e-6)
+
+
+def test_a_finished_model_is_freed():
+    def train(world):
+        first = mlp()
+        train_briefly(world, first).wait_for_weights()
+        storage = weakref.ref(first[4].weight)
+        del first
+        gc.collect()
+        return storage() is None
+
+    assert replicas(scattered(train))[0]
 
 
 def test_an_overflow_on_one_rank_makes_all_skip():

@@ -20,44 +20,19 @@ PAGE = ROOT / "docs" / "performance.md"
 README = ROOT / "README.md"
 
 RUNS = {
-    "allreduce": ["allreduce"],
-    "wide": ["training_step", "--models", "wide", "--turns", "8"],
-    "deep": ["training_step", "--models", "deep", "--turns", "50"],
-    "transformer": ["training_step", "--models", "transformer", "--turns", "15"],
-    "distilgpt2": ["training_step", "--models", "distilgpt2", "--turns", "4"],
-    "backend": ["ddp_backend"],
-    "tensorflow": ["tensorflow_step"],
-    "resources": ["resources"],
-    "growth": ["growth"],
-    "1gbit": ["hosts", "--ddp", "1", "4", "--turns", "4"],
-    "1gbit-mpi": [
-        "hosts",
-        "--mpi",
-        "--options",
-        "none",
-        "shard_gradients",
-        "--ddp",
-        "1",
-        "--turns",
-        "3",
-    ],
-    "8hosts": [
-        *[
-            "hosts",
-            "--hosts",
-            "8",
-            "--rate",
-            "500mbit",
-            "--model",
-            "sleeping",
-            "--ddp",
-            "2",
-            "4",
-            "--turns",
-            "2",
-        ],
-        *["--options", "none", "shard_optimizer", "shard_gradients"],
-    ],
+    "allreduce": "allreduce",
+    "wide": "training_step --models wide --turns 8",
+    "deep": "training_step --models deep --turns 50",
+    "transformer": "training_step --models transformer --turns 15",
+    "distilgpt2": "training_step --models distilgpt2 --turns 4",
+    "tensorflow": "tensorflow_step",
+    "resources": "resources",
+    "growth": "growth",
+    "startup": "startup",
+    "1gbit": "hosts --ddp 1 4 --turns 4",
+    "1gbit-mpi": "hosts --mpi --options none shard_gradients --ddp 1 --turns 3",
+    "8hosts": "hosts --hosts 8 --rate 500mbit --model sleeping --ddp 2 4 --turns 2 "
+    "--options none shard_optimizer shard_gradients",
 }
 
 HEADINGS = {
@@ -165,7 +140,7 @@ def write_tables(page: Path, found: dict[str, list[Row]]) -> None:
 
 
 def measure(name: str) -> list[Row]:
-    module, *arguments = RUNS[name]
+    module, *arguments = RUNS[name].split()
     with tempfile.NamedTemporaryFile("r") as file:
         command = ["-m", f"benchmarks.{module}", *arguments, "--json", file.name]
         subprocess.run([sys.executable, *command], cwd=ROOT, check=True)

@@ -28,7 +28,6 @@ RUNS = {
     "tensorflow": "tensorflow_step",
     "resources": "resources",
     "growth": "growth",
-    "startup": "startup",
     "1gbit": "hosts --ddp 1 4 --turns 4",
     "1gbit-mpi": "hosts --mpi --options none shard_gradients --ddp 1 --turns 3",
     "8hosts": "hosts --hosts 8 --rate 500mbit --model sleeping --ddp 2 4 --turns 2 "
@@ -57,19 +56,25 @@ def rows(*names: str) -> list[Row]:
     return table
 
 
+def columns(table: list[Row], keys: str) -> list[Row]:
+    return [{key: row[key] for key in keys.split(", ")} for row in table]
+
+
 def prediction(row: Row) -> Row:
     errors = [100 * (p / m - 1) for p, m in zip(row["predicted"], row["hvdp"], strict=True)]
-    kept = {key: row[key] for key in ("link", "compression", "hvdp", "predicted")}
-    return {**kept, "error %": errors, "runs": row["runs"]}
+    return {**row, "error %": errors}
 
 
 def tables() -> dict[str, list[Row]]:
+    beside_ddp = "option, alone ms, hvdp, DDP, hvdp / DDP, bytes / DDP's, runs"
+    predicted = list(map(prediction, rows("1gbit", "8hosts")))
     return {
         "allreduce": rows("allreduce"),
         "training": rows("wide", "deep", "transformer", "distilgpt2"),
         "tensorflow": rows("tensorflow"),
-        "two hosts": [{k: v for k, v in row.items() if k != "predicted"} for row in rows("1gbit")],
-        "predictions": list(map(prediction, rows("100mbit", "1gbit", "5gbit"))),
+        "two hosts": columns(rows("1gbit", "1gbit-mpi"), f"transport, {beside_ddp}"),
+        "eight hosts": columns(rows("8hosts"), beside_ddp),
+        "predictions": columns(predicted, "hosts, option, predicted, error %, runs"),
         "growth": rows("growth"),
         "resources": rows("resources")[:1],
         "crowded": rows("resources")[1:],
@@ -77,18 +82,14 @@ def tables() -> dict[str, list[Row]]:
 
 
 def headlines() -> list[Row]:
-    (local,), (dense, _) = rows("transformer"), rows("1gbit")
-    best = [min(run) for run in zip(*(v for k, v in dense.items() if "DDP" in k), strict=True)]
-    figures = [
-        ("One host", local["hvdp"], local["DDP"]),
-        (
-            "One host, optimizer sharded (DDP: ZeRO)",
-            local["hvdp sharded"],
-            local["DDP ZeRO"],
-        ),
-        ("Two hosts at 1 Gbit/s (DDP: its best bucket size)", dense["hvdp"], best),
-    ]
-    return [{"": name, "hvdp": ours, "PyTorch DDP": theirs} for name, ours, theirs in figures]
+    (local,) = rows("transformer")
+    hosts = {(row["hosts"], row["option"]): row for row in rows("1gbit", "8hosts")}
+    figures = [("One host", local["hvdp"], local["hvdp scattered"], local["DDP"])]
+    for count, name in ((2, "2 hosts at 1 Gbit/s"), (8, "8 hosts at 500 Mbit/s")):
+        plain, scattered = hosts[count, "none"], hosts[count, "shard_gradients"]
+        figures.append((name, plain["hvdp"], scattered["hvdp"], plain["DDP"]))
+    heads = ("", "hvdp", "with `shard_gradients=True`", "PyTorch DDP")
+    return [dict(zip(heads, row, strict=True)) for row in figures]
 
 
 def markdown(table: list[Row]) -> str:
@@ -111,22 +112,23 @@ def plot(table: list[Row], path: Path) -> None:
     colours = {
         "hvdp": "#0072b2",
         "hvdp sharded": "#56b4e9",
+        "hvdp scattered": "#009e73",
         "DDP": "#d55e00",
         "DDP ZeRO": "#f0b27a",
     }
-    figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
     for number, (kind, colour) in enumerate(colours.items()):
-        places = [index + (number - 1.5) * 0.21 for index in range(len(table))]
+        places = [index + (number - 2) * 0.18 for index in range(len(table))]
         ratios = [statistics.median(row[kind]) for row in table]
         bars = axes.bar(
-            places, [min(ratio, 1.7) for ratio in ratios], 0.2, label=kind, color=colour
+            places, [min(ratio, 1.7) for ratio in ratios], 0.17, label=kind, color=colour
         )
         axes.bar_label(bars, [f"{r:.2f}" + " ↑" * (r > 1.7) for r in ratios], fontsize=8)
     axes.axhline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_xticks(range(len(table)), [row["model"] for row in table])
     axes.set(ylim=(0, 1.85), ylabel="step time / no communication")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -160,7 +160,9 @@ def _end_of_flags(parser: argparse.ArgumentParser, words: list[str]) -> int:
             try:
                 if parser.parse_known_args(words[: index + 1])[0].command:
                     return index
-            except UsageError as error:
-                if "expected 2 arguments" not in str(error):
+            except UsageError:
+                # It may be the first of a flag's two values. Any other mistake raises again.
+                if index + 1 == len(words) or words[index + 1].startswith("-"):
                     raise
+                parser.parse_known_args(words[: index + 2])
     return len(words)

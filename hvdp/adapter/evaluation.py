@@ -61,13 +61,13 @@ class _Stream:
         return self._part.pick(self._data)
 
     def __reduce__(self) -> Any:
-        return _stream, (self._data, self._part)
+        return _stream, (self._data, *self._part)
 
 
-def _stream(data: Any, part: _Part) -> Any:
+def _stream(data: Any, rank: int, size: int, equal: bool = False) -> Any:
     """A DataLoader needs an `IterableDataset`, so the shard of one inherits that class too."""
     bases = [kind for kind in type(data).__mro__ if kind.__name__ == "IterableDataset"][-1:]
-    return type("Shard", (_Stream, *bases), {})(data, part)
+    return type("Shard", (_Stream, *bases), {})(data, _Part(rank, size, equal))
 
 
 def _own_shard(data: Any, part: _Part) -> Any:
@@ -79,7 +79,7 @@ def _own_shard(data: Any, part: _Part) -> Any:
         return mine.take(len(data) // part.size)
     if hasattr(data, "zip"):  # it ends with the shorter of the two, and the last shard is shortest
         return data.zip((mine, data.shard(part.size, part.size - 1))).map(lambda each, _: each)
-    return _stream(data, part)
+    return _stream(data, *part)
 
 
 def _shard(data: Any, rank: int, size: int, equal: bool = False) -> Any:
@@ -97,7 +97,7 @@ def _shard(data: Any, rank: int, size: int, equal: bool = False) -> Any:
         if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams:
             return _Subset(data, part.indices(len(data)))
         if isinstance(data, Iterable) and not isinstance(data, set | frozenset):
-            return part.pick(data) if isinstance(data, Iterator) else _stream(data, part)
+            return part.pick(data) if isinstance(data, Iterator) else _stream(data, *part)
     raise ValueError(
         "shard takes a count, an array, a list, a data set or a stream with the same order on all "
         f"ranks, not this {type(data).__name__}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from hvdp.diagnostics.cost_model import COMPRESSORS, SHARDINGS, CostModel
 from hvdp.diagnostics.trace import parse_trace, read_json
 
 _ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
+_FIRST_TABLE = ("none", "fp16", "onebit", "topk", "powersgd")  # all would not fit a terminal
 _FLAGS = {"parameters": "--parameters", "step_seconds": "--step-time", "bandwidth": "--bandwidth"}
 
 
@@ -83,6 +85,15 @@ def _model(options: argparse.Namespace) -> CostModel:
     return model
 
 
+def _table(model: CostModel, choices: Sequence[str], sizes: Sequence[int]) -> str:
+    rows = [["ranks", "all-reduce", *choices]]
+    for ranks in sizes:
+        steps = [model.step(choice, ranks) for choice in choices]
+        cells = (f"{units.seconds(step)} {model.step_seconds / step:4.0%}" for step in steps)
+        rows.append([str(ranks), units.seconds(model.wire_seconds("none", ranks)), *cells])
+    return units.table(rows)
+
+
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     try:
@@ -91,11 +102,6 @@ def main(argv: list[str]) -> int:
         print(f"hvdp plan: {error}", file=sys.stderr)
         return 1
     choices = (*COMPRESSORS, *SHARDINGS)
-    rows = [["ranks", "all-reduce", *choices]]
-    for ranks in options.ranks:
-        steps = [model.step(choice, ranks) for choice in choices]
-        cells = (f"{units.seconds(step)} {model.step_seconds / step:4.0%}" for step in steps)
-        rows.append([str(ranks), units.seconds(model.wire_seconds("none", ranks)), *cells])
     print(
         f"Gradients of {units.size(model.parameters * model.itemsize)}, a step of "
         f"{units.seconds(model.step_seconds)} alone, and for each rank a link of "
@@ -103,7 +109,8 @@ def main(argv: list[str]) -> int:
         "Predicted, not measured: the uncompressed all-reduce's time on the wire, then step time "
         "and scaling\nefficiency for each compressor (topk at 1%, powersgd at rank 2) and way of "
         "sharding,\nwithout the compressor's own arithmetic and what sharding saves of the step.\n",
-        units.table(rows),
+        _table(model, _FIRST_TABLE, options.ranks) + "\n",
+        _table(model, [each for each in choices if each not in _FIRST_TABLE], options.ranks),
         sep="\n",
     )
     return 0

@@ -34,7 +34,7 @@ READS_NO_VALUES = frozenset(
 )
 
 
-def instances(kind: type, values: Iterable[object]) -> Iterator[Any]:
+def instances(kind: type, values: Iterable[Any]) -> Iterator[Any]:
     """The arguments of exactly this class, also those inside lists and dicts."""
     for value in values:
         if type(value) is kind:
@@ -45,7 +45,7 @@ def instances(kind: type, values: Iterable[object]) -> Iterator[Any]:
 
 class _LateParameter(nn.Parameter):
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}

@@ -38,7 +38,7 @@ SIGNATURES = {
     "DistributedOptimizer": (
         "optimizer, named_parameters=None, compression=none, backward_passes_per_step=1, op=0, "
         "gradient_predivide_factor=1.0, num_groups=0, groups=None, sparse_as_dense=False, "
-        "process_set=G, shard_optimizer=False"
+        "process_set=G, shard_optimizer=False, shard_gradients=False"
     ),
     "start_timeline": "file_path, mark_cycles=False",
     "stop_timeline": "",

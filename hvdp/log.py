@@ -7,6 +7,7 @@ nothing. A level that is set on it outranks HOROVOD_LOG_LEVEL.
 import contextlib
 import logging
 import os
+import re
 import sys
 import warnings
 from datetime import datetime
@@ -14,6 +15,14 @@ from datetime import datetime
 from hvdp.environ import switch
 
 LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "FATAL": 50}
+# What a terminal obeys rather than shows, marks that reorder a line, and lone surrogates.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """The text with escapes for its control characters. `lines` keeps line feeds and tabs."""
+    kept = "\n\t" if lines else ""
+    return _CONTROL.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
 
 
 class _Console(logging.Handler):
@@ -21,8 +30,10 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stdout if record.levelno <= logging.INFO else sys.stderr
-        stream.write(f"{self.format(record)}\n")
-        stream.flush()
+        # A stream that is closed, absent or full must not make a message fatal.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.write(f"{self.format(record)}\n")
+            stream.flush()
 
 
 class _HorovodFormat(logging.Formatter):
@@ -42,6 +53,7 @@ logger.propagate = False
 
 
 def _emit(level: str, text: str, plain: bool = False) -> None:
+    text = printable(text, lines=True)
     record = logger.makeRecord(logger.name, LEVELS[level], "", 0, text, (), None)
     record.levelname, record.plain = level, plain
     # Not `handle`: any dictConfig() disables existing loggers, and would hide that replicas differ.

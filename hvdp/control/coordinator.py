@@ -189,6 +189,7 @@ class Coordinator:
         self._ended: dict[int, str] = {}
         self._dead: dict[int, messages.Join] = {}
         self._victims: set[int] = set()
+        self._pids: dict[int, int] = {}
         self._probes = Probes()
         self._secret = wire.make_secret()
         self._listeners: dict[bool, network.Listener] = {}
@@ -216,6 +217,10 @@ class Coordinator:
     def is_victim(self, rank: int) -> bool:
         """Whether another rank's end has failed the latest `init()` or collectives of this one."""
         return rank in self._victims
+
+    def pids_of(self, ranks: Iterable[int]) -> list[int]:
+        """The processes that have called `init()` as these ranks."""
+        return [self._pids[rank] for rank in ranks if rank in self._pids]
 
     def rank_ended(self, rank: int, text: str) -> None:
         """The launcher saw this rank's process end, so nobody may wait for it in init()."""
@@ -318,6 +323,7 @@ class Coordinator:
         group.admit(peer, join)
         self._live.add(group)
         self._victims.discard(join.rank)
+        self._pids[join.rank] = join.pid
         self._probes.locate(join.host, peer.channel)
         if len(group.members) == len(group.ranks):
             self._start(group)

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import os
 import queue
-import signal
 import subprocess
 import sys
 import time
 from typing import TYPE_CHECKING
 
-from hvdp.control import codec, network
+from hvdp.control import codec, network, signals
 from hvdp.control.environment import interface_names, python_command
 from hvdp.control.oom import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
@@ -30,11 +29,10 @@ _LAST_WORDS_SECONDS = 0.5
 def start_coordinator(size: int, *, outside: bool) -> network.Endpoint:
     """Starts a coordinator that ends once `size` ranks have come and gone, or rank 0 gave up."""
     addresses = network.candidate_addresses(interface_names()) if outside else []
-    process = subprocess.Popen(
+    process = signals.start_helper(
         [*python_command(__name__), str(size), *addresses],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        start_new_session=True,
     )
     assert process.stdout is not None
     with process.stdout:
@@ -62,7 +60,6 @@ def main() -> None:
     size, addresses = int(sys.argv[1]), sys.argv[2:]
     parent = os.getppid()
     network.allow_connections(size)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     coordinator = Coordinator(events.put)
     endpoint = coordinator.endpoint(addresses or [network.LOOPBACK], outside=bool(addresses))

@@ -4,13 +4,17 @@ import contextlib
 import functools
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from hvdp.control import hints, stacks
+from hvdp.control import hints, network, stacks
 from hvdp.control.messages import Loss, RankError
 from hvdp.errors import PeerError
+
+# After a failing exit, the script's other threads get this long to end by themselves.
+_THREAD_SECONDS = 2.0
 
 
 def describe(error: BaseException, loss: Loss | None) -> RankError:
@@ -63,13 +67,29 @@ class _Witness:
             self._report(self._status)
 
 
-def on_failing_exit(report: Callable[[object], None]) -> None:
+def lingering_threads() -> list[threading.Thread]:
+    """The threads for which Python waits before it runs the exit handlers."""
+    return [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+
+
+def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
     """Calls `report` with the argument of a `sys.exit()` that ends the process with an error.
 
     Python shows that code to no exit handler. Under MPI the process would sit in MPI_Finalize, and
-    no launcher would see it fail.
+    no launcher would see it fail. Unless `at_once`, only an exit that threads hold up counts.
     """
     original = sys.exit
+
+    def report_if_held_up(status: object) -> None:
+        time.sleep(_THREAD_SECONDS)
+        if lingering_threads():
+            report(status)
+
+    def on_exit(status: object) -> None:
+        if at_once:
+            report(status)
+        elif lingering_threads():
+            network.start_thread(report_if_held_up, status)
 
     @functools.wraps(original)
     def exit_and_tell(status: object = None, /) -> NoReturn:
@@ -77,7 +97,7 @@ def on_failing_exit(report: Callable[[object], None]) -> None:
             original(status)  # type: ignore[arg-type]
         except SystemExit as error:
             if status not in (None, 0) and threading.current_thread() is threading.main_thread():
-                vars(error)["_hvdp_witness"] = _Witness(status, report)
+                vars(error)["_hvdp_witness"] = _Witness(status, on_exit)
             raise
 
     sys.exit = exit_and_tell

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from hvdp.control import mpi
+from hvdp.control import mpi, signals
 from hvdp.control.environment import Launcher
 from hvdp.control.timeouts import Timeouts
 
@@ -28,7 +28,7 @@ def init_timer(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iter
         "hvd.init(); still waiting."
     )
     command = [sys.executable, "-I", "-S", "-c", _PROGRAM, str(timeouts.warning), text]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+    with signals.start_helper(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         try:
             yield
         finally:

@@ -270,8 +270,7 @@ def _install_exit_hooks(by_mpi: bool) -> None:
             _report_end(functools.partial(exits.describe, error))
 
     sys.excepthook = hook
-    if by_mpi:
-        exits.on_failing_exit(_report_exit)
+    exits.on_failing_exit(_report_exit, at_once=by_mpi)
     atexit.register(_close_jobs)
 
 

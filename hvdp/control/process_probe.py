@@ -18,7 +18,7 @@ from concurrent import futures
 from pathlib import Path
 
 from hvdp import memfd
-from hvdp.control import codec, network, stacks, wire
+from hvdp.control import codec, network, signals, stacks, wire
 from hvdp.control.client import Client
 from hvdp.control.environment import python_command
 from hvdp.control.messages import Inspect, ProbeReady, ProcessState, StackDump
@@ -133,12 +133,11 @@ def _read_stack(pid: int, how: StackDump) -> list[str]:
 
 
 def start_probe(endpoint: network.Endpoint, host: str) -> None:
-    process = subprocess.Popen(
+    process = signals.start_helper(
         [*python_command(__name__), host],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        start_new_session=True,
     )
     network.start_thread(process.communicate, codec.dumps(endpoint))
 

@@ -15,11 +15,12 @@ import sys
 from pathlib import Path
 
 from hvdp._version import __version__
-from hvdp.control import network, wire
+from hvdp.control import network, signals, wire
 from hvdp.control.codec import Message, Request
 from hvdp.launch import messages
 from hvdp.launch.mpi_proxy import Identity, ProxyServer
-from hvdp.launch.processes import Processes, usable_cores
+from hvdp.launch.output import write_all
+from hvdp.launch.processes import KILL_SECONDS, Processes, fork_from_keeper, usable_cores
 
 GREETING = b"hvdp agent "
 _GUARD = str(Path(__file__).with_name("guard"))
@@ -39,10 +40,12 @@ class Agent:
         self._proxies: ProxyServer | None = None
         self._awaited: dict[int, messages.Start] = {}
         self._listener: network.Listener | None = None
+        self._grace = KILL_SECONDS
+        self._stopping = False
 
-    def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._inbox.put(messages.Quit(sweep=True)))
+    def run(self, keeper: int) -> None:
+        """The pipe `keeper` closes if the process that `fork_from_keeper` left is killed."""
+        network.start_thread(self._watch_keeper, keeper)
         network.start_thread(self._receive, self._channel)
         while True:
             message = self._inbox.get()
@@ -59,6 +62,11 @@ class Agent:
         with contextlib.suppress(OSError):
             while True:
                 self._inbox.put(channel.receive())
+        self._inbox.put(messages.Quit(sweep=True))
+
+    def _watch_keeper(self, pipe: int) -> None:
+        os.read(pipe, 1)
+        self._channel.post(messages.HostFailed("the agent ended (it was killed)", lost=True))
         self._inbox.put(messages.Quit(sweep=True))
 
     def _report(self, event: Message) -> None:
@@ -84,16 +92,21 @@ class Agent:
                     self._awaited[rank] = message
                 else:
                     self._start(message)
-            case Identity():
+            case Identity() if not self._stopping:
                 self._start_as(message)
             case messages.Signal(name, only):
                 self._processes.send_signal(signal.Signals[name], only)
+            case messages.Stop(name, joined):
+                self._stopping = True
+                self._processes.stop(signal.Signals[name], joined)
             case messages.FindStopped():
                 self._channel.post(message.reply(self._processes.stopped()))
             case messages.Quit(sweep):
                 if self._proxies:
                     self._proxies.close()
-                self._processes.end_all(sweep=sweep)
+                # A host that shuts down sends SIGTERM to everything, and so also cuts the ssh link.
+                grace = self._grace if signal.SIGTERM in signal.sigpending() else KILL_SECONDS
+                self._processes.end_all(sweep=sweep, grace=grace)
                 os._exit(0)  # a relay may be stuck on a link that was cut
 
     def _set_up(self, job: messages.SetUp) -> messages.Machine:
@@ -102,6 +115,7 @@ class Agent:
             os.chdir(job.cwd)
         inherited = {name: os.environ[name] for name in os.environ if name not in job.unset}
         self._command, self._env = job.command, {**inherited, **job.env, "PWD": os.getcwd()}
+        self._grace = job.grace
         _check_command(self._command, self._env)
         if job.refuse_mpi or job.proxy_folder:
             paths = [_GUARD, self._env.get("PYTHONPATH")]
@@ -154,13 +168,10 @@ def _check_command(command: list[str], env: dict[str, str]) -> None:
 
 
 def main() -> None:
+    signals.block()
+    keeper = fork_from_keeper()
     output = os.dup(1)
     os.dup2(2, 1)  # a stray print must not land among the messages
-
-    def write(data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            view = view[os.write(output, view) :]
-
+    write = functools.partial(write_all, output)
     write(b"\n" + GREETING + f"{__version__} {sys.executable}\n".encode(errors="replace"))
-    Agent(wire.Channel(functools.partial(os.read, 0), write)).run()
+    Agent(wire.Channel(functools.partial(os.read, 0), write)).run(keeper)

@@ -87,7 +87,9 @@ def _call_everywhere(
     from hvdp.launch import call
     from hvdp.launch.elastic_driver import driver_for
     from hvdp.launch.options import make_plan
+    from hvdp.launch.output import fill_closed_streams
 
+    fill_closed_streams()
     options.command = python_command(call.__name__, executable)
     plan, payload = make_plan(options), call.pack_call(work)
     driver = driver_for(plan)

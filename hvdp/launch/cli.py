@@ -8,11 +8,12 @@ from hvdp.launch.elastic_driver import driver_for
 from hvdp.launch.errors import Interrupted, LaunchError, UsageError
 from hvdp.launch.flags import parse_args
 from hvdp.launch.options import make_plan
-from hvdp.launch.output import say
+from hvdp.launch.output import fill_closed_streams, lost, say
 
 
 def main(argv: list[str], prog: str = "hvdp run") -> int:
     """Returns 0, 1 for a failed job, 2 for a wrong request, or 128 + the signal that ended it."""
+    fill_closed_streams()
     try:
         options = parse_args(argv, prog)
         if problem := shadowing_problem():
@@ -28,7 +29,9 @@ def main(argv: list[str], prog: str = "hvdp run") -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:  # before any rank was started
         return 130
-    return 0
+    for stream, reason in lost.items():
+        say(f"every rank succeeded, but some of their {stream} was lost: {reason}")
+    return 1 if lost else 0
 
 
 def horovodrun() -> NoReturn:

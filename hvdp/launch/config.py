@@ -10,7 +10,7 @@ import yaml
 from hvdp.launch.errors import UsageError
 from hvdp.launch.files import read_text
 from hvdp.launch.output import say
-from hvdp.launch.settings import SETTINGS, switch
+from hvdp.launch.settings import SETTINGS, number, switch
 
 MAX_CONFIG_BYTES = 64 << 10
 _NULL = "tag:yaml.org,2002:null"
@@ -24,6 +24,7 @@ def _controller(text: str) -> str:
 
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "controller": ("backend", _controller),
+    "grace_seconds": ("grace_seconds", number),
     **{setting.key: (setting.name, setting.parse) for setting in SETTINGS},
 }
 _SECTIONS = sorted({key.partition(".")[0] for key in _KEYS if "." in key})

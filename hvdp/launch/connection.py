@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 
 from hvdp._version import __version__
-from hvdp.control import wire
+from hvdp.control import signals, wire
 from hvdp.control.client import Client
 from hvdp.control.codec import Message, Request, T
 from hvdp.control.environment import python_command
@@ -85,14 +85,12 @@ class AgentConnection:
             command = [*ssh_command(plan), host, _remote_command()]
         self._socket, theirs = socket.socketpair()
         try:
-            # A session of its own, so that Ctrl-C reaches only the launcher, which then decides.
-            self._process = subprocess.Popen(
+            self._process = signals.start_helper(
                 command,
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=subprocess.PIPE,
                 pass_fds=share,
-                start_new_session=True,
             )
         except OSError as error:
             self._socket.close()

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control import network
+from hvdp.control import network, signals
 from hvdp.control.codec import Message, T
 from hvdp.control.coordinator import Coordinator, Event
 from hvdp.control.environment import place_ranks
@@ -155,13 +155,12 @@ class Driver:
         command = mpirun.mpirun_command(program, plan, self._proxy_prefix, spread)
         if plan.verbose:
             output.say(f"running {shlex.join(command)}")
-        process = subprocess.Popen(
+        process = signals.start_helper(
             command,
             env=variables.for_mpirun(plan),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
         )
         pool.cleanup.callback(lambda: mpirun.stop(process, patient=pool.ended_cleanly))
         network.start_thread(self._watch_mpirun, process)

@@ -61,7 +61,7 @@ class ElasticDriver:
         self._rendezvous = ElasticRendezvous()
         self._setups: dict[str, Future[Host]] = {}
         self._hosts: dict[str, Host] = {}
-        self._has_begun = self._has_state = self._outdated = False
+        self._has_discovered = self._has_begun = self._has_state = self._outdated = False
         self._group: list[Worker] = []  # the latest in rank order, with those that failed since
         self._group_number = 0
         self._losses = Failures()  # what has gone wrong since that group was formed
@@ -80,19 +80,22 @@ class ElasticDriver:
         """Returns the numbers of the workers whose results count, or raises LaunchError."""
         pool, discovery = self._pool, self._elastic.discovery
         with pool.running():
-            self._table.offer(discovery.find_available_hosts_and_slots())
             poller = DiscoveryPoller(discovery, lambda found: pool.post(self._on_found, found))
             pool.cleanup.callback(poller.close)
+            pool.wait(lambda: pool.is_troubled() or self._has_discovered)
             pool.wait(lambda: pool.is_troubled() or self._review() or pool.is_troubled())
         return [worker.number for worker in self._group[: self._elastic.min_size]]
 
     # Events
 
     def _on_found(self, found: dict[str, int] | str) -> None:
-        if isinstance(found, str):
+        if not isinstance(found, str):
+            self._has_discovered = True
+            self._table.offer(found)
+        elif self._has_discovered:
             output.say(f"{found}; the hosts stay as they are until it works again")
         else:
-            self._table.offer(found)
+            raise LaunchError(found)
 
     def _on_set_up(self, name: str, setup: Future[Host]) -> None:
         if self._setups.get(name) is setup:

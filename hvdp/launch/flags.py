@@ -59,6 +59,8 @@ def build_parser(prog: str = "horovodrun") -> argparse.ArgumentParser:
     add = parser.add_argument
     add("-np", "--num-proc", **_COUNT, help="number of ranks")
     add("--config-file", metavar="PATH", help="YAML file of settings; flags outrank it")
+    add("--grace-seconds", **_SECONDS,
+        help="how long ranks may take to end after SIGTERM or Ctrl-C (default: 30)")
     add("-cb", "--check-build", action="store_true", help="list what works on this host")
     add("-v", "--version", action="version", version=HOROVOD_VERSION,
         help="print the Horovod version whose interface this is")

@@ -18,6 +18,7 @@ class SetUp(Request[Machine]):
     unset: list[str]
     refuse_mpi: bool
     proxy_folder: str | None
+    grace: float  # how long the ranks may take to end after an outside signal
     interfaces: list[str] | None = None  # whose addresses to list; all if empty, none if None
     secret: bytes | None = None  # if given, other hosts may try those until a rank starts
 
@@ -40,6 +41,13 @@ class Start(Message):
 class Signal(Message):
     name: str
     rank: int | None = None
+
+
+class Stop(Message):
+    """Passes on a signal that asks the whole job to end."""
+
+    name: str
+    joined: list[int]  # the ids of the host's processes that have called init()
 
 
 class FindStopped(Request[list[int]]):

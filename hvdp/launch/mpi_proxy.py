@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from hvdp.control import wire
+from hvdp.control import signals, wire
 from hvdp.control.codec import Message
 from hvdp.control.environment import MPI_VARIABLES
 from hvdp.control.network import start_thread
@@ -48,8 +48,12 @@ class ProxyServer:
         start_thread(self._accept)
 
     def release(self, event: Exited) -> None:
-        """Lets the proxy of a rank that has ended exit as the rank did."""
-        if channel := self._proxies.pop(event.rank, None):
+        """Lets the proxy of a rank that has succeeded exit.
+
+        That of a failed rank stays until the agent ends. Otherwise mpirun would take MPI away
+        from the other ranks, which may still be saving their work.
+        """
+        if (channel := self._proxies.pop(event.rank, None)) and not event.code:
             channel.post(event)
 
     def close(self) -> None:
@@ -75,6 +79,7 @@ class ProxyServer:
 
 def main() -> None:
     """The proxy. Its arguments are the start of the servers' paths and each host's slots."""
+    signals.block()
     prefix, slots = sys.argv[1], json.loads(sys.argv[2])
     rank = next(int(os.environ[name]) for name, _ in MPI_VARIABLES if name in os.environ)
     host = next(index for index in range(len(slots)) if rank < sum(slots[: index + 1]))
@@ -92,8 +97,6 @@ def main() -> None:
         channel = wire.Channel(sock.recv, sock.sendall)
         try:
             channel.send(Identity(rank, dict(os.environ), cpus, descriptors))
-            ending = channel.receive()
+            channel.receive()
         except OSError:
             sys.exit(1)
-    assert isinstance(ending, Exited)
-    sys.exit(ending.code if ending.code >= 0 else 128 - ending.code)

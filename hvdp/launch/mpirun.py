@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -119,8 +120,9 @@ def stop(process: subprocess.Popen[bytes], *, patient: bool) -> None:
     """mpirun ends by itself when its proxies do, but takes its time after a failure."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(10.0 if patient else 0.0)
-    for end in (process.terminate, process.kill):
-        end()
+    for number in (signal.SIGHUP, signal.SIGKILL):  # it was started with SIGTERM blocked
+        if process.poll() is None:
+            os.killpg(process.pid, number)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5.0)
 

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from hvdp import environ
 from hvdp.control.environment import interface_names, read_backend
 from hvdp.launch import hosts
 from hvdp.launch.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
@@ -53,6 +54,7 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         ssh_port=port,
         ssh_identity_file=key,
         start_timeout=_seconds(options.start_timeout, "HOROVOD_START_TIMEOUT", 30.0),
+        grace=_grace(options.grace_seconds),
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=bool(options.verbose),
@@ -160,6 +162,14 @@ def _seconds(given: float | None, variable: str, default: float) -> float:
         return given or number(os.environ.get(variable) or "0") or default
     except ValueError as error:
         raise UsageError(f"{variable}: {error}") from None
+
+
+def _grace(given: float | None) -> float:
+    """Unlike a timeout, it may be 0."""
+    try:
+        return environ.number("HVDP_GRACE_SECONDS", 30.0) if given is None else given
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _name_idle_options(options: argparse.Namespace, plan: LaunchPlan) -> None:

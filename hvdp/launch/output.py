@@ -1,7 +1,9 @@
 """The ranks' output: whole lines, each marked with its rank."""
 
 import contextlib
+import os
 import re
+import select
 import sys
 import threading
 import time
@@ -9,32 +11,64 @@ from pathlib import Path
 
 from hvdp.launch.errors import UsageError
 from hvdp.launch.plan import LaunchPlan
+from hvdp.log import printable
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _LONGEST_LINE = 1 << 20
+_SAY_SECONDS = 2.0
 _write_lock = threading.Lock()
+lost: dict[str, str] = {}
+"""For each stream on which some of the ranks' output was lost, the reason."""
+
+
+def fill_closed_streams() -> None:
+    """After `>&-`, the next file or socket to be opened would take the stream's number."""
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
 
 
 def say(text: str) -> None:
     """One line from the launcher itself."""
-    _write("stderr", f"horovodrun: {text}\n".encode(errors="replace"))
+    relay(f"horovodrun: {text}\n")
 
 
 def relay(text: str) -> None:
     """What a program that the launcher runs, other than a rank, has printed."""
-    _write("stderr", text.encode(errors="replace"))
+    # A rank's line may hold the lock for good, if whoever reads standard output has stopped.
+    is_locked = _write_lock.acquire(timeout=_SAY_SECONDS)
+    try:
+        with contextlib.suppress(OSError):
+            _write("stderr", printable(text, lines=True).encode())
+    finally:
+        if is_locked:
+            _write_lock.release()
 
 
 def _write(stream: str, data: bytes) -> None:
     target = getattr(sys, stream)
-    # `horovodrun ... | head` closes the pipe; training goes on.
-    with _write_lock, contextlib.suppress(OSError, ValueError):
-        if hasattr(target, "buffer"):
-            target.flush()
-            target.buffer.write(data)
-        else:  # a notebook
-            target.write(data.decode(errors="replace"))
-        target.flush()
+    if target is None or getattr(target, "closed", False):
+        return
+    target.flush()
+    if target is getattr(sys, f"__{stream}__"):
+        # Python's buffer would keep what cannot be written, and complain of it at the exit.
+        write_all(target.fileno(), data)
+    elif hasattr(target, "buffer"):
+        target.buffer.write(data)
+    else:  # a notebook
+        target.write(data.decode(errors="replace"))
+    target.flush()
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:  # another program that shares the pipe has set O_NONBLOCK
+            select.select([], [descriptor], [])
 
 
 class RankOutput:
@@ -42,6 +76,8 @@ class RankOutput:
 
     def __init__(self, rank: int, stream: str, path: Path | None, timestamps: bool) -> None:
         self.last_line = ""
+        self.lacks_reader = False
+        """Whether the launcher's stream is a pipe that has been closed, as by `head`."""
         self._stream = stream
         self._prefix = f"[{rank}]<{stream}>:".encode()
         self._path = path
@@ -84,7 +120,15 @@ class RankOutput:
             self._deliver(b"".join(parts))
 
     def _deliver(self, data: bytes) -> None:
-        _write(self._stream, data)
+        try:
+            with _write_lock:
+                _write(self._stream, data)
+        except BrokenPipeError:
+            self.lacks_reader = True
+        except OSError as error:
+            if self._stream not in lost:
+                lost[self._stream] = error.strerror or str(error)
+                say(f"cannot write to {self._stream}: {lost[self._stream]}; the job goes on")
         if self._path:
             try:
                 with self._path.open("ab") as file:

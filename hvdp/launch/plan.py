@@ -34,6 +34,7 @@ class LaunchPlan:
     ssh_port: int | None
     ssh_identity_file: str | None
     start_timeout: float
+    grace: float  # how long the ranks may take to end after an outside signal
     output_directory: str | None
     timestamps: bool
     verbose: bool

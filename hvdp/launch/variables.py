@@ -53,7 +53,8 @@ def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> 
     elif plan.size > 1:
         env[_WITHOUT_MPI] = str(plan.size)
     unset = list(filter(_is_stale, os.environ))
-    return SetUp(os.getcwd(), plan.command, env, unset, _WITHOUT_MPI in env, proxy_folder)
+    refuse_mpi = _WITHOUT_MPI in env
+    return SetUp(os.getcwd(), plan.command, env, unset, refuse_mpi, proxy_folder, plan.grace)
 
 
 def for_rank(

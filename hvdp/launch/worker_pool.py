@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from hvdp.control.codec import Message, T
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.environment import Placement
+from hvdp.control.stalls import name_ranks
 from hvdp.launch import host_setup, messages, output, variables
 from hvdp.launch.connection import AgentConnection
 from hvdp.launch.errors import Interrupted, JobFailed, LaunchError
@@ -20,8 +21,11 @@ from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.processes import KILL_SECONDS
 from hvdp.launch.root_cause import Failure, Failures, exit_failure
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
+_ENDING_SIGNALS = (*_KEYBOARD_SIGNALS, signal.SIGTERM, signal.SIGHUP)
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# Ranks that take longer than this to end after a signal are named.
+_PROMPT_END_SECONDS = 2.0
 
 
 class WorkerPool:
@@ -48,6 +52,7 @@ class WorkerPool:
         self._host_of = dict(enumerate(plan.host_of_rank))
         self._agents: dict[str, AgentConnection] = {}
         self._ending = False
+        self._kill_at = math.inf
         self._lock = threading.Lock()  # so that no agent is added once the job is ending
 
     @contextlib.contextmanager
@@ -130,7 +135,10 @@ class WorkerPool:
     def _receive(self, agent: AgentConnection, event: Message) -> None:
         # Output bypasses the queue, so that a slow reader slows the rank and fills no memory.
         if isinstance(event, messages.Output):
-            self._outputs[event.rank][event.stream].feed(event.body)
+            stream = self._outputs[event.rank][event.stream]
+            stream.feed(event.body)
+            if stream.lacks_reader:
+                self.post(lambda: self.is_troubled() or self._stop(signal.SIGPIPE))
             return
         if isinstance(event, messages.Exited):
             for stream in self._outputs[event.rank].values():
@@ -156,14 +164,33 @@ class WorkerPool:
         with self._lock:
             self._ending = True
         self.ended_cleanly = not self.is_troubled() and len(self.ended) == self._plan.size
-        for name in ("SIGTERM", "SIGKILL"):
-            self._signal_all(name)
-            self.wait(lambda: self.ended >= self.started, KILL_SECONDS)
+        if self.interrupt is None:
+            self._signal_all("SIGTERM")
+            self._kill_at = time.monotonic() + KILL_SECONDS
+        self._await_ranks()
+        self._signal_all("SIGKILL")
+        self.wait(lambda: self.ended >= self.started, KILL_SECONDS)
         for agent in self._agents.values():
             agent.post(messages.Quit(sweep=not self.ended_cleanly))
         deadline = time.monotonic() + (2 * KILL_SECONDS if self.started else 1.0)
         for name, agent in self._agents.items():
             agent.close(max(deadline - time.monotonic(), 0) if self.workers_on(name) else 0)
+
+    def _await_ranks(self) -> None:
+        def is_over() -> bool:
+            return self.ended >= self.started or time.monotonic() >= self._kill_at
+
+        def who() -> str:
+            names = name_ranks(self.started - self.ended)
+            return names.replace("rank", "worker") if self._plan.elastic else names
+
+        grace = f"{self._plan.grace:g} s"
+        self.wait(is_over, _PROMPT_END_SECONDS)
+        if self.interrupt and not is_over():
+            output.say(f"waiting up to {grace} for {who()} to end; Ctrl-C cuts that short")
+        self.wait(is_over)
+        if self.interrupt and self._kill_at and self.started - self.ended:
+            output.say(f"{who()} did not end within the grace of {grace}; see --grace-seconds")
 
     def _signal_all(self, name: str) -> None:
         for agent in list(self._agents.values()) if self.started - self.ended else ():
@@ -172,20 +199,38 @@ class WorkerPool:
     def _on_signal(self, number: int) -> None:
         if number in _FORWARDED_SIGNALS:
             self._signal_all(signal.Signals(number).name)
-        elif self._ending:
-            self._signal_all("SIGKILL")  # a second Ctrl-C does not wait
-        else:
-            self.interrupt = number
+        elif number == signal.SIGTSTP:
+            self._suspend()
+        elif number in _KEYBOARD_SIGNALS and (self._ending or self.interrupt):
+            # Only a person is impatient. `timeout` and schedulers send SIGTERM more than once.
+            self._kill_at = 0.0
+        elif self.interrupt is None and (self.started - self.ended or not self._ending):
+            # The job may be ending already, if the signal went to every process and killed a rank.
+            self._stop(number)
+
+    def _stop(self, number: int) -> None:
+        self.interrupt, self._kill_at = number, time.monotonic() + self._plan.grace
+        name = signal.Signals(number).name if number in _KEYBOARD_SIGNALS else "SIGTERM"
+        for host, agent in list(self._agents.items()):
+            agent.post(messages.Stop(name, self._coordinator.pids_of(self.workers_on(host))))
+
+    def _suspend(self) -> None:
+        """Ctrl-Z. The kernel would drop SIGTSTP for the ranks, which have sessions of their own."""
+        self._signal_all("SIGSTOP")
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)  # which returns after `fg` or `bg`
+        signal.signal(signal.SIGTSTP, handler)
+        self._signal_all("SIGCONT")
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         def note(number: int, frame: object) -> None:
             self._tasks.put(lambda: self._on_signal(number))
 
-        unclaimed = [n for n in _FORWARDED_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
-        numbers = [*_ENDING_SIGNALS, *unclaimed]
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
-            numbers.remove(signal.SIGHUP)
+        # What nohup ignores, or a shell for a background job, stays ignored, also in the ranks.
+        numbers = [n for n in _ENDING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+        others = (*_FORWARDED_SIGNALS, signal.SIGTSTP)
+        numbers += [n for n in others if signal.getsignal(n) == signal.SIG_DFL]
         if threading.current_thread() is not threading.main_thread():
             numbers = []
         previous = {number: signal.signal(number, note) for number in numbers}

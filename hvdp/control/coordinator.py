@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from hvdp._version import __version__
 from hvdp.control import messages, network, wire
@@ -45,6 +45,14 @@ class Event:
     rank: int
     text: str
     detail: str = ""  # for an exception: `text` without the rank's name
+
+
+class Terminal(Protocol):
+    """Where the ranks' debuggers get their input."""
+
+    def serve(self, channel: wire.SignedChannel, prompt: Message) -> None: ...
+
+    def is_in_use(self) -> bool: ...
 
 
 class Peer:
@@ -191,6 +199,7 @@ class Coordinator:
         self._victims: set[int] = set()
         self._pids: dict[int, int] = {}
         self._probes = Probes()
+        self._terminal: Terminal | None = None
         self._secret = wire.make_secret()
         self._listeners: dict[bool, network.Listener] = {}
 
@@ -210,6 +219,12 @@ class Coordinator:
 
     def peek(self, key: str) -> bytes | None:
         return self._shared.values.get(key)
+
+    def lend(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+
+    def _is_debugged(self) -> bool:
+        return self._terminal is not None and self._terminal.is_in_use()
 
     def is_forming(self) -> bool:
         return bool(self._forming)
@@ -258,11 +273,16 @@ class Coordinator:
         with self._lock:
             self._groups[peer] = self._shared
         try:
-            while not isinstance(message := channel.receive(), messages.ProbeReady):
+            while not isinstance(
+                message := channel.receive(), messages.ProbeReady | messages.Prompt
+            ):
                 with self._lock:
                     self._handle_safely(peer, message)
             self._disconnect(peer)
-            self._probes.serve(message.host, channel)
+            if isinstance(message, messages.ProbeReady):
+                self._probes.serve(message.host, channel)
+            elif self._terminal:
+                self._terminal.serve(channel, message)
         except OSError as error:
             self._disconnect(peer, timed_out=not isinstance(error, ConnectionError))
         finally:
@@ -360,7 +380,8 @@ class Coordinator:
             address = peer.channel.remote_address if peer in remote else here
             peer.send(join.reply(messages.Welcome(hosts, address.removeprefix("::ffff:"))))
         conclude = functools.partial(self._conclude, group, peers)
-        group.watch_with(Monitor(joins, self._lock, self._probes, conclude, bool(self._elastic)))
+        elastic, is_debugged = bool(self._elastic), self._is_debugged
+        group.watch_with(Monitor(joins, self._lock, self._probes, conclude, elastic, is_debugged))
 
     def _refuse_if_stranded(self, group: _Group) -> bool:
         gone = [rank for rank in group.ranks if rank in self._ended] if self._ended else []
@@ -380,6 +401,8 @@ class Coordinator:
             while timeouts.check and not self._lock.wait_for(
                 lambda: self._forming.get(group.ranks) is not group, seconds - waited
             ):
+                if self._is_debugged():
+                    continue
                 late = set(group.ranks) - {join.rank for join in group.members.values()}
                 text = f"{name_ranks(late)} not in hvd.init() after {seconds:g} s; still waiting."
                 self._report(Event("late", min(late), text))

@@ -17,6 +17,11 @@ _KERAS_2 = (
     "hvdp[tf-keras], set TF_USE_LEGACY_KERAS=1, and take Keras from `tensorflow.keras`."
 )
 
+_DEBUGGER = (
+    " -- A debugger was quit, or had no input. Under horovodrun, `breakpoint()` gets a prompt on "
+    "any rank, unless you set PYTHONBREAKPOINT."
+)
+
 _DROPPED_MODULE_NAMES = (
     "batch_get_value|batch_set_value|experimental|get_session|get_value|ImageDataGenerator|"
     "learning_phase|legacy|set_learning_phase|set_session|set_value"
@@ -57,6 +62,8 @@ def for_message(text: str) -> str:
     """From an error's message alone, which is all there is if the rank had not called init()."""
     if "No module named 'mpi4py'" in text and EXTRAS_ADVICE not in text:
         return f" -- {EXTRAS_ADVICE}."
+    if text.strip() == "bdb.BdbQuit":
+        return _DEBUGGER
     return _KERAS_2 if _TELLING.search(text) else ""
 
 

@@ -106,6 +106,18 @@ class Inspect(Request[ProcessState]):
     children: bool = False  # a stopped child counts too, since the process may be a shell
 
 
+class Prompt(Message):
+    """A rank's debugger asks the launcher for a line."""
+
+    place: str  # names the rank and its breakpoint
+    text: str  # all that it has written since the last line
+
+
+class Typed(Message):
+    line: str | None  # None if the launcher has no input
+    interrupted: bool = False  # by Ctrl-C
+
+
 class ElasticGroup(Message):
     number: int
     workers: list[int]

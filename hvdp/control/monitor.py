@@ -21,6 +21,7 @@ _SILENT_BEATS = 3
 _STEADY_BEATS = 2
 _STACK_SECONDS = 3.0
 _MOST_STACKS = 3
+_SUSPENSION_SECONDS = 2.0
 _NO_BEAT = Heartbeat("", None, None, None, None)
 
 Finding = Literal[
@@ -100,12 +101,16 @@ class Monitor:
         probes: Probes,
         conclude: Callable[[Finding, list[int], str], None],
         retire_frozen: bool,
+        is_debugged: Callable[[], bool],
     ) -> None:
         self._ranks = {number: _Rank(join.host, join.pid) for number, join in enumerate(members)}
         self._timeouts = members[0].timeouts
         self._probes, self._conclude, self._retire_frozen = probes, conclude, retire_frozen
         self._now = 0.0
         """Stands still while this process does, so that a suspended job is not taken for dead."""
+        self._is_debugged = is_debugged
+        self._resumed = -math.inf
+        """When the job was last held by Ctrl-Z or a debugger. No wait counts from before that."""
         self._warned_at_age = 0.0
         self._warned_of_threads = self._warned_of_bug = False
         self._collecting_since: float | None = None
@@ -129,7 +134,10 @@ class Monitor:
             time.sleep(pause)
             with lock:
                 now = time.monotonic()
-                self._now, before = self._now + min(now - before, 2 * pause), now
+                self._now += min(now - before, 2 * pause)
+                if now - before > _SUSPENSION_SECONDS or self._is_debugged():
+                    self._resumed = self._now
+                before = now
                 try:
                     self._review()
                 except Exception:  # the job itself is sound, and the next review may succeed
@@ -149,11 +157,11 @@ class Monitor:
             self._ranks[number].inspect(self._probes, self._now)
         if self._find_cut_host() or self._find_cut_link(silent) or self._find_frozen():
             return
-        if self._ranks and self._timeouts.check:
+        if self._ranks and self._timeouts.check and self._resumed < self._now:
             hosts = {number: rank.host for number, rank in self._ranks.items()}
             beats = {n: rank.beat for n, rank in self._ranks.items() if n not in silent}
             snapshots = {number: beat.snapshot for number, beat in beats.items() if beat.snapshot}
-            self._find_deadlock(StallInspector(hosts, snapshots, silent))
+            self._find_deadlock(StallInspector(hosts, snapshots, silent, self._now - self._resumed))
 
     def _find_cut_host(self) -> bool:
         """Neither the host's ranks nor its probe answer."""
@@ -207,7 +215,8 @@ class Monitor:
     def _find_deadlock(self, inspector: StallInspector) -> None:
         ranks = self._ranks.values()
         # The snapshots were taken at different times, so all must have lasted through one stretch.
-        overlap = min(rank.heard for rank in ranks) - max(rank.changed for rank in ranks)
+        began = max(self._resumed, *(rank.changed for rank in ranks))
+        overlap = min(rank.heard for rank in ranks) - began
         if overlap >= _STEADY_BEATS * self._timeouts.heartbeat and inspector.nothing_can_match():
             threads = inspector.other_threads()
             lines = "\n".join([*inspector.waiting_lines(), *threads, inspector.remedy()])

@@ -3,8 +3,11 @@
 Ranks are numbered as `hvd.rank()` numbers them.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+from hvdp.log import printable
 
 _NAMES_PER_RANK = 6
 _MOST_LINES = 16
@@ -71,9 +74,16 @@ class Stall:
 
 class StallInspector:
     def __init__(
-        self, hosts: Mapping[int, str], snapshots: Mapping[int, Snapshot], silent: set[int]
+        self,
+        hosts: Mapping[int, str],
+        snapshots: Mapping[int, Snapshot],
+        silent: set[int],
+        oldest: float = math.inf,
     ) -> None:
-        """`hosts` has every rank that is still in the job, and `snapshots` those that wait."""
+        """`hosts` has every rank that is still in the job, and `snapshots` those that wait.
+
+        No wait counts as older than `oldest`.
+        """
         self.hosts = hosts
         self.snapshots = snapshots
         self.stalls: dict[tuple[int, str], Stall] = {}
@@ -83,7 +93,7 @@ class StallInspector:
             for comm in snapshot.communicators:
                 self._states.setdefault(comm.set_id, []).append(comm)
                 for name, age in comm.pending.items():
-                    ages.setdefault((comm.set_id, name), {})[rank] = age
+                    ages.setdefault((comm.set_id, name), {})[rank] = min(age, oldest)
         for (set_id, name), by_rank in ages.items():
             members = self._states[set_id][0].ranks or sorted(hosts)
             here = by_rank.keys() | (ages.get((0, "join"), ()) if set_id == 0 else ())
@@ -126,7 +136,7 @@ class StallInspector:
         lines = []
         for rank, stalls in sorted(late.items()):
             mark = "!" if any(0 < shutdown <= stall.age for stall in stalls) else ""
-            names = ", ".join(stall.name for stall in stalls[:_NAMES_PER_RANK])
+            names = ", ".join(printable(stall.name) for stall in stalls[:_NAMES_PER_RANK])
             lines.append(f"{rank}{mark}: [{names}{' ...' * (len(stalls) > _NAMES_PER_RANK)}]")
         return ["Missing ranks:", *lines] if lines else []
 

@@ -47,6 +47,12 @@ def relay(text: str) -> None:
             _write_lock.release()
 
 
+def show(data: bytes, stream: str = "stdout") -> None:
+    """Waits for as long as the reader does, and raises OSError if the data cannot be written."""
+    with _write_lock:
+        _write(stream, data)
+
+
 def _write(stream: str, data: bytes) -> None:
     target = getattr(sys, stream)
     if target is None or getattr(target, "closed", False):
@@ -121,8 +127,7 @@ class RankOutput:
 
     def _deliver(self, data: bytes) -> None:
         try:
-            with _write_lock:
-                _write(self._stream, data)
+            show(data, self._stream)
         except BrokenPipeError:
             self.lacks_reader = True
         except OSError as error:

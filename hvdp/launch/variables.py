@@ -20,6 +20,7 @@ _ENCLOSING = (
 )
 _OWN = (environment.SECRET, environment.OWN_ADDRESS, elastic_client.WORKER, "HOROVOD_ELASTIC")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONBREAKPOINT": "hvdp.control.debugger.set_trace"}
 
 
 def _is_stale(name: str) -> bool:
@@ -43,7 +44,7 @@ def _inherited(*, local: bool) -> dict[str, str]:
 
 
 def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> SetUp:
-    env = {"PYTHONUNBUFFERED": "1", **_inherited(local=local), **plan.variables}
+    env = {**_DEFAULTS, **_inherited(local=local), **plan.variables}
     if plan.backend != "auto":
         env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
     if proxy_folder:

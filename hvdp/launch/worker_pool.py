@@ -16,6 +16,7 @@ from hvdp.control.environment import Placement
 from hvdp.control.stalls import name_ranks
 from hvdp.launch import host_setup, messages, output, variables
 from hvdp.launch.connection import AgentConnection
+from hvdp.launch.console import Console
 from hvdp.launch.errors import Interrupted, JobFailed, LaunchError
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.processes import KILL_SECONDS
@@ -53,6 +54,8 @@ class WorkerPool:
         self._agents: dict[str, AgentConnection] = {}
         self._ending = False
         self._kill_at = math.inf
+        self._console = Console()
+        coordinator.lend(self._console)
         self._lock = threading.Lock()  # so that no agent is added once the job is ending
 
     @contextlib.contextmanager
@@ -163,6 +166,7 @@ class WorkerPool:
     def _end(self) -> None:
         with self._lock:
             self._ending = True
+        self._console.close()
         self.ended_cleanly = not self.is_troubled() and len(self.ended) == self._plan.size
         if self.interrupt is None:
             self._signal_all("SIGTERM")
@@ -201,6 +205,8 @@ class WorkerPool:
             self._signal_all(signal.Signals(number).name)
         elif number == signal.SIGTSTP:
             self._suspend()
+        elif number == signal.SIGINT and self._console.interrupt():
+            pass
         elif number in _KEYBOARD_SIGNALS and (self._ending or self.interrupt):
             # Only a person is impatient. `timeout` and schedulers send SIGTERM more than once.
             self._kill_at = 0.0

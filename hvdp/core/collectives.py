@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.core import adasum, ops
+from hvdp.core import adasum, devices, ops
 from hvdp.core.arrays import GPU, Array, aligned_empty, dtype_name, flat
 from hvdp.core.request import KINDS, Context, Key, Request, Signature, label
 from hvdp.errors import HorovodInternalError, MismatchError
@@ -183,6 +183,7 @@ class Allreduce(Request):
         if reduction.combine != "adasum":
             transport.allreduce(sources, outs, reduction, ordered)
         elif isinstance(transport, StagedTransport):
+            devices.note_adasum(requests[0].comm)
             with on_host(sources, outs) as copies:
                 adasum.allreduce(transport.host, *copies, reduction)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import random
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from time import sleep
 from typing import Any
 
+from hvdp.control.timeouts import Timeouts
 from hvdp.core.arrays import GPU
 from hvdp.core.request import Context, Request, name_ranks
 from hvdp.environ import switch
@@ -17,7 +19,7 @@ from hvdp.log import log, notice
 from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.nccl import NcclTransport
-from hvdp.transport.nccl_communicator import version_or_problem, version_text
+from hvdp.transport.nccl_communicator import StallLimits, version_or_problem, version_text
 from hvdp.transport.staged import DeviceState, StagedTransport, StreamOrder
 
 _TURN_SECONDS = 0.002
@@ -31,10 +33,24 @@ def synchronize(gpu: DeviceState, communicators: Iterable[Context]) -> None:
     with gpu.device.side():
         done = gpu.device.record()
     done.synchronize()
-    for comm in communicators:
-        transport = comm.transport.children.get(GPU)
-        if isinstance(transport, StagedTransport):
-            transport.check()
+    for link in links(communicators):
+        link.check()
+
+
+def links(communicators: Iterable[Context]) -> list[StagedTransport]:
+    """The transports for device arrays that have been opened so far."""
+    found = (comm.transport.children.get(GPU) for comm in communicators)
+    return [link for link in found if isinstance(link, StagedTransport)]
+
+
+def note_adasum(comm: Context) -> None:
+    """Call when Adasum meets GPU tensors, which Horovod first averages within each host."""
+    if comm.gpu.ranks_share_hosts and comm.rank == 0 and comm.gpu.is_news("adasum"):
+        notice(
+            "Adasum combines all ranks here, while Horovod with NCCL first averages each host's. "
+            "If this script multiplies its learning rate by hvd.local_size() for Adasum, as "
+            "Horovod's examples do when hvd.nccl_built(), take that factor out."
+        )
 
 
 @contextmanager
@@ -93,11 +109,19 @@ def _connect(comm: Context, device: Device) -> StagedTransport:
             if comm.gpu.is_on_one_host:
                 # Or NCCL would listen on an outside address, even on one host.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            transport = NcclTransport(host, device, comm.abandon)
-            transport.open()
-    host.adopt(GPU, transport)
+            transport = NcclTransport(host, device, comm.abandon, _stall_limits())
+    host.adopt(GPU, transport)  # first, so that one that fails to open is released too
+    if isinstance(transport, NcclTransport):
+        transport.open()
     log("INFO", f"Rank {comm.global_rank} uses for {device.name}: {transport.name}.")
     return transport
+
+
+def _stall_limits() -> StallLimits:
+    timeouts = Timeouts.from_environment()
+    if not timeouts.check:
+        return StallLimits()
+    return StallLimits(timeouts.warning, timeouts.shutdown or math.inf)
 
 
 def _offer(device: Device | None) -> dict[str, Any] | None:
@@ -107,7 +131,8 @@ def _offer(device: Device | None) -> dict[str, Any] | None:
         nccl: int | str = "HVDP_NO_NCCL is set"
     else:
         nccl = version_or_problem() if device.speaks_nccl else "the GPU is not NVIDIA's"
-    return {"uuid": device.uuid, "nccl": nccl}
+    # NCCL lets ranks share a GPU if this variable tells it that they are on different hosts.
+    return {"gpu": f"{device.uuid} {os.environ.get('NCCL_HOSTID', '')}", "nccl": nccl}
 
 
 def _obstacle(comm: Context, device: Device | None) -> tuple[str, bool]:
@@ -129,7 +154,7 @@ def _disagreement(offers: dict[int, dict[str, Any]]) -> str:
     gpus: dict[str, list[int]] = {}
     for rank, offer in offers.items():
         libraries.setdefault(offer["nccl"], []).append(rank)
-        gpus.setdefault(offer["uuid"], []).append(rank)
+        gpus.setdefault(offer["gpu"], []).append(rank)
     for problem, ranks in libraries.items():
         if isinstance(problem, str):
             return f"on {name_ranks(ranks)} {problem}"

@@ -55,7 +55,9 @@ class Engine:
         self.job = job
         self.settings = settings or Settings()
         self.waits = WaitTracker(self._wake_all)
-        self.gpu = DeviceState(job.local_rank, job.address == LOOPBACK)
+        self.gpu = DeviceState(
+            job.local_rank, job.address == LOOPBACK, len(set(job.hosts)) < job.size
+        )
         self.tracer: Tracer | None = None
         self.communicators: dict[int, Communicator] = {}
         """By process set, for the sets that this rank is in."""
@@ -140,7 +142,10 @@ class Engine:
         self.require_equal("The process set being removed", set_id)
         del self.sets[set_id]
         if set_id in self.communicators:
-            self.communicators.pop(set_id).close(f"Process set {set_id} was removed.")
+            comm = self.communicators.pop(set_id)
+            comm.close(f"Process set {set_id} was removed.")
+            for link in devices.links([comm]):
+                link.await_release()
 
     def _open_set(self, set_id: int, ranks: list[int]) -> None:
         self._opened += 1
@@ -216,7 +221,7 @@ class Engine:
                 comm.peer_left(cycles, cause or goodbye.reason, None if cause else rank)
 
     def close(self) -> None:
-        """Leave the job without waiting for the other ranks."""
+        """Leave the job. It waits for work that is on the GPU, but for no other rank's script."""
         communicators = list(self.communicators.values())
         causes = {self._set_keys[c.set_id]: c.failure for c in communicators if c.failure}
         for comm in communicators:
@@ -228,3 +233,6 @@ class Engine:
             "before the others, call hvd.join() on every rank after the last batch.",
             causes,
         )
+        # NCCL may wait for the peers to release it too, which they do on hearing the goodbye.
+        for link in devices.links(communicators):
+            link.await_release()

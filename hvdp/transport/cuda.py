@@ -34,6 +34,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (c_void_p,),
     "cuCtxSynchronize": (),
+    "cuThreadExchangeStreamCaptureMode": (c_void_p,),
     "cuMemAlloc_v2": (c_void_p, c_size_t),
     "cuStreamCreate": (c_void_p, c_uint),
     "cuStreamSynchronize": (c_void_p,),
@@ -41,6 +42,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
 }
 _STREAM_NON_BLOCKING = 1
+_STREAM_CAPTURE_MODE_RELAXED = 2
 _POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -95,6 +97,11 @@ def gpu_count() -> int:
         return int(_get(c_int, "cuDeviceGetCount"))
     except (OSError, AttributeError, HorovodInternalError):
         return 0
+
+
+def ignore_captures() -> None:
+    """Let this thread query events while another captures a CUDA graph, which that would break."""
+    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_STREAM_CAPTURE_MODE_RELAXED)))
 
 
 def ordinal_of(address: int) -> int:

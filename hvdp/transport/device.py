@@ -108,6 +108,10 @@ class Device(ABC):
     def side(self) -> AbstractContextManager[Any]:
         """Make this GPU and its side stream current on the calling thread."""
 
+    def current_stream(self) -> int | None:
+        """The thread's current `cudaStream_t`, if the framework tells."""
+        return None
+
     @abstractmethod
     def record(self) -> Event:
         """An event after all that has been put on the thread's current stream."""

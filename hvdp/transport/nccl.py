@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hvdp.errors import PeerError
 from hvdp.transport.base import Flat, Flats, Transport, split
 from hvdp.transport.device import Device, DeviceArray, Event
-from hvdp.transport.nccl_communicator import Call, NcclComm, bindings
+from hvdp.transport.nccl_communicator import Call, NcclComm, StallLimits, bindings
 from hvdp.transport.reduction import DType, Reduction, accumulator, is_integral
 from hvdp.transport.staged import StagedTransport
 
@@ -35,7 +35,11 @@ class NcclTransport(StagedTransport):
     pack_bytes = 64 << 20
 
     def __init__(
-        self, host: Transport, device: Device, on_error: Callable[[BaseException], None]
+        self,
+        host: Transport,
+        device: Device,
+        on_error: Callable[[BaseException], None],
+        limits: StallLimits,
     ) -> None:
         super().__init__(host, device)
         self.name = "NCCL"
@@ -43,7 +47,7 @@ class NcclTransport(StagedTransport):
         self._types = {name: nccl.DataType[name.title()] for name in _NATIVE}
         self._byte = nccl.DataType.Uint8
         self._ops = {combine: nccl.RedOp[name] for combine, name in _OPS.items()}
-        self._comm = NcclComm(device, host.still_waiting, on_error)
+        self._comm = NcclComm(device, host.still_waiting, on_error, limits)
         self.last_launch = -math.inf
         """When NCCL was last given work, by `time.perf_counter`."""
 
@@ -55,6 +59,9 @@ class NcclTransport(StagedTransport):
     def finish(self, keep: object) -> Event:
         return self._comm.finish(keep)
 
+    def release(self, finished: Event) -> None:
+        self._comm.release(finished)
+
     def check(self) -> None:
         if self._comm.lost is not None:
             raise PeerError(self._comm.lost)
@@ -63,8 +70,11 @@ class NcclTransport(StagedTransport):
         self._comm.stop(reason)
 
     def close(self) -> None:
-        self._comm.close()
+        self._comm.stop("NCCL was closed.")
         super().close()
+
+    def await_release(self) -> None:
+        self._comm.await_release()
 
     def _launch(self, calls: Sequence[Call]) -> None:
         if calls:

@@ -1,12 +1,13 @@
 """One NCCL communicator, on nccl4py's low-level bindings, and the thread that watches it.
 
-It is non-blocking, which is the only kind that NCCL can abort safely. No two threads are ever
-inside NCCL with it at once.
+No two threads are ever inside NCCL with it at once. Only the watcher destroys or aborts it, since
+either call may wait until the peers have made theirs.
 """
 
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import math
 import os
 import threading
@@ -14,23 +15,35 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import log, notice
 from hvdp.transport.base import SLICE_SECONDS
+from hvdp.transport.cuda import ignore_captures
 from hvdp.transport.device import Device, Event
 
-OLDEST_VERSION = 21400  # the first with non-blocking communicators
+BINDINGS_SERIES = "0.7"
+"""nccl4py changes its signatures from one series to the next. setup.cfg asks for the same one."""
+OLDEST_VERSION = 21400  # the first with ncclCommInitRankConfig
+_NON_BLOCKING_FROM = 22700
+"""Only a non-blocking communicator can be aborted while it connects. But older versions keep its
+unfinished call in the calling thread's storage, and crash when that thread uses another one."""
 GRACE_SECONDS = 10.0
-"""How long queued work may still take after a rank has left, having done its part of it."""
+"""After a rank has left, queued work is aborted when none of it has finished for this long."""
 _FLUSH_SECONDS = 1.0
-_STALL_SECONDS = 60.0
 _SPIN_SECONDS = 0.001
 _POLL_SECONDS = 0.005
 
 Call = tuple[Any, ...]
 """The name of a function of the bindings, and its arguments before communicator and stream."""
+
+
+class StallLimits(NamedTuple):
+    """After how many seconds without progress queued work is reported, and given up."""
+
+    warning: float = math.inf
+    shutdown: float = math.inf
 
 
 def bindings() -> Any:
@@ -42,10 +55,14 @@ def version_or_problem() -> int | str:
 
     This loads libnccl, so import the framework first: its own copy must be the one.
     """
+    remedy = f'pip install "nccl4py=={BINDINGS_SERIES}.*"'
     try:
+        installed = importlib.metadata.version("nccl4py")
+        if not installed.startswith(f"{BINDINGS_SERIES}."):
+            return f"nccl4py {installed} does not fit this hvdp ({remedy})"
         version = int(bindings().get_version())
     except ImportError:
-        return "nccl4py is not installed (install hvdp's `nccl` extra)"
+        return f"nccl4py is not installed ({remedy})"
     except Exception as error:  # the loader's errors have no common base
         cause = str(error).strip().partition("\n")[0]
         return f"libnccl did not load (install the framework's CUDA build): {cause}"
@@ -63,7 +80,7 @@ class NcclComm:
     """The thread that makes progress opens, launches and finishes; any thread may `stop`.
 
     The watcher thread polls for errors, drops finished work from `_queued`, and releases NCCL.
-    `_lock` guards `_comm`, `_unfinished` and the calls into NCCL that take the communicator.
+    `_lock` guards `_closed`, `_unfinished` and the calls into NCCL that take the communicator.
     """
 
     def __init__(
@@ -71,19 +88,23 @@ class NcclComm:
         device: Device,
         still_waiting: Callable[[], None],
         on_error: Callable[[BaseException], None],
+        limits: StallLimits,
     ) -> None:
         """`still_waiting` raises to end a wait. `on_error` hears of what no caller would see."""
         self.lost: str | None = None
         """Why work was given up, whose results are therefore undefined."""
         self._nccl = bindings()
-        self._device = device
+        self._device, self._limits = device, limits
         self._still_waiting, self._on_error = still_waiting, on_error
         self._comm: Any = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._queued: deque[tuple[Event, object, float]] = deque()
+        self._queued: deque[Event] = deque()
+        self._kept: dict[Event, object] = {}
         self._unfinished = False
-        self._stop: tuple[str, float] | None = None
+        self._last_progress = monotonic()
+        self._stopping: str | None = None
+        self._closed: str | None = None
         self._watcher = threading.Thread(target=self._watch, name="hvdp-nccl", daemon=True)
 
     def new_id(self) -> bytes:
@@ -94,12 +115,15 @@ class NcclComm:
         """All ranks call, with their GPU current."""
         nccl = self._nccl
         config = nccl.Config()
-        config.blocking = 0
+        config.blocking = int(nccl.get_version() < _NON_BLOCKING_FROM)
         identifier = bytearray(unique_id)
-        with self._failing():
-            self._comm = nccl.comm_init_rank_config(size, identifier, rank, config.ptr)
-            self._await_call()
-        self._watcher.start()
+        try:
+            with self._failing():
+                self._comm = nccl.comm_init_rank_config(size, identifier, rank, config.ptr)
+                self._await_call()
+        finally:
+            if self._comm is not None:
+                self._watcher.start()
 
     def launch(self, calls: Sequence[Call]) -> None:
         """Put `calls` on the side stream as one group. `finish` must follow the last group."""
@@ -109,6 +133,8 @@ class NcclComm:
         with self._failing():
             with self._lock:
                 self._require_open()
+                if not self._queued:
+                    self._last_progress = monotonic()
                 self._unfinished = True
                 nccl.group_start()
                 try:
@@ -119,23 +145,28 @@ class NcclComm:
             self._await_call()
 
     def finish(self, keep: object) -> Event:
-        """An event after all that was launched. `keep` lives until the stream has passed it."""
+        """An event after all that was launched. `keep` lives until it has passed, or `release`."""
         done = self._device.record()
         with self._lock:
-            if self.lost is not None:
-                raise PeerError(self.lost)
-            if self._comm is not None:
-                self._queued.append((done, keep, monotonic()))
-                self._unfinished = False
-                if len(self._queued) == 1:
-                    self._wake.set()
-                return done
-        done.synchronize()  # nothing watches any more
+            if not self._queued:
+                self._last_progress = monotonic()
+                self._wake.set()
+            self._kept[done] = keep
+            self._queued.append(done)
+            self._unfinished = False
+            is_watched = self._closed is None
+        if self.lost is not None:
+            raise PeerError(self.lost)
+        if not is_watched:
+            done.synchronize()
         return done
 
+    def release(self, done: Event) -> None:
+        self._kept.pop(done, None)
+
     def _require_open(self) -> None:
-        if self._comm is None:
-            raise PeerError(self.lost or (self._stop[0] if self._stop else "NCCL was closed."))
+        if reason := self.lost or self._closed:
+            raise PeerError(reason)
 
     def _in_progress(self) -> bool:
         """Whether the last call is still on its way to the stream. Raises NCCL's errors."""
@@ -162,7 +193,8 @@ class NcclComm:
         except self._nccl.NCCLError as error:
             raise self._give_up(error) from None
         except BaseException as error:
-            self._abort(str(error) or repr(error))
+            if self._closed is None:
+                self._lose(str(error) or repr(error))
             raise
 
     def _give_up(self, error: Exception) -> HorovodInternalError:
@@ -173,77 +205,93 @@ class NcclComm:
             f"NCCL failed on {self._device.name}: {f'{error} {detail}'.strip()}. "
             "NCCL_DEBUG=INFO says more, and HVDP_NO_NCCL=1 sends GPU tensors through the host."
         )
-        self._abort(reason)
+        self._lose(reason)
         return HorovodInternalError(reason)
 
-    def _abort(self, reason: str) -> None:
-        with self._lock:
-            comm, self._comm = self._comm, None
-            if comm is not None:
-                self.lost = reason  # first, since the abort lets waiting threads go on
-                with suppress(self._nccl.NCCLError):
-                    self._nccl.comm_abort(comm)
+    def _lose(self, reason: str) -> None:
+        """Have the watcher abort the communicator."""
+        self.lost = self.lost or reason
+        self._wake.set()
 
     def stop(self, reason: str) -> None:
         """Let queued work end, or else abort it, and release NCCL. Returns at once."""
-        self._stop = self._stop or (reason, monotonic() + GRACE_SECONDS)
+        if self._stopping is None:
+            self._last_progress, self._stopping = monotonic(), reason
         self._wake.set()
 
-    def close(self) -> None:
-        self.stop("NCCL was closed.")
-        if self._watcher.is_alive():
-            self._watcher.join()
+    def await_release(self) -> None:
+        """Call after `stop`, and after the peers have been told, for whom NCCL may wait."""
+        while self._watcher.is_alive():
+            if monotonic() > self._last_progress + 2 * GRACE_SECONDS:
+                notice(
+                    f"NCCL has not released {self._device.name} in {2 * GRACE_SECONDS:.0f} s, "
+                    "probably because another rank is stuck. This rank goes on without waiting."
+                )
+                return
+            self._watcher.join(SLICE_SECONDS)
 
     def _watch(self) -> None:
         with self._device.side():
             try:
+                ignore_captures()
                 self._poll_until_stopped()
             except PeerError:
-                pass  # a caller has aborted it, and reports why
+                pass  # a caller has given it up, and reports why
             except Exception as error:
+                # This comes before the abort, which may wait for the peers to hear of it, or
+                # stand behind a kernel of this rank's other communicators.
                 self._on_error(self._give_up(error))
+            with self._lock:
+                self._closed = self._closed or self.lost
+            is_flushed = self.lost is None and self._flush()
+            with suppress(self._nccl.NCCLError):
+                (self._nccl.comm_destroy if is_flushed else self._nccl.comm_abort)(self._comm)
             # Other kernels may still be queued on the memory that was kept.
             with suppress(Exception):
-                for done, _, _ in list(self._queued):
+                for done in list(self._queued):
                     done.synchronize()
-            self._queued.clear()
+                    self.release(done)
 
     def _poll_until_stopped(self) -> None:
         queued, reported = self._queued, -math.inf
         while True:
-            self._wake.wait(_POLL_SECONDS if queued or self._stop else SLICE_SECONDS)
+            self._wake.wait(_POLL_SECONDS if queued or self._stopping else SLICE_SECONDS)
             self._wake.clear()
             self._in_progress()
-            while queued and queued[0][0].query():
-                queued.popleft()
-            if self._stop is not None:
-                if self._release_if_idle():
-                    return
-                if monotonic() > self._stop[1]:
-                    log("ERROR", f"Unfinished collectives on the GPU were aborted. {self._stop[0]}")
-                    self._abort(self._stop[0])
-                    return
-            elif queued and reported < queued[0][2] < monotonic() - _STALL_SECONDS:
-                reported = queued[0][2]
+            while queued and queued[0].query():
+                self.release(queued.popleft())
+                self._last_progress = monotonic()
+            with self._lock:
+                stopping = self._stopping
+                if not (queued or self._unfinished):
+                    self._closed = stopping
+                    if stopping:
+                        return
+                    continue
+            stalled = monotonic() - self._last_progress
+            if stopping and stalled > GRACE_SECONDS:
+                log("ERROR", f"Unfinished collectives on the GPU were aborted. {stopping}")
+                self._lose(stopping)
+            elif stalled > self._limits.shutdown:
+                raise TimeoutError(
+                    f"a collective has not finished in {self._limits.shutdown:g} s, which is "
+                    "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
+                )
+            elif stalled > self._limits.warning and reported < self._last_progress:
+                reported = self._last_progress
                 notice(
                     f"A collective that all ranks have started has been on {self._device.name} for "
-                    f"{_STALL_SECONDS:.0f} s. Some rank's GPU is still busy, or NCCL's link is "
+                    f"{self._limits.warning:g} s. Some rank's GPU is still busy, or NCCL's link is "
                     "stuck; run `hvdp check` with NCCL_DEBUG=INFO."
                 )
 
-    def _release_if_idle(self) -> bool:
+    def _flush(self) -> bool:
+        """Send what is on its way to other hosts. False if that fails, or waits for the peers."""
         nccl = self._nccl
-        with self._lock:
-            if self._queued or self._unfinished or self._comm is None:
-                return False
-            comm, self._comm = self._comm, None
-        # Finalizing flushes what is on its way to other hosts, but may wait for the peers.
         state, deadline = nccl.Result.InProgress, monotonic() + _FLUSH_SECONDS
         with suppress(nccl.NCCLError):
-            nccl.comm_finalize(comm)
+            nccl.comm_finalize(self._comm)
             while state == nccl.Result.InProgress and monotonic() < deadline:
                 sleep(_SPIN_SECONDS)
-                state = nccl.comm_get_async_error(comm)
-        with suppress(nccl.NCCLError):
-            (nccl.comm_destroy if state == nccl.Result.Success else nccl.comm_abort)(comm)
-        return True
+                state = nccl.comm_get_async_error(self._comm)
+        return bool(state == nccl.Result.Success)

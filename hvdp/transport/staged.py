@@ -25,8 +25,14 @@ class StagedTransport(Transport):
         done.synchronize()
         return done
 
+    def release(self, finished: Event) -> None:
+        """Stop keeping what was given to the `finish` that returned this event."""
+
     def check(self) -> None:
         """Raise `PeerError` if some work was given up after its `finish`."""
+
+    def await_release(self) -> None:
+        """After `close`, wait for the queued work. The peers must have been told to close too."""
 
     def _staged(self, sources: Flats, outs: Flats) -> AbstractContextManager[tuple[Flats, Flats]]:
         """The arrays as the host's transport takes them. That of a single rank needs no copies."""
@@ -71,8 +77,9 @@ class StagedTransport(Transport):
 class DeviceState:
     """What the communicators of one rank share of its GPU. Any thread may use it."""
 
-    def __init__(self, local_rank: int, is_on_one_host: bool) -> None:
+    def __init__(self, local_rank: int, is_on_one_host: bool, ranks_share_hosts: bool) -> None:
         self.local_rank, self.is_on_one_host = local_rank, is_on_one_host
+        self.ranks_share_hosts = ranks_share_hosts
         self.device: Device | None = None
         """The one GPU through which this rank communicates, if it has one yet."""
         self.launch_lock = threading.Lock()
@@ -104,6 +111,7 @@ class StreamOrder:
         """`device` is None on a joined rank without a GPU, which works on host arrays."""
         self.device = device
         self._ready = None if device is None else device.record()
+        self._origin = None if device is None else device.current_stream()
         self._finished: tuple[StagedTransport, Event] | None = None
 
     @contextmanager
@@ -124,4 +132,7 @@ class StreamOrder:
         if self._finished is not None:
             link, finished = self._finished
             link.device.wait(finished, made)
+            if self._origin is not None and self._origin == link.device.current_stream():
+                # The inputs' memory is reused on this stream, which now waits for their readers.
+                link.release(finished)
             link.check()

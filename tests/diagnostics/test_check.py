@@ -57,10 +57,10 @@ def test_it_checks_the_gpus(gpus, way, tmp_path):  # noqa: F811
     assert gpus(3, check.main, ["--megabytes", "1", "--gpus", way, "--json", str(path)]) == [0] * 3
     report = json.loads(path.read_text())
     result = report["devices"]["gpu"]
-    assert (result["transport"] == "NCCL") == (gpus.count >= 3)
+    assert result["transport"] == "NCCL"
     assert result["latency_seconds"] == report["latency_seconds"] > 0
     assert way in report["ranks"][0]["device"].lower()
-    assert len({rank["gpu"] for rank in report["ranks"]}) == min(gpus.count, 3)
+    assert len({rank["gpu"] for rank in report["ranks"]}) == min(gpus.cards, 3)
 
 
 def test_a_link_that_garbles_values_is_named(pretending, capsys):  # noqa: F811

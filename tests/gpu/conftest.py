@@ -1,9 +1,11 @@
 import functools
+import importlib.util
+import os
 
 import pytest
 
 from hvdp.transport.cuda import gpu_count
-from tests.gpu import ranks, stand_in
+from tests.gpu import cards, ranks, stand_in
 
 
 @pytest.fixture(scope="session")
@@ -12,20 +14,28 @@ def pretending(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-in")
     stand_in.build(folder)
     run = functools.partial(ranks.on_pretend_gpus, folder)
+    run.count = run.cards = 8
+    return run
+
+
+@pytest.fixture
+def real(request):
+    """The same on real GPUs, which ranks share through NCCL if there are too few."""
+    if folder := os.environ.get(cards.STAND_IN):  # set by `ci/gpu --rehearse`
+        run = functools.partial(ranks.on_pretend_gpus, folder, one_card=True)
+        run.cards = 1
+    else:
+        run = functools.partial(ranks.on_real_gpus)
+        run.cards = gpu_count()
     run.count = 8
-    return run
-
-
-@pytest.fixture(scope="session")
-def real():
-    """The same on real GPUs, which ranks share if there are too few."""
-    run = functools.partial(ranks.on_real_gpus)
-    run.count = gpu_count()
-    if not run.count:
+    if not run.cards:
         pytest.skip("this machine has no NVIDIA GPU")
+    for framework in ("tensorflow", "jax"):
+        if framework in request.node.name and not importlib.util.find_spec(framework):
+            pytest.skip(f"{framework} is not installed")
     return run
 
 
-@pytest.fixture(scope="session", params=["pretending", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["pretending", pytest.param("real", marks=pytest.mark.gpu)])
 def gpus(request):
     return request.getfixturevalue(request.param)

@@ -1,7 +1,6 @@
 """Runs functions, and the transports' table, on ranks that have GPUs, pretended or real."""
 
 import contextlib
-import os
 import types
 from unittest import mock
 
@@ -13,18 +12,13 @@ from hvdp.core.collectives import Allgather, Allreduce, Alltoall, Broadcast, Red
 from hvdp.transport.cuda import driver_device, gpu_count
 from hvdp.transport.device import DeviceArray
 from tests.core import table
-from tests.gpu import stand_in, streams
+from tests.gpu import cards, stand_in, streams
 from tests.harness import on_ranks
 
 
-def on_pretend_gpus(folder, size, function, *args, torch=True):
+def on_pretend_gpus(folder, size, function, *args, torch=True, one_card=False):
     def pretend():
-        stand_in.load()
-        if torch:
-            from tests.gpu import pretend_torch
-
-            pretend_torch.install()
-        streams.uuid = os.getpid().to_bytes(16, "big")
+        cards.pretend(torch, one_card)
         streams.counts.clear()
         runtime.init(process_sets="dynamic")
         result = function(*args)
@@ -33,16 +27,17 @@ def on_pretend_gpus(folder, size, function, *args, torch=True):
         assert not stand_in.communicators, "a communicator was left open"
         return result
 
-    return on_ranks(size, pretend, env={"HVDP_TEST_STAND_IN": str(folder)}, init=False)
+    return on_ranks(size, pretend, env={cards.STAND_IN: str(folder)}, init=False)
 
 
 def on_real_gpus(size, function, *args, torch=True):
     def run():
+        cards.share_if_too_few(size)
         runtime.init(process_sets="dynamic")
         return function(*args)
 
     shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    return on_ranks(size, run, env=shared, init=False)
+    return on_ranks(size, run, env=shared, init=False, timeout=75)
 
 
 def torch_gpu():

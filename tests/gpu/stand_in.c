@@ -63,6 +63,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) FORWARD(U(context), dev
 int cuCtxPushCurrent_v2(void *context) FORWARD(U(context))
 int cuCtxPopCurrent_v2(void **context) FORWARD(U(context))
 int cuCtxSynchronize(void) FORWARD()
+int cuThreadExchangeStreamCaptureMode(int *mode) FORWARD(U(mode))
 int cuMemAlloc_v2(Address *address, size_t bytes) FORWARD(U(address), bytes)
 int cuStreamCreate(void **stream, unsigned flags) FORWARD(U(stream), flags)
 int cuStreamSynchronize(void *stream) FORWARD(U(stream))

@@ -2,6 +2,7 @@
 
 It holds callers to NVIDIA's rules: a call reaches its stream only after the communicator has been
 polled, ranks must make the same calls in the same order, and one thread is inside at a time.
+Destroying or aborting a communicator waits until every living peer has done so too.
 """
 
 import collections
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import psutil
 
 from tests.gpu import streams
 
@@ -80,8 +82,8 @@ class Aborted(Exception):
 
 
 class Communicator:
-    def __init__(self, folder, rank, size):
-        self.folder, self.rank, self.size = folder, rank, size
+    def __init__(self, folder, rank, size, blocking):
+        self.folder, self.rank, self.size, self.blocking = folder, rank, size, blocking
         self.error = SUCCESS
         """Set by a test: from then on nothing arrives, as after a network failure."""
         self.aborted = False
@@ -91,8 +93,9 @@ class Communicator:
         self._sent, self._received = collections.Counter(), collections.Counter()
         self._connected = False
         self._last = None
+        self._processes = {}
         for peer in range(size):
-            self._send(peer, "init", streams.uuid)
+            self._send(peer, "init", (os.getpid(), (streams.uuid, os.environ.get("NCCL_HOSTID"))))
 
     def call(self, name, arguments):
         assert self._inside.acquire(blocking=False), "two threads are inside one communicator"
@@ -121,11 +124,22 @@ class Communicator:
         return data
 
     def ncclCommGetAsyncError(self, address):
+        memory(address, 1, "i4")[0] = self._poll()
+
+    def end_call(self):
+        """What a call returns, which for a blocking communicator is its outcome."""
+        state = IN_PROGRESS
+        while self.blocking and (state := self._poll()) == IN_PROGRESS:
+            time.sleep(0.0002)
+        return state
+
+    def _poll(self):
         state = self.error
         if not self._connected:
             state = IN_PROGRESS
             if all((self.folder / f"{peer}-{self.rank}-1").exists() for peer in range(self.size)):
-                gpus = {self._receive(peer, "init") for peer in range(self.size)}
+                self._processes = dict(self._receive(peer, "init") for peer in range(self.size))
+                gpus = set(self._processes.values())
                 self._connected = True
                 state = self.error = SUCCESS if len(gpus) == self.size else INVALID_USAGE
         elif self.issuing and not state:
@@ -136,7 +150,7 @@ class Communicator:
                 steps, self.issuing = self.issuing, []
                 (stream,) = {stream for stream, _ in steps}
                 self._last = streams.streams[stream].put(lambda: self._run(steps))
-        memory(address, 1, "i4")[0] = state
+        return state
 
     def _run(self, steps):
         try:
@@ -148,6 +162,9 @@ class Communicator:
 
     def _add(self, stream, step):
         assert self._connected and not self.issuing, "the last call is still in progress"
+        if version < 22700 and not self.blocking:
+            earlier, _group.unfinished = getattr(_group, "unfinished", self), self
+            assert earlier is self or earlier not in communicators.values(), "segmentation fault"
         _group.steps.append((self, stream, step))
 
     def _collective(self, what, sent, deliver):
@@ -212,9 +229,13 @@ class Communicator:
 
     def ncclCommFinalize(self):
         assert self._last is None or self._last.done, "finalized with work in its stream"
-        return IN_PROGRESS
+        return self.end_call()
 
     def ncclCommDestroy(self):
+        (self.folder / f"left-{os.getpid()}").touch()
+        for pid in self._processes:
+            while psutil.pid_exists(pid) and not (self.folder / f"left-{pid}").exists():
+                time.sleep(0.001)
         (handle,) = [handle for handle, comm in list(communicators.items()) if comm is self]
         del communicators[handle]
 
@@ -235,11 +256,15 @@ def ncclGetUniqueId(address):
 def ncclCommInitRankConfig(address, size, identifier, rank, config):
     assert streams.thread.selected, "no GPU is current"
     magic, _, blocking = memory(config + 8, 3, "u4")
-    assert (magic, blocking) == (0xCAFEBEEF, 0), "only a non-blocking one can be aborted safely"
+    assert magic == 0xCAFEBEEF and blocking in (0, 1)
     name = ctypes.string_at(identifier, 128).lstrip(b"\0").decode()
     handle = memory(address, 1, "u8")[0] = next(_handles)
-    communicators[handle] = Communicator(Path(os.environ["HVDP_TEST_STAND_IN"], name), rank, size)
-    return IN_PROGRESS
+    folder = Path(os.environ["HVDP_TEST_STAND_IN"], name)
+    comm = Communicator(folder, rank, size, bool(blocking))
+    state = comm.end_call()
+    if state in (SUCCESS, IN_PROGRESS):
+        communicators[handle] = comm
+    return state
 
 
 def ncclGroupStart():
@@ -247,10 +272,10 @@ def ncclGroupStart():
 
 
 def ncclGroupEnd():
-    for comm, stream, step in _group.steps:
+    steps = vars(_group).pop("steps")
+    for comm, stream, step in steps:
         comm.issuing.append((stream, step))
-    del _group.steps
-    return IN_PROGRESS
+    return steps[0][0].end_call() if steps else SUCCESS
 
 
 def cuInit(flags):
@@ -298,7 +323,14 @@ def _stream(handle):
     return streams.streams[handle]
 
 
+def cuThreadExchangeStreamCaptureMode(address):
+    mode = memory(address, 1, "i4")
+    assert mode[0] in (0, 1, 2)
+    streams.thread.capture_mode, mode[0] = int(mode[0]), streams.thread.capture_mode
+
+
 def cuCtxSynchronize():
+    assert not streams.counts["captures"], "a wait for all streams has broken a graph's capture"
     for handle in list(streams.streams):
         _stream(handle).synchronize()
 

@@ -25,6 +25,9 @@ class _Thread(threading.local):
     stream = None
     selected = 0
     """How many times the GPU has been made current."""
+    capture_mode = 0
+    """CUDA's number for it: 0 is global, and with it other threads' captures count too."""
+    is_capturing = False
 
 
 thread = _Thread()
@@ -40,6 +43,8 @@ class Event:
         stream.pending.append(self)
 
     def query(self):
+        counts["event queries"] += 1
+        assert thread.capture_mode or not counts["captures"], "a query has broken a graph's capture"
         return self.done
 
     def synchronize(self):
@@ -97,6 +102,22 @@ def paused():
             yield
         finally:
             counts["paused"] -= 1
+
+
+@contextlib.contextmanager
+def capturing():
+    """As if this thread were capturing a graph in global mode, which `torch.cuda.graph` does."""
+    counts["captures"] += 1
+    thread.is_capturing = True
+    try:
+        yield
+    finally:
+        thread.is_capturing = False
+        counts["captures"] -= 1
+
+
+def is_capturing():
+    return thread.is_capturing
 
 
 def _run_old_work():

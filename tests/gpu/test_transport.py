@@ -1,8 +1,12 @@
 """The transports' table and NCCL's failures, through the real bindings and the stand-in."""
 
+import contextlib
+import functools
 import os
+import re
 import threading
 import time
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -18,7 +22,6 @@ from hvdp.gradients.join import join
 from hvdp.gradients.reducer import Bucket, GradientReducer
 from hvdp.transport import nccl_communicator
 from hvdp.transport.base import SoloTransport
-from hvdp.transport.nccl import NcclTransport
 from hvdp.transport.reduction import Reduction
 from hvdp.transport.staged import StagedTransport
 from tests.core import table
@@ -49,7 +52,7 @@ def test_table(gpus, check):
             check(runtime.communicator())
         return ranks.transport_name()
 
-    assert gpus(3, run) == ["NCCL" if gpus.count >= 3 else THROUGH_THE_HOST] * 3
+    assert gpus(3, run) == ["NCCL"] * 3
 
 
 def test_table_on_the_drivers_memory_and_stream(gpus):
@@ -59,7 +62,7 @@ def test_table_on_the_drivers_memory_and_stream(gpus):
                 check(runtime.communicator())
         return ranks.transport_name()
 
-    assert gpus(3, run) == ["NCCL" if gpus.count >= 3 else THROUGH_THE_HOST] * 3
+    assert gpus(3, run) == ["NCCL"] * 3
 
 
 def test_the_drivers_memory_is_reused_and_its_lack_explained(pretending):
@@ -75,30 +78,6 @@ def test_the_drivers_memory_is_reused_and_its_lack_explained(pretending):
             gpu.empty((1 << 30,), dtype)
 
     pretending(3, run)
-
-
-def test_nccl_itself_serves_a_communicator_of_one(gpus):
-    """All of NCCL that a machine with a single GPU can try."""
-
-    def run():
-        gpu, errors, values = torch_gpu(), [], np.arange(6, dtype="float32")
-        source, outs = put(gpu, values), [put(gpu, -values) for _ in range(3)]
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        transport = NcclTransport(SoloTransport(), gpu, errors.append)
-        with gpu.side():
-            transport.open()
-            transport.allreduce([source], outs[:1], Reduction(postscale=2.0))
-            transport.reducescatter(source, outs[1], [6], Reduction(prescale=3.0))
-            transport.allgather(source, outs[2], [6])
-            transport.broadcast(source, 0)
-            transport.finish(None)
-        for out, factor in zip(outs, (2, 3, 1), strict=True):
-            table.same(get(out), values * factor)
-        transport.close()
-        transport.check()
-        return errors
-
-    assert gpus(3, run) == [[]] * 3
 
 
 def test_a_single_rank_keeps_its_arrays_on_the_gpu(pretending):
@@ -195,6 +174,9 @@ OBSTACLES = {
     "on ranks 0-2 nccl4py is not installed": lambda: mock.patch.dict(
         "sys.modules", {"nccl.bindings.nccl": None}
     ),
+    'on rank 2 nccl4py 0.3.1 does not fit this hvdp (pip install "nccl4py==0.7.*")': lambda: (
+        mock.patch("importlib.metadata.version", lambda _: f"0.{[7, 7, 3][runtime.rank()]}.1")
+    ),
     "on ranks 0-2 NCCL 2.12.1 is too old": lambda: mock.patch.object(stand_in, "version", 21201),
     "versions differ (2.27.7 on ranks 0-1; 2.28.0 on rank 2)": lambda: mock.patch.object(
         stand_in, "version", 22800 if runtime.rank() == 2 else 22707
@@ -217,6 +199,104 @@ def test_without_nccl_all_ranks_go_through_the_host_and_one_says_why(pretending,
     assert pretending(3, run) == [THROUGH_THE_HOST] * 3
     output = capsys.readouterr().out
     assert output.count(cause) == 1, output
+
+
+def test_ranks_share_a_gpu_through_nccl_if_each_claims_a_host_of_its_own(pretending):
+    def run():
+        gpu = torch_gpu()
+        with mock.patch.object(gpu, "uuid", streams.uuid.hex()):
+            return summed([1.0]), ranks.transport_name(), gpu.uuid
+
+    results = pretending(3, run, one_card=True)
+    assert results == [([3], "NCCL", results[0][2])] * 3
+
+
+@pytest.mark.parametrize(("version", "blocking"), [(22105, True), (22602, True), (22703, False)])
+def test_one_thread_uses_two_communicators_in_every_version(pretending, version, blocking):
+    def run():
+        engine, gpu = runtime.engine(), torch_gpu()
+        pair = engine.communicators.get(engine.add_set([0, 1]))
+        with mock.patch.object(stand_in, "version", version):
+            for comm in filter(None, [engine.communicators[0], pair] * 2):
+                array = put(gpu, np.ones(1))
+                calls.run(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", None)
+                assert get(array) == [comm.size]
+        return {each.blocking for each in stand_in.communicators.values()}
+
+    assert pretending(3, run) == [{blocking}] * 3
+
+
+def test_adasum_warns_once_of_the_rate_in_horovods_scripts(pretending, capsys):
+    def run(on_gpu):
+        comm = runtime.communicator()
+        with ranks.table_on(torch_gpu()) if on_gpu else contextlib.nullcontext():
+            for _ in range(2):
+                table.run(comm, table.Allreduce(comm, [np.ones(3)], op=ops.Adasum))
+
+    for on_gpu in (False, True):
+        pretending(3, run, on_gpu)
+        assert capsys.readouterr().out.count("learning rate by hvd.local_size()") == on_gpu
+
+
+@pytest.mark.parametrize("is_same_stream", [True, False])
+def test_inputs_are_let_go_once_their_own_stream_waits_for_the_results(pretending, is_same_stream):
+    def run():
+        summed([1.0])
+        gpu, comm = torch_gpu(), runtime.communicator()
+        source, out = put(gpu, np.ones(2)), put(gpu, np.zeros(2))
+        memory = weakref.ref(source.owner)
+        other = streams.default if is_same_stream else streams.Stream()
+        with streams.paused():
+            request = Allreduce(comm, [source], [out], ops.Sum)
+            calls.run(comm, request, "sum", None)
+            with mock.patch.object(streams.thread, "stream", other):
+                request.stream.wait()
+            del request, source
+            is_kept = memory() is not None
+        until(lambda: memory() is None)
+        return is_kept, get(out).tolist()
+
+    assert pretending(3, run) == [(not is_same_stream, [3, 3])] * 3
+
+
+def test_a_graph_is_captured_while_a_collective_is_still_queued(pretending):
+    def run():
+        summed([1.0])
+        with streams.paused():
+            (result,) = calls.wait(start_sum([1.0]))
+            with streams.capturing():
+                comm, before = runtime.communicator(), streams.counts["event queries"]
+                until(lambda: comm.failure or streams.counts["event queries"] > before + 1)
+        calls.barrier()
+        return get(result).tolist()
+
+    assert pretending(3, run) == [[3]] * 3
+
+
+@pytest.mark.gpu
+def test_a_real_graph_is_captured_while_a_collective_is_still_queued(real):
+    def run():
+        import torch
+
+        summed([1.0])
+        with torch.cuda.device(torch_gpu().where):
+            ones, graph = torch.zeros(2, device="cuda").add_(1), torch.cuda.CUDAGraph()
+            comm, array = runtime.communicator(), put(torch_gpu(), np.ones(1))
+            torch.cuda._sleep(1_000_000_000)  # half a second or more
+            calls.run(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", None)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.capture_begin()  # `torch.cuda.graph` would first wait for the GPU
+                ones.add_(1)
+                time.sleep(0.1)
+                graph.capture_end()
+            graph.replay()
+            assert ones.tolist() == [2, 2]
+        calls.barrier()
+        return get(array).tolist()
+
+    if real.func is ranks.on_pretend_gpus:
+        pytest.skip("a rehearsal has no NVIDIA GPU to capture a graph on")
+    assert real(3, run) == [[3]] * 3
 
 
 def test_a_rank_that_joins_before_it_has_a_gpu_is_served_through_the_host(pretending, capsys):
@@ -292,20 +372,115 @@ def test_a_rank_that_leaves_first_finishes_its_queued_work(pretending):
     assert pretending(3, run) == [([3], 0)] * 3
 
 
-def test_work_that_stays_on_the_gpu_is_reported(pretending):
+def test_a_rank_that_leaves_early_tells_the_others_before_it_waits_for_nccl(gpus):
     def run():
         summed([1.0])
-        gpu, comm, reported = torch_gpu(), runtime.communicator(), threading.Event()
-        notice = mock.Mock(side_effect=lambda _: reported.set())
-        with mock.patch.multiple(nccl_communicator, _STALL_SECONDS=0.05, notice=notice):
+        calls.barrier()
+        if runtime.rank() != 1:
+            with pytest.raises(PeerError, match="Rank 1 has exited"):
+                summed([1.0])
+        with mock.patch.object(nccl_communicator, "notice", side_effect=AssertionError):
+            runtime.shutdown()
+
+    gpus(3, run)
+
+
+def test_a_call_that_fails_is_raised_before_the_peers_have_aborted(pretending):
+    def run():
+        summed([1.0])
+        calls.barrier()
+        comm, array = runtime.communicator(), put(torch_gpu(), np.ones(1))
+        broken = mock.patch.object(stand_in, "ncclGroupEnd", return_value=stand_in.REMOTE_ERROR)
+        with (
+            broken if comm.rank == 1 else contextlib.nullcontext(),
+            mock.patch.object(nccl_communicator, "GRACE_SECONDS", 0.2),
+            pytest.raises(HorovodInternalError, match=r"NCCL failed on pretend:0.*network error"),
+        ):
+            calls.run(comm, Allreduce(comm, [array], [array]), "sum", None)
+            devices.synchronize(comm.gpu, [comm])
+
+    pretending(3, run)
+
+
+def test_shutdown_returns_although_a_peer_never_releases_nccl(pretending, tmp_path):
+    def run():
+        summed([1.0])
+        rank, (communicator,) = runtime.rank(), stand_in.communicators.values()
+        destroy, went_on = communicator.ncclCommDestroy, tmp_path / "went on"
+        if rank == 1:
+            communicator.ncclCommDestroy = lambda: until(went_on.exists) or destroy()
+        calls.barrier()
+        if rank == 0:
+            with mock.patch.multiple(
+                nccl_communicator, GRACE_SECONDS=0.1, notice=mock.DEFAULT
+            ) as m:
+                runtime.shutdown()
+            went_on.touch()
+            until(lambda: not stand_in.communicators)
+            return m["notice"].call_args.args[0]
+
+    assert "NCCL has not released pretend:0" in pretending(3, run)[0]
+
+
+def test_work_that_keeps_finishing_is_not_aborted_at_shutdown(pretending):
+    """The clock is the test's own: each collective takes 6 of the 10 seconds of grace."""
+
+    def run():
+        summed([1.0])
+        comm, gpu, now = runtime.communicator(), torch_gpu(), [time.monotonic()]
+        watched = comm.transport.children["gpu"]._comm
+        arrays = [put(gpu, np.ones(1)) for _ in range(4)]
+
+        def take_time(left):
+            until(lambda: watched.lost or (comm.failure and len(watched._queued) == left))
+            polls = streams.counts["ncclCommGetAsyncError"]
+            until(lambda: watched.lost or streams.counts["ncclCommGetAsyncError"] > polls)
+            now[0] += 6
+
+        with mock.patch.object(nccl_communicator, "monotonic", lambda: now[0]):
+            for at, array in enumerate(arrays):
+                streams.streams[gpu.stream].put(functools.partial(take_time, len(arrays) - at))
+                calls.run(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", None)
+            runtime.shutdown()
+        return watched.lost, [get(array).item() for array in arrays]
+
+    assert pretending(3, run) == [(None, [3] * 4)] * 3
+
+
+@pytest.mark.parametrize("claim", [torch_gpu, ranks.driver_gpu])
+def test_work_that_stays_on_the_gpu_is_reported_and_then_ended(pretending, claim, tmp_path):
+    def run():
+        gpu, comm = claim(), runtime.communicator()
+
+        def reduce():
             array = put(gpu, np.ones(1))
-            streams.streams[gpu.stream].put(reported.wait)
             calls.run(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", None)
-            assert get(array) == [3]
+            devices.synchronize(comm.gpu, [comm])
+
+        with mock.patch.dict(os.environ, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="100"):
+            reduce()
+        calls.barrier()
+        (communicator,), late = stand_in.communicators.values(), [0]
+
+        def stuck(steps):
+            late[0] += 31
+            until(lambda: notice.called)
+            (tmp_path / f"{comm.rank} has reported").touch()
+            until(lambda: len(os.listdir(tmp_path)) == 3)
+            late[0] += 70
+            until(lambda: communicator.aborted)
+
+        communicator._run, notice = stuck, mock.Mock()
+        clock = {"monotonic": lambda: time.monotonic() + late[0], "notice": notice}
+        with (
+            mock.patch.multiple(nccl_communicator, GRACE_SECONDS=0.2, **clock),
+            pytest.raises(PeerError, match="has not finished in 100 s"),
+        ):
+            reduce()
         return [call.args[0] for call in notice.call_args_list]
 
     for (text,) in pretending(3, run):
-        assert "has been on pretend:0" in text
+        assert re.search(r"has been on \w+:0 \(Stand-in\) for 30 s", text)
 
 
 def test_on_one_host_nccl_is_kept_to_the_loopback_interface(pretending):

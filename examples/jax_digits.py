@@ -6,6 +6,7 @@ The data are the UCI optical digits, by E. Alpaydin and C. Kaynak.
 """
 
 import argparse
+import os
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,10 @@ def main():
     args = parser.parse_args()
 
     hvd.init()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # every rank sees every GPU
+    if jax.default_backend() == "gpu":
+        gpus = jax.local_devices()
+        jax.config.update("jax_default_device", gpus[hvd.local_rank() % len(gpus)])
     (images, labels), (test_images, test_labels) = load_data()
     first, second = jax.random.split(jax.random.key(hvd.rank()))
     params = hvd.broadcast_parameters([layer(first, 64, 128), layer(second, 128, 10)], root_rank=0)

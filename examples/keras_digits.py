@@ -6,6 +6,7 @@ The data are the UCI optical digits, by E. Alpaydin and C. Kaynak.
 """
 
 import argparse
+import os
 
 import keras
 import numpy as np
@@ -24,6 +25,29 @@ def load_data():
         yield images[mine], labels[mine]
 
 
+def choose_gpu():
+    """Gives this rank a GPU by its local rank, if there is any. Each backend has its own way."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+    elif keras.backend.backend() == "jax":
+        import jax
+
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # every rank sees every GPU
+        if jax.default_backend() == "gpu":
+            gpus = jax.local_devices()
+            jax.config.update("jax_default_device", gpus[hvd.local_rank() % len(gpus)])
+    else:
+        import tensorflow as tf
+
+        if gpus := tf.config.list_physical_devices("GPU"):
+            gpu = gpus[hvd.local_rank() % len(gpus)]
+            tf.config.set_visible_devices(gpu, "GPU")
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=15)
@@ -31,6 +55,7 @@ def main():
     args = parser.parse_args()
 
     hvd.init()
+    choose_gpu()
     train, test = load_data()
     layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
     model = keras.Sequential([keras.Input((64,)), *layers])

@@ -18,10 +18,10 @@ from tqdm import tqdm
 import hvdp.torch as hvd
 
 
-def load_data():
+def load_data(device):
     images, labels = load_digits(return_X_y=True)
-    images = torch.tensor(images / 16, dtype=torch.float32).view(-1, 1, 8, 8)
-    labels = torch.tensor(labels)
+    images = torch.tensor(images / 16, dtype=torch.float32).view(-1, 1, 8, 8).to(device)
+    labels = torch.tensor(labels).to(device)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     train, test = order[360:], order[:360]
     return TensorDataset(images[train], labels[train]), TensorDataset(images[test], labels[test])
@@ -49,7 +49,7 @@ def resume(path, model, optimizer):
     """Rank 0 reads the checkpoint, if there is one, and everyone starts from its state."""
     epoch = 0
     if hvd.rank() == 0 and path.exists():
-        saved = torch.load(path)
+        saved = torch.load(path, map_location="cpu")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         epoch = saved["epoch"]
@@ -72,14 +72,17 @@ def main():
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--batch-size", type=int, default=64, help="over all ranks")
     parser.add_argument("--checkpoint", type=Path, default=Path("digits.pt"))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 
     hvd.init()
+    if args.device == "cuda":
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     torch.manual_seed(0)
-    train, test = load_data()
+    train, test = load_data(args.device)
     sampler = DistributedSampler(train, hvd.size(), hvd.rank())
     loader = DataLoader(train, max(1, args.batch_size // hvd.size()), sampler=sampler)
-    model = build_model()
+    model = build_model().to(args.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     first = resume(args.checkpoint, model, optimizer)

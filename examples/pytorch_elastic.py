@@ -47,11 +47,16 @@ def main():
     options = parser.parse_args()
 
     hvd.init()
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())
+        torch.cuda.set_device(device)
     images, labels = load_digits(return_X_y=True)
-    images, labels = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
+    images = torch.tensor(images / 16, dtype=torch.float32, device=device)
+    labels = torch.tensor(labels, device=device)
     data = TensorDataset(images[HELD_OUT:], labels[HELD_OUT:])
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 

@@ -31,6 +31,10 @@ def main():
     args = parser.parse_args()
 
     hvd.init()
+    if gpus := tf.config.list_physical_devices("GPU"):
+        gpu = gpus[hvd.local_rank() % len(gpus)]
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)
     train, (test_images, test_labels) = load_data()
     batches = tf.data.Dataset.from_tensor_slices(train).shuffle(2000)
     batches = batches.batch(max(1, args.batch_size // hvd.size()))

@@ -8,7 +8,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+from hvdp.transport.nccl_communicator import BINDINGS_SERIES
 from tests.harness import ROOT, run_command
 
 pytestmark = pytest.mark.timeout(600)
@@ -83,6 +85,27 @@ def test_mpi4py_comes_with_each_mpi_extra_and_not_without(wheel):
     (found,) = importlib.metadata.distributions(path=[str(wheel)])
     markers = [line.partition(";")[2].strip() for line in found.requires if "mpi4py" in line]
     assert sorted(markers) == [f'extra == "{name}"' for name in ("mpi", "mpich", "openmpi")]
+
+
+def test_framework_extras_bring_the_bindings_that_the_code_accepts(wheel):
+    (found,) = importlib.metadata.distributions(path=[str(wheel)])
+    bindings = [each for each in map(Requirement, found.requires) if each.name == "nccl4py"]
+    for each in bindings:
+        assert f"{BINDINGS_SERIES}.0" in each.specifier
+        assert f"{float(BINDINGS_SERIES) + 0.1:.1f}.0" not in each.specifier
+
+    def extras(system, machine):
+        place = {"sys_platform": system, "platform_machine": machine, "python_version": "3.12"}
+        return {
+            extra
+            for extra in found.metadata.get_all("Provides-Extra")
+            if any(each.marker.evaluate({**place, "extra": extra}) for each in bindings)
+        }
+
+    frameworks = "torch pytorch lightning tensorflow tensorflow-gpu keras tf-keras jax"
+    expected = {*frameworks.split(), "all-frameworks", "nccl"}
+    assert extras("linux", "x86_64") == extras("linux", "aarch64") == expected
+    assert extras("darwin", "x86_64") == extras("linux", "ppc64le") == set()
 
 
 def test_install_from_git_first_and_torch_second(repository, tmp_path):

@@ -1,0 +1,217 @@
+"""What each rank runs in a stage of ci/gpu. Lines that begin with RESULT go into the table.
+
+In a rehearsal hvdp has the pretend GPU. PyTorch's NCCL and DDP cannot use that, and have Gloo and
+the CPU instead.
+"""
+
+import faulthandler
+import importlib.metadata
+import os
+import platform
+import runpy
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+from hvdp import __version__
+from hvdp.control.environment import detect_launcher
+from hvdp.transport.cuda import driver_device, gpu_count
+from hvdp.transport.nccl_communicator import version_or_problem, version_text
+from tests.gpu import cards
+
+IS_REHEARSAL = cards.STAND_IN in os.environ
+STEPS, FATAL_STEP = 12, 5
+
+
+def result(text):
+    if detect_launcher() is None or detect_launcher().rank == 0:
+        print(f"RESULT: {text}", flush=True)
+
+
+def gpu():
+    import torch
+
+    if IS_REHEARSAL:
+        return torch.device("pretend", 0)
+    torch.cuda.set_device(detect_launcher().rank % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def start_torch_distributed(store):
+    """Returns the device on which it works."""
+    import torch.distributed as dist
+
+    launcher, where = detect_launcher(), "cpu" if IS_REHEARSAL else gpu()
+    dist.init_process_group(
+        "gloo" if IS_REHEARSAL else "nccl",
+        store=dist.FileStore(store, launcher.size),
+        rank=launcher.rank,
+        world_size=launcher.size,
+        timeout=timedelta(seconds=60),
+    )
+    return where
+
+
+def machine():
+    import torch
+
+    if shutil.which("nvidia-smi"):
+        subprocess.run(["nvidia-smi"], check=False)
+    print(platform.platform(), sys.version, f"{os.cpu_count()} cores", sep="\n")
+    for name, value in sorted(os.environ.items()):
+        if name.startswith(("NCCL_", "CUDA_")):
+            print(f"{name}={value}")
+    found = {f"{each.name} {each.version}" for each in importlib.metadata.distributions()}
+    print(", ".join(sorted(found, key=str.lower)))
+    nccl = version_or_problem()
+    result(
+        f"{gpu_count()} x {driver_device(0).name.partition(' ')[2][1:-1]}, hvdp {__version__}, "
+        f"PyTorch {torch.__version__}, NCCL {version_text(nccl) if isinstance(nccl, int) else '?'}"
+    )
+    if isinstance(nccl, str):
+        result(nccl)
+    if not (IS_REHEARSAL or torch.cuda.is_available()):
+        result("this PyTorch cannot use the GPU; install a CUDA build that fits the driver")
+        return 1
+    return int(isinstance(nccl, str))
+
+
+def control(scratch):
+    """No collective of hvdp's: if this fails, the machine or the sharing of its GPU is at fault."""
+    import torch
+    import torch.distributed as dist
+
+    where = start_torch_distributed(f"{scratch}/control")
+    values = torch.full((1 << 20,), 1.0 + dist.get_rank(), device=where)
+    dist.all_reduce(values)
+    assert values.eq(3).all()
+    sharing = ", on one card" if "NCCL_HOSTID" in os.environ else ""
+    result(f"torch.distributed's {dist.get_backend()} sums correctly{sharing}")
+    dist.destroy_process_group()
+
+
+def check(way):
+    from hvdp.diagnostics import check
+
+    return check.main(["--gpus", way, "--megabytes", "16"])
+
+
+def digits(scratch):
+    sys.argv = ["examples/pytorch_digits.py", "--epochs", "5", "--checkpoint", f"{scratch}/digits"]
+    sys.argv += ["--device", "pretend"] if IS_REHEARSAL else []
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def elastic():
+    """A rank dies with its part of an allreduce still queued, so the others' kernels are stuck."""
+    import torch
+
+    import hvdp.torch as hvd
+    from tests.gpu.ranks import transport_name
+    from tests.torch import loops
+
+    def learn(model, optimizer, x, y, is_fatal=False):
+        optimizer.zero_grad()
+        loss = (model(x) - y).square().mean()
+        if is_fatal and loss.is_cuda:
+            torch.cuda._sleep(4_000_000_000)  # two seconds or more
+        loss.backward()
+        if is_fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.step()
+
+    hvd.init()
+    where, world, times = gpu(), loops.World(3), {}
+    model = loops.mlp().to(where)
+    optimizer = hvd.DistributedOptimizer(loops.sgd(model), model.named_parameters())
+
+    @hvd.elastic.run
+    def train(state):
+        while state.step < STEPS:
+            x, y = (part[hvd.rank() :: hvd.size()].to(where) for part in world.batch(state.step))
+            learn(
+                model, optimizer, x, y, (state.step, hvd.rank(), hvd.size()) == (FATAL_STEP, 1, 3)
+            )
+            state.step += 1
+            state.commit()
+            times[state.step] = time.monotonic()
+            assert transport_name() == "NCCL"
+
+    train(hvd.elastic.TorchState(model, optimizer, step=0))
+    alone = loops.mlp()
+    judge = loops.sgd(alone)
+    for step in range(STEPS):
+        learn(alone, judge, *world.batch(step))
+    weights = [param.detach().cpu() for param in model.parameters()]
+    torch.testing.assert_close(weights, [param.detach() for param in alone.parameters()])
+    assert hvd.size() == 2
+    lost = times[FATAL_STEP + 1] - times[FATAL_STEP]
+    result(f"2 of 3 ranks went on after {lost:.1f} s, to one process's weights")
+
+
+def step(scratch):
+    """Ranks that share a card take turns on it, so only the host's time then says much."""
+    import torch
+    import torch.distributed as dist
+    from torch.nn.parallel import DistributedDataParallel
+
+    import hvdp.torch as hvd
+    from benchmarks import models, timing
+
+    def variant(kind, make):
+        model, batch = models.build(make)
+        where = peers_place if kind == "DDP" else gpu()
+        model, batch = model.to(where), batch.to(where)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        if kind == "hvdp":
+            optimizer = hvd.DistributedOptimizer(optimizer)
+        elif kind == "DDP":
+            model = DistributedDataParallel(model)
+        train, on_host[kind], trained[kind] = models.stepper(model, optimizer, batch), [], model
+
+        def timed():
+            start = time.perf_counter()
+            train()
+            on_host[kind].append(time.perf_counter() - start)
+            batch.sum().item()  # which waits for the step's kernels
+
+        return timed
+
+    hvd.init()
+    peers_place = start_torch_distributed(f"{scratch}/step")
+    workloads = {name: models.MODELS[name] for name in ("deep", "transformer", "wide")}
+    for name, make in ({"tiny": lambda: models.deep(1, 8)} if IS_REHEARSAL else workloads).items():
+        on_host, trained = {}, {}
+        times = timing.take_turns(
+            {kind: variant(kind, make) for kind in ("alone", "hvdp", "DDP")}, 20
+        )
+        figures = (
+            f"{kind} {times.median(kind) * 1e3:.1f} ({statistics.median(seconds) * 1e3:.1f})"
+            for kind, seconds in on_host.items()
+        )
+        result(f"{name}, ms (on the host): {', '.join(figures)}")
+        ours, theirs = (
+            [param.detach().cpu() for param in trained[kind].parameters()]
+            for kind in ("hvdp", "DDP")
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    dist.destroy_process_group()
+
+
+def main(name, *arguments):
+    # Shortly before the stage is ended, every thread shows where it hangs.
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(max(float(os.environ["HVDP_TEST_SECONDS"]) - 6, 1))
+    if IS_REHEARSAL:
+        cards.pretend(torch=arguments != ("driver",), one_card=True)
+    elif launcher := detect_launcher():
+        cards.share_if_too_few(launcher.size)
+    return globals()[name](*arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -71,6 +71,7 @@ _QUICK = {
         r"accumulation_communicates_only_on_updates\[(pytorch|tensorflow_function|jax)",
         r"fewer_batches_joins\[(pytorch|tensorflow_eager|jax)",
     ),
+    "backend": (r"ddp_trains_as_one_process\[2", r"what_gloo_gives\[2", "spawned_ranks_meet"),
     "compression": (
         r"residuals_are_fed_back.*(tensorflow_function|jax_jit)",
         "what_was_sent_and_what_is_owed",
@@ -87,6 +88,8 @@ _QUICK = {
     "diagnostics": ("each_kind_of_advice", "seven_billion", "every_quoted_message"),
     "elastic": (r"a_death_in_every_phase\[0", "a_script_as_people_write_it", "values_are_rolled"),
     "gpu": (r"test_transport.*::test_table\[pretending-(?!allreduce_of_every)",),
+    "jax": ("a_collective_on_constants", r"::test_gradients\[", "join_waits_for_steps"),
+    "keras": ("a_saved_model_opens_in_plain_keras",),
     "launch": (
         "ranks_know_their_places",
         "the_last_line_names_the_failure",

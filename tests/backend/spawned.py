@@ -5,11 +5,14 @@ import sys
 import torch
 import torch.distributed as dist
 
-import hvdp.torch as hvd
+if torch.__version__ < "2.14":
+    import hvdp.torch  # noqa: F401 - later versions find the backend through its entry point
 
 
 def main(rank, file):
     dist.init_process_group("hvdp", init_method=f"file://{file}", rank=rank, world_size=2)
+    import hvdp.torch as hvd
+
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     other = dist.new_group()
     model(torch.tensor([1.0 + rank])).backward()

@@ -277,6 +277,9 @@ class Communicator:
             while self._has_work() if until is None else not until.done:
                 while self._cycle():
                     pass
+            if self._last_cycle is not None and self.cycles >= self._last_cycle[0]:
+                # The rank that left during this cycle may be waiting for this one to release NCCL.
+                self.fail(self._last_cycle[1])
         except PeerError as error:
             self.fail(str(error))
         except BaseException as error:

@@ -97,7 +97,7 @@ def control(scratch):
 def check(way):
     from hvdp.diagnostics import check
 
-    return check.main(["--gpus", way, "--megabytes", "16"])
+    return check.main(["--gpus", way, "--megabytes", "1" if IS_REHEARSAL else "16"])
 
 
 def digits(scratch):

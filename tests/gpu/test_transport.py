@@ -262,10 +262,11 @@ def test_inputs_are_let_go_once_their_own_stream_waits_for_the_results(pretendin
 def test_a_graph_is_captured_while_a_collective_is_still_queued(pretending):
     def run():
         summed([1.0])
+        comm, result = runtime.communicator(), put(torch_gpu(), np.ones(1))
         with streams.paused():
-            (result,) = calls.wait(start_sum([1.0]))
+            calls.run(comm, Allreduce(comm, [result], [result], ops.Sum), "sum", None)
             with streams.capturing():
-                comm, before = runtime.communicator(), streams.counts["event queries"]
+                before = streams.counts["event queries"]
                 until(lambda: comm.failure or streams.counts["event queries"] > before + 1)
         calls.barrier()
         return get(result).tolist()
@@ -383,6 +384,23 @@ def test_a_rank_that_leaves_early_tells_the_others_before_it_waits_for_nccl(gpus
             runtime.shutdown()
 
     gpus(3, run)
+
+
+def test_a_goodbye_that_comes_during_a_collective_releases_nccl_after_it(pretending):
+    def run():
+        summed([1.0])
+        comm, array = runtime.communicator(), put(torch_gpu(), np.ones(1))
+        request = Allreduce(comm, [array], [array], ops.Sum)
+        launch = request.run
+        if comm.rank != 1:
+            request.run = lambda *args: (launch(*args), until(lambda: comm._last_cycle))[0]
+        calls.run(comm, request, "sum", None)
+        if comm.rank == 1:
+            runtime.shutdown()
+        until(lambda: not stand_in.communicators)
+        return get(array).tolist()
+
+    assert pretending(3, run) == [[3]] * 3
 
 
 def test_a_call_that_fails_is_raised_before_the_peers_have_aborted(pretending):

@@ -22,6 +22,7 @@ from hvdp.control.monitor import Finding, Monitor
 from hvdp.control.process_probe import Probes
 from hvdp.control.stalls import name_ranks
 from hvdp.control.timeouts import Timeouts
+from hvdp.log import printable
 
 EventKind = Literal[
     Finding,
@@ -152,8 +153,8 @@ class _Group:
 
     def fail(self, text: str) -> None:
         if self.failure is None:
-            self.failure = text
-            self.announce(messages.GroupFailed(text))
+            self.failure = printable(text, lines=True)  # the ranks print it in their tracebacks
+            self.announce(messages.GroupFailed(self.failure))
             if self.monitor:
                 self.monitor.forget(range(len(self.ranks)))
 

@@ -1,12 +1,15 @@
 """Finds out why a rank's process is ending."""
 
+import atexit
 import contextlib
+import dis
 import functools
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import NoReturn
 
 from hvdp.control import hints, network, stacks
@@ -14,7 +17,8 @@ from hvdp.control.messages import Loss, RankError
 from hvdp.errors import PeerError
 
 # After a failing exit, the script's other threads get this long to end by themselves.
-_THREAD_SECONDS = 2.0
+THREAD_SECONDS = 2.0
+_script: list[FrameType] = []  # the main thread's outermost frame, once it is known
 
 
 def describe(error: BaseException, loss: Loss | None) -> RankError:
@@ -67,9 +71,23 @@ class _Witness:
             self._report(self._status)
 
 
-def lingering_threads() -> list[threading.Thread]:
+def _lingering_threads() -> list[threading.Thread]:
     """The threads for which Python waits before it runs the exit handlers."""
     return [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+
+
+def threads_holding_up_exit() -> list[str]:
+    """Their names, if the script has raised SystemExit. Call it on another thread than the main.
+
+    This sees every way to raise it, but no exit code. A script that has merely reached its last
+    line does not count, since it may have left the training to a thread.
+    """
+    names, frames = [thread.name for thread in _lingering_threads()], list(_script)
+    if not names or not frames:
+        return []
+    is_over = stacks.is_exiting(stacks.current_stacks().get(threading.main_thread().ident or 0, ()))
+    last_instruction = dis.opname[frames[0].f_code.co_code[frames[0].f_lasti]]
+    return names if is_over and not last_instruction.startswith("RETURN") else []
 
 
 def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
@@ -79,16 +97,19 @@ def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
     no launcher would see it fail. Unless `at_once`, only an exit that threads hold up counts.
     """
     original = sys.exit
+    if threading.current_thread() is threading.main_thread():
+        _script.append([frame for frame, _ in traceback.walk_stack(sys._getframe())][-1])
+        atexit.register(_script.clear)  # the frame would keep the script's open files alive
 
     def report_if_held_up(status: object) -> None:
-        time.sleep(_THREAD_SECONDS)
-        if lingering_threads():
+        time.sleep(THREAD_SECONDS)
+        if _lingering_threads():
             report(status)
 
     def on_exit(status: object) -> None:
         if at_once:
             report(status)
-        elif lingering_threads():
+        elif _lingering_threads():
             network.start_thread(report_if_held_up, status)
 
     @functools.wraps(original)

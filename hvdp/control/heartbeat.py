@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from hvdp.control import network, process_probe, stacks
+from hvdp.control import exits, network, process_probe, stacks
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.messages import Heartbeat, StackDump
 from hvdp.control.stalls import Snapshot
@@ -40,7 +40,8 @@ def start_heartbeat(
                 snapshot, unanswered = sample(), None
                 if snapshot and address != network.LOOPBACK and count % _BEATS_PER_LINK_CHECK == 0:
                     unanswered = unanswered_addresses()
-                reply = client.call(Heartbeat(address, dump, snapshot, unanswered, stack))
+                threads = tuple(exits.threads_holding_up_exit())
+                reply = client.call(Heartbeat(address, dump, snapshot, unanswered, stack, threads))
                 with contextlib.suppress(OSError, ValueError):  # a closed stderr, or no fork
                     for text in reply.warnings:
                         notice(text)

@@ -88,6 +88,7 @@ class Heartbeat(Request[HeartbeatReply]):
     snapshot: Snapshot | None
     unanswered: list[str] | None  # addresses that ignore its packets; None if it did not look
     stack: list[str] | None
+    held_up_by: tuple[str, ...] = ()  # the threads that keep it alive after the script's exit
 
 
 class ProbeReady(Message):

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hvdp.control import network
+from hvdp.control import exits, network
 from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, Join, ProcessState
 from hvdp.control.process_probe import RUNNING, STOPPED, Probes
 from hvdp.control.stalls import StallInspector, name_ranks
@@ -27,7 +27,7 @@ _NO_BEAT = Heartbeat("", None, None, None, None)
 Finding = Literal[
     "late",  # only a warning
     "stuck",  # a deadlock, or the stall limit
-    "frozen",  # its process is stopped
+    "frozen",  # its process is stopped, or cannot exit
     "cut",  # its host cannot be reached
 ]
 
@@ -44,6 +44,7 @@ class _Rank:
     asked: float = 0.0  # when that began
     state: str = ""
     stopped_since: float = math.inf
+    exited_since: float = math.inf  # its script has exited, but not its process
     named_as_frozen: bool = False
     wants_stack: bool = False
     stack: list[str] | None = None
@@ -56,6 +57,7 @@ class _Rank:
             self.changed = now
         self.beat, self.heard, self.inspection = beat, now, None
         self.state, self.stopped_since, self.named_as_frozen = "", math.inf, False
+        self.exited_since = min(self.exited_since, now) if beat.held_up_by else math.inf
         if beat.unanswered is not None or not new:
             self.unanswered = {a: self.unanswered.get(a, now) for a in beat.unanswered or ()}
         if beat.stack is not None:
@@ -161,7 +163,9 @@ class Monitor:
             hosts = {number: rank.host for number, rank in self._ranks.items()}
             beats = {n: rank.beat for n, rank in self._ranks.items() if n not in silent}
             snapshots = {number: beat.snapshot for number, beat in beats.items() if beat.snapshot}
-            self._find_deadlock(StallInspector(hosts, snapshots, silent, self._now - self._resumed))
+            inspector = StallInspector(hosts, snapshots, silent, self._now - self._resumed)
+            if not self._find_held_up_exit(inspector):
+                self._find_deadlock(inspector)
 
     def _find_cut_host(self) -> bool:
         """Neither the host's ranks nor its probe answer."""
@@ -210,6 +214,23 @@ class Monitor:
                 return True
             if self._timeouts.check and rank.name_as_frozen():
                 self._warn(f"{text} `kill -CONT {rank.pid}` there resumes it.")
+        return False
+
+    def _find_held_up_exit(self, inspector: StallInspector) -> bool:
+        """Only a script that still runs counts as waiting, since threads may train on all ranks."""
+        for stall in inspector.stalls.values():
+            waiting = [n for n in stall.present if not self._ranks[n].beat.held_up_by]
+            for number in stall.missing if waiting else ():
+                rank = self._ranks[number]
+                if min(stall.age, self._now - rank.exited_since) >= exits.THREAD_SECONDS:
+                    text = (
+                        f"rank {number} on {rank.host} has exited its script, but thread "
+                        f"{', '.join(map(repr, rank.beat.held_up_by))} keeps its process alive, "
+                        f"while {name_ranks(waiting)} still needed it for {stall.name!r}. Stop "
+                        "the thread before the exit, or start it with daemon=True."
+                    )
+                    self._conclude("frozen" if self._retire_frozen else "stuck", [number], text)
+                    return True
         return False
 
     def _find_deadlock(self, inspector: StallInspector) -> None:

@@ -54,6 +54,11 @@ def _places(frame: FrameType) -> list[Place]:
     return [Place(code.co_filename, line or 0, code.co_name) for code, line in reversed(calls)]
 
 
+def is_exiting(stack: Sequence[Place]) -> bool:
+    """Whether this is the main thread after the script's end, waiting for the other threads."""
+    return not stack or (stack[0].file, stack[0].function) == (threading.__file__, "_shutdown")
+
+
 def call_site(stack: Iterable[Place]) -> str:
     """'file:line' of the innermost call that the user wrote, or '' if there is none."""
     candidates = [place for place in stack if place.owner not in {"hvdp", "python", *FRAMEWORKS}]

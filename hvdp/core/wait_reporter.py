@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from time import monotonic
 
-from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks
+from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks, is_exiting
 from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.core.communicator import Communicator
 from hvdp.core.negotiation import JOIN, Wait, WaitTracker
@@ -77,7 +77,7 @@ def _freedom(
         thread: threads[thread].name if thread in threads else "of a framework"
         for thread, stack in stacks.items()
         if thread not in held
-        and not _is_exiting(stack)
+        and not is_exiting(stack)
         and (thread in tracker.submitters or _might_submit(threads.get(thread), stack))
     }
     blocked = bool(waits) and tracker.training_thread not in others
@@ -93,11 +93,6 @@ def _freedom(
 
 def _is_foreign(thread: int, stack: list[Place], main: int | None) -> bool:
     return thread != main and stack[0].file != threading.__file__
-
-
-def _is_exiting(stack: list[Place]) -> bool:
-    """Whether this is the main thread after the script's end, waiting for the other threads."""
-    return not stack or (stack[0].file, stack[0].function) == (threading.__file__, "_shutdown")
 
 
 def _might_submit(thread: threading.Thread | None, stack: list[Place]) -> bool:

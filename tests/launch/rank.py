@@ -111,6 +111,56 @@ def idle(stubborn=""):
     time.sleep(600)
 
 
+def save():
+    """After SIGTERM or Ctrl-C it waits for the file RELEASE, and then still needs its peers."""
+    heard = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, _: heard.append(signal.Signals(number).name))
+    job = join_job()
+    loader = subprocess.Popen(
+        ["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    report(job, loader=loader.pid)
+    while not ({"SIGTERM", "SIGINT"} & set(heard) and os.path.exists(os.environ["RELEASE"])):
+        time.sleep(0.05)
+    job.put(str(job.rank), b"")
+    for rank in range(job.size):
+        job.get(str(rank), rank)
+    total = job.mpi_comm and job.mpi_comm.allreduce(1)
+    report(job, heard=sorted(set(heard)), total=total, has_loader=loader.poll() is None)
+    loader.kill()
+
+
+def prefetch(how):
+    """Every rank has a thread that is no daemon, and rank 1 ends its script in some way."""
+    from hvdp.core import calls, runtime
+
+    def late_barrier():
+        time.sleep(4)
+        calls.barrier()
+
+    runtime.init()
+    if how == "return":
+        return threading.Thread(target=late_barrier).start() if runtime.rank() else calls.barrier()
+    threading.Thread(target=threading.Event().wait, name="prefetch").start()
+    if runtime.rank() != 1:
+        calls.barrier()
+    if how == "exit":
+        sys.exit(3)
+    raise SystemExit(3)
+
+
+def debug(*ranks):
+    from hvdp.core import calls, runtime
+
+    runtime.init()
+    secret = 100 + runtime.rank()
+    if str(runtime.rank()) in ranks:
+        breakpoint()
+    secrets = calls.allgather_object(secret)
+    print("gathered", *secrets)
+
+
 def subset():
     rank = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
     if "HOROVOD_RANK" not in os.environ:

@@ -141,7 +141,7 @@ def test_what_nohup_and_a_background_job_ignore_stays_ignored():
             signal.signal(number, signal.SIG_IGN)
 
     command = horovodrun("-np", 1, "sh", "-c", f"trap 'exit 7' USR1; {SHELL_RANK} sleep 600 & wait")
-    with idle_job(command, 1, preexec_fn=ignore) as (launcher, (rank,)):
+    with idle_job(command, 1, preexec_fn=ignore) as (launcher, _):
         for number in ignored:
             for process in (launcher, *family_of(launcher)):
                 process.send_signal(number)

@@ -125,7 +125,7 @@ def test_the_keys_of_a_terminal_reach_the_ranks():
         assert shell.exit_code() == 130 and is_gone(rank)
         assert "did not end within" not in shell.screen
 
-        script = f"trap 'echo quitting; exit' QUIT; {SHELL_RANK} read line"
+        script = f"trap 'echo quitting; exit' QUIT; {SHELL_RANK} sleep 600 & wait"
         shell.run(horovodrun("-np", 1, "sh", "-c", script))
         shell.expect(r'"pid": \d+')
         shell.type("\x1c")  # Ctrl-\

@@ -36,6 +36,11 @@ class Place(NamedTuple):
 
 def current_stacks() -> dict[int, list[Place]]:
     """Every thread's stack, outermost call first."""
+    return {thread: _places(frame) for thread, frame in current_frames().items()}
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of every other thread."""
     # Python 3.11 can deadlock if a garbage collection starts inside this call.
     paused = sys.version_info[:2] == (3, 11) and gc.isenabled()
     if paused:
@@ -46,7 +51,7 @@ def current_stacks() -> dict[int, list[Place]]:
         if paused:
             gc.enable()
     del frames[threading.get_ident()]  # it would hold this call, and so all the frames, in a cycle
-    return {thread: _places(frame) for thread, frame in frames.items()}
+    return frames
 
 
 def _places(frame: FrameType) -> list[Place]:

@@ -227,7 +227,7 @@ class Engine:
         for comm in communicators:
             comm.close("hvdp was shut down on this rank.")
         if self.tracer:
-            self.tracer.flush()
+            self.tracer.close()
         self._say_goodbye(
             f"Rank {self.job.rank} has exited or called shutdown(). If it ran out of data "
             "before the others, call hvd.join() on every rank after the last batch.",

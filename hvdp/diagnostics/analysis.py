@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hvdp.diagnostics import units
-from hvdp.diagnostics.trace import Collective, Span, Trace
+from hvdp.diagnostics.trace import Activity, Collective, Span, Trace
 
 _WORTH_MENDING = 0.1  # of a step
 _MANY_CALLS = 10
 _SMALL_BYTES = 256 << 10
+_LOADING = "Load ahead in more workers (num_workers, prefetch), or do less for each sample."
 
 
 class RankTime(NamedTuple):
@@ -27,6 +29,16 @@ class RankTime(NamedTuple):
     """Blocked while data moved."""
     idle: float
     """Blocked while some rank had not arrived."""
+    data: float
+    """In a data loader, whether that waited or worked."""
+
+
+class Hotspot(NamedTuple):
+    """The line of a script at which a rank spends most of some time."""
+
+    place: str = ""
+    seconds: float = 0.0
+    """In one step."""
 
 
 class Traffic(NamedTuple):
@@ -52,6 +64,14 @@ class Analysis:
     traffic: list[Traffic]
     lateness: dict[int, float]
     """Each rank's share of the time by which the last to arrive was late."""
+    loaders: list[Hotspot]
+    """For each rank, in its time for data."""
+    unknown: list[Hotspot]
+    """For each rank, in the compute that was neither in the model nor in hvdp."""
+
+    @property
+    def most_unknown(self) -> int:
+        return max(range(len(self.ranks)), key=lambda rank: self.unknown[rank].seconds)
 
     @property
     def exposed(self) -> float:
@@ -106,7 +126,7 @@ def _merged(spans: Iterable[Span], window: Span) -> list[Span]:
 
 def _steps(trace: Trace) -> list[Span]:
     """The first step is left out, and so is the last, whose records may not have reached rank 0."""
-    marks = max(trace.steps.values(), key=len, default=[])
+    marks = sorted(set(max(trace.steps.values(), key=len, default=[])))
     marks = marks[:-1] if len(marks) > 2 else marks
     return [Span(*pair) for pair in pairwise(marks)]
 
@@ -136,21 +156,36 @@ def _lateness(collectives: Iterable[Collective]) -> dict[int, float]:
     return {rank: seconds / total for rank, seconds in late.items() if total}
 
 
+def _hotspot(activities: Iterable[Activity], window: Span, steps: int) -> Hotspot:
+    seconds: dict[str, float] = defaultdict(float)
+    for _, place, (began, ended) in activities:
+        seconds[place] += max(0, min(ended, window.ended) - max(began, window.began)) / steps
+    return Hotspot(*max(seconds.items(), key=lambda item: item[1], default=("", 0.0)))
+
+
 def analyse(trace: Trace) -> Analysis:
     if not trace.collectives:
         raise ValueError("The timeline holds no collective. Record a few steps on 2 or more ranks.")
     steps = _steps(trace)
-    first = min(min(c.ready.values(), default=c.span.began) for c in trace.collectives)
-    spans = steps or [Span(first, max(c.span.ended for c in trace.collectives) + 1e-6)]
+    first = min(min([c.span.began, *c.ready.values()]) for c in trace.collectives)
+    last = max(c.span.ended for c in trace.collectives)
+    spans = steps or [Span(first, math.nextafter(last + 1e-6, math.inf))]
     window, count = Span(spans[0].began, spans[-1].ended), len(spans)
     collectives = [c for c in trace.collectives if window.began <= c.span.began < window.ended]
     moving = _merged((c.span for c in collectives), window)
-    ranks = []
+    ranks, loaders, unknown = [], [], []
     for rank in range(len(trace.hosts)):
         waits = _merged(trace.waits[rank], window)
         blocked, transfer = _covered([window], waits), _covered(waits, moving)
-        seconds = (window.ended - window.began - blocked, transfer, max(0, blocked - transfer))
+        activities = trace.activities[rank]
+        loading = _merged((each.span for each in activities if each.is_data), window)
+        # A sample stands for the time since the one before, in which the rank may have waited.
+        data = max(0, _covered([window], loading) - _covered(loading, waits))
+        compute = max(0, window.ended - window.began - blocked - data)
+        seconds = (compute, transfer, max(0, blocked - transfer), data)
         ranks.append(RankTime(*(part / count for part in seconds)))
+        loaders.append(_hotspot((each for each in activities if each.is_data), window, count))
+        unknown.append(_hotspot((each for each in activities if not each.is_data), window, count))
     return Analysis(
         trace,
         len(steps),
@@ -161,11 +196,46 @@ def analyse(trace: Trace) -> Analysis:
         _covered([window], moving) / count,
         _traffic(collectives, count),
         _lateness(collectives),
+        loaders,
+        unknown,
     )
 
 
 def advise(analysis: Analysis) -> str:
     """Names the largest loss, if there is one worth mending."""
+    step, last, ranks = analysis.step_seconds, analysis.last_rank, analysis.ranks
+    waiting = min(rank.transfer + rank.idle for rank in ranks)
+    uneven = analysis.lost_to_last_rank
+    worth = max(waiting, _WORTH_MENDING * step)
+    # What every rank spends on data shows as nobody's lateness.
+    usual = float(np.median([r.data for r in ranks if r is not ranks[last]] or [ranks[last].data]))
+    if usual >= max(worth, uneven):
+        place = analysis.loaders[max(range(len(ranks)), key=lambda rank: ranks[rank].data)].place
+        return (
+            f"Speed up the data loading: the ranks spend {units.seconds(usual)} "
+            f"({usual / step:.0%} of a step) on it{_at(place)}. {_LOADING}"
+        )
+    if uneven >= worth and ranks[last].data - usual > uneven / 2:
+        return (
+            f"Speed up the data loading of rank {last} on {analysis.trace.hosts[last]}: it takes "
+            f"{units.seconds(ranks[last].data)} of each step{_at(analysis.loaders[last].place)}, "
+            "and the others wait. Look at that rank's storage, its share of the data and its "
+            "loader's workers."
+        )
+    unknown = min(analysis.unknown, key=lambda hotspot: hotspot.seconds)
+    if unknown.place and unknown.seconds > max(worth, uneven, step / 3):
+        return (
+            f"Look at {unknown.place}, which takes {unknown.seconds / step:.0%} of a step. If it "
+            f"loads data: {_LOADING} If it runs the model: {_advise_on_communication(analysis)}"
+        )
+    return _advise_on_communication(analysis)
+
+
+def _at(place: str) -> str:
+    return place and f", mostly at {place}"
+
+
+def _advise_on_communication(analysis: Analysis) -> str:
     trace, step, last = analysis.trace, analysis.step_seconds, analysis.last_rank
     small = sum(each.calls for each in analysis.traffic if each.nbytes < _SMALL_BYTES)
     waiting = min(rank.transfer + rank.idle for rank in analysis.ranks)

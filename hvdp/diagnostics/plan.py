@@ -11,11 +11,19 @@ from typing import Any
 from hvdp.diagnostics import check, units
 from hvdp.diagnostics.analysis import analyse
 from hvdp.diagnostics.cost_model import COMPRESSORS, SHARDINGS, CostModel
-from hvdp.diagnostics.trace import parse_trace, read_json
+from hvdp.diagnostics.json_files import number, read_json
+from hvdp.diagnostics.trace import main_group, parse_groups
+from hvdp.log import printable
 
 _ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _FIRST_TABLE = ("none", "fp16", "onebit", "topk", "powersgd")  # all would not fit a terminal
 _FLAGS = {"parameters": "--parameters", "step_seconds": "--step-time", "bandwidth": "--bandwidth"}
+_CHECK_FIGURES = (
+    ("bandwidth", "bandwidth_bytes_per_second", 1),
+    ("latency", "latency_seconds", 0),
+    ("processor_seconds_per_byte", "processor_seconds_per_byte", 0),
+)
+"""The cost model's name for each, its key in the file, and its least value."""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,25 +54,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _from_check(report: dict[str, Any], path: Path) -> dict[str, float]:
+    """A figure is null, or missing in an edited file, if it was not measured."""
+    try:
+        if number(report, "version") <= check.FORMAT_VERSION:
+            return {
+                name: number(report, key, least)
+                for name, key, least in _CHECK_FIGURES
+                if report.get(key) is not None
+            }
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}. Correct it, or run `hvdp check` again.") from None
+    raise ValueError(f"{path} was written by a newer hvdp. Upgrade to read it.")
+
+
 def _from_file(path: Path) -> dict[str, Any]:
     content = read_json(path)
     if isinstance(content, dict) and content.get("format") == "hvdp check":
-        if content["version"] > check.FORMAT_VERSION:
-            raise ValueError(f"{path} was written by a newer hvdp. Upgrade to read it.")
-        return {
-            "bandwidth": content["bandwidth_bytes_per_second"],
-            "latency": content["latency_seconds"],
-            "processor_seconds_per_byte": content.get("processor_seconds_per_byte"),
-        }
-    analysis = analyse(parse_trace(content, path))
+        return _from_check(content, path)
+    analysis = analyse(main_group(parse_groups(content, path)))
     gradients = [each for each in analysis.collectives if each.name.startswith("gradients.")]
-    if not analysis.steps or not gradients:
+    if not analysis.steps or not any(each.nbytes for each in gradients):
         return {"bandwidth": analysis.bandwidth}
     itemsize = 2 if all(each.dtype in ("float16", "bfloat16") for each in gradients) else 4
     return {
         "parameters": sum(each.nbytes for each in gradients) / analysis.steps / itemsize,
         "itemsize": itemsize,
-        "step_seconds": max(rank.compute for rank in analysis.ranks),
+        "step_seconds": max(rank.compute + rank.data for rank in analysis.ranks) or None,
         "bandwidth": analysis.bandwidth,
     }
 
@@ -99,7 +115,7 @@ def main(argv: list[str]) -> int:
     try:
         model = _model(options)
     except ValueError as error:
-        print(f"hvdp plan: {error}", file=sys.stderr)
+        print(printable(f"hvdp plan: {error}"), file=sys.stderr)
         return 1
     choices = (*COMPRESSORS, *SHARDINGS)
     print(

@@ -23,6 +23,7 @@ th:first-child, td:first-child { text-align: left; padding-left: 0; overflow-wra
 .key i { display: inline-block; width: .8rem; height: .8rem; margin: 0 .3rem 0 1rem }
 .key { text-align: right; margin: .3rem 0 1rem }
 .compute { background: #0072b2 } .transfer { background: #d55e00 } .idle { background: #f0c75e }
+.data { background: #009e73 }
 .blocked { background: #cfd4dd } .moving { background: #d55e00; box-shadow: inset 1px 0 #fff }
 """
 
@@ -60,7 +61,9 @@ def _shares(analysis: Analysis) -> Iterable[str]:
             blocks.append((style, left, right, units.seconds(seconds)))
             left = right
         yield _bar(f"rank {rank}", blocks)
-    yield _key(compute="compute", transfer="exposed transfer", idle="waiting for ranks")
+    yield _key(
+        compute="compute", transfer="exposed transfer", idle="waiting for ranks", data="data"
+    )
 
 
 def _typical_step(analysis: Analysis) -> Iterable[str]:
@@ -72,9 +75,11 @@ def _typical_step(analysis: Analysis) -> Iterable[str]:
 
     for rank in range(len(analysis.ranks)):
         waits = (block("blocked", wait, "blocked") for wait in analysis.trace.waits[rank])
-        yield _bar(f"rank {rank}", [("compute", 0, 1, "compute"), *waits])
-    yield _bar("data moving", (block("moving", c.span, c.name) for c in analysis.collectives))
-    yield _key(compute="compute", blocked="blocked", moving="a bucket or collective")
+        loads = (each for each in analysis.trace.activities[rank] if each.is_data)
+        data = (block("data", each.span, f"data at {each.place}") for each in loads)
+        yield _bar(f"rank {rank}", [("compute", 0, 1, "compute"), *data, *waits])
+    yield _bar("transfer", (block("moving", c.span, c.name) for c in analysis.collectives))
+    yield _key(compute="compute", data="data", blocked="blocked", moving="a bucket or collective")
 
 
 def render(

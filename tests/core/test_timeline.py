@@ -1,5 +1,7 @@
 import json
 import os
+import random
+import resource
 import signal
 import sys
 import time
@@ -10,11 +12,15 @@ import numpy as np
 import pytest
 
 from hvdp.adapter import basics as hvd
+from hvdp.cli import main
 from hvdp.core import calls, ops, runtime, tracer
 from hvdp.core.collectives import Allreduce
 from hvdp.core.settings import Autotune
 from hvdp.core.timeline import Timeline
+from hvdp.diagnostics.json_files import read_json
+from hvdp.diagnostics.trace import parse_groups
 from hvdp.gradients.autotune import Autotuner
+from tests.elastic.support import Job
 from tests.gpu import ranks, stand_in
 from tests.harness import horovodrun, on_ranks, run_command
 
@@ -56,7 +62,7 @@ def test_every_rank_is_on_one_clock_even_if_its_own_is_hours_off(tmp_path):
 
     on_ranks(3, run, init=False)
     header, found = rows(path)
-    assert header["pid"] == 0 and header["args"]["hvdp_format"] == 1
+    assert header["pid"] == 0 and header["args"]["hvdp_format"] == 2
     assert abs(header["args"]["start_time_since_epoch_in_micros"] / 1e6 - time.time()) < 120
     events = found['allreduce.late "one"']
     assert "".join(event["ph"] for event in events) == "BXXXEBBEE" * 2
@@ -119,6 +125,120 @@ def test_the_file_of_a_killed_job_opens(tmp_path):
     command = horovodrun("-np", 2, "--timeline-filename", path, sys.executable, "-c", script)
     assert run_command(command).returncode == 1
     assert "barrier.noname.45" in rows(path)[1]
+
+
+@pytest.mark.parametrize("room", [0, 50, 5000])
+def test_a_full_disk_ends_the_timeline_but_not_the_job(tmp_path, room, capsys):
+    """A limit on the size of files gives the same short write."""
+    path = tmp_path / "timeline.json"
+
+    def run():
+        with mock.patch.dict(os.environ, HOROVOD_TIMELINE="DYNAMIC"):
+            hvd.init()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            hvd.start_timeline(path)
+            for _ in range(40):
+                allreduce("x")
+            hvd.shutdown()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    on_ranks(3, run, init=False)
+    assert capsys.readouterr().out.count("File too large") == 1
+    if room:
+        events = json.loads(path.read_text())
+        assert len(events) > 5 or room < 5000
+
+
+def test_a_later_group_goes_on_in_a_file_that_was_cut_anywhere(tmp_path):
+    path = tmp_path / "timeline.json"
+
+    def write(job, hosts, *names):
+        timeline = Timeline(str(path), 0.0, {"hosts": hosts, "transport": "MPI"}, False, job)
+        for at, name in enumerate(names):
+            size = {"bytes": 4, "ranks": 1, "dtype": "float32"}
+            timeline.collective(name, "ALLREDUCE", "MPI", {0: at}, at, at + 0.5, size)
+        timeline.flush()
+        return timeline
+
+    def names():
+        groups = parse_groups(json.loads(path.read_text()), path)
+        return [(group.hosts, [each.name for each in group.collectives]) for group in groups]
+
+    write("job", ["a"], "x", "y},\n", "x").close()
+    whole = path.read_bytes()
+    for end in (
+        len(whole),
+        *random.Random(0).sample(range(whole.index(b"},\n") + 3, len(whole)), 40),
+    ):
+        path.write_bytes(whole[:end])
+        write("job", ["b", "c"], "z", "x").close()
+        (_, kept), added = names()
+        assert (
+            kept
+            == ["x", "y},\\n", "x"][: whole[:end].count(b'"float32"}},\n') + (end > len(whole) - 3)]
+        )
+        assert added == (["b", "c"], ["z", "x"])
+
+    replaced = write("another job", ["a"], "x")
+    write("another job", ["b"], "y").close()
+    replaced.step(0, "woken up", 1.0)
+    replaced.flush()
+    replaced.close()
+    assert names() == [(["a"], ["x"]), (["b"], ["y"])]
+
+
+def test_an_elastic_job_has_one_timeline_although_rank_0_dies_and_ranks_join(tmp_path, capsys):
+    path = tmp_path / "timeline.json"
+    path.write_text("what an earlier job left")
+    flags = ("-np", 2, "--min-np", 1, "--max-np", 3, "--timeline-filename", path)
+    with Job(tmp_path, *flags, hosts="localhost:2") as job:
+        os.kill(job.settled(2)[0], signal.SIGKILL)
+        job.settled(1)
+        job.offer("localhost:4")
+        job.settled(3)
+        job.end()
+    groups = parse_groups(read_json(path), path)
+    sizes = [len(group.hosts) for group in groups]
+    assert sizes[:2] == [2, 1] and sizes[-1] == 3
+    for group in (groups[0], groups[-1]):
+        gradients = [each for each in group.collectives if each.name == "allgather.gradient"]
+        assert set(gradients[0].ready) == set(range(len(group.hosts)))
+    assert main(["report", str(path), "--group", str(len(groups))]) == 0
+    assert "3 ranks on 1 host" in capsys.readouterr().out
+    assert main(["report", str(path), "--group", "0"]) == 1
+
+
+def test_a_started_timeline_outlasts_a_regrouping(tmp_path):
+    path = tmp_path / "timeline.json"
+
+    def run():
+        def regroup():
+            hvd.shutdown()
+            with mock.patch.dict(os.environ, HOROVOD_TIMELINE="DYNAMIC"):
+                hvd.init()
+
+        with mock.patch.object(tracer, "elastic_client"):
+            tracer._earlier.target = None
+            for name in ("started", "not started again", "started again"):
+                regroup()
+                if hvd.rank() == 0 and name.startswith("started"):
+                    hvd.start_timeline(path)
+                calls.barrier()
+                allreduce(name)
+            hvd.stop_timeline()
+            regroup()
+            allreduce("after the end")
+
+    on_ranks(3, run)
+    groups = parse_groups(read_json(path), path)
+    assert [[c.name for c in group.collectives if c.kind == "ALLREDUCE"] for group in groups] == [
+        ["allreduce.started"],
+        ["allreduce.not started again"],
+        ["allreduce.started again"],
+    ]
 
 
 @pytest.mark.parametrize("best", [256 << 10, 4 << 20, 64 << 20])

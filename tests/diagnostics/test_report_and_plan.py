@@ -10,7 +10,8 @@ from hvdp.cli import main
 from hvdp.diagnostics import units
 from hvdp.diagnostics.analysis import advise, analyse
 from hvdp.diagnostics.cost_model import COMPRESSORS, CostModel
-from hvdp.diagnostics.trace import Collective, Span, Trace, parse_trace, read_json
+from hvdp.diagnostics.json_files import read_json
+from hvdp.diagnostics.trace import Collective, Span, Trace, parse_groups
 from tests.harness import horovodrun, run_command
 from tests.hosts.cluster import Cluster
 
@@ -69,7 +70,7 @@ def test_the_report_finds_a_planted_slow_link_and_plan_reads_it(tmp_path, capsys
         words = ("--mpi", "--timeline-filename", str(path), sys.executable, "-c", TRAINING, "-1")
         result = cluster.horovodrun([1, 1], *words)
     assert result.returncode == 0, result.stderr
-    analysis = analyse(parse_trace(read_json(path), path))
+    analysis = analyse(parse_groups(read_json(path), path)[0])
     assert "the link between hosts is the limit" in advise(analysis)
     assert analysis.bandwidth < 1.3 * 100e6 / 8
     assert main(["plan", str(path)]) == 0
@@ -93,10 +94,10 @@ def made_up(waits, moving, hosts=("a", "a"), calls=1):
 
 def test_the_figures_and_each_kind_of_advice():
     analysis = made_up((0.05, 0.06), moving=0.2)
-    assert analysis.ranks[1] == pytest.approx((0.94, 0.06, 0))
+    assert analysis.ranks[1] == pytest.approx((0.94, 0.06, 0, 0))
     assert (analysis.steps, analysis.overlapped) == (3, pytest.approx(0.75))
     assert "costs little" in advise(analysis)
-    assert made_up((0.5, 0.1), 0.1).ranks[0] == pytest.approx((0.5, 0.1, 0.4))
+    assert made_up((0.5, 0.1), 0.1).ranks[0] == pytest.approx((0.5, 0.1, 0.4, 0))
     assert "Speed up rank 1" in advise(made_up((0.5, 0.1), 0.1))
     assert "within the host" in advise(made_up((0.3, 0.3), 0.3))
     assert "Send less" in advise(made_up((0.3, 0.3), 0.3, hosts="ab"))
@@ -106,12 +107,17 @@ def test_the_figures_and_each_kind_of_advice():
 
 def test_timelines_that_were_cut_or_saved_again_are_read(straggling, tmp_path):
     data = straggling.read_bytes()
-    whole = parse_trace(json.loads(data), straggling)
+    whole = parse_groups(json.loads(data), straggling)[0]
     wrapped = json.dumps({"traceEvents": json.loads(data)}, indent=1)
     path = tmp_path / "copy.json"
-    for content in (data[:-30], wrapped.encode("utf-8-sig"), wrapped.encode("utf-16")):
+    for content in (
+        data[:-30],
+        data.replace(b"\n", b"\r\n")[:-30],
+        wrapped.encode("utf-8-sig"),
+        wrapped.encode("utf-16"),
+    ):
         path.write_bytes(content)
-        assert parse_trace(read_json(path), path).collectives[:8] == whole.collectives[:8]
+        assert parse_groups(read_json(path), path)[0].collectives[:8] == whole.collectives[:8]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,8 @@ def _require_copying_snapshot() -> None:
 
 def inside_keras_variable(value: object) -> Any:
     """What a variable of Keras 3 wraps, and otherwise None. Its public `value` may be a cast."""
-    if isinstance(value, getattr(sys.modules.get("keras"), "Variable", ())):
+    # In early versions, `keras.Variable` is only a subclass of the class that layers use.
+    if isinstance(value, getattr(sys.modules.get("keras.src.backend"), "Variable", ())):
         keras = PrivateNames("Keras", sys.modules["keras"].__version__, tested="3.16")
         return keras.attribute(value, "_value", "using its variables with TensorFlow")
     return None

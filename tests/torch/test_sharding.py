@@ -25,7 +25,7 @@ OPTIMIZERS = {
             "NAdam",
             "RAdam",
             "Rprop",
-            "Adafactor",
+            *(["Adafactor"] if torch.__version__ >= "2.5" else []),
         )
     },
     "RMSprop": lambda params: optim.RMSprop(params, 1e-3, momentum=0.5, centered=True),

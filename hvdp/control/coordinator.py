@@ -11,7 +11,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from hvdp._version import __version__
@@ -200,6 +200,7 @@ class Coordinator:
         self._victims: set[int] = set()
         self._pids: dict[int, int] = {}
         self._probes = Probes()
+        self._names = network.HostNames()
         self._terminal: Terminal | None = None
         self._secret = wire.make_secret()
         self._listeners: dict[bool, network.Listener] = {}
@@ -326,7 +327,8 @@ class Coordinator:
             case messages.Heartbeat():
                 peer.send(message.reply(messages.HeartbeatReply()))
             case messages.Join():
-                self._join(peer, message)
+                host = self._names.of(message.machine, message.host)
+                self._join(peer, replace(message, host=host))
             case messages.Leave():
                 if join:
                     self._leave(peer, group, join, message)

@@ -13,7 +13,7 @@ import time
 from typing import TYPE_CHECKING
 
 from hvdp.control import codec, network, signals
-from hvdp.control.environment import interface_names, python_command
+from hvdp.control.environment import python_command
 from hvdp.control.oom import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
 from hvdp.log import announce
@@ -28,7 +28,7 @@ _LAST_WORDS_SECONDS = 0.5
 
 def start_coordinator(size: int, *, outside: bool) -> network.Endpoint:
     """Starts a coordinator that ends once `size` ranks have come and gone, or rank 0 gave up."""
-    addresses = network.candidate_addresses(interface_names()) if outside else []
+    addresses = network.offered_addresses() if outside else []
     process = signals.start_helper(
         [*python_command(__name__), str(size), *addresses],
         stdin=subprocess.DEVNULL,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdp.control.network import Endpoint
-from hvdp.environ import count, parse_list
+from hvdp.environ import count
 
 ADDRESSES = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
 PORT = "HOROVOD_GLOO_RENDEZVOUS_PORT"
@@ -135,6 +135,13 @@ def _mpirun_or_srun() -> Launcher | None:
     return None
 
 
+def is_slurm_task(launcher: Launcher) -> bool:
+    """`srun --mpi=pmi2` sets the variables of MPICH's mpiexec, and PMI_JOBID besides."""
+    if launcher.kind != "mpirun" or "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return launcher.kind == "srun"
+    return "PMI_JOBID" in os.environ and launcher.size == count("SLURM_STEP_NUM_TASKS")
+
+
 def _env_launcher() -> Launcher | None:
     size = os.environ.get("WORLD_SIZE", "")
     if size in ("", "-1", "0", "1"):
@@ -193,10 +200,6 @@ def read_backend(env: Mapping[str, str] = os.environ) -> str:
             raise ValueError(f"{name} is {env[name]!r}; it must be mpi or gloo, or unset.")
         choices.add(value)
     return next((name for name in ("mpi", "gloo") if name in choices), "auto")
-
-
-def interface_names() -> list[str]:
-    return parse_list(os.environ.get("HOROVOD_GLOO_IFACE", ""))
 
 
 def python_command(module: str, executable: str | None = None) -> list[str]:

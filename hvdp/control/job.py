@@ -34,6 +34,7 @@ from hvdp.control.messages import (
 from hvdp.control.stalls import Snapshot
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
+from hvdp.log import log
 
 _FAREWELL_SECONDS = 5.0
 _open_jobs: list["Job"] = []
@@ -146,7 +147,7 @@ def join_job(comm: Any = None) -> Job:
     """
     backend = environment.read_backend()
     launcher = rendezvous.find_launcher()
-    by_mpi = _started_by_mpi(launcher, wanted=backend == "mpi" or mpi.is_communicator(comm))
+    by_mpi = _started_by_mpi(launcher, "mpi" if mpi.is_communicator(comm) else backend)
     launcher = _with_known_size(launcher, by_mpi)
     worker, place = elastic_client.current(), None
     if launcher.size > 1 or launcher.kind == "horovodrun":
@@ -171,13 +172,16 @@ def join_job(comm: Any = None) -> Job:
     network.allow_connections(8 * len(ranks))
     timeouts = Timeouts.from_environment()
     client, welcome = _meet(launcher, ranks, mpi_comm, timeouts)
-    address = os.environ.get(environment.OWN_ADDRESS) or welcome.address
+    address = network.LOOPBACK
+    if len(set(welcome.hosts)) > 1:
+        address = os.environ.get(environment.OWN_ADDRESS) or welcome.address
+        log("INFO", f"Rank {ranks.index(launcher.rank)} has the address {address}.")
     return Job(
         ranks.index(launcher.rank),
         welcome.hosts,
         backend=backend,
         mpi_comm=mpi_comm(),
-        address=address if len(set(welcome.hosts)) > 1 else network.LOOPBACK,
+        address=address,
         client=client,
         timeouts=timeouts,
         place=place,
@@ -199,17 +203,16 @@ def _with_known_size(launcher: Launcher | None, by_mpi: bool) -> Launcher:
 def _meet(
     launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], timeouts: Timeouts
 ) -> tuple[CoordinatorClient, Welcome]:
-    host = socket.gethostname()
-    if launcher.kind == "horovodrun":
-        host = os.environ.get("HOROVOD_HOSTNAME", host)
+    host, machine = _identify_host(launcher)
     with contextlib.ExitStack() as stack:
         with init_timer(launcher, ranks, timeouts):
             endpoint = stack.enter_context(
-                rendezvous.find_coordinator(launcher, ranks, host, mpi_comm, timeouts)
+                rendezvous.find_coordinator(launcher, ranks, machine, mpi_comm, timeouts)
             )
         client = CoordinatorClient(endpoint)
         try:
-            join = Join(tuple(ranks), launcher.rank, host, os.getpid(), __version__, timeouts)
+            pid = os.getpid()
+            join = Join(tuple(ranks), launcher.rank, host, pid, __version__, timeouts, machine)
             welcome = client.request(join)
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()
@@ -219,11 +222,27 @@ def _meet(
             raise
 
 
-def _started_by_mpi(launcher: Launcher | None, *, wanted: bool) -> bool:
+def _identify_host(launcher: Launcher) -> tuple[str, str]:
+    """This host's name, and a text that is equal on exactly the ranks that share the host."""
+    name = socket.gethostname()
+    if launcher.kind == "horovodrun":
+        return os.environ.get("HOROVOD_HOSTNAME", name), ""
+    stack = network.stack_id()
+    # These two give GPUs to a node, even if each task has a container with a name of its own.
+    return name, stack if stack and launcher.kind in ("srun", "mpirun") else f"{name} {stack}"
+
+
+def _started_by_mpi(launcher: Launcher | None, backend: str) -> bool:
+    wanted = backend == "mpi"
     if launcher is None:
         return wanted or any(name in os.environ for name in environment.MPI_RANK_VARIABLES)
-    if launcher.kind == "srun":
-        return wanted or "PMIX_RANK" in os.environ
+    if environment.is_slurm_task(launcher):
+        # A site's MpiDefault offers MPI to every step, even to a shell or a notebook.
+        if wanted or not ("PMIX_RANK" in os.environ or "PMI_RANK" in os.environ):
+            return wanted
+        if launcher.size == 1:
+            return mpi.loaded_module() is not None
+        return backend != "gloo" or mpi.can_start(launcher)
     if launcher.kind == environment.ENV_LAUNCHER:
         return wanted  # and start_world() then checks that MPI sees as many ranks
     if launcher.kind == "mpirun" or environment.STARTED_BY_MPI in os.environ:

@@ -20,6 +20,7 @@ class Join(Request[Welcome]):
     pid: int
     version: str
     timeouts: Timeouts = Timeouts()
+    machine: str = ""  # if given, this tells the hosts apart, whatever their names
 
 
 class Put(Request[None]):

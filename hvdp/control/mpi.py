@@ -1,5 +1,6 @@
 """Starting MPI in a rank. Importing this module starts nothing."""
 
+import atexit
 import importlib.util
 import os
 import sys
@@ -16,6 +17,7 @@ EXTRAS_ADVICE = (
 )
 _ABORT_SECONDS = 5.0
 aborting = threading.Event()
+_started_in: int | None = None  # the process in which hvdp started MPI, since mpi4py had not
 
 
 def why_missing() -> str:
@@ -42,7 +44,12 @@ def is_communicator(value: object) -> bool:
 
 def start_world(launcher: Launcher | None) -> Any:
     """COMM_WORLD, checked against what the launcher started."""
+    global _started_in
     try:
+        import mpi4py
+
+        # hvdp calls MPI from several threads. This counts only if the script has not started it.
+        mpi4py.rc.threads, mpi4py.rc.thread_level = True, "multiple"
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise HorovodInternalError(
@@ -53,6 +60,7 @@ def start_world(launcher: Launcher | None) -> Any:
         raise HorovodInternalError("MPI was finalised before hvd.init(); it cannot start again.")
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        _started_in = os.getpid()
     if launcher and MPI.COMM_WORLD.size != launcher.size:
         raise HorovodInternalError(
             f"The launcher started {launcher.size} ranks, but {MPI.get_vendor()[0]}, which mpi4py "
@@ -61,6 +69,21 @@ def start_world(launcher: Launcher | None) -> Any:
             "MPI4PY_LIBMPI=/path/to/libmpi.so, or give srun the right --mpi= option."
         )
     return MPI.COMM_WORLD
+
+
+def can_start(launcher: Launcher) -> bool:
+    try:
+        start_world(launcher)
+    except HorovodInternalError:
+        return False
+    return True
+
+
+@atexit.register  # this early, so that it runs after the handlers that may still need MPI
+def _finalize() -> None:
+    """mpi4py ends only an MPI that it has started, and mpirun takes any other exit for a crash."""
+    if _started_in == os.getpid() and not aborting.is_set() and (module := loaded_module()):
+        module.Finalize()
 
 
 def world_ranks(comm: Any, world: Any) -> list[int]:

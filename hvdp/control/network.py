@@ -1,8 +1,9 @@
 """Listening for the members of a job, and finding an address that works by trying it."""
 
+import collections
 import contextlib
 import ipaddress
-import resource
+import os
 import socket
 import threading
 import time
@@ -10,9 +11,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hvdp.control import wire
 from hvdp.control.codec import T
+from hvdp.environ import parse_list
+
+try:
+    import resource
+except ImportError:
+    raise ImportError("hvdp needs Linux or macOS. On Windows, run it inside WSL.") from None
 
 LOOPBACK = "127.0.0.1"
 _MAX_STRANGERS = 256
@@ -57,6 +65,30 @@ def is_loopback(address: str) -> bool:
         return False
 
 
+def stack_id() -> str:
+    """Equal for the processes that share a kernel and its loopback; empty without /proc."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return ""
+
+
+class HostNames:
+    """Gives each machine one name, and no two machines the same."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._uses: collections.Counter[str] = collections.Counter()
+
+    def of(self, machine: str, own_name: str) -> str:
+        if machine and machine not in self._names:
+            self._uses[own_name] += 1
+            uses = self._uses[own_name]
+            self._names[machine] = own_name if uses == 1 else f"{own_name}#{uses}"
+        return self._names.get(machine, own_name)
+
+
 @dataclass(frozen=True)
 class Interface:
     name: str
@@ -83,6 +115,10 @@ def interface_addresses() -> dict[str, Interface]:
     }
 
 
+def interface_names() -> list[str]:
+    return parse_list(os.environ.get("HOROVOD_GLOO_IFACE", ""))
+
+
 def candidate_addresses(interfaces: Sequence[str] = ()) -> dict[str, Interface]:
     """The addresses at which other hosts may reach this one, on the named interfaces if any."""
     known = interface_addresses()
@@ -95,6 +131,22 @@ def candidate_addresses(interfaces: Sequence[str] = ()) -> dict[str, Interface]:
             f"there are: {', '.join(dict.fromkeys(entry.name for entry in known.values()))}"
         )
     return chosen
+
+
+def offered_addresses() -> list[str]:
+    """Where the ranks of another launcher are to reach this host, and so which network they use."""
+    if names := interface_names():
+        return list(candidate_addresses(names))
+    known = candidate_addresses()
+    # This one may have been left at "lo", or at another cluster's name, so it is only a wish.
+    names = parse_list(os.environ.get("GLOO_SOCKET_IFNAME", ""))
+    if wished := [at for name in names for at in known if known[at].name == name]:
+        return wished
+    masters = set()
+    with contextlib.suppress(KeyError, OSError, UnicodeError):
+        found = socket.getaddrinfo(os.environ["MASTER_ADDR"].strip("[]"), None)
+        masters = {entry[4][0] for entry in found}
+    return sorted(known, key=lambda address: address not in masters)
 
 
 @dataclass(frozen=True)

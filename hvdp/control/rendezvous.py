@@ -7,21 +7,26 @@ import hashlib
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from hvdp.control import codec, environment, wire
 from hvdp.control.coordinator_process import start_coordinator
 from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
-from hvdp.control.network import LOOPBACK, Endpoint, Listener, is_loopback
+from hvdp.control.network import LOOPBACK, Endpoint, Listener, is_loopback, start_thread
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import announce
 
 _HOLDER = "HVDP_RANK_HOLDER"
+# These tell a job that a rank has started from the rank's own job.
+_JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_FD")
 _ATTEMPT_SECONDS = 5.0
+_POLL_SECONDS = 0.02
 # The ranks share no secret yet, so this only tells hvdp from another program on MASTER_PORT.
 _KEY = b"hvdp env://"
 _meetings: collections.Counter[str] = collections.Counter()
@@ -36,23 +41,21 @@ class _Announcement(codec.Message):
     endpoint: Endpoint
 
 
-@contextlib.contextmanager
 def find_coordinator(
     launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any], timeouts: Timeouts
-) -> Iterator[Endpoint]:
+) -> AbstractContextManager[Endpoint]:
     """The first of `ranks` starts one where needed. Leave the block once all have joined."""
     if launcher.kind == "horovodrun":
-        yield environment.read_endpoint()
-    elif launcher.kind == _LENT:
-        yield _through_lent_store(launcher, ranks, host)
-    elif (comm := mpi_comm()) is not None:
-        yield _through_mpi(comm, host)
-    elif launcher.kind == "torchrun":
-        yield _through_torch_store(launcher, ranks)
-    else:
-        through = _through_master if launcher.kind == environment.ENV_LAUNCHER else _through_file
-        with through(launcher, ranks, timeouts) as endpoint:
-            yield endpoint
+        return contextlib.nullcontext(environment.read_endpoint())
+    _hold_rank(launcher)
+    if launcher.kind == _LENT:
+        return _through_lent_store(launcher, ranks, host)
+    if (comm := mpi_comm()) is not None:
+        return contextlib.nullcontext(_through_mpi(comm, host))
+    if launcher.kind == "torchrun":
+        return _through_torch_store(launcher, ranks)
+    through = _through_master if launcher.kind == environment.ENV_LAUNCHER else _through_file
+    return through(launcher, ranks, timeouts)
 
 
 @contextlib.contextmanager
@@ -75,13 +78,43 @@ def find_launcher() -> Launcher | None:
     return environment.detect_launcher()
 
 
-def _through_lent_store(launcher: Launcher, ranks: list[int], host: str) -> Endpoint:
-    store, key = _lent[-1][1], _meeting_name(ranks, "TORCHELASTIC_RESTART_COUNT")
-    store.set(f"{key}/{launcher.rank}", host)
-    if launcher.rank == ranks[0]:
-        outside = any(store.get(f"{key}/{rank}") != host.encode() for rank in ranks)
-        store.set(key, codec.dumps(start_coordinator(len(ranks), outside=outside)))
-    return codec.loads(Endpoint, store.get(key))
+def _through_lent_store(
+    launcher: Launcher, ranks: list[int], host: str
+) -> AbstractContextManager[Endpoint]:
+    store, key = _lent[-1][1], _meeting_name(ranks)
+    store.set(f"{key}/host/{launcher.rank}", host)
+    if launcher.rank != ranks[0]:
+        return contextlib.nullcontext(_ask_store(store, key))
+    outside = any(store.get(f"{key}/host/{rank}") != host.encode() for rank in ranks)
+    return _answering(store, key, start_coordinator(len(ranks), outside=outside))
+
+
+def _ask_store(store: Any, key: str) -> Endpoint:
+    """Draws a number that no rank has had, so the answer cannot be one from before a restart.
+
+    torchrun's store outlives its restarts, and each node counts those in its own way.
+    """
+    return codec.loads(Endpoint, store.get(f"{key}/{store.add(key, 1)}"))
+
+
+@contextlib.contextmanager
+def _answering(store: Any, key: str, endpoint: Endpoint) -> Iterator[Endpoint]:
+    """Inside, a thread answers `_ask_store`."""
+    done = threading.Event()
+
+    def answer() -> None:
+        answered = 0
+        while not done.wait(_POLL_SECONDS):
+            while answered < store.add(key, 0):
+                answered += 1
+                store.set(f"{key}/{answered}", codec.dumps(endpoint))
+
+    thread = start_thread(answer)
+    try:
+        yield endpoint
+    finally:
+        done.set()
+        thread.join()
 
 
 def _through_mpi(comm: Any, host: str) -> Endpoint:
@@ -107,30 +140,29 @@ def _meeting_name(ranks: list[int], *variables: str) -> str:
     return f"hvdp-{name}-{_meetings[name]}"
 
 
-def _through_torch_store(launcher: Launcher, ranks: list[int]) -> Endpoint:
+def _through_torch_store(launcher: Launcher, ranks: list[int]) -> AbstractContextManager[Endpoint]:
     import torch.distributed
 
     if not _torch_stores:
         patience = datetime.timedelta(days=7)
         _torch_stores.append(next(torch.distributed.rendezvous("env://", timeout=patience))[0])
-    store = _torch_stores[0]
-    key = _meeting_name(ranks, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-    if launcher.rank == ranks[0]:
-        outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
-        outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
-        store.set(key, codec.dumps(start_coordinator(len(ranks), outside=outside)))
-    return codec.loads(Endpoint, store.get(key))
+    store, key = _torch_stores[0], _meeting_name(ranks, "TORCHELASTIC_RUN_ID")
+    if launcher.rank != ranks[0]:
+        return contextlib.nullcontext(_ask_store(store, key))
+    outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
+    outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
+    return _answering(store, key, start_coordinator(len(ranks), outside=outside))
 
 
 @contextlib.contextmanager
 def _through_master(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
     """Rank 0 listens at MASTER_PORT only until all have joined, so torch.distributed can too."""
     address, port = environment.read_master()
-    _hold_rank(launcher)
     dist = sys.modules.get("torch.distributed")
     started = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size()
     if _torch_stores or started == launcher.size:
-        yield _through_torch_store(launcher, ranks)  # which has the port already
+        with _through_torch_store(launcher, ranks) as endpoint:  # which has the port already
+            yield endpoint
         return
     if 0 not in ranks:
         raise ValueError(
@@ -184,7 +216,7 @@ def _master_is_on_loopback() -> bool:
 
 def _hold_rank(launcher: Launcher) -> None:
     """A child inherits its parent's variables, and would wait for a meeting that is over."""
-    place = f"{launcher.rank}/{launcher.size}@{os.environ['MASTER_PORT']}"
+    place = repr([launcher.rank, launcher.size, *map(os.environ.get, _JOB_VARIABLES)])
     pid, _, held = os.environ.get(_HOLDER, "").partition(" ")
     if held == place and pid != str(os.getpid()):
         raise HorovodInternalError(
@@ -211,7 +243,7 @@ def _through_file(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> I
             launcher.rank,
             f"for the first rank to write {path}",
             "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, or "
-            "use `srun --mpi=pmix`.",
+            "install MPI and use `srun --mpi=pmix`.",
             timeouts,
             FileNotFoundError,
         )

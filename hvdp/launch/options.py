@@ -8,7 +8,8 @@ import shlex
 from collections.abc import Sequence
 
 from hvdp import environ
-from hvdp.control.environment import interface_names, read_backend
+from hvdp.control.environment import read_backend
+from hvdp.control.network import interface_names
 from hvdp.launch import hosts
 from hvdp.launch.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
 from hvdp.launch.errors import UsageError

@@ -4,6 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
+from hvdp.control import cgroups
+
 OUT_OF_MEMORY = (
     "it looks like the out-of-memory killer. Use a smaller batch, fewer ranks or data-loading "
     "workers per host, or more memory"
@@ -13,7 +15,7 @@ OUT_OF_MEMORY = (
 class OomKills:
     """Counts in this process's control group if it can, and else on the whole host."""
 
-    def __init__(self, root: Path = Path("/")) -> None:
+    def __init__(self, root: Path = cgroups.ROOT) -> None:
         self._root = root
         self._explained = self._count()
 
@@ -25,19 +27,20 @@ class OomKills:
         return True
 
     def _count(self) -> int:
-        for path in self._counters():
-            with contextlib.suppress(OSError):
-                if found := re.search(r"^oom_kill (\d+)$", path.read_text(), re.MULTILINE):
-                    return int(found[1])
-        return 0
+        for group in cgroups.folders("memory", self._root):
+            # Slurm gives each task a group inside the step's. Higher ones hold other jobs too.
+            is_task = re.fullmatch(r"task_\d+", group.name)
+            group = group.parent if is_task else group
+            # Version 2 counts a kill in all groups above the victim's, and version 1 in none.
+            tasks = group.glob("task_*/memory.oom_control") if is_task else ()
+            if counts := _read(group / "memory.events", group / "memory.oom_control", *tasks):
+                return sum(counts)
+        return sum(_read(self._root / "proc/vmstat"))
 
-    def _counters(self) -> list[Path]:
-        paths, groups = [], self._root / "sys/fs/cgroup"
+
+def _read(*paths: Path) -> list[int]:
+    counts: list[int] = []
+    for path in paths:
         with contextlib.suppress(OSError):
-            for line in (self._root / "proc/self/cgroup").read_text().splitlines():
-                _, controllers, group = line.split(":", 2)
-                if not controllers:
-                    paths.append(groups / group.lstrip("/") / "memory.events")
-                elif controllers == "memory":
-                    paths.append(groups / "memory" / group.lstrip("/") / "memory.oom_control")
-        return [*paths, self._root / "proc/vmstat"]
+            counts += map(int, re.findall(r"^oom_kill (\d+)$", path.read_text(), re.MULTILINE))
+    return counts

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from hvdp.environ import number, switch
+from hvdp.control import cgroups
+from hvdp.environ import count, number, switch
 
 
 def has_spare_core(local_size: int) -> bool:
     """Whether the ranks' compute threads leave each of them a core for communication."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    return threads.isdigit() and (int(threads) + 1) * local_size <= (cores or 1)
+    own, needed = cgroups.allowed_cpus(), count("OMP_NUM_THREADS") + 1
+    # A launcher that binds each rank to cores of its own is itself allowed on all of them.
+    shared = min(len(own | cgroups.allowed_cpus(os.getppid())), cgroups.cpu_quota())
+    return 1 < needed <= len(own) and needed * local_size <= shared
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shutil
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -139,20 +140,39 @@ def _shown(text: str) -> str:
 
 
 def lsf_hosts() -> list[HostInfo] | None:
-    """The hosts of the LSF allocation that this process runs in, if any."""
+    """The compute hosts of the LSF allocation that this process runs in, if any."""
     words = os.environ.get("LSB_MCPU_HOSTS", "").split()
     if "LSB_JOBID" not in os.environ or not words:
         return None
-    return parse_hosts(",".join(map(":".join, zip(words[::2], words[1::2], strict=False))))
+    hosts = parse_hosts(",".join(map(":".join, zip(words[::2], words[1::2], strict=False))))
+    # Where jsrun is used, the first slot is that of the batch script, on a shared launch node.
+    has_jsrun = "CSM_ALLOCATION_ID" in os.environ or shutil.which("jsrun")
+    return hosts[1:] if has_jsrun and hosts[0].slots == 1 and len(hosts) > 1 else hosts
+
+
+def spread_evenly(hosts: Sequence[HostInfo], count: int) -> list[HostInfo]:
+    """Deals `count` ranks to the hosts in turn, and beyond their slots only once all are full."""
+    offered = _slots_by_host(hosts)
+    taken, count = dict.fromkeys(offered, 0), min(count, MAX_RANKS)
+    while count > 0:
+        with_room = [name for name in offered if taken[name] < offered[name]]
+        for name in (with_room or list(offered))[:count]:
+            taken[name], count = taken[name] + 1, count - 1
+    return [HostInfo(name, slots) for name, slots in taken.items()]
+
+
+def _slots_by_host(hosts: Iterable[HostInfo]) -> dict[str, int]:
+    offered: dict[str, int] = {}
+    for host in hosts:
+        offered[host.hostname] = offered.get(host.hostname, 0) + host.slots
+    return offered
 
 
 def fill_hosts(hosts: Iterable[HostInfo], count: int) -> list[HostInfo]:
     """The slots that `count` ranks take: each host once, in the order first listed."""
     if not 1 <= count <= MAX_RANKS:
         raise UsageError(f"the number of processes must be from 1 to {MAX_RANKS}, not {count}")
-    offered: dict[str, int] = {}
-    for host in hosts:
-        offered[host.hostname] = offered.get(host.hostname, 0) + host.slots
+    offered = _slots_by_host(hosts)
     if sum(offered.values()) < count:
         raise UsageError(
             f"{count} processes were asked for, but the hosts have {sum(offered.values())} slots"

@@ -79,7 +79,10 @@ def _listed_hosts(options: argparse.Namespace) -> list[hosts.HostInfo] | None:
 def _choose_hosts(options: argparse.Namespace) -> list[hosts.HostInfo]:
     count, offered = options.num_proc, _listed_hosts(options)
     if offered is None and (offered := hosts.lsf_hosts()):
-        count = sum(host.slots for host in offered) if count is None else count
+        if count is None:
+            count = sum(host.slots for host in offered)
+            say(f"starting a rank for each of LSF's {count} slots; for one per GPU, give -np")
+        offered = hosts.spread_evenly(offered, count)
     if count is None:
         raise UsageError("say how many ranks to start with -np N; see --help")
     return _fill(offered or [hosts.HostInfo("localhost", count)], count)

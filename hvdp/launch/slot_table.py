@@ -14,6 +14,7 @@ from hvdp.control.elastic_client import NO_STATE
 from hvdp.control.environment import Placement, place_ranks
 
 Slot = tuple[str, int]
+_BOOT_COOLDOWN = (5, 300)
 
 
 @dataclass(eq=False)
@@ -84,10 +85,11 @@ class SlotTable:
     def remove(self, worker: Worker) -> None:
         self.workers.pop(worker.number).give_up()
 
-    def ban(self, slot: Slot, now: float) -> float:
-        """Returns for how long."""
+    def ban(self, slot: Slot, now: float, unreached: bool = False) -> float:
+        """Returns for how long. An `unreached` host may be booting, so its ban always ends."""
         self._failures[slot] += 1
-        seconds = ban_seconds(self._failures[slot], self._cooldown)
+        cooldown = self._cooldown or (_BOOT_COOLDOWN if unreached else None)
+        seconds = ban_seconds(self._failures[slot], cooldown)
         self._banned_until[slot] = now + seconds
         return seconds
 

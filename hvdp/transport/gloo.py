@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import threading
 import time
@@ -34,6 +35,14 @@ _AWAIT_CAUSE_SECONDS = 3.0
 # would run out of descriptors that way, though its rings and trees need only a few.
 _LARGEST_MESH = 8
 _CAN_CONNECT_ON_USE = "lazy_init" in (dist.ProcessGroupGloo.create_device.__doc__ or "")
+# PyTorch is renaming these two, and has deprecated the old names.
+_ALLGATHER, _ALLTOALL = (
+    new if hasattr(dist.ProcessGroupGloo, new) else old
+    for new, old in [
+        ("all_gather_single", "_allgather_base"),
+        ("all_to_all_single", "alltoall_base"),
+    ]
+)
 
 # A thread that comes back from Gloo's destructor while Python is ending aborts the process.
 _dropping = threading.Lock()
@@ -68,7 +77,6 @@ def _tensor(array: Array) -> torch.Tensor:
 
 def _drop_when_done(held: list[Any]) -> None:
     """Destroying a group waits for its work, which may never end if a peer is frozen."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that exit does not destroy it either
     while not held[0].is_completed():
         time.sleep(_POLL_SECONDS)
     with _dropping:
@@ -142,13 +150,13 @@ class GlooTransport(NetworkTransport):
         return self._aborted or f"A Gloo connection broke: {error}"
 
     def _gather_equal(self, source: Array, out: Array) -> None:
-        self._run(self._group._allgather_base, _tensor(out), _tensor(source))
+        self._run(getattr(self._group, _ALLGATHER), _tensor(out), _tensor(source))
 
     def _broadcast(self, data: Array, root: int) -> None:
         self._run(self._group.broadcast, _tensor(data), root)
 
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
-        self._run(self._group.alltoall_base, _tensor(out), _tensor(source), received, sent)
+        self._run(getattr(self._group, _ALLTOALL), _tensor(out), _tensor(source), received, sent)
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         native = reduction.combine == "sum" and source.dtype.name in ("float32", "float64")
@@ -229,6 +237,8 @@ class GlooTransport(NetworkTransport):
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():
             held = [self._work, self._group, self._store]
-            threading.Thread(target=_drop_when_done, args=(held,), daemon=True).start()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that exit does not destroy it
+            with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start none at exit
+                threading.Thread(target=_drop_when_done, args=(held,), daemon=True).start()
         self._work = self._group = None
         super().close()

@@ -92,7 +92,7 @@ def _through_lent_store(
 def _ask_store(store: Any, key: str) -> Endpoint:
     """Draws a number that no rank has had, so the answer cannot be one from before a restart.
 
-    torchrun's store outlives its restarts, and each node counts those in its own way.
+    torchrun's store outlives its restarts, and TORCHELASTIC_RESTART_COUNT differs between nodes.
     """
     return codec.loads(Endpoint, store.get(f"{key}/{store.add(key, 1)}"))
 

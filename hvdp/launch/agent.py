@@ -15,12 +15,12 @@ import sys
 from pathlib import Path
 
 from hvdp._version import __version__
-from hvdp.control import network, signals, wire
+from hvdp.control import cgroups, network, signals, wire
 from hvdp.control.codec import Message, Request
 from hvdp.launch import messages
 from hvdp.launch.mpi_proxy import Identity, ProxyServer
 from hvdp.launch.output import write_all
-from hvdp.launch.processes import KILL_SECONDS, Processes, fork_from_keeper, usable_cores
+from hvdp.launch.processes import KILL_SECONDS, Processes, fork_from_keeper
 
 GREETING = b"hvdp agent "
 _GUARD = str(Path(__file__).with_name("guard"))
@@ -127,7 +127,7 @@ class Agent:
             self._listener = network.Listener(job.secret, lambda channel: None, outside=True)
         rdma = any(Path("/sys/class/infiniband").glob("*"))
         port = self._listener.port if self._listener else 0
-        return messages.Machine(usable_cores(), rdma, addresses, port)
+        return messages.Machine(cgroups.usable_cores(), rdma, addresses, port)
 
     def _start(self, start: messages.Start, identity: Identity | None = None) -> None:
         from_mpirun = {

@@ -8,6 +8,7 @@ import shlex
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
@@ -18,42 +19,20 @@ from hvdp.control.codec import Message, Request, T
 from hvdp.control.environment import python_command
 from hvdp.control.network import start_thread
 from hvdp.errors import PeerError
-from hvdp.launch import agent
+from hvdp.launch import agent, output, remote_shell
 from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.messages import HostFailed
 from hvdp.launch.plan import LaunchPlan
 
-OPEN_MPI_SHELL = "OMPI_MCA_plm_rsh_agent"
-_KUBEFLOW_SHELL = "/etc/mpi/kubexec.sh"
+_SSH_FAILED = 255  # any other exit code is that of the remote command
+_REFUSALS = 3
 # What Python itself may need in order to start; the rest of the environment follows privately.
 _BOOT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 _BOOT_SCRIPT = 'p=$1; shift; [ -x "$p" ] || p=python3; exec "$p" "$@"'
 
 
-def ssh_command(plan: LaunchPlan) -> list[str]:
-    """The words that, followed by a host and a shell command, run that command there."""
-    if custom := os.environ.get("HVDP_SSH"):
-        words = shlex.split(custom)
-    elif os.environ.get(OPEN_MPI_SHELL) == _KUBEFLOW_SHELL:
-        return [_KUBEFLOW_SHELL]
-    else:
-        words = ["ssh"]
-    # ssh keeps the first value that it sees for an option, so the user's own come first.
-    for option in (
-        "BatchMode=yes",
-        "StrictHostKeyChecking=accept-new",
-        f"ConnectTimeout={max(round(plan.start_timeout), 1)}",
-        "ServerAliveInterval=5",
-        "ServerAliveCountMax=6",
-        "RequestTTY=no",
-        "LogLevel=ERROR",
-    ):
-        words += ["-o", option]
-    if plan.ssh_port:
-        words += ["-p", str(plan.ssh_port)]
-    if plan.ssh_identity_file:
-        words += ["-i", plan.ssh_identity_file]
-    return words
+class Unreachable(LaunchError):
+    """ssh did not get as far as running a command on the host."""
 
 
 def _remote_command() -> str:
@@ -63,7 +42,10 @@ def _remote_command() -> str:
 
 
 class AgentConnection:
-    """Any thread may send. One thread passes on the agent's events; the last is a `HostFailed`."""
+    """Any thread may send. One thread tries ssh again, and then passes on the agent's events.
+
+    Once the agent has started, the last of those is a `HostFailed`.
+    """
 
     def __init__(
         self,
@@ -78,11 +60,24 @@ class AgentConnection:
         self._seconds = plan.start_timeout
         self._deliver = functools.partial(deliver, self)
         self._greeted = threading.Event()
-        self._complaints: collections.deque[str] = collections.deque(maxlen=3)
+        self._unreachable = False
+        self._closing = threading.Event()
+        self._lock = threading.Lock()  # so that no ssh starts once it is closing
+        self._shell = remote_shell.RemoteShell([]) if local else remote_shell.for_host(plan, host)
         if local:
-            command = python_command(agent.__name__)
+            self._command = python_command(agent.__name__)
         else:
-            command = [*ssh_command(plan), host, _remote_command()]
+            self._command = [*self._shell.words, host, _remote_command()]
+        self._start(share)
+        self._client = Client(
+            wire.Channel(lambda size: self._stream.read(size), lambda b: self._socket.sendall(b))
+        )
+        self.post, self.request = self._client.post, self._client.request
+        self._reader = start_thread(self._read)
+
+    def _start(self, share: Sequence[int] = ()) -> None:
+        command, host = self._command, self.host
+        self._complaints: collections.deque[str] = collections.deque(maxlen=3)
         self._socket, theirs = socket.socketpair()
         try:
             self._process = signals.start_helper(
@@ -98,10 +93,7 @@ class AgentConnection:
         finally:
             theirs.close()
         self._stream = self._socket.makefile("rb")
-        self._client = Client(wire.Channel(self._stream.read, self._socket.sendall))
-        self.post, self.request = self._client.post, self._client.request
         self._stderr_reader = start_thread(self._read_complaints)
-        self._reader = start_thread(self._read)
 
     def call(self, request: Request[T], explain: Callable[[str], str] | None = None) -> T:
         """Waits for the agent to start, and then for its answer. `explain` words a refusal."""
@@ -111,13 +103,15 @@ class AgentConnection:
         except PeerError as error:
             if explain and not self._client.ended.is_set():
                 raise LaunchError(explain(str(error))) from None
-            raise LaunchError(f"host {self.host}: {error}") from None
+            kind = Unreachable if self._unreachable else LaunchError
+            raise kind(f"host {self.host}: {error}") from None
         except futures.TimeoutError:
             pass
         raise NoAnswer(self.host, self._seconds)
 
     def close(self, timeout: float) -> None:
-        with contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(OSError):
+            self._closing.set()
             self._socket.shutdown(socket.SHUT_WR)  # the agent then ends its ranks and itself
         try:
             self._process.wait(timeout)
@@ -135,12 +129,9 @@ class AgentConnection:
                     self._complaints.append(text[:300])
 
     def _read(self) -> None:
-        version = python = ""
-        with self._stream, contextlib.suppress(OSError):
-            # A login script may print before the agent does.
-            greeting = next((line for line in self._stream if line.startswith(agent.GREETING)), b"")
-            words = greeting.removeprefix(agent.GREETING).decode(errors="replace")
-            version, _, python = words.strip().partition(" ")
+        words = self._await_greeting().removeprefix(agent.GREETING).decode(errors="replace")
+        version, _, python = words.strip().partition(" ")
+        with self._stream:
             if version == __version__:
                 self._greeted.set()
                 self._client.receive(self._deliver)
@@ -154,7 +145,39 @@ class AgentConnection:
             )
         self._client.end(text)
         self._greeted.set()  # so that `call` learns why
-        self._deliver(HostFailed(text, lost=True))
+        if version == __version__:
+            self._deliver(HostFailed(text, lost=True))
+
+    def _await_greeting(self) -> bytes:
+        """Empty if none comes. A new host's name, or its sshd, may be late, so ssh is repeated.
+
+        An sshd that is up may drop a connection when it is busy, but mostly has refused the key.
+        """
+        deadline, pause, refusals, has_said = time.monotonic() + self._seconds, 0.25, 0, False
+        while True:
+            with contextlib.suppress(OSError):
+                for line in self._stream:  # a login script may print before the agent does
+                    if line.startswith(agent.GREETING):
+                        return line
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1.0)
+            self._unreachable = self._shell.is_ssh and self._process.returncode == _SSH_FAILED
+            if not self._unreachable or (left := deadline - time.monotonic()) <= 0:
+                return b""
+            self._stderr_reader.join(1.0)
+            refusals += self._shell.server_answers()
+            if refusals == _REFUSALS:
+                return b""
+            if not (refusals or has_said):
+                has_said, said = True, " ".join(self._complaints)
+                output.say(f"host {self.host}: ssh failed ({said}); trying for {left:.0f} s more")
+            self._closing.wait(min(pause := min(2 * pause, 8.0), left))
+            with self._lock:
+                if self._closing.is_set():
+                    return b""
+                self._stream.close()
+                self._socket.close()
+                self._start()
 
     def _explain_loss(self, greeted: bool) -> str:
         said = self._complaints[-1] if self._complaints else "it gave no reason"

@@ -15,9 +15,10 @@ from hvdp.control.environment import place_ranks
 from hvdp.control.messages import ElasticGroup, Progress, Ready
 from hvdp.control.timeouts import WARNING_SECONDS, Timeouts
 from hvdp.launch import messages, output, variables
+from hvdp.launch.connection import Unreachable
 from hvdp.launch.discovery import DiscoveryPoller, FixedHosts
 from hvdp.launch.driver import Driver
-from hvdp.launch.errors import LaunchError
+from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.host_setup import Host
 from hvdp.launch.hosts import is_local
 from hvdp.launch.plan import ElasticPlan, LaunchPlan
@@ -103,7 +104,7 @@ class ElasticDriver:
                 self._hosts[name] = setup.result()
                 del self._setups[name]
             except LaunchError as error:
-                self._lose_host(name, str(error))
+                self._lose_host(name, str(error), isinstance(error, Unreachable | NoAnswer))
 
     def _on_event(self, host: str, event: Message) -> None:
         if isinstance(event, messages.HostFailed):
@@ -202,7 +203,7 @@ class ElasticDriver:
             known.pop(name, None)
         self._pool.release_host(name, patience)
 
-    def _lose_host(self, name: str, text: str) -> None:
+    def _lose_host(self, name: str, text: str, unreached: bool = False) -> None:
         host = self._hosts.get(name)
         self._release(name, KILL_SECONDS if host and host.agent.local else 0)
         workers = [worker for worker in self._table.workers.values() if worker.host == name]
@@ -211,7 +212,7 @@ class ElasticDriver:
         if not self._group or any(worker in self._group for worker in workers):
             self._losses.add(Weight.KILLED, text)
         slots, now = range(self._table.offered.get(name, 0)), time.monotonic()
-        bans = [self._table.ban((name, slot), now) for slot in slots]
+        bans = [self._table.ban((name, slot), now, unreached) for slot in slots]
         _say_banned(text, "the host", min(bans, default=math.inf))
 
     def _forget(self, worker: Worker, text: str) -> None:

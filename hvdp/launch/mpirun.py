@@ -16,8 +16,7 @@ from pathlib import Path
 from hvdp import memfd
 from hvdp.control.environment import python_command
 from hvdp.control.mpi import why_missing
-from hvdp.launch import mpi_proxy
-from hvdp.launch.connection import ssh_command
+from hvdp.launch import mpi_proxy, remote_shell
 from hvdp.launch.errors import LaunchError
 from hvdp.launch.host_setup import Host
 from hvdp.launch.plan import LaunchPlan
@@ -99,17 +98,22 @@ def spreading_arguments(
     mpirun: Mpirun, plan: LaunchPlan, hosts: list[Host], folder: str
 ) -> list[str]:
     """Makes mpirun use the launcher's hosts, its ssh options and the addresses that it found."""
-    shell = Path(folder, "ssh")
-    shell.write_text(f'#!/bin/sh\nexec {shlex.join(ssh_command(plan))} "$@"\n')
+    remote = next(host for host in hosts if not host.agent.local)
+    command = remote_shell.for_host(plan, remote.agent.host)
+    # To what is called ssh, both kinds of mpirun give options of ssh's.
+    shell = Path(folder, "ssh" if command.is_ssh else "rsh")
+    shell.write_text(f'#!/bin/sh\nexec {shlex.join(command.words)} "$@"\n')
     shell.chmod(0o700)
-    slots = ",".join(f"{host.hostname}:{host.slots}" for host in plan.hosts)
+    slots = [f"{host.hostname}:{host.slots}" for host in plan.hosts]
     if not mpirun.open_mpi:
-        here = next(host.coordinator.addresses[0] for host in hosts if not host.agent.local)
-        launcher = ["-launcher", "ssh", "-launcher-exec", str(shell)]
-        return ["-hosts", slots, *launcher, "-localhost", here]
+        # Intel MPI ignores the counts in -hosts, and fills each host by its cores.
+        machines, here = Path(folder, "machines"), remote.coordinator.addresses[0]
+        machines.write_text("".join(f"{line}\n" for line in slots))
+        launcher = ["-launcher", shell.name, "-launcher-exec", str(shell)]
+        return ["-machinefile", str(machines), *launcher, "-localhost", here]
     networks = ",".join(dict.fromkeys(host.interface.subnet for host in hosts if host.interface))
     return [
-        *("--host", slots),
+        *("--host", ",".join(slots)),
         *("--mca", "plm_rsh_agent", str(shell)),
         *("--mca", "plm_rsh_no_tree_spawn", "1"),
         *("--mca", "oob_tcp_if_include", networks),

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 import psutil
@@ -249,17 +248,3 @@ def _end_descendants() -> None:
             with contextlib.suppress(psutil.Error):
                 end(process)
         psutil.wait_procs(descendants, timeout=1.0)
-
-
-def usable_cores() -> int:
-    """Physical cores that this process may use, within its container's quota."""
-    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        counts.append(len(os.sched_getaffinity(0)))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                counts.append(max(quota // period, 1))
-    return min(counts)

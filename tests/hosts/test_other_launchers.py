@@ -3,27 +3,49 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.harness import horovodrun
+import pytest
+
+from tests.harness import ROOT, horovodrun, run_command
 from tests.launch.support import RANK, hiding, reports, wait_until
 
 PYTHON = sys.executable
 
 
-def test_torchrun_on_two_hosts(cluster):
-    nodes = []
-    for index, slots in enumerate([2, 1]):
-        place = ["--nnodes", 2, "--node-rank", index, "--nproc-per-node", slots]
-        words = [PYTHON, "-m", "torch.distributed.run", *place, "--master-addr", "host0"]
-        command = cluster.hosts[index].command(*words, RANK, "describe")
-        nodes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    found = reports("".join(node.communicate()[0] for node in nodes))
-    assert [node.returncode for node in nodes] == [0, 0]
-    assert [(r["local_size"], r["address"]) for r in found] == [
-        (2, "10.77.0.1"),
-        (2, "10.77.0.1"),
-        (1, "10.77.0.2"),
+FAILING_ONCE = """
+import os, pathlib, sys, time
+from tests.launch.rank import describe, join_job
+marker = pathlib.Path(sys.argv[1])
+if not marker.exists():
+    if join_job().rank < 2:
+        time.sleep(600)
+    marker.touch()
+    raise KeyError("no such sample")
+describe(os.environ["TORCHELASTIC_RESTART_COUNT"])
+"""
+
+
+def reports_of(cluster, *ranks):
+    """Each of `ranks` is the number of a host, and then the words to run there."""
+    commands = [cluster.hosts[host].command(*words, cwd=ROOT) for host, *words in ranks]
+    with ThreadPoolExecutor(len(commands)) as pool:
+        ended = list(pool.map(run_command, commands))
+    assert not any(done.returncode for done in ended), [done.stderr for done in ended]
+    return reports("".join(done.stdout for done in ended))
+
+
+def test_torchrun_on_two_hosts_that_count_a_restart_differently(cluster, tmp_path):
+    torchrun = [PYTHON, "-m", "torch.distributed.run", "--nnodes", 2, "--max-restarts", 1]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "host0", "--no-python"]
+    script = [PYTHON, "-c", FAILING_ONCE, tmp_path / "failed"]
+    nodes = [(at, *torchrun, "--nproc-per-node", n, *script) for at, n in enumerate([2, 1])]
+    found = reports_of(cluster, *nodes)
+    assert [(r["local_size"], r["address"], *r["arguments"]) for r in found] == [
+        (2, "10.77.0.1", "0"),
+        (2, "10.77.0.1", "0"),
+        (1, "10.77.0.2", "1"),
     ]
     wait_until(lambda: not any(host.pids() for host in cluster.hosts))
 
@@ -39,6 +61,49 @@ def test_rank_and_master_variables_on_two_hosts(cluster):
     assert [(r["local_rank"], r["totals"]) for r in found] == [(0, [6]), (0, [6]), (1, [6])]
     assert {r["transport"] for r in found} == {"shared memory + Gloo"}
     wait_until(lambda: not any(host.pids() for host in cluster.hosts))
+
+
+def named(name):
+    return ["unshare", "--uts", "sh", "-c", f'hostname {name} && exec "$@"', "sh"]
+
+
+def four_variables(rank, size, master="host0"):
+    return ["env", f"RANK={rank}", f"WORLD_SIZE={size}", f"MASTER_ADDR={master}", "MASTER_PORT=295"]
+
+
+def test_two_hosts_with_one_name_are_two(cluster):
+    ranks = [
+        (host, *named("twin"), *four_variables(rank, 3), PYTHON, RANK, "describe")
+        for rank, host in enumerate([0, 1, 0])
+    ]
+    found = [(r["local_rank"], r["address"][-1]) for r in reports_of(cluster, *ranks)]
+    assert found == [(0, "1"), (0, "2"), (1, "1")]
+
+
+def test_slurm_tasks_with_names_of_their_own_share_their_node(cluster, tmp_path):
+    step = ["env", "SLURM_STEP_NUM_TASKS=3", f"HVDP_RENDEZVOUS_DIR={tmp_path}"]
+    ranks = [
+        (host, *named(f"box{rank}"), *step, f"SLURM_PROCID={rank}", PYTHON, RANK, "describe")
+        for rank, host in enumerate([0, 1, 1])
+    ]
+    found = [(r["local_rank"], r["local_size"]) for r in reports_of(cluster, *ranks)]
+    assert found == [(0, 1), (0, 2), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "master", "first"),
+    [
+        ([], "localhost", "10.88.0.1"),
+        ([], "host0", "10.77.0.1"),
+        (["GLOO_SOCKET_IFNAME=lo,nothing"], "host0", "10.77.0.1"),
+        (["GLOO_SOCKET_IFNAME=docker0"], "host0", "10.88.0.1"),
+        (["GLOO_SOCKET_IFNAME=docker0", "HOROVOD_GLOO_IFACE=link0"], "localhost", "10.77.0.1"),
+    ],
+)
+def test_pytorchs_variables_choose_the_network(cluster, variables, master, first):
+    code = "from hvdp.control.network import offered_addresses as find; print(find()[0])"
+    done = cluster.hosts[0].run(*four_variables(0, 2, master), *variables, PYTHON, "-c", code)
+    assert done.stdout == f"{first}\n", done.stderr
 
 
 def test_the_port_is_shared_with_torch_distributed(cluster):

@@ -1,7 +1,9 @@
 """`horovodrun` across hosts: namespaces with real sshd, unequal interface names and decoys."""
 
+import contextlib
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -79,7 +81,6 @@ def test_a_remote_failure_is_named(cluster):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["-H", "host0:1,host9:1"], "host host9: ssh failed (ssh: Could not resolve"),
         (["-p", SPARE_PORT], "Permission denied"),
         (["--network-interface", "link0"], "host host1: no interface named link0"),
     ],
@@ -88,6 +89,54 @@ def test_a_host_that_cannot_take_part_gets_one_line(cluster, flags, message):
     done = cluster.horovodrun([1, 1, 0], *flags, "true")
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and message in line
+    wait_until_empty(cluster)
+
+
+def test_an_unknown_host_is_named_at_once_and_tried_until_the_timeout(cluster):
+    done = cluster.horovodrun([1, 0, 0], "-H", "host9:1", "--start-timeout", 2, "true")
+    first, last = done.stderr.splitlines()
+    assert all("host host9: ssh failed (ssh: Could not resolve" in line for line in (first, last))
+    assert done.returncode == 1 and "s more" in first
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_host_whose_sshd_is_late_takes_part(cluster, elastic):
+    """The elastic job has given it up by then, but not for good."""
+    flags = ["-H", "host0:1,host1:1", "--min-np", 1, "--start-timeout", 3] if elastic else []
+    awaited = "the host is tried again" if elastic else "Connection refused); trying"
+    script = "hostname; until [ -e /dev/shm/end ]; do sleep 0.1; done" if elastic else "hostname"
+    command = cluster.horovodrun_command([1, not elastic, 0], *flags, "sh", "-c", script)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with contextlib.ExitStack() as closed:
+        closed.enter_context(cluster.hosts[1].firewall("tcp dport 22 reject with tcp reset"))
+        with subprocess.Popen(command, **pipes) as launcher:
+            try:
+                assert any(awaited in line for line in launcher.stdout)
+                closed.close()
+                assert any(line.endswith(":host1\n") for line in launcher.stdout)
+            finally:
+                launcher.terminate()
+    wait_until_empty(cluster)
+
+
+@pytest.mark.parametrize("route", ["kubexec", "kubexec --mpi", "HVDP_SSH"])
+def test_a_remote_shell_that_is_not_ssh(cluster, tmp_path, route):
+    """The stand-in for kubectl takes no option of ssh's, and passes input on only with -i."""
+    scripts = {
+        "kubectl": 'case "$*" in\n"exec -i host1 --container main -- /bin/sh -c "*) n= ;;\n'
+        '"exec host1 "*) n=-n ;;\n*) exit 9 ;;\nesac\nfor last; do :; done\n'
+        'exec ssh $n -o StrictHostKeyChecking=accept-new host1 "$last"',
+        "kubexec.sh": f"set -x\npod=$1\nshift\n{tmp_path}/kubectl exec $pod --container main "
+        '-- /bin/sh -c "$*"',
+        "enter": f'exec {tmp_path}/kubectl exec -i "$1" --container main -- /bin/sh -c "$2"',
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o700)
+    env = {"OMPI_MCA_plm_rsh_agent": str(tmp_path / "kubexec.sh")}
+    env |= {"HVDP_SSH": str(tmp_path / "enter")} if route == "HVDP_SSH" else {}
+    done = cluster.horovodrun([0, 2, 0], *route.split()[1:], "hostname", env=os.environ | env)
+    assert done.stdout.count(":host1\n") == 2, done.stderr
     wait_until_empty(cluster)
 
 

@@ -19,8 +19,9 @@ from hvdp.control.coordinator_process import start_coordinator
 from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
 from hvdp.control.network import LOOPBACK, Endpoint, Listener, is_loopback, start_thread
 from hvdp.control.timeouts import Timeouts
+from hvdp.environ import count
 from hvdp.errors import HorovodInternalError, PeerError
-from hvdp.log import announce
+from hvdp.log import announce, log
 
 _HOLDER = "HVDP_RANK_HOLDER"
 # These tell a job that a rank has started from the rank's own job.
@@ -146,6 +147,8 @@ def _through_torch_store(launcher: Launcher, ranks: list[int]) -> AbstractContex
     if not _torch_stores:
         patience = datetime.timedelta(days=7)
         _torch_stores.append(next(torch.distributed.rendezvous("env://", timeout=patience))[0])
+    if restarts := count("TORCHELASTIC_RESTART_COUNT"):
+        log("INFO", f"Rank {launcher.rank} starts again, after {restarts} failure(s) on its node.")
     store, key = _torch_stores[0], _meeting_name(ranks, "TORCHELASTIC_RUN_ID")
     if launcher.rank != ranks[0]:
         return contextlib.nullcontext(_ask_store(store, key))

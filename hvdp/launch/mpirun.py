@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdp import memfd
+from hvdp.control import network
 from hvdp.control.environment import python_command
 from hvdp.control.mpi import why_missing
 from hvdp.launch import mpi_proxy, remote_shell
@@ -111,7 +112,11 @@ def spreading_arguments(
         machines.write_text("".join(f"{line}\n" for line in slots))
         launcher = ["-launcher", shell.name, "-launcher-exec", str(shell)]
         return ["-machinefile", str(machines), *launcher, "-localhost", here]
-    networks = ",".join(dict.fromkeys(host.interface.subnet for host in hosts if host.interface))
+    # mpirun itself runs here, which may be on another subnet than any of the hosts.
+    own = network.interface_addresses()
+    launchers = [own.get(host.coordinator.addresses[0]) for host in hosts if not host.agent.local]
+    interfaces = filter(None, [*launchers, *(host.interface for host in hosts)])
+    networks = ",".join(dict.fromkeys(interface.subnet for interface in interfaces))
     return [
         *("--host", ",".join(slots)),
         *("--mca", "plm_rsh_agent", str(shell)),

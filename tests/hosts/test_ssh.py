@@ -105,7 +105,7 @@ def test_a_host_whose_sshd_is_late_takes_part(cluster, elastic):
     flags = ["-H", "host0:1,host1:1", "--min-np", 1, "--start-timeout", 3] if elastic else []
     awaited = "the host is tried again" if elastic else "Connection refused); trying"
     script = "hostname; until [ -e /dev/shm/end ]; do sleep 0.1; done" if elastic else "hostname"
-    command = cluster.horovodrun_command([1, not elastic, 0], *flags, "sh", "-c", script)
+    command = cluster.horovodrun_command([1, int(not elastic), 0], *flags, "sh", "-c", script)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with contextlib.ExitStack() as closed:
         closed.enter_context(cluster.hosts[1].firewall("tcp dport 22 reject with tcp reset"))

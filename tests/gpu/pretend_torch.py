@@ -12,7 +12,7 @@ import weakref
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.gpu import streams
 
@@ -131,6 +131,10 @@ def _kernel(op, *args, **kwargs):
     return results
 
 
+def _convolution_backward(grad, x, weight, *options):
+    return _kernel(_aten.convolution_backward.default, grad, x, weight, [grad.shape[1]], *options)
+
+
 def _to_device(value):
     if not isinstance(value, torch.Tensor):
         return value
@@ -150,9 +154,19 @@ def install():
     kernels.impl("_copy_from", _copy_from, "PrivateUse1")
     for op in _METADATA_ONLY:
         kernels.impl(op, functools.partial(op.redispatch, _CPU), "PrivateUse1")
+    kernels.impl(
+        "convolution_overrideable",
+        functools.partial(_kernel, _aten.convolution.default),
+        "PrivateUse1",
+    )
+    kernels.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     fallback.fallback(_kernel, "PrivateUse1")
     torch.Tensor.record_stream = lambda self, stream: self.untyped_storage().users.add(stream)
     deepcopy = torch.Tensor.__deepcopy__  # needs an allocator in C++
     torch.Tensor.__deepcopy__ = lambda t, memo: t.clone() if _is_ours(t) else deepcopy(t, memo)
+    save = torch.save  # and so does this
+    torch.save = lambda value, *a, **k: save(
+        tree_map_only(_is_ours, torch.Tensor.cpu, value), *a, **k
+    )
     device.GPU_TYPE = NAME
     return kernels, fallback

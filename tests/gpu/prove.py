@@ -31,6 +31,8 @@ TESTS = (
     "tests/backend/test_gpu.py",
 )
 """These run first, and then the rest of tests/gpu."""
+SECONDS = 570
+"""For everything. The stages' limits grow in proportion if it is raised."""
 ENDING_SECONDS = 8
 """For a stage that is interrupted to say where it was."""
 _LONGEST_LOG = 1_000_000
@@ -227,7 +229,7 @@ def main():
     add("--wheels", type=Path, metavar="FOLDER", help="packages to use for this run only")
     add("--output", type=Path, default="gpu-report.txt", metavar="FILE", help="(%(default)s)")
     add("--only", nargs="+", choices=names, default=names, metavar="STAGE", help=", ".join(names))
-    add("--seconds", type=float, default=570, metavar="N", help="for everything (%(default)s)")
+    add("--seconds", type=float, default=SECONDS, metavar="N", help="for everything (%(default)s)")
     add("--rehearse", action="store_true", help="use the tests' stand-in for a GPU; needs gcc")
     add("-k", metavar="EXPRESSION", help="pytest's choice of tests")
     options = parser.parse_args()
@@ -245,7 +247,8 @@ def main():
         title = "A REHEARSAL on the stand-in, with no GPU" if options.rehearse else "hvdp on a GPU"
         title += time.strftime(", %Y-%m-%d %H:%M UTC", time.gmtime())
         every = stages(scratch, ["-k", options.k] if options.k else [])
-        chosen = [stage for stage in every if stage.name in options.only]
+        factor = max(options.seconds / SECONDS, 1)
+        chosen = [s._replace(seconds=s.seconds * factor) for s in every if s.name in options.only]
         return prove(chosen, title, options.output, start + options.seconds)
 
 

@@ -93,7 +93,7 @@ class Communicator:
         self._sent, self._received = collections.Counter(), collections.Counter()
         self._connected = False
         self._last = None
-        self._processes = {}
+        self._processes = []
         for peer in range(size):
             self._send(peer, "init", (os.getpid(), (streams.uuid, os.environ.get("NCCL_HOSTID"))))
 
@@ -117,11 +117,18 @@ class Communicator:
         while self.error or not path.exists():
             if self.aborted:
                 raise Aborted
+            # Sockets tell of a peer that has gone. NVLink and shared memory do not.
+            if "NCCL_HOSTID" in os.environ and self._is_gone(peer) and not path.exists():
+                self.error = REMOTE_ERROR
             time.sleep(0.0002)
         theirs, data = pickle.loads(path.read_bytes())
         path.unlink()
         assert theirs == what, f"rank {peer} called {theirs}, and rank {self.rank} {what}"
         return data
+
+    def _is_gone(self, peer):
+        has_left = (self.folder / f"{peer}-left").exists()
+        return has_left or not psutil.pid_exists(self._processes[peer])
 
     def ncclCommGetAsyncError(self, address):
         memory(address, 1, "i4")[0] = self._poll()
@@ -138,8 +145,8 @@ class Communicator:
         if not self._connected:
             state = IN_PROGRESS
             if all((self.folder / f"{peer}-{self.rank}-1").exists() for peer in range(self.size)):
-                self._processes = dict(self._receive(peer, "init") for peer in range(self.size))
-                gpus = set(self._processes.values())
+                peers = [self._receive(peer, "init") for peer in range(self.size)]
+                self._processes, gpus = [pid for pid, _ in peers], {gpu for _, gpu in peers}
                 self._connected = True
                 state = self.error = SUCCESS if len(gpus) == self.size else INVALID_USAGE
         elif self.issuing and not state:
@@ -232,10 +239,9 @@ class Communicator:
         return self.end_call()
 
     def ncclCommDestroy(self):
-        (self.folder / f"left-{os.getpid()}").touch()
-        for pid in self._processes:
-            while psutil.pid_exists(pid) and not (self.folder / f"left-{pid}").exists():
-                time.sleep(0.001)
+        (self.folder / f"{self.rank}-left").touch()
+        while not all(map(self._is_gone, range(len(self._processes)))):
+            time.sleep(0.001)
         (handle,) = [handle for handle, comm in list(communicators.items()) if comm is self]
         del communicators[handle]
 

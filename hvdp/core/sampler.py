@@ -8,14 +8,13 @@ from __future__ import annotations
 import inspect
 import re
 import threading
-import traceback
 from collections.abc import Callable
-from enum import Enum, auto
 from functools import cache
 from time import perf_counter, sleep
 from types import CodeType, FrameType
+from typing import Literal
 
-from hvdp.control.stacks import Place, call_site, current_frames
+from hvdp.control.stacks import Place, current_frames
 from hvdp.core.timeline import DATA, SCRIPT
 
 _PERIOD_SECONDS = 0.005
@@ -35,29 +34,23 @@ _LOADING_NAMES = re.compile(
 )
 
 
-class _Role(Enum):
-    LOADER = auto()
-    LIKE_A_LOADER = auto()
-    MODEL = auto()
-    HVDP = auto()
-    SCRIPT = auto()
-    LIBRARY = auto()
+_Role = Literal["loader", "like a loader", "model", "hvdp", "other"]
 
 
 @cache
-def _role(module: str, file: str, function: str, is_generator: bool) -> _Role:
-    if _LOADERS.match(module):
-        return _Role.LOADER
-    if _MODELS.match(module):
-        return _Role.MODEL
+def _role(module: str, file: str, function: str, is_generator: bool) -> tuple[_Role, bool]:
+    """What a function is for, and whether the user wrote it."""
     owner = Place(file, 0, function).owner
+    if _LOADERS.match(module):
+        return "loader", False
+    if _MODELS.match(module):
+        return "model", False
     if owner == "hvdp":
-        return _Role.HVDP
+        return "hvdp", False
     if owner == "python":
-        return _Role.LIKE_A_LOADER if _QUEUES.fullmatch(module) else _Role.LIBRARY
-    if (is_generator and function != "<genexpr>") or _LOADING_NAMES.fullmatch(function):
-        return _Role.LIKE_A_LOADER
-    return _Role.LIBRARY if owner else _Role.SCRIPT
+        return "like a loader" if _QUEUES.fullmatch(module) else "other", False
+    loads = (is_generator and function != "<genexpr>") or _LOADING_NAMES.fullmatch(function)
+    return "like a loader" if loads else "other", not owner
 
 
 class Sampler:
@@ -90,22 +83,24 @@ class Sampler:
                 activity, began = seen, last
             last = perf_counter()
 
-    def _activity(self, innermost: FrameType | None) -> tuple[str, str] | None:
-        if innermost is None:
-            return None
-        stack, roles, is_in_hvdp = list[Place](), set(), False
-        for frame, line in traceback.walk_stack(innermost):
+    def _activity(self, frame: FrameType | None) -> tuple[str, str] | None:
+        """Walks outwards. The place is the innermost line that the user wrote."""
+        place, roles, is_in_hvdp = "", set(), False
+        while frame is not None:
             code, module = frame.f_code, str(frame.f_globals.get("__name__"))
             is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
-            role = _role(module, code.co_filename, code.co_name, is_generator)
+            role, is_users = _role(module, code.co_filename, code.co_name, is_generator)
             # hvdp's frames around the script's, such as the elastic loop, say nothing.
-            if role is _Role.HVDP and not is_in_hvdp:
-                is_in_hvdp = all(place.owner for place in stack)
-            if role is _Role.LIKE_A_LOADER and is_in_hvdp:
+            is_in_hvdp |= role == "hvdp" and not place
+            if role == "like a loader" and is_in_hvdp:
                 self._loops.add(code)
-            roles.add(_Role.SCRIPT if code in self._loops else role)
-            stack.append(Place(code.co_filename, line or 0, code.co_name))
-        if _Role.LOADER not in roles and (is_in_hvdp or _Role.MODEL in roles):
+            elif role != "like a loader" or code not in self._loops:
+                roles.add(role)
+            if is_users and not place:
+                place = f"{code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        if "loader" in roles:
+            return DATA, place
+        if is_in_hvdp or "model" in roles or not roles:
             return None
-        kind = DATA if roles & {_Role.LOADER, _Role.LIKE_A_LOADER} else SCRIPT
-        return kind, call_site(reversed(stack))
+        return DATA if "like a loader" in roles else SCRIPT, place

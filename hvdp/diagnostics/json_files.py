@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdp.log import printable
 
-MAX_BYTES = 1 << 30  # parsing takes about ten times as much memory
+MAX_BYTES = 1 << 30  # parsing takes about seven times as much memory
 _FIRST_BYTES = 4096
 _LONGEST_NAME = 200
 _LARGEST_NUMBER = 1e18  # any arithmetic on such figures stays finite

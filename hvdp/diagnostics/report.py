@@ -43,9 +43,7 @@ def _on_data(analysis: Analysis) -> list[str]:
         ]
     rank = analysis.most_unknown
     place, seconds = analysis.unknown[rank]
-    lines = [
-        "Compute includes any loading that runs inside a graph, or beside the training thread."
-    ]
+    lines = ["Loading inside a graph, as in Keras's fit() on TensorFlow, counts as compute."]
     if place and seconds > analysis.step_seconds / 10:
         lines.append(
             f"Of rank {rank}'s compute, {units.seconds(seconds)} is at {place}. hvdp cannot tell "

@@ -46,6 +46,7 @@ class Settings:
     dynamic_process_sets: bool = False
     timeline: str = ""
     mark_cycles: bool = False
+    check_finite: bool = False
     autotune: Autotune | None = None
 
     @classmethod
@@ -59,6 +60,7 @@ class Settings:
             dynamic_process_sets=switch("HOROVOD_DYNAMIC_PROCESS_SETS"),
             timeline=os.environ.get("HOROVOD_TIMELINE", ""),
             mark_cycles=switch("HOROVOD_TIMELINE_MARK_CYCLES"),
+            check_finite=switch("HOROVOD_CHECK_FINITE"),
             autotune=Autotune.from_environment(),
         )
 
@@ -69,4 +71,5 @@ class Settings:
             "Whether HOROVOD_FUSION_THRESHOLD is set": not self.local_bucket_bytes,
             "HOROVOD_CACHE_CAPACITY": self.cache_capacity,
             "Whether HOROVOD_TIMELINE is set": bool(self.timeline),
+            "HOROVOD_CHECK_FINITE": self.check_finite,
         }

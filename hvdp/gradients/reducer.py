@@ -37,6 +37,7 @@ from hvdp.core.request import ByRank, Key, Metadata, Observer, Request, Signatur
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.autotune import Autotuner
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
+from hvdp.gradients.finite import Faults, FiniteCheck, find_faults
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.registry import Registry, registry
 from hvdp.gradients.replicas import ReplicaCheck
@@ -77,6 +78,10 @@ class BucketBuffers(Protocol):
     sparse: dict[int, Sparse]
 
     @property
+    def gradients(self) -> Sequence[Any]:
+        """By position, as they were given."""
+
+    @property
     def device(self) -> Device | None: ...
 
     def prepare(self, positions: Sequence[int], keep: bool) -> None:
@@ -115,6 +120,8 @@ class BucketMetadata(NamedTuple):
     """For the check of the replicas."""
     has_count: bool = False
     """Whether it gave the number of samples or tokens over which its loss was summed."""
+    faults: Faults = ()
+    """With `--check-finite`, its gradients that are not."""
 
 
 class RoundStatus(NamedTuple):
@@ -225,6 +232,8 @@ class Bucket(Request, Generic[B]):
         if any(each.samples for each in sent.distinct):
             samples = {rank: each.samples for rank, each in sent.items() if each.samples}
             reducer.replica_check.judge(self.comm.global_rank, samples, reducer.specs)
+        if reducer.finite_check and any(each.used for each in sent.distinct):
+            reducer.finite_check.add(self.layout.specs, sent.map(lambda each: each.faults))
 
     def _reduce(self, transport: Transport, sent: ByRank[BucketMetadata]) -> list[Any]:
         reducer, specs = self.reducer, self.layout.specs
@@ -374,6 +383,7 @@ class GradientReducer:
         self.generation = 0
         """Grows whenever the ranks start counting anew: after `init()` or an uneven `join()`."""
         self.replica_check = ReplicaCheck()
+        self.finite_check: FiniteCheck | None = None
         self.join_refusal = ""
         self.specs: Sequence[TensorSpec] = ()
         self.buckets: list[BucketLayout] = []
@@ -481,6 +491,7 @@ class GradientReducer:
             self.generation += 1
             self.hook.discard()
             self.replica_check.restart()
+            self.finite_check = FiniteCheck() if engine.settings.check_finite else None
             self._plan()
         if set_id not in engine.sets and self.process_set.mpi_comm is None:
             runtime.communicator(self.process_set)  # raises, and says how to register it
@@ -523,6 +534,8 @@ class GradientReducer:
             self.sample_weights()
             if self.replica_check.has_samples:
                 bucket.annotate(samples=self.replica_check.outgoing())
+        if self.finite_check:
+            bucket.annotate(faults=find_faults(bucket.buffers, self.hook.wire_dtype))
         comm.submit(bucket, f"{self.name}.{bucket.layout.name}", wake=wake)
 
     def raise_if_diverged(self) -> None:
@@ -654,6 +667,9 @@ class ReductionRound(Generic[B]):
         self.forget()
         if not void:
             self._reducer.follow(statuses.distinct)
+            if check := self._reducer.finite_check:
+                order = (s.name for layout in self._reducer.buckets for s in layout.specs)
+                check.end_round(self._reducer.steps + 1, order, statuses, comm.global_rank)
         return RoundOutcome(void, statuses.map(lambda status: status.report))
 
     def _install(self) -> None:

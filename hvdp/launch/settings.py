@@ -91,6 +91,8 @@ SETTINGS = (
             "STALL_CHECK_TIME_SECONDS", "warn after this long"),
     Setting("--stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds", number,
             "STALL_SHUTDOWN_TIME_SECONDS", "end the job after this long; 0 is never"),
+    Setting("--check-finite", "logging.check_finite", switch, "CHECK_FINITE",
+            "name the rank and the tensor where gradients first turn NaN or infinite"),
     Setting("--log-level", "logging.level", log_level, "LOG_LEVEL", ", ".join(LEVELS)),
     Setting("--log-with-timestamp", "logging.with_timestamp", switch, "LOG_HIDE_TIME",
             "put the time in hvdp's log lines (the default)", _negated),

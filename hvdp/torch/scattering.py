@@ -167,7 +167,8 @@ class GradientScatter:
                     "accumulate with backward_passes_per_step or no_sync(), and read .grad seldom."
                 )
             self._fallbacks, self._rest_until = 0, self._reducer.steps + _STEPS_OF_REST
-        if self._reducer.steps >= self._rest_until:
+        # Only an ordinary round says whose gradients are not finite.
+        if self._reducer.steps >= self._rest_until and not self._reducer.finite_check:
             self._comm, self._buckets, self._layouts = comm, self._reducer.buckets, layouts
 
     def begin_pass(self) -> None:

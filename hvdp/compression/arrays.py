@@ -7,11 +7,12 @@ A "tensor" is what codecs compute on: a NumPy array on the host, a torch tensor 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from hvdp.transport.base import Transport
+from hvdp.transport.base import Transport, split
 
 Tensor = Any
 REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -44,6 +45,35 @@ class HostOps:
 
     def empty(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
         return np.empty(shape, dtype)
+
+    def fill_where(self, flags: Tensor, tensors: Sequence[Tensor], value: float) -> None:
+        """Fill each tensor whose flag is set."""
+        for index in np.flatnonzero(flags).tolist():
+            tensors[index][...] = value
+
+    def all_finite(self, tensors: Sequence[Tensor]) -> Tensor:
+        return all(np.isfinite(tensor).all() for tensor in tensors)
+
+    def take_out(self, vector: Tensor, indices: Tensor) -> Tensor:
+        """The entries at `indices`, which become zeros."""
+        taken = vector[indices]
+        vector[indices] = 0
+        return taken
+
+    def sum_entries(
+        self, messages: Sequence[Sequence[Tensor]], counts: Sequence[int], outs: Sequence[Tensor]
+    ) -> None:
+        """Fill the flat `outs` with the sum, in order, of messages of indices and values.
+
+        Each message has `counts` entries for the outs in turn, and no index twice for one out.
+        """
+        for out in outs:
+            out[...] = 0
+        for indices, values in messages:
+            for out, at, part in zip(
+                outs, split(indices, counts), split(values, counts), strict=True
+            ):
+                out[at] += part
 
     def pack_signs(self, matrix: Tensor) -> Tensor:
         """A set bit for each negative entry, with every row padded to whole bytes."""
@@ -148,6 +178,32 @@ class DeviceOps(HostOps):
 
     def empty(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
         return self.xp.empty(tuple(shape), dtype=getattr(self.xp, dtype), device=self._place)
+
+    def fill_where(self, flags: Tensor, tensors: Sequence[Tensor], value: float) -> None:
+        for flag, tensor in zip(flags.unbind(), tensors, strict=True):
+            tensor.masked_fill_(flag, value)
+
+    def all_finite(self, tensors: Sequence[Tensor]) -> Tensor:
+        return self.xp.isfinite(self.xp.cat([tensor.reshape(-1) for tensor in tensors])).all()
+
+    def take_out(self, vector: Tensor, indices: Tensor) -> Tensor:
+        taken = vector.index_select(0, indices)
+        vector.index_fill_(0, indices.long(), 0)  # assigning a number would copy it from the host
+        return taken
+
+    def sum_entries(
+        self, messages: Sequence[Sequence[Tensor]], counts: Sequence[int], outs: Sequence[Tensor]
+    ) -> None:
+        # One array for all tensors, so that each rank's message costs two launches.
+        sizes = list(map(len, outs))
+        total = self.xp.zeros(sum(sizes), dtype=self.xp.float32, device=self._place)
+        starts = self.empty([sum(counts)], "int64")
+        for part, end, size in zip(starts.split(counts), accumulate(sizes), sizes, strict=True):
+            part.fill_(end - size)
+        for indices, values in messages:
+            total.index_add_(0, starts + indices, values)
+        for out, part in zip(outs, total.split(sizes), strict=True):
+            out.copy_(part)
 
     def pack_signs(self, matrix: Tensor) -> Tensor:
         negative = (matrix < 0).view(self.xp.uint8)

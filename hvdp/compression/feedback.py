@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from hvdp.compression.arrays import REAL_FLOATS, Tensor
 from hvdp.compression.codec import Codec, Gradient
 from hvdp.compression.group import Group
@@ -122,8 +120,9 @@ class CodecHook(CommHook):
         scale = scales[0]
         if residuals.steps < self.codec.warmup_steps or any(suspended):
             transport.allreduce(sources, outs, reduction)
-        elif not self._compress(transport, specs, sources, outs, reduction, scale):
-            residuals.spoil()
+        else:
+            is_finite = self._compress(transport, specs, sources, outs, reduction, scale)
+            residuals.keep_only_if(is_finite)
         if metadata[transport.rank] is None:
             # A joined rank takes no steps, but must not send a residual twice.
             residuals.commit(scale)
@@ -136,8 +135,11 @@ class CodecHook(CommHook):
         outs: Sequence[Array],
         reduction: Reduction,
         scale: float,
-    ) -> bool:
-        """Returns whether all results are finite, which is the same on all ranks."""
+    ) -> Tensor:
+        """Returns whether all results are finite, which is the same on all ranks.
+
+        On a GPU that flag and all others stay there, since reading one would make the host wait.
+        """
         ops = self.residuals.ops
         given, results = list(map(ops.tensor, sources)), list(map(ops.tensor, outs))
         coded = [at for at, spec in enumerate(specs) if self.compresses(spec)]
@@ -152,8 +154,7 @@ class CodecHook(CommHook):
             value = gradients[-1].value.reshape(-1)
             squares[index] = value @ value
         # Signs and selections would hide an overflow from the other ranks; the squares show it.
-        for index in np.flatnonzero(~np.isfinite(ops.to_host(squares))).tolist():
-            gradients[index].value[...] = 0
+        ops.fill_where(~ops.xp.isfinite(squares), [each.value for each in gradients], 0)
         group = Group(transport, ops, [*(given[at] for at in piggybacked), squares])
         if gradients:
             self.codec.exchange(gradients, group)
@@ -162,15 +163,14 @@ class CodecHook(CommHook):
         factor = reduction.prescale * reduction.postscale * transport.size / reduction.divisor
         for at, mean in zip(piggybacked, means, strict=True):
             ops.xp.multiply(mean, factor, out=results[at])
-        finite = np.isfinite(ops.to_host(squares))
-        for at, gradient, is_finite in zip(coded, gradients, finite, strict=True):
-            self._finish(specs[at], gradient, results[at], factor if is_finite else math.nan)
+        ops.fill_where(~ops.xp.isfinite(squares), [each.out for each in gradients], math.nan)
+        for at, gradient in zip(coded, gradients, strict=True):
+            self._finish(specs[at], gradient, results[at], factor)
             residual = gradient.value if self.codec.error_feedback else None
             entry = Entry(specs[at].shape, residual, gradient.state, scale)
             self.residuals.stage(specs[at].name, entry)
         unchecked = dense + [at for at in coded if specs[at].dtype == "float16"]
-        checks = [ops.xp.isfinite(results[at]).all() for at in unchecked]
-        return bool(finite.all()) and all(checks)
+        return ops.all_finite([squares, *(results[at] for at in unchecked)])
 
     def _prepare(self, spec: TensorSpec, source: Tensor, out: Tensor, scale: float) -> Gradient:
         residuals, ops = self.residuals, self.residuals.ops

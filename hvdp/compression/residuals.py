@@ -82,7 +82,8 @@ class Residuals:
         """The tensors that were reduced since the last step."""
         self._earlier: dict[str, Entry | None] = {}
         """What `undo` puts back."""
-        self._spoiled = False
+        self._finite: dict[HostOps, Tensor] = {}
+        """Whether all results since the last step were, as a flag where they were computed."""
         self._gathered_at: list[int] = []
         """The steps of the first three `hold_all`s, for the notice about frequent ones."""
 
@@ -93,7 +94,7 @@ class Residuals:
     def begin(self, names: Sequence[str], steps: int) -> None:
         """These tensors are about to be reduced, and the ranks agree to have taken `steps`."""
         self.steps = steps
-        if self._spoiled and not self._seen.isdisjoint(names):
+        if not self._seen.isdisjoint(names) and self._is_spoiled():
             self.discard()  # a loss scaler skipped the last step, and nothing told us
         self._seen.update(names)
         self._earlier.update(zip(names, map(self._staged.get, names), strict=True))
@@ -124,12 +125,17 @@ class Residuals:
             return spare
         return self.ops.empty(shape)
 
-    def spoil(self) -> None:
-        """A result was not finite, so nothing of this round may be kept."""
-        self._spoiled = True
+    def keep_only_if(self, is_finite: Tensor) -> None:
+        """If a result was not finite, nothing of this round may be kept."""
+        earlier = self._finite.get(self.ops)
+        self._finite[self.ops] = is_finite if earlier is None else is_finite & earlier
+
+    def _is_spoiled(self) -> bool:
+        """It waits for a GPU."""
+        return not all(ops.to_host(flag) for ops, flag in self._finite.items())
 
     def commit(self, scale: float) -> None:
-        if self._seen and not self._spoiled:
+        if self._seen and not self._is_spoiled():
             self.steps += 1
             self._parts = {}
             for name, entry in self._staged.items():
@@ -151,7 +157,7 @@ class Residuals:
         return undo
 
     def discard(self) -> None:
-        self._staged, self._earlier, self._seen, self._spoiled = {}, {}, set(), False
+        self._staged, self._earlier, self._seen, self._finite = {}, {}, set(), {}
 
     def redistribute(self, transport: Transport, summing: bool) -> None:
         """Make the ranks' entries one whole, after a start, a load or a change of ranks.

@@ -31,16 +31,14 @@ class TopK(Codec):
         return max(1, round(elements * self.density))
 
     def exchange(self, gradients: list[Gradient], group: Group) -> None:
-        message = []
-        for gradient in gradients:
-            value, out = gradient.value.reshape(-1), gradient.out.reshape(-1)
-            indices = group.ops.largest(value, self._count(len(value)), out)
-            message += [indices, value[indices] / group.size]
-            value[indices] = 0
-            out[...] = 0
-        for theirs in group.allgather(message):
-            for at, gradient in enumerate(gradients):
-                gradient.out.reshape(-1)[theirs[2 * at]] += theirs[2 * at + 1]
+        ops, indices, values = group.ops, [], []
+        outs = [gradient.out.reshape(-1) for gradient in gradients]
+        for gradient, out in zip(gradients, outs, strict=True):
+            value = gradient.value.reshape(-1)
+            indices.append(ops.largest(value, self._count(len(value)), out))
+            values.append(ops.take_out(value, indices[-1]))
+        message = [ops.xp.concatenate(indices), ops.xp.concatenate(values) / group.size]
+        ops.sum_entries(group.allgather(message), list(map(len, indices)), outs)
 
     def bytes_sent(self, shape: tuple[int, ...], ranks: int) -> float:
         return (ranks - 1) * 8 * self._count(math.prod(shape))

@@ -67,7 +67,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 def _statistics(
     x: Tensor, name: str | None, process_set: ProcessSet
-) -> tuple[float, Tensor, Tensor]:
+) -> tuple[float | Tensor, Tensor, Tensor]:
     """The count, mean and biased variance of each channel over all ranks."""
     axes = [0, *range(2, x.ndim)]
     count = x.numel() // x.shape[1]
@@ -79,7 +79,12 @@ def _statistics(
     variance, mean = variance.double(), mean.double()
     moments = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
     moments = _SumOverRanks.apply(moments, name, process_set)
-    total = moments[0, 0].item()
+    total: float | Tensor = moments.detach()[0, 0]
+    # Reading the total waits for a GPU, and this rank's own count mostly shows that it is enough.
+    if x.is_cpu or count < 2:
+        total = float(total)
+        if total < 2:
+            raise ValueError("SyncBatchNorm needs 2 or more values per channel over all ranks.")
     mean = moments[1] / total
     variance = (moments[2] / total - mean * mean).clamp(min=0)
     return total, mean.to(x.dtype), variance.to(x.dtype)
@@ -119,8 +124,6 @@ class _OverAllRanks(TorchFunctionMode):
             return nn.functional.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _statistics(x, self._name, self._process_set)
-        if count < 2:
-            raise ValueError("SyncBatchNorm needs 2 or more values per channel over all ranks.")
         for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
             if running is not None:
                 running.data.lerp_(new.detach().to(running.dtype), momentum)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import runtime
-from hvdp.core.arrays import Array, dtype_named, flat
+from hvdp.core.arrays import GPU, Array, dtype_named, flat
 from hvdp.core.mismatch import who_sent
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
@@ -19,7 +19,8 @@ from hvdp.transport.device import Device
 from hvdp.transport.reduction import Reduction
 
 _PACK_ELEMENTS = 2 << 20
-_WIDE = ("float32", "float64")
+_GPU_PACK_ELEMENTS = 32 << 20
+WIDE = ("float32", "float64")
 
 
 class CastHook(CommHook):
@@ -44,16 +45,18 @@ class CastHook(CommHook):
         reduction: Reduction,
         metadata: Sequence[Any],
     ) -> None:
-        rest = [at for at, spec in enumerate(specs) if spec.dtype not in _WIDE]
+        rest = [at for at, spec in enumerate(specs) if spec.dtype not in WIDE]
         transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], reduction)
+        # On the host, pieces stay in the cache. On a GPU each would cost launches.
+        most = _GPU_PACK_ELEMENTS if any(s.device == GPU for s in specs) else _PACK_ELEMENTS
         pieces = [
-            (source[start : start + _PACK_ELEMENTS], out[start : start + _PACK_ELEMENTS])
+            (source[start : start + most], out[start : start + most])
             for spec, source, out in zip(specs, sources, outs, strict=True)
-            if spec.dtype in _WIDE
-            for start in range(0, len(source), _PACK_ELEMENTS)
+            if spec.dtype in WIDE
+            for start in range(0, len(source), most)
         ]
         sizes = [(self._dtype, len(source)) for source, _ in pieces]
-        for group in fusion_groups(sizes, math.inf, _PACK_ELEMENTS):
+        for group in fusion_groups(sizes, math.inf, most):
             parts, targets = zip(*[pieces[index] for index in group], strict=True)
             buffer = transport.fusion_buffer(parts, self._dtype)
             buffer.pack(parts)

@@ -42,6 +42,8 @@ class Settings:
     local_bucket_bytes: int = 0
     """Unless 0, the size of gradient buckets if all ranks share memory, where a bucket's fixed
     cost counts for more than its early start."""
+    gpu_bucket_bytes: int = 0
+    """Unless 0, their size on GPUs, whose links a smaller bucket would not fill."""
     cache_capacity: int = 1024
     dynamic_process_sets: bool = False
     timeline: str = ""
@@ -56,6 +58,7 @@ class Settings:
         return cls(
             bucket_bytes=int(number("HOROVOD_FUSION_THRESHOLD", cls.bucket_bytes)),
             local_bucket_bytes=0 if is_fixed else 25 << 20,
+            gpu_bucket_bytes=0 if os.environ.get("HOROVOD_FUSION_THRESHOLD") else 25 << 20,
             cache_capacity=int(number("HOROVOD_CACHE_CAPACITY", cls.cache_capacity)),
             dynamic_process_sets=switch("HOROVOD_DYNAMIC_PROCESS_SETS"),
             timeline=os.environ.get("HOROVOD_TIMELINE", ""),
@@ -68,7 +71,7 @@ class Settings:
         """The settings that must be equal on all ranks, by the variable that sets them."""
         return {
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
-            "Whether HOROVOD_FUSION_THRESHOLD is set": not self.local_bucket_bytes,
+            "Whether HOROVOD_FUSION_THRESHOLD is set": not self.gpu_bucket_bytes,
             "HOROVOD_CACHE_CAPACITY": self.cache_capacity,
             "Whether HOROVOD_TIMELINE is set": bool(self.timeline),
             "HOROVOD_CHECK_FINITE": self.check_finite,

@@ -66,6 +66,9 @@ class ArrayBuffers:
     def allreduce(self, transport: Transport, positions: Sequence[int], _: Reduction) -> bool:
         return False
 
+    def flat_arrays(self) -> list[DeviceArray]:
+        return []
+
     def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
         sources, outs = [], []
         for at in positions:

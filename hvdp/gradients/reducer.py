@@ -27,7 +27,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from hvdp.core import ops, runtime
-from hvdp.core.arrays import GPU, flat
+from hvdp.core.arrays import GPU, dtype_name, flat
 from hvdp.core.collectives import gather_rows
 from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
@@ -42,7 +42,7 @@ from hvdp.gradients.hook import CommHook
 from hvdp.gradients.registry import Registry, registry
 from hvdp.gradients.replicas import ReplicaCheck
 from hvdp.transport.base import Flat, Transport
-from hvdp.transport.device import Device, on_host
+from hvdp.transport.device import Device, DeviceArray, on_host
 from hvdp.transport.reduction import Reduction, scale
 from hvdp.transport.staged import StagedTransport, StreamOrder
 
@@ -89,6 +89,9 @@ class BucketBuffers(Protocol):
 
     def allreduce(self, transport: Transport, positions: Sequence[int], _: Reduction, /) -> bool:
         """May do a plain all-reduce by a quicker way than `load`. Returns whether it did."""
+
+    def flat_arrays(self) -> list[DeviceArray]:
+        """The prepared positions end to end, in an array for each dtype; if they lie so."""
 
     def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
         """Flat sources and outs, which may be the same. What is missing or sparse is zeros."""
@@ -279,14 +282,11 @@ class Bucket(Request, Generic[B]):
         self, transport: Transport, sent: ByRank[BucketMetadata], reduction: Reduction
     ) -> list[Any]:
         hook, positions = self.reducer.hook, self.positions
-        sources, outs = self.buffers.load(positions)
-        for at in self.buffers.sparse.keys() & positions:
-            self._densify(at, sources[positions.index(at)])
+        specs, sources, outs = self._load(sent)
         if self.total and type(hook) is not CommHook:
             # Sums could overflow 16 bits, and residuals must keep one scale from step to step.
             sources = [_scaled(*pair, self._weight) for pair in zip(sources, outs, strict=True)]
         if positions:
-            specs = [self.layout.specs[at] for at in positions]
             metadata = Metadata([(each.hook, ranks) for each, ranks in sent.groups], self.comm.size)
             arrays: Any = nullcontext((sources, outs))
             if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
@@ -294,6 +294,27 @@ class Bucket(Request, Generic[B]):
             with arrays as (given, wanted):
                 hook.reduce(transport, specs, given, wanted, reduction, metadata)
         return outs
+
+    def _load(
+        self, sent: ByRank[BucketMetadata]
+    ) -> tuple[list[TensorSpec], list[Flat], list[Flat]]:
+        """The specs, sources and outs for the comm hook."""
+        hook, positions = self.reducer.hook, self.positions
+        # A rank in `join()` has an array for each gradient, and all ranks must make the same calls.
+        if (
+            self.layout.on_gpu
+            and (type(hook) is CommHook or hook.wire_dtype is not None)
+            and len(sent) == self.comm.size
+            and not any(each.sparse_shapes for each in sent.distinct)
+            and (arrays := self.buffers.flat_arrays())
+        ):
+            name = self.layout.name
+            specs = [TensorSpec(dtype_name(a.dtype), a.shape, name, None, GPU) for a in arrays]
+            return specs, arrays, arrays
+        sources, outs = self.buffers.load(positions)
+        for at in self.buffers.sparse.keys() & positions:
+            self._densify(at, sources[positions.index(at)])
+        return [self.layout.specs[at] for at in positions], sources, outs
 
     def _densify(self, at: int, zeros: Any) -> None:
         spec, sparse = self.layout.specs[at], self.buffers.sparse[at]
@@ -389,7 +410,9 @@ class GradientReducer:
         self.buckets: list[BucketLayout] = []
         """The list is replaced whenever the layout changes."""
         self.bucket_bytes = 0
-        self._is_scattered = self._tapers = False
+        self._host_bytes = self._gpu_bytes = 0
+        """What `bucket_bytes` starts from, by where the gradients are."""
+        self._is_scattered = self._has_network = self._on_gpu = False
         self.learned: dict[int, None] = {}
         """The gradients that have been seen, in the order in which they appear."""
         self.autotuner: Autotuner | None = None
@@ -426,7 +449,18 @@ class GradientReducer:
         """`order` is a guess at the order of the gradients; by default, the last comes first."""
         self.specs, self._groups, self.learned = specs, groups, {}
         self._order = range(len(specs))[::-1] if order is None else list(order)
+        if specs and self._on_gpu != any(spec.device == GPU for spec in specs):
+            self._on_gpu = not self._on_gpu
+            self._choose_bucket_bytes()
         self._plan()
+
+    @property
+    def _tapers(self) -> bool:
+        return self._is_scattered and self._has_network and not self._on_gpu
+
+    def _choose_bucket_bytes(self) -> None:
+        usual = self._gpu_bytes if self._on_gpu else self._host_bytes
+        self.bucket_bytes = usual * self.hook.bucket_factor // (2 if self._tapers else 1)
 
     def follow(self, statuses: Sequence[RoundStatus]) -> None:
         """Lay the buckets out by the ranks' observed orders and by the first rank's autotuner."""
@@ -484,10 +518,10 @@ class GradientReducer:
         if self._joins != self.registry.generation:
             # Ranks that are new, or that sat out some steps, know nothing of what was learned.
             self._joins, self.steps, self.learned = self.registry.generation, 0, {}
-            self.bucket_bytes = engine.bucket_bytes * self.hook.bucket_factor
-            is_local = engine.communicators[0].transport.processor_bound
-            self._tapers = self._is_scattered and not is_local
-            self.bucket_bytes //= 2 if self._tapers else 1
+            self._host_bytes = engine.bucket_bytes
+            self._gpu_bytes = engine.settings.gpu_bucket_bytes or engine.bucket_bytes
+            self._has_network = not engine.communicators[0].transport.processor_bound
+            self._choose_bucket_bytes()
             self.generation += 1
             self.hook.discard()
             self.replica_check.restart()

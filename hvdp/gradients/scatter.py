@@ -2,7 +2,8 @@
 
 Each rank owns some elements of each tensor. `ScatterGradients` gives it their reduced gradients,
 and only reads the local ones, so a scatter that turns out to be of no use is simply dropped.
-`GatherWeights` sends the owners' updated elements to all. Both work on host memory, by address.
+`GatherWeights` sends the owners' updated elements to all. The buckets here work on host memory,
+by address; an adapter brings its own for a GPU.
 """
 
 from __future__ import annotations
@@ -10,13 +11,13 @@ from __future__ import annotations
 import math
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from functools import reduce
 from itertools import accumulate
 from operator import or_
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,7 +33,9 @@ from hvdp.transport.base import (
     split,
     view_at,
 )
+from hvdp.transport.device import Device
 from hvdp.transport.reduction import DType, Reduction, cast, scale
+from hvdp.transport.staged import StreamOrder
 
 _LOOK_SECONDS = 0.05
 
@@ -92,9 +95,10 @@ class ShareLayout:
     def __init__(self, specs: Sequence[TensorSpec], pieces: Sequence[Piece]) -> None:
         self.specs = specs
         self.digest = zlib.crc32(repr([*specs, *pieces]).encode())
-        self._pieces: dict[int, list[Piece]] = {at: [] for at in range(len(specs))}
+        self.pieces: dict[int, list[Piece]] = {at: [] for at in range(len(specs))}
+        """By position."""
         for piece in pieces:
-            self._pieces[piece.at].append(piece)
+            self.pieces[piece.at].append(piece)
         self._mask: int | None = None
         self._messages: list[_Message] = []
         self._shares: dict[int, Array] | None = None
@@ -105,7 +109,7 @@ class ShareLayout:
             items = [(s.dtype, s.nbytes * (mask >> at & 1)) for at, s in enumerate(self.specs)]
             self._messages = [
                 _Message(
-                    [piece for at in group for piece in self._pieces[at]],
+                    [piece for at in group for piece in self.pieces[at]],
                     self.specs[group[0]].numpy_dtype,
                     transport.rank,
                     transport.size,
@@ -131,7 +135,7 @@ class ScatterBucket:
 
     def __init__(self, reducer: GradientReducer, layout: ShareLayout, used: int) -> None:
         """`used` has a bit for each gradient that this rank has, or expects to have."""
-        self.layout, self.used = layout, used
+        self.layout, self.digest, self.used = layout, layout.digest, used
         self.wanted = 0
         """Once it has run, a bit for each gradient that some rank has used."""
         self._reduction, self._wire = reducer.reduction, reducer.hook.wire_dtype
@@ -201,6 +205,28 @@ class ScatterBucket:
         cast(share, message.share)
 
 
+class Scattering(Protocol):
+    """What `ScatterGradients` needs of a bucket."""
+
+    used: int
+
+    @property
+    def digest(self) -> int: ...
+
+    def run(
+        self, transport: Transport, wanted: int, weight: float, is_awaited: Callable[[], bool]
+    ) -> int: ...
+
+
+class Gathering(Protocol):
+    """What `GatherWeights` needs of a bucket."""
+
+    @property
+    def signature(self) -> Hashable: ...
+
+    def run(self, transport: Transport) -> int: ...
+
+
 class ScatterGradients(Request):
     """Scatters its buckets in order, for one negotiation. Several need a thread of the pool."""
 
@@ -209,12 +235,15 @@ class ScatterGradients(Request):
     total: float | None = None
     """What the sum was divided by, if the ranks gave counts."""
 
-    def __init__(self, reducer: GradientReducer, buckets: Sequence[ScatterBucket]) -> None:
+    def __init__(
+        self, reducer: GradientReducer, buckets: Sequence[Scattering], gpu: Device | None = None
+    ) -> None:
         options = (reducer.op, reducer.predivide, reducer.hook.description)
-        self.signature = (self.kind, tuple(each.layout.digest for each in buckets), *options)
+        self.signature = (self.kind, tuple(each.digest for each in buckets), *options)
         self.metadata = (tuple(bucket.used for bucket in buckets), reducer.count is not None)
         self.count = count_to_send(reducer.count)
-        self.deferred = reducer.defers_buckets
+        self.stream = StreamOrder(gpu) if gpu else None
+        self.deferred = reducer.defers_buckets and not gpu
         assert reducer.comm is not None
         self._buckets, self._waits = buckets, reducer.comm.waits
 
@@ -222,7 +251,7 @@ class ScatterGradients(Request):
         return bool(self._waits.by_thread) or self.comm.failure is not None
 
     def can_overlap(self, metadata: Metadata) -> bool:
-        return True
+        return self.stream is None
 
     def run(self, transport: Transport, metadata: Metadata) -> None:
         if any(has_count for (_, has_count), _ in metadata.groups):
@@ -282,12 +311,13 @@ class GatherWeights(Request):
     fields = ("sharding and the updated weights",)
     has_begun = False
 
-    def __init__(self, buckets: Sequence[GatherBucket]) -> None:
+    def __init__(self, buckets: Sequence[Gathering], gpu: Device | None = None) -> None:
+        self.stream = StreamOrder(gpu) if gpu else None
         self.signature = (self.kind, tuple(bucket.signature for bucket in buckets))
         self._buckets = buckets
 
     def can_overlap(self, metadata: Metadata) -> bool:
-        return True
+        return self.stream is None
 
     def run(self, transport: Transport, metadata: Metadata) -> None:
         self.has_begun = True

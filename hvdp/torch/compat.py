@@ -53,7 +53,7 @@ _HOOKS = "hooks on parameters"
 without_subclasses = _private("torch._C.DisableTorchFunctionSubclass", "lazy parameters")
 unserializable_hook = _private("torch.utils.hooks.unserializable_hook", _HOOKS)
 post_accumulate_hooks = _attribute("_post_accumulate_grad_hooks", _HOOKS)
-_attribute("_backward_hooks", _HOOKS)
+tensor_hooks = _attribute("_backward_hooks", _HOOKS)
 identity = _attribute("_cdata", "following swap_tensors()")
 """Changes when a tensor object is given new contents."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -26,12 +26,16 @@ from hvdp.torch.tensors import is_plain, numpy_dtype, to_tensor, torch_dtype
 GPU_TYPE = "cuda"
 """Tensors on other accelerators are copied to the host by the caller's thread."""
 
+# CUDA's kernel for lists raises on the wider unsigned types, and in some versions on 8-bit floats.
+_NUMBERS = "int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+_COPIED_AS_LISTS = {getattr(torch, name) for name in ("bool", "uint8", *_NUMBERS.split())}
+
 
 class TorchDevice(Device):
     xp = torch
 
     def __init__(self, where: torch.device) -> None:
-        self.where = where
+        self.where, self._kind = where, where.type
         self._api = getattr(torch, where.type)
         properties = self._api.get_device_properties(where)
         self.name = f"{where} ({properties.name})"
@@ -46,17 +50,30 @@ class TorchDevice(Device):
     @contextmanager
     def side(self) -> Iterator[None]:
         # The user's own thread may run this, so inference mode and autocast are switched off.
+        kind = self._kind
         with (
             self._api.device(self.where),
             self._api.stream(self._side),
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.autocast(self.where.type, enabled=False),
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext(),
         ):
             yield
 
     def record(self) -> Any:
+        # Every request begins here, on its caller's stream.
+        if self._api.is_current_stream_capturing():
+            raise ValueError(
+                "A collective, or the reduction in backward(), cannot be captured in a CUDA graph, "
+                "since the ranks agree on each one on the host. Call collectives and step() "
+                "outside the capture, and capture a backward pass under `optimizer.no_sync()`."
+            )
         return self._api.current_stream(self.where).record_event()
+
+    def current_stream(self) -> int:
+        return int(self._api.current_stream(self.where).cuda_stream)
 
     def wait(self, event: Any, arrays: Sequence[DeviceArray] = ()) -> None:
         stream = self._api.current_stream(self.where)
@@ -92,11 +109,11 @@ class TorchDevice(Device):
 
     def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
         pieces = self.tensor(out).split([len(part) for part in parts])
-        compat.foreach.copy_(pieces, [self.tensor(part) for part in parts])
+        copy_all(pieces, [self.tensor(part) for part in parts])
 
     def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
         pieces = self.tensor(source).split([len(part) for part in parts])
-        compat.foreach.copy_([self.tensor(part) for part in parts], pieces)
+        copy_all([self.tensor(part) for part in parts], pieces)
 
     def fill(self, array: DeviceArray, value: Any) -> None:
         if value == 0:
@@ -117,6 +134,15 @@ class TorchDevice(Device):
             tensor.copy_(torch.div(tensor.long() * int(factor), divisor, rounding_mode="trunc"))
         else:
             tensor.copy_(_divide(tensor.double() * factor, divisor).long())
+
+
+def copy_all(outs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy and cast. It is one launch if each list has one dtype, and the strides are equal."""
+    if outs and {outs[0].dtype, sources[0].dtype} <= _COPIED_AS_LISTS:
+        compat.foreach.copy_(outs, sources)
+    else:
+        for out, source in zip(outs, sources, strict=True):
+            out.copy_(source)
 
 
 def _divide(tensor: Tensor, divisor: int) -> Tensor:

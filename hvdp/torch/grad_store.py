@@ -1,16 +1,16 @@
 """PyTorch's `GradientStore`: takes `.grad` tensors to the reducer, and puts the results back.
 
-Gradients are reduced where they lie whenever that is safe, and otherwise in a staged copy.
+On the host, gradients are reduced where they lie whenever that is safe, and otherwise in a staged
+copy. On a GPU they are always copied into the bucket's flat buffer.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from operator import is_
+from operator import eq, is_
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from hvdp.adapter import (
     GPU,
     Communicator,
     DeviceArray,
+    DType,
     Reduction,
     Request,
     Sum,
@@ -29,6 +30,7 @@ from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.reducer import (
     Bucket,
+    BucketBuffers,
     BucketLayout,
     GradientReducer,
     ReductionRound,
@@ -48,7 +50,8 @@ from hvdp.gradients.window import (
 from hvdp.log import notice
 from hvdp.torch import compat, device, operations
 from hvdp.torch.counts import ItemCount
-from hvdp.torch.device import TorchDevice, gpu_for
+from hvdp.torch.device import TorchDevice, copy_all, gpu_for
+from hvdp.torch.flat_buffer import FlatBuffer, Segment, device_addresses, like_parameter, packed_as
 from hvdp.torch.ledger import Ledger, grad_of, is_marked, lies_as, require_readable, unmark
 from hvdp.torch.tensors import Located, address, locate, numpy_dtype, to_array, to_tensor
 
@@ -64,10 +67,12 @@ def spec_of(param: Tensor, name: str) -> TensorSpec:
     return TensorSpec(dtype_name(numpy_dtype(dtype)), shape, name, axes, place)
 
 
-class TensorBuffers:
-    """The `BucketBuffers` of `.grad` tensors, for a bucket that is reduced on the host."""
+class TensorBuffers(BucketBuffers):
+    """The `BucketBuffers` of `.grad` tensors."""
 
     device: TorchDevice | None = None
+    plain: Located | None = None
+    """Where the gradients lie, if all are dense, contiguous and on the host."""
 
     def __init__(
         self,
@@ -75,44 +80,107 @@ class TensorBuffers:
         params: Sequence[Tensor],
         grads: Sequence[Tensor | None],
         used: int,
+    ) -> None:
+        self.params, self.gradients, self.used = params, grads, used
+        self.sparse: dict[int, Sparse] = {}
+        self.staged: dict[int, Tensor] = {}
+        """By position, the copies that hold a result in place of the gradient that was sent."""
+        self._layout = layout
+        self._factors: dict[int, float] = {}
+
+    def _examine(self, at: int, grad: Tensor) -> int:
+        """Refuses what cannot be read, and notes what is sparse. Returns the address, or 0."""
+        start = require_readable(grad, self._layout.specs[at])
+        if grad.is_sparse:
+            indices, values = compat.sparse_indices(grad).T, compat.sparse_values(grad)
+            self.sparse[at] = Sparse(to_array(indices), to_array(values))
+        return start
+
+    def _share_out_sums(self, size: int) -> None:
+        """With op=Sum, a sum that all ranks hold must count once, if another rank adds to it."""
+        for at, grad in enumerate(self.gradients):
+            if not self.used >> at & 1 and is_marked(grad):
+                if at in self.sparse:
+                    self.sparse[at] = self.sparse[at]._replace(values=self.sparse[at].values / size)
+                else:
+                    self._factors[at] = 1 / size
+
+    def results(self, positions: Sequence[int], outs: Sequence[Any]) -> list[Any]:
+        """True stands for a dense result, which `reduced` finds."""
+        is_whole = len(positions) == len(self.params)
+        results: list[Any] = [is_whole or None] * len(self.params)
+        for at in () if is_whole else positions:
+            results[at] = True
+        return results
+
+    def unpack(self, written: dict[int, Tensor]) -> None:
+        """Leave each dense result in the gradient that was sent, or else in `staged`."""
+
+    def release(self) -> None:
+        """The store has done with the gradients."""
+
+    def reduced(self, bucket: Bucket[TensorBuffers], at: int, written: dict[int, Tensor]) -> Tensor:
+        """The reduced gradient at a position; the tensor that was sent, if it can hold that.
+
+        `written` has the results that were copied back so far, by address.
+        """
+        param, sent, result = self.params[at], self.gradients[at], bucket.result[at]
+        if isinstance(result, Sparse):
+            # Copies, since autograd resizes a sparse gradient, which NumPy's memory forbids.
+            indices, values = (to_tensor(array).to(param.device, copy=True) for array in result)
+            return torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
+        if sent is not None and at not in self.staged:
+            return sent
+        if sent is not None and not sent.is_sparse and not _repeats_elements(sent):
+            # Two gradients that share memory on this rank alone have different results.
+            first = written.setdefault(sent.data_ptr(), self.staged[at])
+            if first is self.staged[at] or torch.equal(first, self.staged[at]):
+                sent.data.copy_(self.staged[at])
+                return sent
+        staged = self.staged[at].to(param.device)
+        return staged.to_sparse(bucket.sparse_dims[at]) if at in bucket.sparse_dims else staged
+
+
+class HostTensorBuffers(TensorBuffers):
+    """For a bucket that is reduced on the host."""
+
+    def __init__(
+        self,
+        layout: BucketLayout,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        used: int,
+        summed_over: int,
         storages_in_use: set[int],
         guarded: bool,
     ) -> None:
         """`guarded` means that other tensors on a gradient's memory must not see it change yet.
 
-        `storages_in_use` has the ids of those of the round's earlier buckets, and gains these.
+        `summed_over` is the number of ranks with op=Sum, and otherwise 0. `storages_in_use` has
+        the ids of those of the round's earlier buckets, and gains these.
         """
-        self.params, self.gradients, self.used = params, grads, used
-        self.sparse: dict[int, Sparse] = {}
-        self.staged: dict[int, Tensor] = {}
-        """The copies in which gradients are reduced, by position."""
-        self._layout, self._guarded = layout, guarded
-        self._factors: dict[int, float] = {}
+        super().__init__(layout, params, grads, used)
+        self._guarded = guarded
         self._is_restored = False
         self._kept: Any = None
         self._to_stage: set[int] = set()
         """The positions whose gradients are missing, or cannot be reduced where they lie."""
         self.plain = locate(grads, layout.sizes) if layout.is_plain else None
-        """Where the gradients lie, if all are dense, contiguous and on the host."""
         self._located = self.plain or self._locate_each()
         self._find_aliases(storages_in_use)
+        if summed_over:
+            self._share_out_sums(summed_over)
 
     def _locate_each(self) -> Located:
         storages: list[Any] = [None] * len(self.gradients)
         addresses = [0] * len(storages)
         for at, (grad, spec) in enumerate(zip(self.gradients, self._layout.specs, strict=True)):
-            start = 0 if grad is None else require_readable(grad, spec)
-            if grad is not None and grad.is_sparse:
-                indices, values = compat.sparse_indices(grad).T, compat.sparse_values(grad)
-                self.sparse[at] = Sparse(to_array(indices), to_array(values))
-            if grad is None or grad.is_sparse or not (self._is_here(grad) and lies_as(grad, spec)):
+            start = 0 if grad is None else self._examine(at, grad)
+            if grad is None or grad.is_sparse or not (grad.is_cpu and lies_as(grad, spec)):
                 self._to_stage.add(at)
             else:
                 addresses[at], storages[at] = start, grad.untyped_storage()
         return Located(addresses, storages)
-
-    def _is_here(self, grad: Tensor) -> bool:
-        return grad.is_cpu
 
     def _find_aliases(self, seen: set[int]) -> None:
         """Memory that two gradients share would be reduced twice."""
@@ -130,15 +198,6 @@ class TensorBuffers:
         # Autograd may have kept a view of a tensor that it is still using.
         storage = compat.storage_identity(self._located.storages[at])
         return bool(compat.storage_use_count(storage) > compat.SOLE_USE_COUNT)
-
-    def share_out_sums(self, size: int) -> None:
-        """With op=Sum, a sum that all ranks hold must count once, if another rank adds to it."""
-        for at, grad in enumerate(self.gradients):
-            if not self.used >> at & 1 and is_marked(grad):
-                if at in self.sparse:
-                    self.sparse[at] = self.sparse[at]._replace(values=self.sparse[at].values / size)
-                else:
-                    self._factors[at] = 1 / size
 
     def prepare(self, positions: Sequence[int], keep: bool) -> None:
         """Give each position memory that may be overwritten."""
@@ -163,16 +222,18 @@ class TensorBuffers:
         laid = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu")
         self._located.addresses[at] = address(laid)
         self._located.storages[at] = laid.untyped_storage()
-        self.staged[at] = _like_parameter(laid, spec)
+        self.staged[at] = like_parameter(laid, spec)
         return self.staged[at]
 
     def allreduce(
         self, transport: Transport, positions: Sequence[int], reduction: Reduction
     ) -> bool:
-        if self.device is None:
-            specs, cache = self._layout.specs, self._layout.cache
-            transport.allreduce_at(specs, positions, self._located, reduction, cache)
-        return self.device is None
+        specs, cache = self._layout.specs, self._layout.cache
+        transport.allreduce_at(specs, positions, self._located, reduction, cache)
+        return True
+
+    def flat_arrays(self) -> list[DeviceArray]:
+        return []
 
     def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
         arrays, (addresses, storages) = [], self._located
@@ -183,120 +244,102 @@ class TensorBuffers:
                 arrays[-1] *= self._factors[at]
         return arrays, arrays
 
-    def results(self, positions: Sequence[int], outs: Sequence[Any]) -> list[Any]:
-        """True stands for a dense result, which `reduced` finds."""
-        is_whole = len(positions) == len(self.gradients)
-        results: list[Any] = [is_whole or None] * len(self.gradients)
-        for at in () if is_whole else positions:
-            results[at] = True
-        return results
-
     def restore(self) -> None:
-        if self._kept is not None:
-            self._put_back()
-        self._is_restored, self._kept = True, None
-
-    def _put_back(self) -> None:
-        for grad, kept in zip(*self._kept, strict=True):
+        for grad, kept in zip(*self._kept or (), strict=True):
             grad.data.copy_(kept)
-
-    def allocated(self) -> list[DeviceArray]:
-        """The memory on a GPU that holds results, and that the caller's stream has yet to use."""
-        return []
-
-    def reduced(self, bucket: Bucket[TensorBuffers], at: int, written: dict[int, Tensor]) -> Tensor:
-        """The reduced gradient at a position; the tensor that was sent, if it can hold that.
-
-        `written` has the results that were copied back so far, by address.
-        """
-        param, sent, result = self.params[at], self.gradients[at], bucket.result[at]
-        if isinstance(result, Sparse):
-            # Copies, since autograd resizes a sparse gradient, which NumPy's memory forbids.
-            indices, values = (to_tensor(array).to(param.device, copy=True) for array in result)
-            return torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
-        if sent is not None and at not in self.staged:
-            return sent
-        if sent is not None and not sent.is_sparse and not _repeats_elements(sent):
-            # Two gradients that share memory on this rank alone have different results.
-            first = written.setdefault(sent.data_ptr(), self.staged[at])
-            if first is self.staged[at] or torch.equal(first, self.staged[at]):
-                sent.data.copy_(self.staged[at])
-                return sent
-        staged = self.staged[at].to(param.device)
-        return staged.to_sparse(bucket.sparse_dims[at]) if at in bucket.sparse_dims else staged
+        self._is_restored, self._kept = True, None
 
 
 class DeviceTensorBuffers(TensorBuffers):
-    """For a bucket of which some gradients are on a GPU. The others travel in copies on it."""
+    """For a bucket of which some gradients are on a GPU. They stay as they are until `unpack`."""
 
     device: TorchDevice
 
-    def __init__(self, gpu: TorchDevice, *arguments: Any) -> None:
+    def __init__(
+        self,
+        layout: BucketLayout,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        used: int,
+        summed_over: int,
+        gpu: TorchDevice,
+        wire: DType | None,
+    ) -> None:
+        super().__init__(layout, params, grads, used)
         self.device = gpu
-        super().__init__(*arguments)
-        self._zeros: list[DeviceArray] = []
-        # Now, and not in `load`: autograd may let go of a tensor while its kernels still read it.
-        self._arrays = {
-            at: self._array(at, grad)
-            for at, grad in enumerate(self.gradients)
-            if grad is not None and at not in self.sparse
-        }
-
-    def _is_here(self, grad: Tensor) -> bool:
-        return grad.device == self.device.where
-
-    def _array(self, at: int, grad: Tensor) -> DeviceArray:
-        if self._needs_copy(at):
-            return self._in_copy(at, grad.detach())
-        axes = self._layout.specs[at].axes
-        return self.device.array(grad if axes is None else grad.permute(axes)).ravel()
-
-    def _in_copy(self, at: int, grad: Tensor | None) -> DeviceArray:
-        spec = self._layout.specs[at]
-        array = self.device.empty((spec.size,), spec.numpy_dtype)
-        staged = _like_parameter(self.device.tensor(array).view(spec.shape), spec)
-        self.staged[at] = staged.data
-        if grad is None:
-            array[...] = 0
-            self._zeros.append(array)
-        else:
-            staged.copy_(grad)
-        return array
+        self._addresses = device_addresses(grads)
+        dense = list(grads)
+        for at, grad in enumerate(() if self._addresses else grads):
+            if grad is not None:
+                self._examine(at, grad)
+                dense[at] = None if grad.is_sparse else grad
+        if summed_over:
+            self._share_out_sums(summed_over)
+        for at, factor in self._factors.items():
+            dense[at] = torch.mul(dense[at], factor)  # type: ignore[arg-type]
+        self._packed = self._sent = FlatBuffer.packed(gpu, layout, dense, wire)
 
     def prepare(self, positions: Sequence[int], keep: bool) -> None:
-        if not keep or self._is_restored:
-            return
-        by_dtype: dict[object, list[DeviceArray]] = {}
-        for at in positions:
-            if at not in self.staged and at in self._arrays and self._arrays[at].size:
-                by_dtype.setdefault(self._arrays[at].dtype, []).append(self._arrays[at])
-        self._kept = []
-        for parts in by_dtype.values():
-            kept = self.device.empty((sum(map(len, parts)),), parts[0].dtype)
-            self.device.pack(parts, kept)
-            self._kept.append((kept, parts))
+        self._sent = self._packed.rearranged(self._layout, list(positions))
 
-    def _put_back(self) -> None:
-        with self.device.side():
-            for kept, parts in self._kept:
-                self.device.unpack(kept, parts)
-            restored = self.device.record()
-        self.device.wait(restored, list(self._arrays.values()))
+    def allreduce(self, transport: Transport, positions: Sequence[int], _: Reduction) -> bool:
+        return False
+
+    def flat_arrays(self) -> list[DeviceArray]:
+        return self._sent.arrays
 
     def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
-        known = {} if self._is_restored else self._arrays
-        arrays = [known[at] if at in known else self._in_copy(at, None) for at in positions]
-        for at, array in zip(positions, arrays, strict=True) if self._factors else ():
-            if at in self._factors and array.size:
-                self.device.scale(array, self._factors[at])
-        return arrays, arrays
+        return self._sent.each(), self._sent.each()
 
-    def allocated(self) -> list[DeviceArray]:
-        return [*self._zeros, *(self._arrays[at] for at in self.staged.keys() & self._arrays)]
+    def restore(self) -> None:
+        """Nothing has touched the gradients."""
+
+    def unpack(self, written: dict[int, Tensor]) -> None:
+        grads, addresses = self.gradients, self._addresses
+        places: dict[int, Any] = dict(zip(addresses, grads, strict=False))
+        segments = self._sent.segments
+        sent: list[list[Any]] = [list(map(grads.__getitem__, s.positions)) for s in segments]
+        is_usual = (
+            len(places) == len(grads) == len(self._sent.positions)
+            and written.keys().isdisjoint(places)
+            and list(map(Tensor.data_ptr, places.values())) == addresses
+            and all(map(_are_dense, sent, segments))
+        )
+        if is_usual:
+            written.update(places)
+        for outs, segment in zip(sent, segments, strict=True):
+            for index, at in enumerate(() if is_usual else segment.positions):
+                outs[index] = self._place_for(at, segment.views[index], written)
+            with torch.inference_mode():
+                copy_all(outs, segment.views)
+        self._packed.put_back(self._layout)
+
+    def _place_for(self, at: int, result: Tensor, written: dict[int, Tensor]) -> Tensor:
+        grad, spec = self.gradients[at], self._layout.specs[at]
+        if (
+            grad is not None
+            and require_readable(grad, spec)
+            and grad.device == result.device
+            and lies_as(grad, spec)
+            and grad.data_ptr() not in written
+        ):
+            written[grad.data_ptr()] = grad
+            return grad.data  # which leaves alone the version that a second derivative checks
+        self.staged[at] = torch.empty_like(result, dtype=getattr(torch, spec.dtype))
+        return self.staged[at]
+
+    def release(self) -> None:
+        """The request lives until the GPU has run it, and `zero_grad()` must free memory sooner."""
+        self.gradients, self.staged = (), {}
 
 
-def _like_parameter(laid: Tensor, spec: TensorSpec) -> Tensor:
-    return laid if spec.axes is None else laid.permute(np.argsort(spec.axes).tolist())
+def _are_dense(grads: Sequence[Tensor], segment: Segment) -> bool:
+    """Whether one launch can write them: none is a lazy conjugate, or repeats an element."""
+    if segment.dtype.kind == "c" and any(map(Tensor.is_conj, grads)):
+        return False
+    return all(map(Tensor.is_contiguous, grads)) or all(
+        map(eq, map(Tensor.stride, grads), map(Tensor.stride, segment.views))
+    )
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
@@ -408,22 +451,18 @@ class ParameterStore:
         params = list(map(self.params.__getitem__, layout.indices))
         grads = [None] * len(params) if void else list(map(grad_of, params))
         used = 0 if void else self._take_local(layout.indices, grads)
-        # In the pool, an earlier bucket may still be reading memory that it shares with this one.
-        side_by_side = comm.transport.wants_pool and not layout.is_first
-        guarded = alone or not layout.is_last or not self.ledger.repeatable or side_by_side
-        parts = (layout, params, grads, used, self._storages_in_use, guarded)
+        parts = (layout, params, grads, used, comm.size if self.ledger.summing else 0)
         if not layout.on_gpu:
-            buffers = TensorBuffers(*parts)
-        elif gpu := gpu_for(comm.gpu, params):
-            buffers = DeviceTensorBuffers(gpu, *parts)
-        else:
+            # In the pool, an earlier bucket may still be reading memory that it shares with this.
+            side_by_side = comm.transport.wants_pool and not layout.is_first
+            guarded = alone or not layout.is_last or not self.ledger.repeatable or side_by_side
+            return HostTensorBuffers(*parts, self._storages_in_use, guarded)
+        if not (gpu := gpu_for(comm.gpu, params)):
             raise ValueError(
                 "Another framework has sent GPU tensors since init(), and only one can. "
                 "Call shutdown() and init() in between."
             )
-        if self.ledger.summing:
-            buffers.share_out_sums(comm.size)
-        return buffers
+        return DeviceTensorBuffers(*parts, gpu, packed_as(self.reducer))
 
     def _take_local(self, indices: Sequence[int], grads: Sequence[Tensor | None]) -> int:
         """A bit for each of these gradients that has a local part."""
@@ -598,8 +637,16 @@ class ParameterStore:
                 self.local.setdefault(index, False)
             if index in self._detached:
                 self._add_late_part(index, buffers.gradients[at])
+        buffers.release()
 
     def install(self, bucket: Bucket[TensorBuffers]) -> None:
+        if bucket.stream is not None:
+            bucket.stream.wait(bucket.buffers.flat_arrays())
+        bucket.buffers.unpack(self._written)
+        self._install(bucket)
+        bucket.buffers.release()
+
+    def _install(self, bucket: Bucket[TensorBuffers]) -> None:
         """Put the results into `.grad`.
 
         | Since the bucket left, `.grad` was     | It becomes            | Its state |
@@ -608,8 +655,6 @@ class ParameterStore:
         | cleared or replaced by the user        | what the user made it | local     |
         """
         buffers, indices, local = bucket.buffers, bucket.layout.indices, self.local
-        if bucket.stream is not None:
-            bucket.stream.wait(buffers.allocated())
         in_place = not (buffers.staged or bucket.sparse_dims)
         if self.counts and bucket.total:
             results = zip(indices, bucket.result, strict=True)

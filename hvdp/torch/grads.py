@@ -73,6 +73,12 @@ class GradHooks:
         self._layout: list[BucketLayout] = []
         self._bucket_of: list[int] = []
         self._waiting: list[set[int]] = []
+        self._closers: set[int] = set()
+        """For each early bucket on a GPU, the gradient that comes last. Only its hook runs Python
+        code, since a GPU's backward pass is often bound by the host."""
+        self._unfilled: dict[int, set[int]] = {}
+        """For those buckets, what has not been seen to arrive in this pass."""
+        self._filled: list[int] = []
         self._comm: Communicator | None = None
         self._generation = -1
         self._pass_number = 0
@@ -110,7 +116,7 @@ class GradHooks:
             with comm.waits.as_training_thread():
                 store.finish(comm)
             is_first = False
-        store.watch()
+        self._watch()
 
     def serve(self, names: Mapping[Tensor, str]) -> None:
         """Serve exactly these parameters from now on."""
@@ -186,9 +192,40 @@ class GradHooks:
         for number, bucket in enumerate(self._layout):
             for index in bucket.indices:
                 self._bucket_of[index] = number
-        early = {index for bucket in self._layout[:-1] for index in bucket.indices}
-        guard_all = not self._store.ledger.repeatable or self._store.counts is not None
-        self._hooks.attach(params, early, guard_all)
+        store, early, told = self._store, set(), set()
+        position = {index: at for at, index in enumerate(self.reducer.learned)}
+        self._closers = set()
+        for bucket in self._layout[:-1]:
+            early.update(bucket.indices)
+            if bucket.on_gpu:
+                self._closers.add(max(bucket.indices[::-1], key=lambda i: position.get(i, -1)))
+            else:
+                told.update(bucket.indices)
+        guard_all = not store.ledger.repeatable or store.counts is not None
+        guarded = {0, *(range(len(params)) if guard_all else early)}
+        # Unless each gradient must be seen, the guards on a GPU rest from a step to its next round.
+        on_gpu = {index for bucket in self._layout if bucket.on_gpu for index in bucket.indices}
+        resting = set() if store.ledger.summing or store.counts else guarded & on_gpu - {0}
+        self._hooks.attach(params, told | self._closers, guarded, resting)
+
+    def _note_arrivals(self) -> None:
+        arrived = self._hooks.take_arrivals()
+        self._store.arrived(arrived)
+        if self._unfilled:
+            self._fill(arrived)
+
+    def _fill(self, arrived: Sequence[int]) -> None:
+        for number in sorted(self._unfilled.keys() & map(self._bucket_of.__getitem__, arrived)):
+            self._unfilled[number].difference_update(arrived)
+            if not self._unfilled[number]:
+                del self._unfilled[number]
+                self._filled.append(number)
+
+    def _watch(self) -> None:
+        """The user's code runs next."""
+        self._store.watch()
+        if not self._store.ledger.repeatable:
+            self._hooks.wake_guards(range(len(self._store.params)))
 
     def add_count(self, count: float) -> None:
         is_first = self._store.counts is None
@@ -277,7 +314,7 @@ class GradHooks:
         if self.scatter:
             self.scatter.begin_pass()
         comm = self.prepare() if self.reducer.is_bound or runtime.current() else None
-        self._waiting = [{_HELD}] * len(params)
+        self._waiting, self._unfilled, self._filled = [{_HELD}] * len(params), {}, []
         if self._hooked:
             self._hooked.begin_pass(reducing=False)
         self._to_come = set()
@@ -307,14 +344,23 @@ class GradHooks:
         if self._hooks.with_others:
             self._hooked = self._hooked or HookedGradients(self._hooks)
             self._hooked.begin_pass(reducing=True)
-        for bucket in self._layout[:-1]:
+        for number, bucket in enumerate(self._layout[:-1]):
             # Another hook on a parameter may yet read or change its gradient.
             if self._hooks.with_others.isdisjoint(bucket.indices):
                 waiting = {index for index in bucket.indices if params[index].requires_grad}
-                for index in waiting:
+                if bucket.on_gpu:
+                    self._unfilled[number] = waiting
+                for index in () if bucket.on_gpu else waiting:
                     self._waiting[index] = waiting
+        if self._unfilled:
+            self._fill(arrived)
 
     def accumulated(self, index: int) -> None:
+        if index in self._closers and self._in_pass:
+            with self._lock:
+                self._note_arrivals()
+                while self._filled:
+                    self._start_early(self._filled.pop(0))
         waiting = self._waiting[index]
         waiting.discard(index)
         if not waiting:
@@ -322,7 +368,7 @@ class GradHooks:
             self._start_early(self._bucket_of[index])
         elif self._hooked and index in self._hooks.with_others and self._in_pass and self._comm:
             with self._lock:
-                self._store.arrived(self._hooks.take_arrivals())
+                self._note_arrivals()
                 self._this_pass.add(index)
             with self._comm.waits.as_training_thread():
                 self._hooked.accumulated(self._store, self._comm, index)
@@ -345,13 +391,14 @@ class GradHooks:
             if comm is None or not store.round.can_start(number):
                 return
             self._this_pass.update(self._layout[number].indices)
-            self._store.arrived(self._hooks.take_arrivals())
+            self._note_arrivals()
+            self._hooks.wake_guards(self._layout[number].indices)
             with suppress(PeerError):  # step() reports it
                 store.round.start_early(comm, number)
 
     def expect_pass(self) -> None:
         """Autograd has returned, if only from a nested pass."""
-        self._store.arrived(self._hooks.take_arrivals())
+        self._note_arrivals()
         self._hooks.expect_pass()
 
     def abandon_pass(self, number: int) -> None:
@@ -369,7 +416,7 @@ class GradHooks:
                     self._return_unreduced()
 
     def _return_unreduced(self) -> None:
-        self._store.watch()
+        self._watch()
         if not self.paused:
             self._store.ledger.watch_waiting(self._store.local)
         if self.scatter:
@@ -418,7 +465,7 @@ class GradHooks:
 
     def _end_scattered_pass(self, scatter: GradientScatter, cancellable: Sequence[Request]) -> bool:
         self._is_scattered = False
-        self._store.watch()
+        self._watch()
         self._store.ledger.watch_waiting(self._store.local)
         return scatter.end_pass(cancellable)
 
@@ -451,7 +498,7 @@ class GradHooks:
             self._hooked.learn(store.window.reports.distinct)
         if (ranks := store.window.ranks("vanished")) and not store.window.ranks("closing"):
             self._check_weights(comm, ranks)
-        store.watch()
+        self._watch()
         if self._creating_graph:
             SecondDerivatives(self.reducer, comm, store.params).watch(store.ledger.reduced)
         return False
@@ -533,7 +580,7 @@ class GradHooks:
             while store.must_continue or not store.window.have_met:
                 if not self._close(comm, stepping=False, cancellable=True):
                     break
-            store.watch()
+            self._watch()
 
     def agree(self, wish: str, value: object, stepping: bool = True) -> dict[int, Any] | None:
         """All ranks' values, if they can go on with scattered gradients."""
@@ -575,6 +622,8 @@ class GradHooks:
         reducer.commit()
         with compat.without_subclasses():  # which would take this for a use of the gradients
             self._store.stepped()
+        if not self._store.round.open:
+            self._hooks.rest_guards()
         if comm is None:
             return
         if was_local:
@@ -751,8 +800,11 @@ class ParameterHooks:
         self._tables: list[dict[int, Callable[[Tensor], None]]] = []
         """Each parameter's post-accumulate hooks."""
         self._counts: list[int] = []
-        self._early: set[int] = set()
-        self._guard_all = False
+        self._told: set[int] = set()
+        self._guarded: set[int] = set()
+        self._may_rest: set[int] = set()
+        self._guards: dict[int, tuple[dict[int, object], int, object]] = {}
+        """For each guard that may rest, its parameter's table of hooks, and its key and value."""
 
     def expect_pass(self) -> None:
         """Have the next gradient call `begin_pass`."""
@@ -767,13 +819,30 @@ class ParameterHooks:
             self._arrivals.pop(index, None)
         return indices
 
-    def attach(self, params: Sequence[Tensor], early: set[int], guard_all: bool) -> None:
-        """Replace all hooks. The owner hears of each gradient only for the indices in `early`."""
+    def rest_guards(self) -> None:
+        """Take the guards that may rest out of their tables, where each costs a Python call."""
+        for table, key, _ in self._guards.values():
+            table.pop(key, None)
+
+    def wake_guards(self, indices: Iterable[int]) -> None:
+        for table, key, guard in (
+            filter(None, map(self._guards.get, indices)) if self._guards else ()
+        ):
+            table[key] = guard
+
+    def attach(
+        self, params: Sequence[Tensor], told: set[int], guarded: set[int], may_rest: set[int]
+    ) -> None:
+        """Replace all hooks. The owner hears of the gradients in `told` once they have arrived.
+
+        A guard tells it before autograd accumulates one of those in `guarded`.
+        """
         self.follow_swaps()
         for handles in self._handles:
             for handle in handles:
                 handle.remove()
-        self._params, self._early, self._guard_all = list(params), early, guard_all
+        self._params, self._told, self._guarded = list(params), told, guarded
+        self._may_rest, self._guards = may_rest, {}
         self._identities = list(map(compat.identity, params))
         self._handles, self._tables = [[] for _ in params], [{} for _ in params]
         self._counts, self.with_others = [0] * len(params), set()
@@ -787,15 +856,17 @@ class ParameterHooks:
         others = list(compat.post_accumulate_hooks(param) or ())
         self.with_others.discard(index)
         self.with_others.update([index] if others else ())
-        tell = uncompiled(_tell) if others or index in self._early else setitem
+        tell = uncompiled(_tell) if others or index in self._told else setitem
         with _trainable(param):
             hook = partial(tell, self._arrivals, index)
             handles.append(param.register_post_accumulate_grad_hook(hook))
             # One of these also ties the owner to the model, so that it does not end at a
             # different time on each rank.
-            if index in self._early or self._guard_all or index == 0:
+            if index in self._guarded:
                 guard = compat.unserializable_hook(partial(uncompiled(_guard), owner, index))
                 handles.append(param.register_hook(guard))
+                if index in self._may_rest:
+                    self._guards[index] = compat.tensor_hooks(param), handles[-1].id, guard
         table = self._tables[index] = compat.post_accumulate_hooks(param)
         for key in others:  # hooks run in the order of insertion, and ours must be first
             table[key] = table.pop(key)

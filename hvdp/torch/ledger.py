@@ -37,6 +37,7 @@ _STEPPED = "_hvdp_stepped"  # its version after the step that used it
 _NO_BUCKET: tuple[list[int], Sequence[object], None] = ([], (), None)
 
 grad_of = attrgetter("grad")
+_is_cpu = attrgetter("is_cpu")
 
 
 def is_marked(grad: Tensor | None) -> bool:
@@ -135,15 +136,21 @@ class Snapshot:
         """`sizes` has the bytes of each spec. `known` is where the gradients lay a moment ago."""
         self._grads, self._versions = grads, versions(grads)
         self._storages: Sequence[UntypedStorage | None]
+        self._groups: list[_Group]
+        self._places: list[Array]
+        self._values: list[Array]
         is_known = known is not None and list(map(Tensor.data_ptr, grads)) == known.addresses
         if located := known if is_known else locate(grads, sizes):
             self._addresses, self._storages = located
+        elif not any(map(_is_cpu, grads)):  # on a GPU nothing is sampled
+            self._addresses, self._storages = [0] * len(grads), ()
+            self._groups, self._places, self._values = [], [], []
+            return
         else:
             self._addresses = list(map(_address_or_zero, grads, specs))
             pairs = list(zip(grads, self._addresses, sizes, strict=True))
             self._storages = [grad.untyped_storage() if start else None for grad, start, _ in pairs]
             sizes = [size if start else 0 for _, start, size in pairs]
-        self._all_readable = located is not None
         self._groups = _groups(tuple(sizes), tuple(map(attrgetter("dtype"), specs)))
         starts = np.array(self._addresses, np.int64) - FIRST_ADDRESS
         self._places = [
@@ -168,8 +175,10 @@ class Snapshot:
         )
 
     def _replaced(self, grads: Sequence[Tensor | None]) -> set[int]:
-        is_usual = self._all_readable and all(map(is_, grads, self._grads))
-        if is_usual and list(map(Tensor.data_ptr, self._grads)) == self._addresses:
+        if all(map(is_, grads, self._grads)) and (
+            not any(self._addresses)
+            or (all(self._addresses) and list(map(Tensor.data_ptr, self._grads)) == self._addresses)
+        ):
             return set()
         return {
             row

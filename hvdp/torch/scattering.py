@@ -10,7 +10,7 @@ are up to date, the ranks *fall back*: they all-reduce as usual for the rest of 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from operator import is_
 from typing import Any, NamedTuple, SupportsFloat
@@ -18,16 +18,20 @@ from typing import Any, NamedTuple, SupportsFloat
 import torch
 from torch import Tensor
 
-from hvdp.adapter import Array, Communicator, Gather, Request, name_ranks
+from hvdp.adapter import Array, Communicator, Device, Gather, Request, name_ranks
+from hvdp.adapter.collectives import Allgather
 from hvdp.errors import MismatchError
 from hvdp.gradients.reducer import BucketLayout
 from hvdp.gradients.scatter import Located, ScatterBucket, ScatterGradients, ShareLayout
 from hvdp.log import notice
-from hvdp.torch import compat
+from hvdp.torch import compat, operations
+from hvdp.torch.device_shares import DeviceScatterBucket, DeviceShareLayout
+from hvdp.torch.flat_buffer import device_addresses
 from hvdp.torch.grad_store import ParameterStore
 from hvdp.torch.late_weights import READS_NO_VALUES, LateWeights, instances, set_class
-from hvdp.torch.ledger import grad_of, is_marked, lies_as, versions
-from hvdp.torch.tensors import address, locate, to_tensor
+from hvdp.torch.ledger import grad_of, is_marked, lies_as, require_readable, versions
+from hvdp.torch.share_buckets import as_tensor
+from hvdp.torch.tensors import address, locate
 
 _WHOLE, _WHOLE_AFTER_STEP = "whole gradients", "the last step's gradients"
 _FALLBACKS_BEFORE_REST = 3
@@ -135,9 +139,9 @@ class GradientScatter:
         self._synchronize, self._origin = synchronize, _Origin(weakref.proxy(self), None)
         self._comm: Communicator | None = None
         self._buckets: Sequence[BucketLayout] = ()
-        self._layouts: Sequence[ShareLayout] = ()
+        self._layouts: Sequence[ShareLayout | DeviceShareLayout] = ()
         self._requests: list[ScatterGradients] = []
-        self._queued: dict[int, ScatterBucket] = {}
+        self._queued: dict[int, ScatterBucket | DeviceScatterBucket] = {}
         self._can_stream = self._streams = True
         """Whether one negotiation serves a whole pass: as this rank has seen, and as all agree.
         That ends once a pass has left a gradient out, or has waited for another collective."""
@@ -147,14 +151,14 @@ class GradientScatter:
         """Each parameter's gradient when the last reducing pass ended."""
         self._suspended: list[Tensor] = []
         self._has_tried = self._is_scattering = self._is_current = False
-        self._leftover_factor = 1.0
+        self._leftover_factor: float | Tensor | None = None
         self._fallbacks = self._rest_until = self._generation = 0
 
     @property
     def is_open(self) -> bool:
         return self._comm is not None and self._comm is self._reducer.comm
 
-    def open(self, comm: Communicator, layouts: Sequence[ShareLayout]) -> None:
+    def open(self, comm: Communicator, layouts: Sequence[ShareLayout | DeviceShareLayout]) -> None:
         """All ranks call at the end of a step, with a layout for each of the reducer's buckets."""
         if self._generation != self._reducer.generation:  # a rank that is new has learned nothing
             self._generation, self._fallbacks, self._rest_until = self._reducer.generation, 0, 0
@@ -183,9 +187,9 @@ class GradientScatter:
         released = [grad for grad in grads.values() if grad is not None and _is_guarded(grad)]
         for grad in released:
             _release(grad)
-            if self._leftover_factor != 1:
+            if self._leftover_factor is not None:
                 grad.data.mul_(self._leftover_factor)
-        self._leftover_factor, self._guarded = 1.0, []
+        self._leftover_factor, self._guarded = None, []
         return released
 
     def take_pass(self, needs_whole: bool) -> bool:
@@ -201,23 +205,32 @@ class GradientScatter:
         is_planned = self._buckets is self._reducer.buckets
         self._is_scattering, self._has_tried = is_planned and not self._has_tried, True
         assert self._comm is not None
-        if self._is_scattering and self._streams and self._comm.transport.wants_pool:
+        has_pool = self._comm.transport.wants_pool and not self._buckets[0].on_gpu
+        if self._is_scattering and self._streams and has_pool:
             with compat.without_subclasses():
                 trained = [param.requires_grad for param in store.params]
             masks = [_mask(map(trained.__getitem__, each.indices)) for each in self._buckets]
             # Each of the pool's two threads takes every other bucket, to keep the link busy.
             for turn in range(min(2, len(masks))):
-                self._submit(f"stream{turn}", dict(list(enumerate(masks))[turn::2]), wake=True)
+                numbers = range(turn, len(masks), 2)
+                queued = {n: self._on_host(n, masks[n]) for n in numbers}
+                self._submit(f"stream{turn}", queued, wake=True)
         return True
 
+    def _on_host(self, number: int, used: int) -> ScatterBucket:
+        layout = self._layouts[number]
+        assert isinstance(layout, ShareLayout)
+        return ScatterBucket(self._reducer, layout, used)
+
     def _submit(
-        self, name: str, masks: dict[int, int], wake: bool, located: Located | None = None
+        self,
+        name: str,
+        queued: Mapping[int, ScatterBucket | DeviceScatterBucket],
+        wake: bool,
+        gpu: Device | None = None,
     ) -> None:
         assert self._comm is not None
-        queued = {n: ScatterBucket(self._reducer, self._layouts[n], m) for n, m in masks.items()}
-        if located is not None:
-            queued[min(queued)].feed(located)
-        request = ScatterGradients(self._reducer, list(queued.values()))
+        request = ScatterGradients(self._reducer, list(queued.values()), gpu)
         self._comm.submit(request, f"{self._reducer.name}.{name}", wake=wake)
         self._queued |= queued
         self._requests.append(request)
@@ -230,14 +243,24 @@ class GradientScatter:
         with compat.without_subclasses():
             grads = [self._store.params[index].grad for index in bucket.indices]
         present = [grad for grad in grads if grad is not None]
-        used, located = _mask(grad is not None for grad in grads), _locate(grads, bucket)
+        used = (1 << len(grads)) - 1
+        used = used if len(present) == len(grads) else _mask(grad is not None for grad in grads)
+        layout, name = self._layouts[number], f"scatter{number}"
         # With op=Sum, a sum that all ranks hold would count once for each.
-        if located is None or (self._store.ledger.summing and any(map(is_marked, present))):
-            self._stop()
-            return
-        if number not in self._queued:
-            self._submit(f"scatter{number}", {number: used}, wake, located)
-        elif used != self._queued[number].used or not self._queued[number].feed(located):
+        if self._store.ledger.summing and any(map(is_marked, present)):
+            return self._stop()
+        if isinstance(layout, DeviceShareLayout):
+            if not _can_pack(grads, bucket):
+                return self._stop()
+            packed = DeviceScatterBucket(self._reducer, layout, used, grads)
+            self._submit(name, {number: packed}, wake, layout.gpu)
+        elif (located := _locate(grads, bucket)) is None:
+            return self._stop()
+        elif not isinstance(queued := self._queued.get(number), ScatterBucket):
+            queued = self._on_host(number, used)
+            queued.feed(located)
+            self._submit(name, {number: queued}, wake)
+        elif used != queued.used or not queued.feed(located):
             self._can_stream = False
             self._stop()
         self._sent[number] = (grads, versions(present))
@@ -359,6 +382,7 @@ class GradientScatter:
         if wish not in (_WHOLE, _WHOLE_AFTER_STEP) and all(w == wish for w, *_ in said.values()):
             self._await_requests()
             if self._have_all_run():
+                self._order_stream()
                 return {rank: each for rank, (_, each, _) in said.items()}
         self.fall_back()
         return None
@@ -368,6 +392,12 @@ class GradientScatter:
         for request in self._requests:
             if not request.done:
                 self._comm.block(request)
+
+    def _order_stream(self) -> None:
+        """On a GPU, let the current stream use the shares. There each request has one bucket."""
+        for request, bucket in zip(self._requests, self._queued.values(), strict=False):
+            if request.stream is not None and isinstance(bucket, DeviceScatterBucket):
+                request.stream.wait(bucket.shares())
 
     def _close(self) -> None:
         assert self._comm is not None
@@ -428,7 +458,7 @@ class GradientScatter:
             with compat.without_subclasses():
                 tensor.data.copy_(source)
 
-    def shares(self) -> list[dict[int, Array]]:
+    def shares(self) -> list[Mapping[int, Array | Tensor]]:
         """After `agree`, for each bucket, this rank's part of the gradients by position."""
         return [layout.shares for layout in self._layouts]
 
@@ -442,7 +472,7 @@ class GradientScatter:
 
     def _both_forms(self) -> tuple[list[Tensor], list[Tensor]]:
         """What must be scaled alike, since a later fall-back reduces the rank's own gradients."""
-        shares = [to_tensor(array) for each in self.shares() for array in each.values()]
+        shares = [as_tensor(array) for each in self.shares() for array in each.values()]
         with compat.without_subclasses():
             return shares, [grad.data for grad in self._guarded if grad is not None]
 
@@ -450,6 +480,8 @@ class GradientScatter:
         """After `agree`. Returns the norm of the reduced gradients before clipping."""
         assert self._comm is not None
         shares, own = self._both_forms()
+        if own and not own[0].is_cpu:
+            return self._clip_on_gpu(shares, own, max_norm, norm_type)
         mine = _norm_of_norms(compat.foreach.norm(shares, norm_type) if shares else [], norm_type)
         parts = self._comm.gather(f"{self._reducer.name}.norm", mine).values()
         norm = _norm_of_norms(parts, norm_type)
@@ -458,26 +490,52 @@ class GradientScatter:
             compat.foreach.mul_([*shares, *own], factor)
         return torch.tensor(norm, dtype=own[0].real.dtype if own else None)
 
+    def _clip_on_gpu(
+        self, shares: list[Tensor], own: list[Tensor], max_norm: float, norm_type: float
+    ) -> Tensor:
+        """The norm stays there, so that the host waits for nothing."""
+        norms = compat.foreach.norm(shares, norm_type) if shares else [own[0].real.new_zeros(())]
+        mine = torch.linalg.vector_norm(torch.stack(norms).double(), norm_type)
+        norm = torch.linalg.vector_norm(self._from_all(mine, "norm"), norm_type)
+        norm = norm.to(own[0].real.dtype)
+        compat.foreach.mul_([*shares, *own], (max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def _from_all(self, value: Tensor, name: str) -> Tensor:
+        """Each rank's one number."""
+        operation = operations.prepare(Allgather(), [value.reshape(1)], self._reducer.process_set)
+        return operation.run(self._reducer.name, name)[0]
+
     def unscale(self, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> bool:
         """`GradScaler`'s kernel, on the shares. False if it needs the whole gradients."""
         mine = [grad for grad in self._guarded if grad is not None]
         if not self.is_open or not mine or set(map(id, grads)) != set(map(id, mine)):
             return False
-        if self.agree(("unscaling", float(inverse)), cancellable=True) is None:
+        factor = float(inverse) if inverse.is_cpu else None  # reading it would wait for a GPU
+        if self.agree(("unscaling", factor), cancellable=True) is None:
             return False
         assert self._comm is not None
         shares, own = self._both_forms()
         if shares:
             compat.unscale(shares, found_inf, inverse)
-        compat.foreach.mul_(own, float(inverse))
-        found = self._comm.gather(f"{self._reducer.name}.overflow", bool(found_inf))
-        found_inf.fill_(any(found.values()))
+        compat.foreach.mul_(own, inverse.reshape(()) if factor is None else factor)
+        if factor is None:
+            found_inf.copy_(self._from_all(found_inf, "overflow").amax())
+        else:
+            found = self._comm.gather(f"{self._reducer.name}.overflow", bool(found_inf))
+            found_inf.fill_(any(found.values()))
         return True
 
-    def stepped(self, divisor: float) -> None:
+    def stepped(self, divisor: Tensor | None) -> None:
         """The step has used the shares, and divided them. `.grad` stays guarded until cleared."""
         assert self._comm is not None
-        self._leftover_factor = (self._comm.size / self.total if self.total else 1.0) / divisor
+        self._leftover_factor = self._comm.size / self.total if self.total else None
+        if divisor is not None:  # reading it would wait for a GPU
+            scale = float(divisor) if divisor.is_cpu else divisor.reshape(())
+            self._leftover_factor = (self._leftover_factor or 1.0) / scale
+        for bucket in self._queued.values():
+            if isinstance(bucket, DeviceScatterBucket):
+                bucket.release()
         self._requests, self._queued, self._guarded, self._fallbacks = [], {}, [], 0
         self._has_tried = self._is_current = False
         self.has_stepped = True
@@ -497,11 +555,21 @@ def _locate(grads: Sequence[Tensor | None], bucket: BucketLayout) -> Located | N
     if bucket.is_plain and (located := locate(grads, bucket.sizes)):
         return located
     pairs = zip(grads, bucket.specs, strict=True)
-    if not all(g is None or (_is_ordinary(g) and lies_as(g, spec)) for g, spec in pairs):
+    if not all(
+        g is None or (_is_ordinary(g) and g.is_cpu and lies_as(g, spec)) for g, spec in pairs
+    ):
         return None
     storages = [None if grad is None else grad.untyped_storage() for grad in grads]
     return [0 if grad is None else address(grad) for grad in grads], storages
 
 
+def _can_pack(grads: Sequence[Tensor | None], bucket: BucketLayout) -> bool:
+    """Whether each gradient is missing or dense. Raises on one that cannot be read."""
+    return bool(device_addresses(grads)) or all(
+        grad is None or (_is_ordinary(grad) and require_readable(grad, spec) >= 0)
+        for grad, spec in zip(grads, bucket.specs, strict=True)
+    )
+
+
 def _is_ordinary(grad: Tensor) -> bool:
-    return type(grad) is Tensor and grad.is_cpu and grad.layout is torch.strided
+    return type(grad) is Tensor and grad.layout is torch.strided

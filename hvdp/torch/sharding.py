@@ -29,7 +29,7 @@ from hvdp.torch.large_batch import LAMB, LARS
 from hvdp.torch.late_weights import LateWeights
 from hvdp.torch.nested import digest
 from hvdp.torch.refusals import fault, start_of
-from hvdp.torch.share_buckets import Gathers, Gradients, ShareBuckets, can_travel
+from hvdp.torch.share_buckets import Gradients, ShareBuckets, can_travel
 from hvdp.torch.spread_state import Original, Share, SpreadState, State, refuse_access, whole
 from hvdp.torch.update_check import describe, parameters_of
 from hvdp.torch.updates import Update
@@ -37,6 +37,7 @@ from hvdp.torch.verdicts import gather, sides
 
 _SPLIT_FROM_ELEMENTS = 1 << 16
 _PIECE_ELEMENTS = 1 << 18  # the optimizer's temporaries then stay in cache
+_CUT_ELEMENTS = 64  # a GPU's kernels are quicker on aligned pieces
 _TENSOR_COST_ELEMENTS = 1 << 12  # what stepping on a tensor costs before its size counts
 
 _ELEMENTWISE = [
@@ -100,24 +101,46 @@ def _share_out(
     plan: list[list[Share]] = [[] for _ in params]
     loads, owners = [0] * size, dict[int, int]()
     leaders = {at: members[0] for members in tied for at in members}
+    costs = [param.numel() + _TENSOR_COST_ELEMENTS for param in params]
+    trained = sum(cost for cost, each in zip(costs, traits, strict=True) if each.is_trained)
     # Frozen parameters go last, so that they do not unbalance those that are trained.
     for at in sorted(
         range(len(params)), key=lambda i: (not traits[i].is_trained, -params[i].numel())
     ):
         param, count = params[at], params[at].numel()
-        if count >= _SPLIT_FROM_ELEMENTS and traits[at].may_split and at not in leaders:
+        is_split = count >= _SPLIT_FROM_ELEMENTS and traits[at].may_split and at not in leaders
+        if is_split and not traits[at].is_cpu:
+            total = trained if traits[at].is_trained else sum(costs)
+            plan[at] = _fill_up(param, loads, -(-total // size))
+        elif is_split:
             counts = even_counts(count, size)
-            step = _PIECE_ELEMENTS if traits[at].is_cpu else count
             for owner, end in enumerate(accumulate(counts)):
                 span = slice(end - counts[owner], end)
-                starts = range(span.start, end, step)
-                pieces: list[slice | None] = [slice(low, min(low + step, end)) for low in starts]
-                plan[at].append(Share(param, owner, span, pieces))
+                starts = range(span.start, end, _PIECE_ELEMENTS)
+                pieces = [slice(low, min(low + _PIECE_ELEMENTS, end)) for low in starts]
+                plan[at].append(Share(param, owner, span, [*pieces]))
         else:
             owner = owners.setdefault(leaders.get(at, at), loads.index(min(loads)))
-            loads[owner] += count + _TENSOR_COST_ELEMENTS
+            loads[owner] += costs[at]
             plan[at].append(Share(param, owner, None, [None]))
     return plan
+
+
+def _fill_up(param: Tensor, loads: list[int], limit: int) -> list[Share]:
+    """Give a tensor to the least loaded rank, and what exceeds its `limit` to the next.
+
+    On a GPU each piece costs host time in every step, and this cuts at most once for each rank.
+    """
+    shares, start, count = [], 0, param.numel()
+    while start < count:
+        owner = loads.index(min(loads))
+        room = max(limit - loads[owner], 1)
+        stop = min(start + room + -room % _CUT_ELEMENTS, count)
+        loads[owner] += stop - start + (0 if start else _TENSOR_COST_ELEMENTS)
+        span = None if stop - start == count else slice(start, stop)
+        shares.append(Share(param, owner, span, [span]))
+        start = stop
+    return shares
 
 
 def _is_per_element(value: object, shape: Sequence[int]) -> bool:
@@ -326,7 +349,7 @@ class ShardedUpdate(Update):
             self._has_warned = True
             notice(
                 "shard_gradients=True works as shard_optimizer=True here, since it can scatter "
-                "only dense parameters on the CPU that no other optimizer has."
+                "only dense parameters that no other optimizer has, all on the CPU or on one GPU."
             )
 
     def _spread(
@@ -376,8 +399,8 @@ class ShardedUpdate(Update):
         updated = buckets.scattered(scatter.masks())
         self._show(optimizer, updated if self._unshown else ())
         self._step_on_pieces(optimizer, local_step, buckets.gradients(scatter.shares()))
-        scatter.stepped(float(_fused_scale(optimizer) or 1))
-        self._gather_in_buckets(comm, buckets.gathers(updated))
+        scatter.stepped(_fused_scale(optimizer))
+        self._gather_in_buckets(comm, buckets, updated)
         return True
 
     def _apply_to_whole(
@@ -418,8 +441,8 @@ class ShardedUpdate(Update):
                     grad.detach().div_(scale.to(grad.device))
         self._step_on_pieces(optimizer, local_step, gradients)
         if buckets := self._current_buckets():
-            updated = (param for param in self._entries if param.grad is not None)
-            self._gather_in_buckets(comm, buckets.gathers(updated))
+            updated = [param for param in self._entries if param.grad is not None]
+            self._gather_in_buckets(comm, buckets, updated)
             if self._scatter:
                 self._scatter.open(comm, buckets.layouts)
         else:
@@ -439,11 +462,18 @@ class ShardedUpdate(Update):
                 self._buckets = ShareBuckets(self.reducer, params, self._entries, self._mine)
         return self._buckets
 
-    def _gather_in_buckets(self, comm: Communicator, gathers: Gathers) -> None:
+    def _gather_in_buckets(
+        self, comm: Communicator, buckets: ShareBuckets, updated: Sequence[Tensor]
+    ) -> None:
         def own_aliases(param: Tensor) -> int:
             views = self._mine[param].views if param in self._mine else ()
             return len(views) + (param in self.check.probed)
 
+        if buckets.gpu:
+            buckets.gather_on_gpu(comm, self.reducer.name, updated)  # torch notes these writes
+            self.check.updated()
+            return
+        gathers = buckets.gathers(updated)
         mark_changed(chain(*gathers.values()))
         self.check.updated()
         # Shared memory is all processor work, which a forward pass beside it would not hide.
@@ -451,7 +481,7 @@ class ShardedUpdate(Update):
         self._weights.start(comm, self.reducer.name, gathers, own_aliases if is_late else None)
 
     def _broadcast_weights(self, comm: Communicator) -> None:
-        """For weights on a GPU, and for those with gaps in their memory."""
+        """For weights that lie on several devices, or have gaps in their memory."""
         used = [share for share in self._shares if share.param.grad is not None]
         gathers = []
         for owner, root in enumerate(comm.ranks):

@@ -34,6 +34,7 @@ class Module(backend_registration._DummyBackendModule):
 
     Stream = streams.Stream
     current_stream = staticmethod(streams.current_stream)
+    is_current_stream_capturing = staticmethod(streams.is_capturing)
 
     def get_device_properties(self, device):
         return types.SimpleNamespace(name="Stand-in", uuid=uuid.UUID(bytes=streams.uuid))
@@ -101,6 +102,7 @@ def _later(op, args, kwargs):
         with torch.inference_mode():
             op(*args, **kwargs)
 
+    streams.counts["kernels"] += 1
     return streams.current_stream().put(work)
 
 
@@ -113,6 +115,27 @@ def _copy_from(source, out, non_blocking=False):
     return out
 
 
+def _foreach_copy(outs, sources, non_blocking=False):
+    """As CUDA's: one launch for lists that are alike, which refuses the wider unsigned types."""
+    pairs = list(zip(outs, sources, strict=True))
+    is_alike = len({(out.dtype, source.dtype) for out, source in pairs}) == 1 and all(
+        _is_ours(out) and _is_ours(source) and _steps(out) == _steps(source) and not out.is_conj()
+        for out, source in pairs
+    )
+    if not is_alike:
+        for out, source in pairs:
+            out.copy_(source)
+    elif {outs[0].dtype, sources[0].dtype} & {torch.uint16, torch.uint32, torch.uint64}:
+        raise NotImplementedError(f"foreach_tensor_copy is not implemented for {sources[0].dtype}")
+    else:
+        _later(torch._foreach_copy_, tree_map(_on_cpu, (outs, sources)), {})
+        torch.autograd.graph.increment_version(outs)
+
+
+def _steps(tensor):
+    return [(n, step * (n > 1)) for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
 def _kernel(op, *args, **kwargs):
     schema = op._schema
     given = dict(zip([a.name for a in schema.arguments], args, strict=False)) | kwargs
@@ -120,19 +143,26 @@ def _kernel(op, *args, **kwargs):
     cpu_args, cpu_kwargs = tree_map(_on_cpu, (args, kwargs))
     if written and all(tensor.numel() for tensor in tree_leaves(written)):
         _later(op, cpu_args, cpu_kwargs)
-        return written[0] if len(written) == 1 else tuple(written)
+        return _returned(schema, written)
     # The shapes of the results are not known, so this kernel cannot be put off.
+    if op is _aten._local_scalar_dense.default:
+        streams.counts["bytes to or from the host"] += args[0].nbytes
     streams.current_stream().synchronize()
     results = tree_map(_to_device, op(*cpu_args, **cpu_kwargs))
     if written:
         for out, result in zip(written, tree_leaves(results), strict=True):
             out.set_(result.untyped_storage(), 0, result.shape, result.stride())
-        return written[0] if len(written) == 1 else tuple(written)
+        return _returned(schema, written)
     return results
 
 
 def _convolution_backward(grad, x, weight, *options):
     return _kernel(_aten.convolution_backward.default, grad, x, weight, [grad.shape[1]], *options)
+
+
+def _returned(schema, written):
+    count = len(schema.returns)
+    return tuple(written) if count > 1 else written[0] if count else None
 
 
 def _to_device(value):
@@ -141,6 +171,34 @@ def _to_device(value):
     out = torch.empty_like(value, device=NAME)
     _later(torch.Tensor.copy_, (_on_cpu(out), value), {})
     return out
+
+
+def _let_hooks_raise():
+    """On a device that is written in Python, a hook's exception would end the process.
+
+    So the hook has autograd fail in C++ instead, by a gradient of the wrong size.
+    """
+    register, backward, raised = torch.Tensor.register_hook, torch.Tensor.backward, []
+
+    def register_hook(tensor, hook):
+        def call(grad):
+            try:
+                return hook(grad)
+            except Exception as error:
+                raised.append(error)
+                return grad.new_empty(grad.numel() + 1)
+
+        return register(tensor, call if _is_ours(tensor) and not tensor.is_leaf else hook)
+
+    def run_backward(*args, **kwargs):
+        try:
+            backward(*args, **kwargs)
+        except RuntimeError:
+            if raised:
+                raise raised.pop() from None
+            raise
+
+    torch.Tensor.register_hook, torch.Tensor.backward = register_hook, run_backward
 
 
 @functools.cache
@@ -152,6 +210,8 @@ def install():
     kernels.impl("empty_strided", _empty_strided, "PrivateUse1")
     kernels.impl("empty.memory_format", _empty, "PrivateUse1")
     kernels.impl("_copy_from", _copy_from, "PrivateUse1")
+    kernels.impl("_copy_from", torch.library.fallthrough_kernel, "Conjugate")  # or it recurses
+    kernels.impl("_foreach_copy_", _foreach_copy, "PrivateUse1")
     for op in _METADATA_ONLY:
         kernels.impl(op, functools.partial(op.redispatch, _CPU), "PrivateUse1")
     kernels.impl(
@@ -168,5 +228,6 @@ def install():
     torch.save = lambda value, *a, **k: save(
         tree_map_only(_is_ours, torch.Tensor.cpu, value), *a, **k
     )
+    _let_hooks_raise()
     device.GPU_TYPE = NAME
     return kernels, fallback

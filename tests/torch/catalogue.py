@@ -22,10 +22,14 @@ def loop(function):
     return function
 
 
+def share_of(world, op):
+    return 1 / world.size if op == hvd.Sum and world.distributed else 1
+
+
 def start(world, op, model=None, make=sgd, **options):
-    model = model or mlp()
+    model = (model or mlp()).to(world.device)
     optimizer = world.wrap(make(model), model, op=op, **options)
-    return model, optimizer, 1 / world.size if op == hvd.Sum and world.distributed else 1
+    return model, optimizer, share_of(world, op)
 
 
 @loop
@@ -204,7 +208,7 @@ def a_head_for_each_rank_and_one_for_nobody(world, op):
 @loop
 def a_rank_with_no_backward_pass(world, op):
     model, optimizer, share = start(world, op, heads(2))
-    totals = []
+    totals, nothing = [], torch.zeros((), dtype=torch.float64, device=world.device)
     for step in range(6):
         optimizer.zero_grad()
         idle = step % world.size
@@ -215,7 +219,7 @@ def a_rank_with_no_backward_pass(world, op):
             optimizer.synchronize()
             clip_grad_norm_(model.parameters(), 0.05)
         if step % 3:
-            totals.append(world.average(torch.zeros(()).double() if loss is None else loss))
+            totals.append(world.average(nothing if loss is None else loss))
         optimizer.step()
     return model, totals
 
@@ -224,7 +228,7 @@ def a_rank_with_no_backward_pass(world, op):
 def ranks_that_use_different_optimizers(world, op):
     models = [mlp(seed) for seed in range(2)]
     optimizers = [start(world, op, model)[1] for model in models]
-    share = start(world, op)[2]
+    share = share_of(world, op)
     for step in STEPS:
 
         def loss_of(rank, step=step):
@@ -254,7 +258,7 @@ def ranks_that_split_their_backward_passes_differently(world, op):
 def two_optimizers_that_share_an_encoder(world, op):
     model = heads(2)
     optimizers = [start(world, op, nn.ModuleList([model[0], model[n]]))[1] for n in (1, 2)]
-    share = start(world, op)[2]
+    share = share_of(world, op)
     for step in range(6):
         model.zero_grad()
         loss = world.mean(lambda r: head_loss(world, model, step, r, 1 + step % 2))  # noqa: B023
@@ -300,10 +304,13 @@ def unfreezing_and_adding_groups(world, op):
 @loop
 def a_model_converted_or_materialised_after_wrapping(world, op):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.Linear(8, 2))
+    model = nn.Sequential(nn.LazyLinear(8, device=world.device), nn.Tanh(), nn.Linear(8, 2))
     _, optimizer, share = start(world, op, model)
-    model(torch.zeros(1, 6))
+    model(torch.zeros(1, 6, device=world.device))
     model.double()
+    seeded = torch.Generator().manual_seed(0)  # a GPU has drawn other numbers
+    for param in model[0].parameters():
+        param.data.copy_(torch.randn(param.shape, generator=seeded) / 3)
     for step in STEPS:
         optimizer.zero_grad()
         (world.loss(model, step) * share).backward()
@@ -435,14 +442,16 @@ def kept_gradients_are_not_overwritten(world, op):
 def embeddings(world, op, **options):
     torch.manual_seed(0)
     model = nn.ModuleList([nn.Embedding(9, 6, sparse=True).double(), mlp()])
-    plain_sgd = torch.optim.SGD(model.parameters(), 0.1)
-    _, optimizer, share = start(world, op, model, lambda _: plain_sgd, **options)
+    model[0].to(world.sparse_device)
+    model[1].to(world.device)
+    optimizer = world.wrap(torch.optim.SGD(model.parameters(), 0.1), model, op=op, **options)
+    share = share_of(world, op)
     for step in range(6):
 
         def loss_of(rank, step=step):
             x, y = world.shard(step, rank)
             if rank != step % 3:
-                x = model[0](torch.tensor([rank, step, 0, 0]))
+                x = model[0](torch.tensor([rank, step, 0, 0]).to(world.sparse_device)).to(x.device)
             return (model[1](x) - y).square().mean()
 
         (world.mean(loss_of) * share).backward()

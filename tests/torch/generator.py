@@ -44,19 +44,22 @@ class Tagged(nn.Parameter):
 class Network(nn.Module):
     """With tied, strided, subclassed and sparse weights, a head for each rank and one for none."""
 
-    def __init__(self, size, sparse):
+    def __init__(self, world, sparse):
         super().__init__()
         torch.manual_seed(0)
         self.table = nn.Embedding(5, 6, sparse=sparse)
         self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(4))
-        self.heads = nn.ModuleList(nn.Linear(6, 2) for _ in range(size + 2))
+        self.heads = nn.ModuleList(nn.Linear(6, 2) for _ in range(world.size + 2))
         self.double()
+        self.table.to(world.sparse_device if sparse else world.device)
+        self.layers.to(world.device)
+        self.heads.to(world.device)
         self.layers[2].weight = self.layers[1].weight
         self.layers[0].weight.data = self.layers[0].weight.data.T.contiguous().T
         self.layers[3].bias = Tagged(self.layers[3].bias.detach())
 
     def forward(self, x, rank, head, fail_at=None):
-        x = x + self.table(torch.tensor([rank, 0, 0, 4]))
+        x = x + self.table(torch.tensor([rank, 0, 0, 4]).to(self.table.weight.device)).to(x.device)
         for depth, layer in enumerate(self.layers):
             if depth == fail_at:
                 x.register_hook(out_of_memory)
@@ -114,7 +117,7 @@ SHARED_EDITS = ["", "", "norm", "value", "replace", "scale data", "drop one", "o
 OWN_EDITS = ["add own", "add own to data", "replace by own"]
 
 
-def make_plan(seed, size, scattered=False):
+def make_plan(seed, size, scattered=False, on_gpu=False):
     pick = random.Random(seed)
     sharded = pick.random() < 0.25 or scattered
     sparse = not sharded and pick.random() < 0.25
@@ -134,6 +137,10 @@ def make_plan(seed, size, scattered=False):
         steps=[],
     )
     plan.steps = [make_step(pick, plan, size) for _ in range(STEPS)]
+    for step in plan.steps if on_gpu else ():
+        if step.edit.startswith("add own"):  # on a GPU, a change in place is taken to be shared
+            step.edit = "replace by own"
+            step.synchronize = True
     if scattered:  # nearly every random step falls back, so ordinary ones come between them
         plan.scattered = True
         plan.steps = [each for step in plan.steps for each in (ordinary_step(pick), step)]
@@ -197,7 +204,7 @@ class Loop:
 
     def __init__(self, world, plan):
         self.world, self.plan = world, plan
-        self.model = Network(world.size, plan.sparse)
+        self.model = Network(world, plan.sparse)
         self.params = list(self.model.parameters())
         self.dense = self.params[1:]
         momentum = 0 if plan.sparse else 0.5
@@ -361,18 +368,18 @@ class Loop:
         self.optimizer.step()
 
     def weights(self):
-        return torch.cat([param.detach().flatten() for param in self.params])
+        return torch.cat([param.detach().flatten().cpu() for param in self.params])
 
 
 @late_gathers()
-def on_one_rank(seed, scattered):
+def on_one_rank(seed, scattered, place=None):
     """The weights after each step, or the error with which it was aborted."""
-    plan, engine = make_plan(seed, hvd.size(), scattered), runtime.engine()
+    plan, engine = make_plan(seed, hvd.size(), scattered, bool(place)), runtime.engine()
     engine.oversubscribed = not plan.overlapped
     engine.settings = dataclasses.replace(
-        engine.settings, bucket_bytes=plan.bucket_bytes, local_bucket_bytes=0
+        engine.settings, bucket_bytes=plan.bucket_bytes, local_bucket_bytes=0, gpu_bucket_bytes=0
     )
-    loop, history = Loop(World(hvd.size(), hvd.rank()), plan), []
+    loop, history = Loop(World(hvd.size(), hvd.rank(), place() if place else "cpu"), plan), []
     for number, step in enumerate(plan.steps):
         try:
             loop.step(number, step)
@@ -387,8 +394,12 @@ def check_seed(seed, scattered=False):
     """Returns how many steps were aborted."""
     size, flags = JOBS[seed % len(JOBS)]
     flags = JOBS[-1][1] if scattered and size == 3 else flags
-    plan = make_plan(seed, size, scattered)
-    history, *others = on_ranks(size, on_one_rank, seed, scattered, flags=flags, timeout=60)
+    histories = on_ranks(size, on_one_rank, seed, scattered, flags=flags, timeout=60)
+    return judge_histories(make_plan(seed, size, scattered), histories)
+
+
+def judge_histories(plan, histories):
+    (history, *others), size = histories, len(histories)
     judge, tolerance = Loop(World(size), plan), COMPRESSORS[plan.compressor][1]
     for number, (step, weights) in enumerate(zip(plan.steps, history, strict=True)):
         where = f"step {number} of {dataclasses.replace(plan, steps=plan.steps[: number + 1][-2:])}"

@@ -18,15 +18,17 @@ ROWS = 4  # in each rank's batch
 class World:
     """What a loop may ask. With `ranks` set to all of them, it is the reference process."""
 
-    def __init__(self, size, rank=None):
-        self.size, self.options = size, {}
+    def __init__(self, size, rank=None, device="cpu"):
+        self.size, self.options, self.device = size, {}, torch.device(device)
+        # The pretend GPU has no sparse tensors.
+        self.sparse_device = self.device if self.device.type == "cuda" else torch.device("cpu")
         self.distributed = rank is not None
         self.ranks = [rank] if self.distributed else list(range(size))
 
     def shard(self, step, rank, width=6):
         generator = torch.Generator().manual_seed(1000 * step + rank)
         x = torch.randn(ROWS, width, generator=generator, dtype=torch.float64)
-        return x, x[:, :2].sin()
+        return x.to(self.device), x[:, :2].sin().to(self.device)
 
     def batch(self, step, width=6):
         shards = [self.shard(step, rank, width) for rank in self.ranks]
@@ -65,10 +67,10 @@ def sgd(model):
 
 def _values(result):
     if isinstance(result, nn.Module):
-        return [tensor.detach().clone() for tensor in result.state_dict().values()]
+        return [tensor.detach().to("cpu", copy=True) for tensor in result.state_dict().values()]
     if isinstance(result, list | tuple):
         return [value for part in result for value in _values(part)]
-    return [torch.as_tensor(result).detach()]
+    return [torch.as_tensor(result).detach().cpu()]
 
 
 def with_buckets(bucket_bytes, function, *args):

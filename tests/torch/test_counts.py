@@ -27,7 +27,7 @@ def rows(step, rank, at_pass=0):
 
 
 def summed(model, batch):
-    x, y = batch
+    x, y = (part.to(next(model.parameters()).device) for part in batch)
     return (model(x) - y).square().sum()
 
 
@@ -57,7 +57,7 @@ def clip(model, optimizer):
 
 def accumulating(how, **options):
     def train(world):
-        model, norms = mlp(), []
+        model, norms = mlp().to(world.device), []
         passes = 3 if how == "declared" else 1
         optimizer = world.wrap(sgd(model), model, backward_passes_per_step=passes, **options)
         context = optimizer.no_sync if how == "no_sync" else contextlib.nullcontext

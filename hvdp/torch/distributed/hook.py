@@ -18,7 +18,7 @@ from hvdp.adapter import ordered, runtime
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.feedback import CodecHook
 from hvdp.gradients.buckets import TensorSpec, plan_buckets
-from hvdp.torch import compat
+from hvdp.torch import compat, device
 from hvdp.torch.distributed.staging import Staging, counts, layout
 from hvdp.torch.feedback import attach
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
@@ -90,7 +90,9 @@ class CompressionHook:
                 dtype = str(param.dtype).removeprefix("torch.")
                 self._specs[param] = TensorSpec(dtype, tuple(param.shape), name)
         params, specs = list(self._specs), list(self._specs.values())
-        limit = runtime.engine().bucket_bytes * self._hook.bucket_factor
+        engine, on_gpu = runtime.engine(), any(p.device.type == device.GPU_TYPE for p in params)
+        usual = (on_gpu and engine.settings.gpu_bucket_bytes) or engine.bucket_bytes
+        limit = usual * self._hook.bucket_factor
         planned = plan_buckets(specs, reversed(range(len(specs))), limit)
         self._buckets = [[params[at] for at in bucket] for bucket in planned]
         for param, spec in self._specs.items():

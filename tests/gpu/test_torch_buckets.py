@@ -1,0 +1,245 @@
+"""What a step on a GPU launches, waits for and holds on to, and gradients that share memory."""
+
+import contextlib
+import dataclasses
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import hvdp.torch as hvd
+from hvdp.core import runtime
+from hvdp.core.settings import Settings
+from hvdp.torch import device_shares, sharding
+from hvdp.torch.device import TorchDevice
+from tests.gpu import all_loops, streams
+from tests.gpu.test_torch import HOST_TRAFFIC, place, same
+from tests.torch import loops, test_shard_gradients
+
+LARGE = 1 << 18  # 1 MiB, from which NCCL's transport reduces an array where it lies
+
+
+def zeros(*sizes):
+    return [nn.Parameter(torch.zeros(size, device=place())) for size in sizes]
+
+
+def backward(params):
+    """Gradients of rank + 1, as new tensors."""
+    torch.autograd.backward(params, [torch.full_like(p, hvd.rank() + 1.0) for p in params])
+
+
+@pytest.mark.parametrize("bucket_bytes", [1, 4 << 20], ids=["two-buckets", "one-bucket"])
+def test_gradients_that_share_memory_are_divided_once(gpus, bucket_bytes):
+    def run():
+        all_loops.use_buckets(bucket_bytes)
+        params = zeros(LARGE, LARGE)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
+        for is_shared in (True, hvd.rank() == 1):
+            optimizer.zero_grad()
+            first, second = (param.view(1, -1) for param in params)
+            total = first + (second if is_shared else 4 * second)
+            (total * torch.full_like(total, hvd.rank() + 1)).sum().backward()
+            optimizer.step()
+        return [param.detach().cpu().unique().tolist() for param in params]
+
+    assert gpus(3, run) == [[[-2.0 - 2], [-2.0 - (4 + 2 + 12) / 3]]] * 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"compression": hvd.Compression.fp16},
+        {"shard_optimizer": True},
+        {"shard_gradients": True},
+        {"shard_gradients": True, "compression": hvd.Compression.bf16},
+    ],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_a_steady_step_launches_as_much_for_any_number_of_tensors(pretending, options):
+    def launches(tensors):
+        params = zeros(*[LARGE, 5, 7] * tensors)
+        with mock.patch.object(torch.optim.SGD, "step", lambda _: None):
+            optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params), **options)
+            optimizer._hvdp.hooks.reducer.replica_check.read_with(lambda _: None)
+            for pause in (contextlib.nullcontext, contextlib.nullcontext, streams.paused):
+                for param in params:
+                    param.grad = None
+                # Autograd adopts a gradient that nothing else holds, and so launches nothing.
+                loss = NewGradients.apply(*params)
+                ones = torch.ones_like(loss)
+                streams.default.synchronize()
+                streams.counts.clear()
+                with pause(), mock.patch.object(TorchDevice, "empty", counted_empty):
+                    loss.backward(ones)
+                    optimizer.step()
+        wanted = ("kernels", "ncclGroupEnd", "ncclAllReduce", "ncclAllGather", HOST_TRAFFIC)
+        return {name: streams.counts[name] for name in (*wanted, "buffers")}
+
+    def run():
+        return launches(1), launches(3)
+
+    for few, many in pretending(3, run):
+        assert few == many and many["kernels"] <= 10 and not many[HOST_TRAFFIC]
+        is_sharded = any(name.startswith("shard") for name in options)
+        assert (many["ncclGroupEnd"], many["ncclAllGather"]) == (1 + is_sharded, is_sharded)
+        assert many["ncclAllReduce"] == ("shard_gradients" not in options)
+        assert many["buffers"] == (len(options) == 2)  # a 16-bit share, before it is widened
+
+
+class NewGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(context, *params):
+        context.shapes = [param.shape for param in params]
+        return torch.zeros((), device=params[0].device)
+
+    @staticmethod
+    def backward(context, upstream):
+        return tuple(upstream.new_empty(shape) for shape in context.shapes)
+
+
+def counted_empty(gpu, *arguments, empty=TorchDevice.empty):
+    streams.counts["buffers"] += 1
+    return empty(gpu, *arguments)
+
+
+def test_zero_grad_frees_gradients_while_the_gpu_is_behind(pretending):
+    def run():
+        all_loops.use_buckets(1)
+        params = zeros(3, LARGE)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
+        with streams.paused():
+            backward(params)
+            held = [weakref.ref(param.grad.untyped_storage()) for param in params]
+            optimizer.step()
+            optimizer.zero_grad()
+            assert [each() for each in held] == [None, None]
+        same(params, [torch.full((size,), -2.0) for size in (3, LARGE)])
+
+    pretending(3, run)
+
+
+def test_buckets_on_a_gpu_are_large_wherever_the_ranks_are(pretending):
+    def sizes(**variables):
+        with mock.patch.dict("os.environ", variables):
+            settings = Settings.from_environment()
+        engine = runtime.engine()
+        engine.settings = dataclasses.replace(settings, local_bucket_bytes=0)  # as between hosts
+        models = nn.Linear(2, 2), nn.Linear(2, 2).to(place())
+        optimizers = [hvd.DistributedOptimizer(loops.sgd(model)) for model in models]
+        return tuple(optimizer._hvdp.hooks.reducer.bucket_bytes for optimizer in optimizers)
+
+    def run():
+        return sizes(), sizes(HOROVOD_ELASTIC="1"), sizes(HOROVOD_FUSION_THRESHOLD="1000")
+
+    usual = (4 << 20, 25 << 20)
+    assert pretending(3, run) == [(usual, usual, (1000, 1000))] * 3
+
+
+@pytest.mark.parametrize("kind", ["int8", "onebit", "topk", "powersgd"])
+def test_a_codec_reads_nothing_from_the_gpu_before_the_step(pretending, kind):
+    def run():
+        all_loops.use_buckets(1)
+        params = zeros((70, 70), 3, (80, 80))
+        compression = getattr(hvd.Compression, kind)(
+            **{"warmup_steps": 0} if kind != "int8" else {}
+        )
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0), compression=compression)
+        optimizer._hvdp.hooks.reducer.replica_check.read_with(lambda _: None)
+        history = []
+        for step in range(3):
+            optimizer.zero_grad()
+            streams.counts.clear()
+            factor = torch.inf if (step, hvd.rank()) == (1, 2) else 1.0
+            torch.autograd.backward(params, [torch.full_like(p, factor) for p in params])
+            traffic = streams.counts[HOST_TRAFFIC]
+            history.append(all(param.grad.cpu().isfinite().all() for param in params))
+            if history[-1]:
+                optimizer.step()
+        return traffic, history
+
+    assert pretending(3, run) == [(0, [True, False, True])] * 3
+
+
+def test_a_collective_inside_a_graph_capture_is_refused_and_the_job_goes_on(pretending):
+    def run():
+        params, ones = zeros(2), torch.ones(2, device=place())
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
+        with optimizer.no_sync():
+            backward(params)
+        with streams.capturing():
+            for call in (optimizer.step, lambda: hvd.allreduce(ones)) if hvd.rank() == 1 else ():
+                with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+                    call()
+        optimizer.step()
+        same([hvd.allreduce(ones), *params], [torch.ones(2), torch.full((2,), -2.0)])
+
+    pretending(3, run)
+
+
+def test_wide_unsigned_tensors_travel_together(gpus):
+    def run():
+        for dtype in (torch.uint16, torch.uint32, torch.uint64):
+            tensors = [torch.full((size,), 7, dtype=dtype).to(place()) for size in (2, 3)]
+            expected = [torch.full((size,), 21, dtype=dtype) for size in (2, 3)]
+            same(hvd.grouped_allreduce(tensors, op=hvd.Sum), expected)
+
+    gpus(3, run)
+
+
+def test_sync_batch_norm_reads_its_count_only_on_a_rank_with_too_few_values(gpus):
+    def train(world):
+        norm = (hvd.SyncBatchNorm if world.distributed else nn.BatchNorm1d)(6)
+        norm = norm.double().to(world.device)
+        x = torch.cat([world.shard(0, rank)[0][: rank + 1] for rank in world.ranks])
+        streams.counts.clear()
+        norm(x)
+        assert not streams.counts[HOST_TRAFFIC] or world.ranks == [0]
+        if world.distributed:
+            with pytest.raises(ValueError, match="2 or more values"):
+                norm(x[: world.ranks == [1]])
+        return norm.running_mean, norm.running_var
+
+    all_loops.check(gpus, 3, train)
+
+
+@pytest.mark.parametrize("option", ["shard_optimizer", "shard_gradients"])
+def test_sharding_with_cut_tensors_clipping_and_a_loss_scale(gpus, option):
+    def train(world):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 90), nn.Tanh(), nn.Linear(90, 2), nn.Linear(2, 2))
+        model, norms = model.double().to(world.device), []
+        model[2].weight.data = model[2].weight.data.T.contiguous().T
+        optimizer = world.wrap(torch.optim.Adam(model.parameters(), 0.01, eps=1e-2), model)
+        scaler = torch.amp.GradScaler(world.device.type, 16)
+        with (
+            mock.patch.object(sharding, "_SPLIT_FROM_ELEMENTS", 100),
+            mock.patch.object(sharding, "_TENSOR_COST_ELEMENTS", 1),
+            mock.patch.object(device_shares, "_STAGING_BYTES", 3000),
+            test_shard_gradients.counting_rounds() as rounds,
+        ):
+            for step in range(4):
+                optimizer.zero_grad()
+                loss = world.loss(model, step)
+                if step == 3 and 1 in world.ranks:  # which only one owner's share shows
+                    loss = loss + model[3].bias[0] * torch.inf
+                scaler.scale(loss).backward()
+                scaler.unscale_(optimizer)
+                kind = [2, 2, torch.inf, 1][step]
+                norms.append(test_shard_gradients.clip(world, model, optimizer, 0.5, kind))
+                stale = model[2].weight.square().sum()
+                scaler.step(optimizer)
+                scaler.update()
+                if step == 1:
+                    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                        stale.grad_fn.next_functions[0][0]._saved_self  # noqa: B018
+        if world.distributed:
+            assert len(rounds) == (1 if option == "shard_gradients" else 4)
+            assert len(optimizer.state[model[0].weight].shares) == 2
+            optimizer.consolidate_state_dict()
+        moments = [optimizer.state[param]["exp_avg"] for param in model.parameters()]
+        return model, moments, norms[:3], scaler.get_scale()
+
+    all_loops.check(gpus, 3, train, bucket_bytes=2000, **{option: True})

@@ -71,6 +71,7 @@ class TensorBuffers(BucketBuffers):
     """The `BucketBuffers` of `.grad` tensors."""
 
     device: TorchDevice | None = None
+    gradients: Sequence[Tensor | None] = ()
     plain: Located | None = None
     """Where the gradients lie, if all are dense, contiguous and on the host."""
 

@@ -126,7 +126,8 @@ def _merged(spans: Iterable[Span], window: Span) -> list[Span]:
 
 def _steps(trace: Trace) -> list[Span]:
     """The first step is left out, and so is the last, whose records may not have reached rank 0."""
-    marks = sorted(set(max(trace.steps.values(), key=len, default=[])))
+    marks = max(trace.steps.values(), key=len, default=[])
+    marks = sorted(set(marks))
     marks = marks[:-1] if len(marks) > 2 else marks
     return [Span(*pair) for pair in pairwise(marks)]
 

@@ -59,9 +59,9 @@ class Trace:
 
 def parse_groups(content: Any, path: Path) -> list[Trace]:
     events = content.get("traceEvents") if isinstance(content, dict) else content
+    events = events if isinstance(events, list) else []
     # An editor or a viewer may have sorted the events, or put its own first.
-    found = (_args(event) for event in (events if isinstance(events, list) else ()))
-    header = next((args for args in found if "hvdp_format" in args), None)
+    header = next((args for args in map(_args, events) if "hvdp_format" in args), None)
     if header is None:
         raise ValueError(
             f"{path} is not a timeline from hvdp. Record one with `horovodrun "

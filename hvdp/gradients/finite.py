@@ -110,7 +110,7 @@ class FiniteCheck:
 
 def _scalers() -> list[object]:
     """The loss scalers that this process has switched on."""
-    kinds = []
+    kinds: list[type] = []
     for package, *names in (each.split(".") for each in _SCALERS):
         kind = reduce(lambda at, name: getattr(at, name, None), names, sys.modules.get(package))
         kinds += [kind] if isinstance(kind, type) else []

@@ -11,6 +11,10 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
+# ci/gpu runs these on older versions of PyTorch too, which have other names for them.
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 @dataclass
 class Case:
@@ -70,13 +74,13 @@ def all_gather(case):
 
 
 def all_gather_single(case):
-    case.call(dist.all_gather_single, output := case.tensor(case.size), case.tensor())
+    case.call(_ALL_GATHER, output := case.tensor(case.size), case.tensor())
     return output
 
 
 def all_gather_in_place(case):
     output = case.tensor(case.size)
-    case.call(dist.all_gather_single, output, output.tensor_split(case.size)[case.rank])
+    case.call(_ALL_GATHER, output, output.tensor_split(case.size)[case.rank])
     return output
 
 
@@ -98,13 +102,13 @@ def reduce_scatter(case):
 
 
 def reduce_scatter_single(case):
-    case.call(dist.reduce_scatter_single, output := case.tensor(), case.tensor(case.size))
+    case.call(_REDUCE_SCATTER, output := case.tensor(), case.tensor(case.size))
     return output
 
 
 def reduce_scatter_in_place(case):
     tensor = case.tensor(case.size)
-    case.call(dist.reduce_scatter_single, mine := tensor.tensor_split(case.size)[case.rank], tensor)
+    case.call(_REDUCE_SCATTER, mine := tensor.tensor_split(case.size)[case.rank], tensor)
     return mine
 
 

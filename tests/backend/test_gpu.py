@@ -22,8 +22,10 @@ from tests.gpu.test_torch import HOST_TRAFFIC, late, place
 def every_collective():
     world, gloo = dist.group.WORLD, dist.new_group(backend="gloo")
     for call in calls.ON_TENSORS:
+        # Older versions of Gloo lack this one. Another test compares the host's result with Gloo's.
+        judge = world if call is calls.all_to_all else gloo
         for how in ("blocking", "work", "future"):
-            compare(call, world, gloo, how=how, strided=how == "work", device=place())
+            compare(call, world, judge, how=how, strided=how == "work", device=place())
     compare(calls.BITWISE[2], world, gloo, dtype=torch.int32, device=place())
     pairs = [dist.new_group([0, 2], backend=name) for name in ("hvdp", "gloo")]
     if hvd.rank() != 1:
@@ -68,4 +70,4 @@ def test_the_comm_hook_takes_buckets_on_the_gpu(gpus):  # noqa: F811
 
 def test_every_collective_stays_on_the_gpu(gpus):  # noqa: F811
     for name, staged in gpus(3, every_collective):
-        assert staged == 0 and ("NCCL" in name or gpus.count < 3)
+        assert (name, staged) == ("NCCL", 0)

@@ -4,6 +4,7 @@ Work runs when something waits for it, or else once it is old. Whatever a stream
 streams runs before any of its own work, so a missing wait in either direction reads stale data.
 """
 
+import atexit
 import collections
 import contextlib
 import threading
@@ -133,3 +134,4 @@ def _run_old_work():
 
 def start():
     threading.Thread(target=_run_old_work, name="old", daemon=True).start()
+    atexit.register(_running.acquire)  # a thread that is inside PyTorch as Python ends aborts it

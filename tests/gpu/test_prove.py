@@ -79,3 +79,10 @@ def test_every_file_with_tests_for_real_gpus_is_run():
         if re.search(r"^def test_\w+\([^)]*\b(gpus|real|on_nccl)\b", path.read_text(), re.M)
     }
     assert len(users) > 4 and users <= set(prove.stages("")[-1].command)
+
+
+def test_the_tests_need_no_plugin_but_the_time_limit():
+    command = [word for word in prove.stages("")[-1].command if not word.startswith("tests/")]
+    command += ["--collect-only", "tests/gpu/test_transport.py"]
+    done = run_command(command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert done.returncode == 0 and "test_table[real-" in done.stdout, done.stdout

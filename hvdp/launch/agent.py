@@ -19,7 +19,6 @@ from hvdp.control import cgroups, network, signals, wire
 from hvdp.control.codec import Message, Request
 from hvdp.launch import messages
 from hvdp.launch.mpi_proxy import Identity, ProxyServer
-from hvdp.launch.output import write_all
 from hvdp.launch.processes import KILL_SECONDS, Processes, fork_from_keeper
 
 GREETING = b"hvdp agent "
@@ -172,6 +171,11 @@ def main() -> None:
     keeper = fork_from_keeper()
     output = os.dup(1)
     os.dup2(2, 1)  # a stray print must not land among the messages
-    write = functools.partial(write_all, output)
+
+    def write(data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.write(output, view) :]
+
     write(b"\n" + GREETING + f"{__version__} {sys.executable}\n".encode(errors="replace"))
     Agent(wire.Channel(functools.partial(os.read, 0), write)).run(keeper)

@@ -15,8 +15,11 @@ from hvdp.log import printable
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _LONGEST_LINE = 1 << 20
-_SAY_SECONDS = 2.0
+_READER_SECONDS = 3.0
 _write_lock = threading.Lock()
+_abandoned: set[int] = set()
+is_stopping = threading.Event()
+"""Set by a signal that ends the job. A reader that has stopped must then not hold up the exit."""
 lost: dict[str, str] = {}
 """For each stream on which some of the ranks' output was lost, the reason."""
 
@@ -37,44 +40,39 @@ def say(text: str) -> None:
 
 def relay(text: str) -> None:
     """What a program that the launcher runs, other than a rank, has printed."""
-    # A rank's line may hold the lock for good, if whoever reads standard output has stopped.
-    is_locked = _write_lock.acquire(timeout=_SAY_SECONDS)
-    try:
-        with contextlib.suppress(OSError):
-            _write("stderr", printable(text, lines=True).encode())
-    finally:
-        if is_locked:
-            _write_lock.release()
+    with contextlib.suppress(OSError):
+        show(printable(text, lines=True).encode(), "stderr")
 
 
 def show(data: bytes, stream: str = "stdout") -> None:
     """Waits for as long as the reader does, and raises OSError if the data cannot be written."""
-    with _write_lock:
-        _write(stream, data)
-
-
-def _write(stream: str, data: bytes) -> None:
     target = getattr(sys, stream)
     if target is None or getattr(target, "closed", False):
         return
-    target.flush()
-    if target is getattr(sys, f"__{stream}__"):
-        # Python's buffer would keep what cannot be written, and complain of it at the exit.
-        write_all(target.fileno(), data)
-    elif hasattr(target, "buffer"):
-        target.buffer.write(data)
-    else:  # a notebook
-        target.write(data.decode(errors="replace"))
-    target.flush()
+    with _write_lock:
+        target.flush()
+        if target is getattr(sys, f"__{stream}__"):
+            # Python's buffer would keep what cannot be written, and complain of it at the exit.
+            write_all(target.fileno(), data)
+        elif hasattr(target, "buffer"):
+            target.buffer.write(data)
+        else:  # a notebook
+            target.write(data.decode(errors="replace"))
+        target.flush()
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Writes no more at a time than a pipe takes at once, so that it can always give up."""
     view = memoryview(data)
     while view:
-        try:
-            view = view[os.write(descriptor, view) :]
-        except BlockingIOError:  # another program that shares the pipe has set O_NONBLOCK
-            select.select([], [descriptor], [])
+        seconds = 0 if is_stopping.is_set() and descriptor in _abandoned else _READER_SECONDS
+        if select.select([], [descriptor], [], seconds)[1]:
+            _abandoned.discard(descriptor)
+            with contextlib.suppress(BlockingIOError):  # another writer may have set O_NONBLOCK
+                view = view[os.write(descriptor, view[: select.PIPE_BUF]) :]
+        elif is_stopping.is_set():
+            _abandoned.add(descriptor)
+            return
 
 
 class RankOutput:

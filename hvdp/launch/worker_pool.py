@@ -206,7 +206,7 @@ class WorkerPool:
         elif number == signal.SIGTSTP:
             self._suspend()
         elif number == signal.SIGINT and self._console.interrupt():
-            pass
+            output.is_stopping.clear()
         elif number in _KEYBOARD_SIGNALS and (self._ending or self.interrupt):
             # Only a person is impatient. `timeout` and schedulers send SIGTERM more than once.
             self._kill_at = 0.0
@@ -231,8 +231,11 @@ class WorkerPool:
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         def note(number: int, frame: object) -> None:
+            if number in _ENDING_SIGNALS:  # at once, since this very thread may be writing
+                output.is_stopping.set()
             self._tasks.put(lambda: self._on_signal(number))
 
+        output.is_stopping.clear()
         # What nohup ignores, or a shell for a background job, stays ignored, also in the ranks.
         numbers = [n for n in _ENDING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
         others = (*_FORWARDED_SIGNALS, signal.SIGTSTP)

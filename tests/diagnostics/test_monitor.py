@@ -70,6 +70,11 @@ def test_missing_ranks_are_listed_in_horovods_form():
     assert found.missing_lines(5, 9)[1].startswith("1!: [")
 
 
+def test_a_wait_counts_only_from_the_end_of_a_pause():
+    found = StallInspector({0: "here", 1: "here"}, {0: waiting_for("a", age=600.0)}, set(), 2.0)
+    assert found.missing_lines(5, 9) == [] and found.missing_lines(1, 9)[1] == "1: [a]"
+
+
 def test_a_large_job_gets_a_short_report():
     lines = inspect(*[waiting_for("a")] * 499, waiting_for("b")).waiting_lines()
     assert len(lines) == 2

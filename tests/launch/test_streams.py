@@ -1,7 +1,9 @@
 """Streams that are closed, full or flooded, and text that a terminal would obey."""
 
 import os
+import select
 import shlex
+import subprocess
 import threading
 import unicodedata
 
@@ -46,9 +48,22 @@ def test_a_full_disk_does_not_stop_the_ranks_and_is_no_success():
     ]
 
 
+def test_a_reader_that_has_stopped_does_not_hold_up_the_end():
+    reader, writer = os.pipe()
+    with subprocess.Popen(horovodrun("-np", 1, "yes"), stdout=writer, stderr=writer) as launcher:
+        try:
+            wait_until(lambda: not select.select([], [writer], [], 0)[1])
+            launcher.terminate()
+            assert launcher.wait(25) == 143  # which is before the grace is over
+        finally:
+            os.close(reader)
+            os.close(writer)
+
+
 def test_a_pipe_that_would_block_loses_nothing():
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
+    output.is_stopping.clear()
     data = os.urandom(1 << 20)
     threading.Thread(target=lambda: (output.write_all(writer, data), os.close(writer))).start()
     with open(reader, "rb", buffering=0) as pipe:

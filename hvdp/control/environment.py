@@ -135,6 +135,10 @@ def _mpirun_or_srun() -> Launcher | None:
     return None
 
 
+def is_mpi_offered() -> bool:
+    return "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ
+
+
 def is_slurm_task(launcher: Launcher) -> bool:
     """`srun --mpi=pmi2` sets the variables of MPICH's mpiexec, and PMI_JOBID besides."""
     if launcher.kind != "mpirun" or "OMPI_COMM_WORLD_SIZE" in os.environ:

@@ -238,7 +238,7 @@ def _started_by_mpi(launcher: Launcher | None, backend: str) -> bool:
         return wanted or any(name in os.environ for name in environment.MPI_RANK_VARIABLES)
     if environment.is_slurm_task(launcher):
         # A site's MpiDefault offers MPI to every step, even to a shell or a notebook.
-        if wanted or not ("PMIX_RANK" in os.environ or "PMI_RANK" in os.environ):
+        if wanted or not environment.is_mpi_offered():
             return wanted
         if launcher.size == 1:
             return mpi.loaded_module() is not None

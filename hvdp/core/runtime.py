@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hvdp.control.elastic_client import until_joined
+from hvdp.control.environment import is_mpi_offered
 from hvdp.control.job import join_job
 from hvdp.control.mpi import is_communicator
 from hvdp.core.communicator import Communicator
@@ -272,7 +273,8 @@ def gloo_enabled() -> bool:
 
 
 def mpi_threads_supported() -> bool:
-    if engine().job.mpi_comm is None:
+    # A Slurm step of one task starts MPI only when asked, and scripts ask in this way.
+    if engine().job.mpi_comm is None and not (size() == 1 and is_mpi_offered()):
         raise ValueError("This job does not use MPI. Start it with `horovodrun --mpi` or mpirun.")
     from hvdp.transport.mpi import threads_supported
 

@@ -103,6 +103,15 @@ def test_a_step_need_not_take_the_mpi_that_the_site_offers(tmp_path, offer, size
     assert [report["size"] for report in reports_of(start("describe", tasks))] == [size] * size
 
 
+def test_a_single_task_starts_mpi_once_the_script_asks_about_it(tmp_path):
+    code = (
+        "import sys; from hvdp.core import runtime as hvd; hvd.init()\n"
+        "print('mpi4py' in sys.modules, hvd.mpi_threads_supported())"
+    )
+    done = run_command([PYTHON, "-c", code], env=task(0, 1, tmp_path, _OFFERS["pmix"]))
+    assert done.stdout == "False True\n", done.stderr
+
+
 _WITH_A_WORKER = """
 import multiprocessing
 from tests.launch.rank import join_job, report

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.core import runtime
+from hvdp.core import devices, runtime
 from hvdp.transport import cuda
 from hvdp.transport.device import DeviceArray
 
@@ -43,19 +43,18 @@ def gpu_of(capsule: Any) -> cuda.DriverDevice | None:
 def from_dlpack(
     gpu: cuda.DriverDevice, tensors: Iterable[tuple[Any, Any, Any]]
 ) -> list[DeviceArray]:
-    """Arrays on tensors, each given as DLPack capsule, shape and dtype, once they are computed."""
+    """Arrays on tensors, each given as DLPack capsule, shape and dtype. It waits for nothing."""
     arrays = []
     for capsule, shape, dtype in tensors:
         address = cuda.gpu_address(capsule)
         if address is None:
             raise ValueError(f"A tensor for {gpu.name} lies on the host. Move it to the GPU.")
         arrays.append(DeviceArray(gpu, capsule, address, tuple(shape), np.dtype(dtype)))
-    gpu.await_framework()
     return arrays
 
 
 def copy_out(values: Sequence[Any], outs: Sequence[DeviceArray]) -> None:
-    """Copy results, which may be on the host, into arrays from `from_dlpack`."""
+    """Queue copies of results, which may be on the host, into arrays from `from_dlpack`."""
     if outs:
         gpu = outs[0].device
         with gpu.side():
@@ -66,4 +65,9 @@ def copy_out(values: Sequence[Any], outs: Sequence[DeviceArray]) -> None:
                         f"{out.shape}. Compile it again after the number of ranks has changed."
                     )
                 out[...] = value
-            gpu.record().synchronize()
+
+
+def await_results() -> None:
+    """Wait for the side stream. Raises if its work was aborted, which leaves undefined values."""
+    if engine := runtime.current():
+        devices.synchronize(engine.gpu, list(engine.communicators.values()))

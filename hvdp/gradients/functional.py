@@ -418,17 +418,20 @@ class FunctionalStore:
 
 
 def _require_size(spec: TensorSpec, gradient: Gradient) -> None:
-    if gradient is None:
-        return
-    got, expected = (
-        (gradient.values.shape, (len(gradient.indices), *spec.shape[1:]))
-        if isinstance(gradient, Sparse)
-        else (gradient.shape, spec.shape)
-    )
-    if got != expected and math.prod(got) != math.prod(expected):
+    if isinstance(gradient, Sparse):
+        rows = (len(gradient.indices), *spec.shape[1:])
+        require_shape(spec._replace(shape=rows), gradient.values.shape)
+    elif gradient is not None and gradient.shape != spec.shape:
+        require_shape(spec, gradient.shape)
+
+
+def require_shape(spec: TensorSpec, shape: Sequence[int]) -> None:
+    """Another shape will do if it has as many elements."""
+    if math.prod(shape) != spec.size:
         raise ValueError(
-            f"The gradient of variable {spec.name!r} has shape {got}, but should have {expected}. "
-            "Pair each gradient with its own variable, and broadcast it to that shape."
+            f"The gradient of variable {spec.name!r} has shape {tuple(shape)}, but should have "
+            f"{spec.shape}. Pair each gradient with its own variable, and broadcast it to that "
+            "shape."
         )
 
 

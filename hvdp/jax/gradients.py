@@ -6,17 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hvdp.adapter import Array, runtime
+from hvdp.adapter.packs import Pack, plan_packs
 from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions
 from hvdp.gradients.replicas import SAMPLED
+from hvdp.jax import device
 from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
 from hvdp.jax.operations import reduction
 
@@ -55,18 +56,24 @@ def mean_count(options: ReducerOptions, count: jax.typing.ArrayLike) -> jax.Arra
 class _Pass(HostCall):
     """One pass through the store. It returns the gradients, and whether an update is due.
 
-    Its inputs are the gradients at `positions`, a value for each of `settings`, and the first
-    values of the weights at the `sampled` positions, for the check of the replicas.
+    Its inputs are the gradients at `positions`, a tensor for each of `packs`, a value for each of
+    `settings`, and the first values of the weights at the `sampled` positions, for the check of
+    the replicas.
     """
 
     store: FunctionalStore
     positions: Sequence[int]
+    packs: Sequence[Pack]
     settings: Sequence[str]
     sampled: Sequence[int]
     on_gpu: bool = field()
 
+    @property
+    def _tensors(self) -> int:
+        return len(self.positions) + len(self.packs)
+
     def run(self, *arrays: Array) -> list[Array]:
-        store, sampled, count = self.store, self.sampled, len(self.positions)
+        store, sampled, count = self.store, self.sampled, self._tensors
         if sampled:
             rows = arrays[count + len(self.settings)]
             store.show_weights(
@@ -75,6 +82,8 @@ class _Pass(HostCall):
         values = (np.asarray(array).tolist() for array in arrays[count:])
         settings = dict(zip(self.settings, values, strict=False))
         specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
+        for pack, flat in zip(self.packs, arrays[len(self.positions) :], strict=False):
+            local |= pack.split(flat)
         given = list(map(local.get, range(len(specs))))
         results, due = store.run(placed(store, given) if self.on_gpu else given, **settings)
         for at, result in enumerate(results):
@@ -83,18 +92,19 @@ class _Pass(HostCall):
                     f"The gradient {specs[at].name!r} is None here but not on every rank. "
                     "Pass zeros instead."
                 )
-        return [*(cast(Array, results[at]) for at in local), np.array(due)]
+        flats = [pack.join(results, runtime.engine().gpu.device) for pack in self.packs]
+        return [*(results[at] for at in self.positions), *flats, np.array(due)]
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        return [*inputs[: len(self.positions)], Shape((), np.bool_)]
+        return [*inputs[: self._tensors], Shape((), np.bool_)]
 
     def jvp(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
         options = self.store.options
         reduce = reduction("gradients", options.process_set, options.op)
-        own = {at: each for at, each in tangents.items() if at < len(self.positions)}
+        own = {at: each for at, each in tangents.items() if at < self._tensors}
         if "count" in self.settings:
-            count = inputs[len(self.positions) + self.settings.index("count")]
+            count = inputs[self._tensors + self.settings.index("count")]
             divisor = mean_count(options, count)
             own = {at: (each / divisor).astype(each.dtype) for at, each in own.items()}
         return reduce.jvp(inputs, own) if own and options.process_set.included() else own
@@ -128,16 +138,16 @@ def _reduce(
     more: Arrays = (),
 ) -> tuple[list[jax.Array | None], Arrays]:
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
-    on_gpu, sampled = store.on_gpu, _sampled(weights)
-    sent = [g.astype(store.specs[at].dtype) if on_gpu else g for at, g in given.items()]
+    packs = plan_packs(store, {at: g.dtype.name for at, g in given.items() if store.on_gpu})
+    flats = [device.concatenate(pack, list(map(given.pop, pack.positions))) for pack in packs]
+    sampled = _sampled(weights)
     samples = [_samples(list(sampled.values()))] if sampled else []
-    call = make(store, list(given), list(settings), list(sampled), on_gpu)
-    outs = call(*sent, *settings.values(), *samples, *more)
-    reduced = {
-        at: out.astype(each.dtype) if on_gpu else out
-        for (at, each), out in zip(given.items(), outs, strict=False)
-    }
-    return list(map(reduced.get, range(len(gradients)))), outs[len(given) :]
+    call = make(store, list(given), packs, list(settings), list(sampled), store.on_gpu)
+    outs = iter(call(*given.values(), *flats, *settings.values(), *samples, *more))
+    reduced = {at: next(outs) for at in given}
+    for pack in packs:
+        reduced |= device.split(pack, next(outs))
+    return list(map(reduced.get, range(len(gradients)))), list(outs)
 
 
 def reduce_gradients(

@@ -13,6 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdp.adapter import Array, DeviceArray, dlpack, gpu_count, runtime
+from hvdp.adapter.packs import Pack
+from hvdp.gradients.functional import require_shape
 from hvdp.tensorflow import bridge, compat
 
 DEVICE_TYPE = "GPU"
@@ -30,7 +32,10 @@ def _place() -> str:
 
 
 def _arrays_on(tensors: Sequence[tf.Tensor]) -> list[DeviceArray]:
-    """Called eagerly, with the GPU as the current device."""
+    """Called eagerly, with the GPU as the current device.
+
+    An export waits for TensorFlow's compute stream, so the side stream may use these at once.
+    """
     export = tf.experimental.dlpack.to_dlpack
     gpu = dlpack.gpu_of(export(tf.zeros([1])))
     assert gpu is not None
@@ -38,10 +43,17 @@ def _arrays_on(tensors: Sequence[tf.Tensor]) -> list[DeviceArray]:
 
 
 def _on_gpu(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]) -> Any:
-    with tf.device(None), tf.device(_place()):
+    place = _place()
+
+    def body(*tensors: tf.Tensor) -> Any:
+        # A py_function's body does not inherit the op's device, and would use the first GPU.
+        with tf.device(place):
+            return function(*tensors)
+
+    with tf.device(None), tf.device(place):
         if tf.executing_eagerly():
             return bridge.translated(function, *map(tf.identity, inputs))
-        outs = tf.py_function(bridge.unconverted(function), inputs, dtypes, name="hvdp_gpu")
+        outs = tf.py_function(bridge.unconverted(body), inputs, dtypes, name="hvdp_gpu")
     # In program order, a call would hold up all later ones while it waits for the other ranks.
     compat.run_independently([outs[0].op])
     return outs
@@ -57,6 +69,9 @@ class Shelf:
         """Returns a token, on which the op that takes the values is made to depend."""
         self._values = values
         return np.int64(0)
+
+    def look(self) -> Sequence[Any]:
+        return self._values
 
     def take(self) -> Sequence[Any]:
         values, self._values = self._values, ()
@@ -81,9 +96,30 @@ class Shelf:
             # Tensors are immutable, but no other op can hold these yet, so they may be written to.
             outs = [tf.zeros(v.shape, dtype) for v, dtype in zip(values, dtypes, strict=True)]
             dlpack.copy_out(values, _arrays_on(outs))
+            dlpack.await_results()
             return outs
 
         return list(_on_gpu(function, [token], dtypes))
+
+
+def concatenate(pack: Pack, gradients: Sequence[Any]) -> tf.Tensor:
+    """The pack's tensor, from the gradients of all positions."""
+    with tf.device(None), tf.device(_place()):
+        parts = []
+        for at, spec in zip(pack.positions, pack.specs, strict=True):
+            if gradients[at].shape.is_fully_defined():
+                bridge.translated(require_shape, spec, gradients[at].shape)
+            parts.append(tf.reshape(gradients[at], [spec.size]))
+        return tf.cast(tf.concat(parts, 0), pack.wire_dtype)
+
+
+def split(pack: Pack, flat: tf.Tensor) -> dict[int, tf.Tensor]:
+    """The gradients in a pack's tensor, by position."""
+    with tf.device(None), tf.device(_place()):
+        flat = tf.cast(flat, pack.dtype)
+        parts = tf.split(flat, pack.sizes) if len(pack.specs) > 1 else [flat]
+        shaped = (tf.reshape(part, s.shape) for part, s in zip(parts, pack.specs, strict=True))
+        return dict(zip(pack.positions, shaped, strict=True))
 
 
 def collective_call(
@@ -100,7 +136,9 @@ def collective_call(
     shelf = Shelf()
 
     def through_shelf(_: Array, *more: Array) -> list[Any]:
-        results = function(*shelf.take(), *more)
+        arrays = shelf.take()
+        results = function(*arrays, *more)
+        dlpack.await_results()  # TensorFlow reuses the memory of `arrays` once they are dropped
         return [shelf.put(results[: len(dtypes)]), *results[len(dtypes) :]]
 
     inputs = [shelf.put_tensors(tensors), *more_inputs]

@@ -1,13 +1,15 @@
 """Takes gradients through a `FunctionalStore`, eagerly or from a graph.
 
 In a graph a pass is three kinds of op. One begins it; one for each of the store's parts hands that
-over as soon as its gradients exist, which overlaps the backward pass; one waits for them all.
+over as soon as its gradients exist; one waits for them all. On the host that overlaps the backward
+pass. On a GPU it hardly does, since handing a tensor over waits for all kernels that are queued.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +17,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdp.adapter import GPU, Array
+from hvdp.adapter import GPU, Array, DeviceArray, dlpack, runtime
+from hvdp.adapter.packs import Pack, plan_packs
 from hvdp.adapter.stores import store_for
 from hvdp.compression.applied import Sample, TapeHook, stride
 from hvdp.compression.catalogue import succeeding
@@ -92,9 +95,9 @@ class _Sampler:
 class _Pass:
     """The host's side of a pass. A graph's callbacks keep it, so it holds none of the tensors.
 
-    Gradients on the host cross as arguments of the callbacks. Those on the GPU cross on shelves:
-    one for each part, and a last one for the results. TensorFlow's threads may run several `start`s
-    at once; each touches only its own shelf, and the store has a lock.
+    Gradients on the host cross as arguments of the callbacks. Those on the GPU cross in packs, on
+    shelves: one for each part, and a last one for the results. TensorFlow's threads may run several
+    `start`s at once; each touches only its own shelf, and the store has a lock.
     """
 
     def __init__(
@@ -109,25 +112,33 @@ class _Pass:
         self.sampler = _Sampler(store, variables)
         self.forms = list(map(_form, gradients, store.specs))
         self.everything = range(len(gradients))
+        on_gpu = (at for at, form in enumerate(self.forms) if form == _ON_GPU)
+        self.packs = plan_packs(store, {at: gradients[at].dtype.base_dtype.name for at in on_gpu})
         self.shelves = [device.Shelf() for _ in range(len(store.parts) + 1)]
 
-    def split(self, gradients: Sequence[Any], positions: Sequence[int]) -> tuple[Tensors, Tensors]:
-        """The tensors of those gradients that cross on the host, and those that stay on the GPU."""
-        on_host = _tensors(gradients[at] for at in positions if self.forms[at] != _ON_GPU)
-        return on_host, [gradients[at] for at in positions if self.forms[at] == _ON_GPU]
+    def packs_of(self, number: int) -> list[Pack]:
+        return [pack for pack in self.packs if pack.part == number]
+
+    def on_host(self, gradients: Sequence[Any], positions: Sequence[int]) -> Tensors:
+        """The tensors of those gradients that cross on the host."""
+        return _tensors(gradients[at] for at in positions if self.forms[at] != _ON_GPU)
 
     def merge(
-        self, on_host: Iterable[Array], on_gpu: Iterable[Any], positions: Sequence[int]
+        self,
+        on_host: Iterable[Array],
+        on_gpu: Iterable[tuple[Pack, DeviceArray]],
+        positions: Sequence[int],
     ) -> list[Any]:
-        """The gradients as the store takes them, from the arrays of the tensors from `split`."""
-        arrays, gradients = {_DENSE: iter(on_host), _ON_GPU: iter(on_gpu)}, list[Any]()
+        """The gradients as the store takes them, from the arrays of the tensors that crossed."""
+        arrays, gradients = iter(on_host), dict[int, Any]()
+        for pack, flat in on_gpu:
+            gradients |= pack.split(flat)
         for at in positions:
             if self.forms[at] == _SLICES:
-                indices, values = next(arrays[_DENSE]), next(arrays[_DENSE])
-                gradients.append(Sparse(indices.reshape(-1, 1), values))
-            else:
-                gradients.append(None if self.forms[at] == _NONE else next(arrays[self.forms[at]]))
-        return gradients
+                gradients[at] = Sparse(next(arrays).reshape(-1, 1), next(arrays))
+            elif self.forms[at] == _DENSE:
+                gradients[at] = next(arrays)
+        return list(map(gradients.get, positions))
 
     def prepare(self, names: Sequence[str], values: Sequence[Array]) -> dict[str, Any]:
         """The settings with these names. The sampler's tensors follow them in `values`."""
@@ -148,7 +159,8 @@ class _Pass:
             shelf.clear()
 
     def start(self, number: int, owned: Sequence[int], _: Array, *arrays: Array) -> int:
-        gradients = self.merge(arrays, self.shelves[number].take(), self.store.parts[number])
+        on_gpu = zip(self.packs_of(number), self.shelves[number].look(), strict=True)
+        gradients = self.merge(arrays, on_gpu, self.store.parts[number])
         self.store.start(number, gradients, owned=owned)
         return 0
 
@@ -158,7 +170,12 @@ class _Pass:
         A graph's structure is fixed, so each result must have the form of its gradient.
         """
         results, due = self.store.finish()
-        on_host, on_gpu = list[Any](), list[Any]()
+        if self.packs:
+            try:  # TensorFlow reuses the memory of the parts once their shelves are cleared
+                dlpack.await_results()
+            finally:
+                self._clear_shelves()
+        on_host = list[Any]()
         for spec, form, result in zip(self.store.specs, self.forms, results, strict=True):
             if form == _NONE:
                 if result is not None:
@@ -166,13 +183,23 @@ class _Pass:
                         f"The gradient of variable {spec.name!r} is None in this rank's graph but "
                         "not on every rank. Pass unconnected_gradients='zero' to tape.gradient."
                     )
-            elif form != _SLICES:
-                (on_gpu if form == _ON_GPU else on_host).append(result)
+            elif form == _DENSE:
+                on_host.append(result)
             elif isinstance(result, Sparse):
                 on_host += [result.indices.ravel(), result.values]
-            else:  # it is dense on another rank
+            elif form == _SLICES:  # it is dense on another rank
                 on_host += [np.arange(spec.shape[0], dtype=np.int64), np.asarray(result)]
-        return [np.bool_(due), self.shelves[-1].put(on_gpu), *on_host]
+        return [np.bool_(due), self.shelves[-1].put(_joined(self.packs, results)), *on_host]
+
+
+def _joined(packs: Sequence[Pack], results: Sequence[Any]) -> list[DeviceArray | Array]:
+    return [pack.join(results, runtime.engine().gpu.device) for pack in packs]
+
+
+def _fetch(shelf: device.Shelf, token: Any, packs: Sequence[Pack]) -> dict[int, tf.Tensor]:
+    """The gradients by position, from the packs that lie on a shelf."""
+    flats = shelf.take_tensors(token, [tf.as_dtype(p.wire_dtype) for p in packs]) if packs else []
+    return dict(ChainMap(*map(device.split, packs, flats)))
 
 
 def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: Any) -> tf.Tensor:
@@ -189,9 +216,8 @@ def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: A
                 shape = zero + tf.constant(store.specs[at].shape)
                 given[at] = compat.exclusive(tf.reshape(given[at], shape))
             owned.append(index)
-    on_host, on_gpu = host.split(given, part)
-    inputs = [begun, *on_host]
-    if on_gpu:
+    inputs = [begun, *host.on_host(given, part)]
+    if on_gpu := [device.concatenate(pack, gradients) for pack in host.packs_of(number)]:
         with tf.control_dependencies([begun]):  # which clears the shelves of a failed step
             inputs.append(host.shelves[number].put_tensors(on_gpu))
     return bridge.quick_call(partial(host.start, number, owned), inputs, stateful=False)
@@ -209,46 +235,45 @@ def _in_graph(
         inputs = [*settings.values(), *host.sampler.tensors()]
         begun = bridge.quick_call(partial(host.begin, list(settings)), inputs)
     started = [_start_in_graph(host, n, gradients, begun) for n in range(len(host.store.parts))]
-    on_host, on_gpu = host.split(gradients, host.everything)
+    on_host = host.on_host(gradients, host.everything)
     dtypes = [tf.bool, tf.int64, *(tensor.dtype.base_dtype for tensor in on_host)]
     due, token, *outs = bridge.blocking_call(host.finish, [tf.stack(started)], dtypes, ordered=True)
     due.set_shape([])
-    fetched = host.shelves[-1].take_tensors(token, [g.dtype for g in on_gpu]) if on_gpu else []
-    tensors, results = {_DENSE: iter(outs), _ON_GPU: iter(fetched)}, list[Any]()
-    for spec, form, sent in zip(host.store.specs, host.forms, gradients, strict=True):
+    tensors, results = iter(outs), _fetch(host.shelves[-1], token, host.packs)
+    for at, (spec, form) in enumerate(zip(host.store.specs, host.forms, strict=True)):
         if form == _SLICES:
-            results.append(_slices(next(tensors[_DENSE]), next(tensors[_DENSE]), spec, sent))
-        elif form == _NONE:
-            results.append(None)
-        else:
-            results.append(next(tensors[form]))
-            results[-1].set_shape(spec.shape)
-    return results, due
+            results[at] = _slices(next(tensors), next(tensors), spec, gradients[at])
+        elif form == _DENSE:
+            results[at] = next(tensors)
+            results[at].set_shape(spec.shape)
+    return list(map(results.get, host.everything)), due
 
 
 def _eagerly(
     host: _Pass, gradients: Sequence[Any], settings: dict[str, tf.Tensor]
 ) -> tuple[list[Any], bool]:
     store, shelf = host.store, host.shelves[-1]
-    on_host, on_gpu = host.split(gradients, host.everything)
     if store.on_gpu:  # even if no gradient is there, since this claims the GPU
-        shelf.put_tensors(on_gpu)
-    given = host.merge(map(bridge.to_array, on_host), shelf.take(), host.everything)
+        shelf.put_tensors([device.concatenate(pack, gradients) for pack in host.packs])
+    on_host = map(bridge.to_array, host.on_host(gradients, host.everything))
+    given = host.merge(on_host, zip(host.packs, shelf.take(), strict=True), host.everything)
     inputs = [*settings.values(), *host.sampler.tensors()]
     values = host.prepare(list(settings), list(map(bridge.to_array, inputs)))
     reduced, due = bridge.translated(partial(store.run, given, host.final, **values))
-    results = []
-    for spec, sent, before, after in zip(store.specs, gradients, given, reduced, strict=True):
+    results, on_gpu = dict(enumerate(gradients)), {}
+    for at, (spec, before, after) in enumerate(zip(store.specs, given, reduced, strict=True)):
         if after is None or after is before:
-            results.append(sent)
-        elif isinstance(after, Sparse):
+            continue
+        if isinstance(after, Sparse):
             indices, rows = bridge.to_tensor(after.indices.ravel()), bridge.to_tensor(after.values)
-            results.append(_slices(indices, rows, spec, sent))
+            results[at] = _slices(indices, rows, spec, gradients[at])
         elif spec.device == GPU:
-            results += shelf.take_tensors(shelf.put([after]), [tf.as_dtype(spec.dtype)])
+            on_gpu[at] = spec.dtype if before is None else gradients[at].dtype.name
         else:
-            results.append(bridge.to_tensor(after))
-    return results, due
+            results[at] = bridge.to_tensor(after)
+    if packs := plan_packs(store, on_gpu):
+        results |= _fetch(shelf, shelf.put(_joined(packs, reduced)), packs)
+    return list(results.values()), due
 
 
 def _first_values(variables: Sequence[weakref.ref[tf.Variable]], position: int) -> Array | None:
@@ -352,9 +377,10 @@ def reduce_gradients(
     )
     if store not in _introduced:
         _introduce(store, variables)
-    sent = (
-        list(map(_cast, gradients, (spec.dtype for spec in store.specs))) if on_gpu else gradients
-    )
+    sent = [
+        _cast(each, spec.dtype) if isinstance(each, tf.IndexedSlices) else each
+        for each, spec in zip(gradients, store.specs, strict=True)
+    ]
     tensors = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
     run = _eagerly if eager else _in_graph
     results, due = run(_Pass(store, options, sent, natives, final), sent, tensors)

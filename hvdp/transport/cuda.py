@@ -1,7 +1,7 @@
-"""A GPU for frameworks that show their memory but not their streams: TensorFlow and JAX.
+"""A GPU for frameworks that lend their memory but not their kernels: TensorFlow and JAX.
 
-Everything comes from the CUDA driver, which has copies but no arithmetic, and the framework and
-the side stream wait for each other on the host.
+Everything comes from the CUDA driver, which has copies but no arithmetic. The side stream is the
+only current one, so the adapter must order it against the framework's.
 """
 
 from __future__ import annotations
@@ -33,15 +33,21 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (c_void_p,),
-    "cuCtxSynchronize": (),
     "cuThreadExchangeStreamCaptureMode": (c_void_p,),
     "cuMemAlloc_v2": (c_void_p, c_size_t),
     "cuStreamCreate": (c_void_p, c_uint),
     "cuStreamSynchronize": (c_void_p,),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "cuEventCreate": (c_void_p, c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
+    "cuEventSynchronize": (c_void_p,),
     "cuMemcpyAsync": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
 }
 _STREAM_NON_BLOCKING = 1
+_EVENT_DISABLE_TIMING = 2
+_ERROR_NOT_READY = 600
 _STREAM_CAPTURE_MODE_RELAXED = 2
 _POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
@@ -77,7 +83,11 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
+    _check(name, getattr(_driver(), name)(*arguments))
+
+
+def _check(name: str, status: int) -> None:
+    if status:
         text = c_char_p()
         _driver().cuGetErrorString(status, byref(text))
         raise HorovodInternalError(f"CUDA's {name} failed: {(text.value or b'?').decode()}.")
@@ -109,12 +119,20 @@ def ordinal_of(address: int) -> int:
     return int(_get(c_int, "cuPointerGetAttribute", _POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
 
 
-class _Past:
+class _Event:
+    def __init__(self, gpu: Device, handle: int) -> None:
+        self.gpu, self.handle = gpu, handle
+
     def query(self) -> bool:
-        return True
+        with self.gpu.side():
+            status = _driver().cuEventQuery(self.handle)
+        if status != _ERROR_NOT_READY:
+            _check("cuEventQuery", status)
+        return not status
 
     def synchronize(self) -> None:
-        pass
+        with self.gpu.side():
+            _call("cuEventSynchronize", self.handle)
 
 
 class _Block:
@@ -135,6 +153,7 @@ class DriverDevice(Device):
         self.uuid = str(uuid.UUID(bytes=identifier.raw))
         self._context = _get(c_void_p, "cuDevicePrimaryCtxRetain", handle)
         self._spare: dict[int, list[int]] = {}
+        self._spare_events: list[int] = []
         with self.side():
             self.stream = _get(c_void_p, "cuStreamCreate", _STREAM_NON_BLOCKING)
 
@@ -146,15 +165,26 @@ class DriverDevice(Device):
         finally:
             _get(c_void_p, "cuCtxPopCurrent_v2")
 
-    def await_framework(self) -> None:
-        """Return when all of the GPU's streams have done what they have been given."""
-        with self.side():
-            _call("cuCtxSynchronize")
-
     def record(self) -> Event:
+        return self._record_on(self.stream)
+
+    def _record_on(self, stream: int) -> _Event:
         with self.side():
-            _call("cuStreamSynchronize", self.stream)
-        return _Past()
+            try:
+                handle = self._spare_events.pop()
+            except IndexError:
+                handle = _get(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
+            _call("cuEventRecord", handle, stream)
+        # Recording an event again does not change what a stream already waits for.
+        event = _Event(self, handle)
+        weakref.finalize(event, self._spare_events.append, handle)
+        return event
+
+    def order(self, first: int, then: int) -> None:
+        """Make the stream `then` wait for what the stream `first` has been given so far."""
+        event = self._record_on(first)
+        with self.side():
+            _call("cuStreamWaitEvent", then, event.handle, 0)
 
     def wait(self, event: Event, arrays: Sequence[DeviceArray] = ()) -> None:
         pass
@@ -186,11 +216,11 @@ class DriverDevice(Device):
 
     def download(self, array: DeviceArray, out: Array) -> None:
         _call("cuMemcpyAsync", out.ctypes.data, array.pointer, array.nbytes, self.stream)
-        self.record()
+        _call("cuStreamSynchronize", self.stream)
 
     def upload(self, source: Array, array: DeviceArray) -> None:
         _call("cuMemcpyAsync", array.pointer, source.ctypes.data, array.nbytes, self.stream)
-        self.record()
+        _call("cuStreamSynchronize", self.stream)
 
     def copy(self, source: DeviceArray, out: DeviceArray) -> None:
         if source.dtype == out.dtype:

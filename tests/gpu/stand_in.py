@@ -25,7 +25,7 @@ import psutil
 from tests.gpu import streams
 
 SUCCESS, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 0, 5, 6, 7
-OUT_OF_MEMORY = 2
+OUT_OF_MEMORY, NOT_READY = 2, 600
 _TYPES = [
     *map(np.dtype, ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16])
 ]
@@ -39,6 +39,7 @@ communicators = {}
 """The open ones, by handle."""
 _handles = itertools.count(0x7D00_0000_0000)
 _allocations = []
+_events = {}
 _group = threading.local()
 
 
@@ -335,12 +336,6 @@ def cuThreadExchangeStreamCaptureMode(address):
     streams.thread.capture_mode, mode[0] = int(mode[0]), streams.thread.capture_mode
 
 
-def cuCtxSynchronize():
-    assert not streams.counts["captures"], "a wait for all streams has broken a graph's capture"
-    for handle in list(streams.streams):
-        _stream(handle).synchronize()
-
-
 def cuMemAlloc_v2(address, nbytes):
     assert streams.thread.selected and nbytes
     if nbytes > 1 << 30:
@@ -356,6 +351,30 @@ def cuStreamCreate(address, flags):
 
 def cuStreamSynchronize(stream):
     _stream(stream).synchronize()
+
+
+def cuStreamWaitEvent(stream, event, flags):
+    assert flags == 0
+    _stream(stream).wait_event(_events[event])
+
+
+def cuEventCreate(address, flags):
+    assert streams.thread.selected and flags == 2  # CU_EVENT_DISABLE_TIMING
+    handle = memory(address, 1, "u8")[0] = next(_handles)
+    _events[handle] = None
+
+
+def cuEventRecord(event, stream):
+    assert event in _events
+    _events[event] = _stream(stream).record_event()
+
+
+def cuEventQuery(event):
+    return SUCCESS if _events[event].query() else NOT_READY
+
+
+def cuEventSynchronize(event):
+    _events[event].synchronize()
 
 
 def cuMemcpyAsync(out, source, nbytes, stream):

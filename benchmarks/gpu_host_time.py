@@ -143,7 +143,7 @@ def main() -> None:
     parser = timing.parser(__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=5)
     args, shuffler = parser.parse_args(), random.Random(0)
     torch.set_num_threads(1)
     with stubs():

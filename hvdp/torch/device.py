@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -50,16 +50,13 @@ class TorchDevice(Device):
     @contextmanager
     def side(self) -> Iterator[None]:
         # The user's own thread may run this, so inference mode and autocast are switched off.
-        kind = self._kind
-        with (
-            self._api.device(self.where),
-            self._api.stream(self._side),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(kind, enabled=False)
-            if torch.is_autocast_enabled(kind)
-            else nullcontext(),
-        ):
+        with self._api.device(self.where), self._api.stream(self._side), ExitStack() as modes:
+            if torch.is_inference_mode_enabled():
+                modes.enter_context(torch.inference_mode(False))
+            if torch.is_autocast_enabled(self._kind):
+                modes.enter_context(torch.autocast(self._kind, enabled=False))
+            if torch.is_grad_enabled():
+                modes.enter_context(torch.set_grad_enabled(False))
             yield
 
     def record(self) -> Any:
@@ -89,7 +86,7 @@ class TorchDevice(Device):
     def tensor(self, array: DeviceArray) -> Tensor:
         owner: Tensor = array.owner
         dtype = torch_dtype(array.dtype)
-        if owner.dtype == dtype and len(owner) == array.size and not owner.is_inference():
+        if owner.dtype == dtype and owner.numel() == array.size and not owner.is_inference():
             return owner if array.ndim == 1 else owner.view(array.shape)
         storage = owner.untyped_storage()
         offset = (array.pointer - storage.data_ptr()) // array.itemsize if array.size else 0

@@ -129,7 +129,9 @@ class FlatBuffer:
         owners: Pieces | None = None,
     ) -> FlatBuffer:
         """With a copy of each of the dense `grads`, made on the current stream."""
-        positions = [at for at, grad in enumerate(grads) if grad is not None]
+        positions = list(range(len(grads)))
+        if type(None) in map(type, grads):
+            positions = [at for at in positions if grads[at] is not None]
         self: FlatBuffer | None = layout.cache.pop(cls, None)
         if self is None or not self._suits(gpu, positions, wire, owners):
             self = None  # its memory may then serve the new one

@@ -458,7 +458,8 @@ class ParameterStore:
             side_by_side = comm.transport.wants_pool and not layout.is_first
             guarded = alone or not layout.is_last or not self.ledger.repeatable or side_by_side
             return HostTensorBuffers(*parts, self._storages_in_use, guarded)
-        if not (gpu := gpu_for(comm.gpu, params)):
+        gpu = comm.gpu.device or gpu_for(comm.gpu, params)
+        if not isinstance(gpu, TorchDevice):
             raise ValueError(
                 "Another framework has sent GPU tensors since init(), and only one can. "
                 "Call shutdown() and init() in between."
@@ -540,6 +541,16 @@ class ParameterStore:
         """The backward pass has raised. Leave `.grad` as one process would, without waiting."""
         self._failed = True
         self.round.fail(comm)
+
+    def void_if_overtaken(self, comm: Communicator) -> None:
+        """Have the round repeated if a nested pass has added to a gradient that a GPU has copied.
+
+        The result would overwrite that part. This is rare, and guards would cost in every step.
+        """
+        added_to = self.local.keys() - self._detached
+        layouts = [bucket.layout for bucket in self.round.open.values()]
+        if any(each.on_gpu and not added_to.isdisjoint(each.indices) for each in layouts):
+            self.round.fail(comm)
 
     def finish(self, comm: Communicator, cancellable: Sequence[Request] = ()) -> bool:
         """Await the open buckets and act on what the ranks report. False if some were cancelled."""

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import repeat
 from operator import setitem
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -79,6 +80,8 @@ class GradHooks:
         self._unfilled: dict[int, set[int]] = {}
         """For those buckets, what has not been seen to arrive in this pass."""
         self._filled: list[int] = []
+        self._had_stray_round = False
+        """Whether an error has left buckets in flight, so that a later pass could add to them."""
         self._comm: Communicator | None = None
         self._generation = -1
         self._pass_number = 0
@@ -192,20 +195,24 @@ class GradHooks:
         for number, bucket in enumerate(self._layout):
             for index in bucket.indices:
                 self._bucket_of[index] = number
-        store, early, told = self._store, set(), set()
+        store, told = self._store, set()
         position = {index: at for at, index in enumerate(self.reducer.learned)}
         self._closers = set()
         for bucket in self._layout[:-1]:
-            early.update(bucket.indices)
             if bucket.on_gpu:
                 self._closers.add(max(bucket.indices[::-1], key=lambda i: position.get(i, -1)))
             else:
                 told.update(bucket.indices)
-        guard_all = not store.ledger.repeatable or store.counts is not None
-        guarded = {0, *(range(len(params)) if guard_all else early)}
-        # Unless each gradient must be seen, the guards on a GPU rest from a step to its next round.
+        # A bucket on a GPU is a copy, so its gradients need no guard while it is in flight.
         on_gpu = {index for bucket in self._layout if bucket.on_gpu for index in bucket.indices}
-        resting = set() if store.ledger.summing or store.counts else guarded & on_gpu - {0}
+        guarded, resting = {0, *told}, set[int]()
+        if store.ledger.summing or store.counts:
+            guarded.update(range(len(params)))
+        elif not store.ledger.repeatable:
+            guarded.update(range(len(params)))
+            resting = set() if self._had_stray_round else on_gpu - {0}
+        elif self._had_stray_round:
+            guarded.update(on_gpu)
         self._hooks.attach(params, told | self._closers, guarded, resting)
 
     def _note_arrivals(self) -> None:
@@ -225,7 +232,7 @@ class GradHooks:
         """The user's code runs next."""
         self._store.watch()
         if not self._store.ledger.repeatable:
-            self._hooks.wake_guards(range(len(self._store.params)))
+            self._hooks.wake_guards()
 
     def add_count(self, count: float) -> None:
         is_first = self._store.counts is None
@@ -392,7 +399,6 @@ class GradHooks:
                 return
             self._this_pass.update(self._layout[number].indices)
             self._note_arrivals()
-            self._hooks.wake_guards(self._layout[number].indices)
             with suppress(PeerError):  # step() reports it
                 store.round.start_early(comm, number)
 
@@ -414,6 +420,10 @@ class GradHooks:
                     self._store.fail(self._comm)
                 with suppress(ValueError):  # the pass has raised because it refused a gradient
                     self._return_unreduced()
+            elif any(bucket.layout.on_gpu for bucket in self._store.round.open.values()):
+                self._had_stray_round = True
+                with compat.without_subclasses():
+                    self._follow_layout()
 
     def _return_unreduced(self) -> None:
         self._watch()
@@ -444,6 +454,9 @@ class GradHooks:
             self.passes += 1
             self._return_unreduced()
             return False
+        if self._closers and not self._this_pass.isdisjoint(store.local):
+            with suppress(PeerError):
+                store.void_if_overtaken(self._comm)
         self._report = store.pass_ended(
             self._this_pass, self._hooked.mask() if self._hooked else None
         )
@@ -622,8 +635,7 @@ class GradHooks:
         reducer.commit()
         with compat.without_subclasses():  # which would take this for a use of the gradients
             self._store.stepped()
-        if not self._store.round.open:
-            self._hooks.rest_guards()
+        self._hooks.rest_guards()
         if comm is None:
             return
         if was_local:
@@ -815,19 +827,17 @@ class ParameterHooks:
 
     def take_arrivals(self) -> list[int]:
         indices = list(self._arrivals)
-        for index in indices:  # another device's thread may be adding to it
-            self._arrivals.pop(index, None)
+        # Another device's thread may be adding to it.
+        deque(map(self._arrivals.pop, indices, repeat(None)), maxlen=0)
         return indices
 
     def rest_guards(self) -> None:
-        """Take the guards that may rest out of their tables, where each costs a Python call."""
+        """Until gradients are reduced again, take out the guards that only watch reduced ones."""
         for table, key, _ in self._guards.values():
             table.pop(key, None)
 
-    def wake_guards(self, indices: Iterable[int]) -> None:
-        for table, key, guard in (
-            filter(None, map(self._guards.get, indices)) if self._guards else ()
-        ):
+    def wake_guards(self) -> None:
+        for table, key, guard in self._guards.values():
             table[key] = guard
 
     def attach(

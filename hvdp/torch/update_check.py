@@ -9,10 +9,11 @@ from __future__ import annotations
 import hashlib
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from hvdp.adapter import Communicator, who_sent
@@ -27,13 +28,18 @@ from hvdp.torch.verdicts import gather, raise_problems, sides
 
 _PROBES = 4  # of each weight; they show a change through `.data`, which has no version
 _HOW_NOT_WHAT = ("foreach", "fused", "capturable")
+_FORM = (id, Tensor.data_ptr, attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
+_is_trained = attrgetter("requires_grad")
 
 Message = tuple[str, dict[str, Hashable], bool, bool, bytes, bytes]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Each parameter once, except those that no step could change in their present form."""
-    params = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    listed = [param for group in optimizer.param_groups for param in group["params"]]
+    params = dict(zip(map(id, listed), listed, strict=True))
+    if {Parameter}.issuperset(map(type, listed)) and all(map(_is_trained, listed)):
+        return list(params.values())  # the usual case, with no Python code run for each
     return [
         param
         for param in params.values()
@@ -70,12 +76,12 @@ def _options(optimizer: Optimizer) -> dict[str, Hashable]:
     }
 
 
-def _memory(param: Tensor) -> Hashable:
-    """Changes when the parameter moves. It is only ever compared."""
+def _memory(params: Sequence[Tensor]) -> list[object]:
+    """Changes when a parameter moves. It is only ever compared."""
     try:
-        return id(param), param.data_ptr(), param.shape, param.stride(), param.dtype
-    except RuntimeError:
-        return None
+        return [list(map(read, params)) for read in _FORM]
+    except RuntimeError:  # a sparse one has no address
+        return [None] if len(params) == 1 else [_memory([param]) for param in params]
 
 
 def _probe(param: Tensor) -> Tensor:
@@ -90,8 +96,8 @@ class UpdateCheck:
     def __init__(self) -> None:
         self._comm: Communicator | None = None
         self._params: list[Tensor] = []
-        self._memory: list[Hashable] = []
-        self._next_memory: list[Hashable] = []
+        self._memory: list[object] = []
+        self._next_memory: list[object] = []
         self._versions: list[int] = []
         self._probes: list[Tensor] = []
         self.probed: set[Tensor] = set()
@@ -126,7 +132,7 @@ class UpdateCheck:
     ) -> Message:
         """The first half of `run`, for a caller that sends it along with a message of its own."""
         params = self._params = parameters_of(optimizer)
-        memory, problem = list(map(_memory, params)), ""
+        memory, problem = _memory(params), ""
         self._next_memory = memory
         if moved := memory != self._memory or comm is not self._comm:
             for param in filter(fault, params):

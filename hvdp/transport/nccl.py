@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from hvdp.errors import PeerError
@@ -19,6 +21,7 @@ _NATIVE = (*_INTEGERS, "float16", "bfloat16", "float32", "float64")
 _PAIRS = {"complex64": "float32", "complex128": "float64"}  # these are summed as pairs of floats
 _OPS = {"sum": "Sum", "product": "Prod", "min": "Min", "max": "Max", "average": "Avg"}
 _UNSCALED = (1.0, 1)
+_name = cache(attrgetter("name"))  # NumPy works a dtype's name out anew each time
 
 
 class _Plan(NamedTuple):
@@ -113,7 +116,7 @@ class NcclTransport(StagedTransport):
     def _plan(self, dtype: DType, reduction: Reduction) -> _Plan | None:
         """None if NCCL cannot do it."""
         combine, prescale, postscale, divisor = reduction
-        wire, name, is_scaled = dtype, dtype.name, prescale != 1.0 or postscale != divisor
+        wire, name, is_scaled = dtype, _name(dtype), prescale != 1.0 or postscale != divisor
         if "complex" in name:
             if name not in _PAIRS or combine != "sum":
                 return None
@@ -130,7 +133,7 @@ class NcclTransport(StagedTransport):
 
     def _call(self, name: str, source: DeviceArray, out: DeviceArray, plan: _Plan) -> Call:
         """One of NCCL's reductions, whose count is that of `out`."""
-        dtype = plan.wire.name
+        dtype = _name(plan.wire)
         count = 2 * len(out) if dtype in _PAIRS else len(out)
         wire = self._types[_PAIRS.get(dtype, dtype)]
         return name, source.pointer, out.pointer, count, wire, self._ops[plan.combine]

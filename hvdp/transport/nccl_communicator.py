@@ -150,7 +150,6 @@ class NcclComm:
         with self._lock:
             if not self._queued:
                 self._last_progress = monotonic()
-                self._wake.set()
             self._kept[done] = keep
             self._queued.append(done)
             self._unfinished = False

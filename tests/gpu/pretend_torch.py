@@ -97,6 +97,16 @@ def _on_cpu(value):
     return alias.conj() if value.is_conj() else alias
 
 
+def _below_python(kernel):
+    """A real kernel is C++, of which a tensor subclass's `__torch_function__` hears nothing."""
+
+    def run(*args, **kwargs):
+        with torch._C.DisableTorchFunctionSubclass():
+            return kernel(*args, **kwargs)
+
+    return run
+
+
 def _later(op, args, kwargs):
     def work():
         with torch.inference_mode():
@@ -106,6 +116,7 @@ def _later(op, args, kwargs):
     return streams.current_stream().put(work)
 
 
+@_below_python
 def _copy_from(source, out, non_blocking=False):
     target = _on_cpu(out) if _is_ours(out) else out
     done = _later(torch.Tensor.copy_, (target, _on_cpu(source)), {})
@@ -115,6 +126,7 @@ def _copy_from(source, out, non_blocking=False):
     return out
 
 
+@_below_python
 def _foreach_copy(outs, sources, non_blocking=False):
     """As CUDA's: one launch for lists that are alike, which refuses the wider unsigned types."""
     pairs = list(zip(outs, sources, strict=True))
@@ -136,6 +148,7 @@ def _steps(tensor):
     return [(n, step * (n > 1)) for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
+@_below_python
 def _kernel(op, *args, **kwargs):
     schema = op._schema
     given = dict(zip([a.name for a in schema.arguments], args, strict=False)) | kwargs

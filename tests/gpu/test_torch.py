@@ -343,14 +343,10 @@ def test_keras_gradients_on_torch_stay_on_the_gpu(pretending):
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 def test_a_pass_that_raises_on_one_rank_is_taken_back(gpus, op):
-    def run_out_of_memory(model, optimizer, x):
+    def run_out_of_memory(model, x):
         def hook(_):
             time.sleep(0.2)
-            if x.is_cuda:
-                raise MemoryError
-            # Any exception in a pass on the pretend device ends the process, even without hvdp.
-            sync = optimizer._hvdp.hooks
-            sync.abandon_pass(sync._pass_number)
+            raise MemoryError
 
         hidden = model[0](x).detach().requires_grad_() * 1
         hidden.register_hook(hook)
@@ -365,7 +361,7 @@ def test_a_pass_that_raises_on_one_rank_is_taken_back(gpus, op):
             x, y = (part.to(where) for part in world.batch(step))
             optimizer.zero_grad()
             if world.ranks == [1]:
-                run_out_of_memory(model, optimizer, x)
+                run_out_of_memory(model, x)
                 model.zero_grad(set_to_none=step == 1)
             ((model(x) - y).square().mean() * share).backward()
             optimizer.step()

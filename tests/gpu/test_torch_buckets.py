@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
@@ -243,3 +245,43 @@ def test_sharding_with_cut_tensors_clipping_and_a_loss_scale(gpus, option):
         return model, moments, norms[:3], scaler.get_scale()
 
     all_loops.check(gpus, 3, train, bucket_bytes=2000, **{option: True})
+
+
+@pytest.mark.parametrize("compression", ["none", "fp16"])
+def test_a_nested_pass_on_one_rank_adds_to_a_gradient_that_has_left(gpus, compression):
+    def train(world):
+        model = loops.mlp().to(world.device)
+        made = getattr(hvd.Compression, compression)
+        optimizer = world.wrap(loops.sgd(model), model, compression=made)
+
+        def loss(step, rank):
+            x, y = world.shard(step, rank)
+            x = model[0](x)
+            for _ in range(2):
+                is_nested = rank == 1 and step > 1
+                x = checkpoint(model[1:3], x, use_reentrant=True) if is_nested else model[1:3](x)
+            return (model[3:](x) - y).square().mean()
+
+        for step in range(3):
+            optimizer.zero_grad()
+            world.mean(functools.partial(loss, step)).backward()
+            optimizer.step()
+        return model
+
+    all_loops.check(gpus, 3, train, 1e-10 if compression == "none" else 1e-3)
+
+
+def test_buckets_leave_during_the_backward_pass(pretending):
+    def run():
+        all_loops.use_buckets(600)
+        model, started = loops.mlp().to(place()), []
+        optimizer = hvd.DistributedOptimizer(loops.sgd(model))
+        store = optimizer._hvdp.hooks._store
+        for _ in range(2):
+            hidden = model[0](torch.ones(1, 6, dtype=torch.float64, device=place()))
+            hidden.register_hook(lambda _: started.append(sorted(store.round.open)))
+            model[1:](hidden).sum().backward()
+            optimizer.step()
+        return started[1], [sorted(bucket.indices) for bucket in store.reducer.buckets]
+
+    assert pretending(3, run) == [([0], [[3, 4, 5], [1, 2], [0]])] * 3

@@ -151,6 +151,8 @@ def will_accumulate(param: Tensor) -> bool:
 def compiled_autograd() -> tuple[object, Callable[[object], bool]]:
     """A module, and what reads from it whether compiled autograd runs. This loads the compiler."""
     module, flag = "torch._dynamo.compiled_autograd", "in_compiled_autograd_region"
+    if torch.__version__ < "2.5":
+        flag = "compiled_autograd_enabled"
     _private(f"{module}:{flag}", "compiled autograd")
     return _private(module, "compiled autograd"), attrgetter(flag)
 

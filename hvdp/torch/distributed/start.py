@@ -107,6 +107,7 @@ def _open_store(timeout: timedelta) -> dist.TCPStore:
             timeout=timeout,
             multi_tenant=True,
             master_listen_fd=listener.detach(),
+            use_libuv=torch.__version__ >= "2.8",  # before, only the other server took a socket
         )
         broadcast_object((host, port), name="init_process_group")
     runtime.engine().gather("init_process_group", 1)  # rank 0 must stay until all have connected

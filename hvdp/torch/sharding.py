@@ -320,6 +320,8 @@ class ShardedUpdate(Update):
     def _follow(self, optimizer: Optimizer, comm: Communicator) -> None:
         """Catch up with the state and the parameters, of which some rank has changed something."""
         self._require_same_state(optimizer, comm)
+        # A rank that has joined an elastic job must number its entries as the others do.
+        self._spreads = max(gather(comm, f"{self.reducer.name}.spreads", self._spreads).values())
         params, spread = parameters_of(optimizer), _spread_entries(optimizer)
         plan = self._plan(params, comm)
         kept = {

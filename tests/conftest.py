@@ -18,6 +18,7 @@ _SHARING_POOLS = {
         "core/test_runtime",
         "core/test_timeline",
         "elastic/test_state",
+        "elastic/test_stopping",
         "large_batch/",
         "test_structure.py::test_a_steady_training_step",
         "torch/",

@@ -13,6 +13,7 @@ from hvdp.adapter.capabilities import (
     rocm_built,
 )
 from hvdp.adapter.evaluation import average_metrics, shard
+from hvdp.adapter.stopping import stop_requested
 from hvdp.compression import Compression
 from hvdp.core.ops import Adasum, Average, Max, Min, Product, Sum
 from hvdp.core.process_sets import ProcessSet, global_process_set
@@ -74,5 +75,6 @@ __all__ = [
     "shutdown",
     "size",
     "start_timeline",
+    "stop_requested",
     "stop_timeline",
 ]

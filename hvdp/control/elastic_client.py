@@ -7,8 +7,9 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from concurrent import futures
 
-from hvdp.control import environment
+from hvdp.control import environment, preemption
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.codec import Request, T
 from hvdp.control.messages import GroupOutdated, Progress, Ready
@@ -19,6 +20,7 @@ NO_STATE = -1
 """The commit number of a worker that has not been given the state yet."""
 ATTEMPTS = 3
 """How often the same ranks may fail at the same point before that counts as a bug."""
+_POLL_SECONDS = 0.2
 
 
 class JobEnded(HorovodInternalError):
@@ -33,6 +35,9 @@ class ElasticClient:
         self.workers: list[int] = []
         """The present group, in rank order."""
         self.commit = NO_STATE
+        self.writes_last_commit = False
+        """The job is ending, and the launcher has chosen this worker to do that."""
+        self._has_told_of_signal = False
         self._group = self._outdated = 0
         self._client = CoordinatorClient(environment.read_endpoint())
         self._client.subscribe(GroupOutdated, self._on_outdated)
@@ -44,15 +49,27 @@ class ElasticClient:
         self._outdated = event.number
 
     def _ask(self, request: Request[T]) -> T:
+        """The launcher also hears of SIGTERM, before the request or while this worker waits."""
         try:
-            return self._client.call(request)
+            self._tell_of_signal()
+            answer = self._client.request(request)
+            while not futures.wait([answer], _POLL_SECONDS).done:
+                self._tell_of_signal()
+            return answer.result()
         except PeerError as error:
             raise JobEnded(f"The elastic job cannot go on: {error}") from None
 
+    def _tell_of_signal(self) -> None:
+        if preemption.is_asked() and not self._has_told_of_signal:
+            self._has_told_of_signal = True
+            self._client.request(Progress(self.worker, "pre-empted"))
+
     def next_group(self) -> environment.Placement:
         """Waits for the launcher to form one. Exits if this worker is not needed any more."""
-        if (group := self._ask(Ready(self.worker, self.commit))) is None:
-            raise SystemExit(0)
+        verdict = self._ask(Ready(self.worker, self.commit))
+        if (group := verdict.group) is None:
+            self.writes_last_commit = verdict.writes_last_commit
+            raise SystemExit(preemption.EXIT_CODE if preemption.is_asked() else 0)
         self.workers, self._group = group.workers, group.number
         os.environ.update(group.place.variables())
         return group.place

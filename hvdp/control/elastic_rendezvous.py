@@ -5,7 +5,7 @@ from typing import Any
 from hvdp.control.codec import Request
 from hvdp.control.coordinator import Peer
 from hvdp.control.environment import MAIN_GUARD_ADVICE
-from hvdp.control.messages import ElasticGroup, GroupOutdated, Progress, Ready
+from hvdp.control.messages import GroupOutdated, Progress, Ready, Verdict
 
 
 class ElasticRendezvous:
@@ -27,7 +27,7 @@ class ElasticRendezvous:
         peer.send(request.refuse(refusal))
         return False
 
-    def answer(self, worker: int, result: ElasticGroup | bool | None) -> None:
+    def answer(self, worker: int, result: Verdict | bool) -> None:
         peer, request = self._latest[worker]
         peer.send(request.reply(result))
 

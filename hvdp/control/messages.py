@@ -126,14 +126,19 @@ class ElasticGroup(Message):
     place: Placement
 
 
-class Ready(Request[ElasticGroup | None]):
+class Verdict(Message):
+    group: ElasticGroup | None  # None dismisses the worker
+    writes_last_commit: bool = False
+
+
+class Ready(Request[Verdict]):
     worker: int
     commit: int
 
 
 class Progress(Request[bool]):
     worker: int
-    stage: Literal["synced", "finished", "giving up"]
+    stage: Literal["synced", "finished", "giving up", "pre-empted"]
 
 
 class GroupOutdated(Message):

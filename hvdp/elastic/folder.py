@@ -13,6 +13,7 @@ import pickle
 import re
 import stat
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,9 +24,12 @@ from hvdp.log import notice
 VERSION = 1
 _HEADER = re.compile(rb"hvdp elastic commit, format (\d+)\n")
 _NAME = re.compile(r"commit-([0-9]+)\.hvdp")
-_DRAFT = ".draft-commit-"
+_DRAFT = re.compile(r"\.draft-commit-(?:([0-9]+)\.)?.*")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _CHUNK_BYTES = 1 << 20
+
+Reducers = Mapping[type, Callable[[Any], object]]
+"""For some types, a function that stands in for `__reduce__`."""
 
 
 class _Hashing:
@@ -40,33 +44,54 @@ class _Hashing:
 
 
 class CommitFolder:
-    def __init__(self, path: str | os.PathLike[str], keep: int = 2, trusted: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        keep: int = 2,
+        trusted: bool = False,
+        reducers: Reducers | None = None,
+    ) -> None:
         self.path = Path(path).expanduser().absolute()
         self._keep, self._trusted = keep, trusted
+
+        class Pickler(cloudpickle.Pickler):
+            dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(reducers)
+
+        self._pickler = Pickler
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
             raise ValueError(f"Cannot keep commits in {self.path}: {error.strerror}.") from None
 
-    def _files(self) -> list[tuple[int, Path]]:
+    def _files(self, name: re.Pattern[str] = _NAME) -> list[tuple[int, Path]]:
         """Newest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.path.iterdir())
-        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+        matches = ((name.fullmatch(path.name), path) for path in self.path.iterdir())
+        return sorted(((int(m[1] or 0), path) for m, path in matches if m), reverse=True)
+
+    def has(self, number: int, name: re.Pattern[str] = _NAME) -> bool:
+        """Whether this commit is there, or a later one."""
+        return any(found >= number for found, _ in self._files(name))
 
     def write(self, number: int, content: Any) -> None:
-        for abandoned in self.path.glob(f"{_DRAFT}*"):
-            abandoned.unlink(missing_ok=True)
-        descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=self.path)
+        """A rank 0 that is leaving may write beside its successor. The later commit then wins."""
+        for found, abandoned in self._files(_DRAFT):
+            if found <= number:
+                abandoned.unlink(missing_ok=True)
+        descriptor, draft = tempfile.mkstemp(prefix=f".draft-commit-{number}.", dir=self.path)
         try:
             with open(descriptor, "wb") as file:
                 hashing = _Hashing(file)
                 hashing.write(f"hvdp elastic commit, format {VERSION}\n".encode())
-                cloudpickle.dump(content, hashing, 5)
+                self._pickler(hashing, 5).dump(content)
                 file.write(hashing.digest.digest())
                 file.flush()
                 os.fsync(descriptor)
             os.replace(draft, self.path / f"commit-{number:09}.hvdp")
+        except FileNotFoundError:
+            if not (self.has(number, _DRAFT) or self.has(number)):
+                raise
+            return
         finally:
             Path(draft).unlink(missing_ok=True)
         self._flush_names()

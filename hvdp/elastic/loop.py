@@ -42,7 +42,8 @@ def run_fn(func: Callable[..., T], reset: Callable[[], Any]) -> Callable[..., T]
                 f"The first argument of a function under @hvd.elastic.run must be its state, "
                 f"such as an ObjectState, not a {type(state).__name__}."
             )
-        return _Attempts(state, reset).run(lambda: func(state, *args, **kwargs))
+        with state._training():
+            return _Attempts(state, reset).run(lambda: func(state, *args, **kwargs))
 
     return wrapper
 
@@ -63,9 +64,8 @@ class _Attempts:
                     registry().enter_elastic_run()
                 self._state._resume(first, keep_values, skip_sync)
                 result = train()
+                self._state._finish()
                 if self._client:
-                    # With this collective, a rank that has an extra batch shows up as a deadlock.
-                    runtime.engine().gather("elastic.finish", None)
                     self._client.finish()
                 return result
             except HostsUpdatedInterrupt as interrupt:
@@ -86,6 +86,13 @@ class _Attempts:
         if _is_caused_by(error, MismatchError):
             self._give_up()
             return False
+        if self._state._is_stopping() and not isinstance(error, elastic_client.JobEnded):
+            # The signal may well have killed what feeds this rank its data, or another rank.
+            level = "INFO" if _is_caused_by(error, PeerError) else "WARNING"
+            log(level, f"Stopping at the last commit. After SIGTERM, training raised {error!r}")
+            if self._client is None:
+                self._state._stop_alone()
+            return True
         if _is_caused_by(error, PeerError):
             if self._client is None:
                 return False

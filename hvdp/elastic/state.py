@@ -7,19 +7,25 @@ differ by one at most. A holder of the highest becomes rank 0, and all take over
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NoReturn
 
 from hvdp.compression.codec import Codec
-from hvdp.control import elastic_client
+from hvdp.control import elastic_client, preemption
 from hvdp.core import calls, runtime
-from hvdp.elastic.folder import CommitFolder
-from hvdp.elastic.handlers import CompressionHandler, StateHandler
-from hvdp.errors import HostsUpdatedInterrupt
+from hvdp.elastic.folder import CommitFolder, Reducers
+from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
+from hvdp.elastic.writer import Commit, CommitWriter
+from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt
 from hvdp.gradients.arguments import require_positive
-from hvdp.log import log, notice
+from hvdp.log import notice
+
+# How long a rank that cannot reach rank 0 watches the folder for the last commit.
+_WATCH_SECONDS = 30.0
 
 
 class State:
@@ -28,7 +34,8 @@ class State:
     `save` and `restore` must not communicate. `bcast_object` and `get_rank` default to hvdp's own.
 
     Users' values become attributes, so what hvdp itself calls begins with an underscore, as in a
-    named tuple. The elastic loop calls `_resume` and reads `_commit_number`, and nothing else.
+    named tuple. The elastic loop calls `_training`, `_resume`, `_finish`, `_is_stopping` and
+    `_stop_alone`, and reads `_commit_number`.
     """
 
     def __init__(
@@ -39,7 +46,9 @@ class State:
         self._bcast_object = bcast_object or calls.broadcast_object
         self._rank = get_rank or runtime.rank
         self._reset_callbacks: list[Callable[[], Any]] = []
-        self._commit_number = elastic_client.NO_STATE
+        self._commit_number = self._agreed = elastic_client.NO_STATE
+        """This rank's newest commit, and the newest that it knows all ranks to have."""
+        self._writer: CommitWriter | None = None
         self._committing = False
         self._is_unsaved = True
         """Whether the values are ahead of their copy, and are the ones to go on with."""
@@ -78,14 +87,66 @@ class State:
             self._committing = False
 
     def check_host_updates(self) -> None:
-        """Raise `HostsUpdatedInterrupt` on all ranks if the hosts have changed. All ranks call."""
+        """Raise `HostsUpdatedInterrupt` on all ranks if the hosts have changed. All ranks call.
+
+        With `commit_to`, this is also where the ranks act on SIGTERM.
+        """
         client, engine = elastic_client.current(), runtime.current()
-        if client is None or engine is None:
+        if engine is None or not (client or self._writer):
             return
-        if any(engine.gather("elastic.hosts", client.is_outdated())):
-            if not self._committing:
-                self._save_commit()  # a rank that leaves may hold a share of the state
-            raise HostsUpdatedInterrupt
+        is_due = self._is_stopping() or (client is not None and client.is_outdated())
+        answers = engine.gather("elastic.hosts", is_due)
+        self._agreed = self._commit_number
+        if not any(answers):
+            return
+        if not self._committing:
+            self._save_commit()  # a rank that leaves may hold a share of the state
+        if client:
+            raise HostsUpdatedInterrupt  # and the launcher decides who leaves
+        preemption.ask()
+        raise SystemExit(preemption.EXIT_CODE if self._finish() else 1)
+
+    def _is_stopping(self) -> bool:
+        return self._writer is not None and preemption.is_asked()
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        """However the block ends, the newest commit goes to the folder."""
+        writer, client = self._writer, elastic_client.current()
+        if writer:
+            preemption.listen(writer.hurry)
+        try:
+            yield
+        finally:
+            if writer := self._writer:
+                writer.finish(client is not None and client.writes_last_commit)
+                preemption.stop_listening(writer.hurry)
+                if preemption.is_asked() and writer.written >= max(self._commit_number, 1):
+                    notice(f"After SIGTERM, commit {writer.written} is in {writer.folder.path}.")
+
+    def _finish(self) -> bool:
+        """Wait until rank 0 has written the newest commit, and say if it could. All ranks call.
+
+        A launcher may kill all ranks as soon as one has exited, so none may leave before.
+        """
+        is_written = self._writer is None or self._writer.finish()
+        engine = runtime.current()
+        if engine is None or not (self._writer or elastic_client.current()):
+            return is_written
+        # With this collective, a rank that has an extra batch shows up as a deadlock.
+        return False not in engine.gather("elastic.finish", is_written)
+
+    def _stop_alone(self) -> NoReturn:
+        """Does the work of `_finish` and exits, for a rank that can join no collective any more."""
+        assert self._writer is not None
+        is_written = self._writer.finish()
+        with contextlib.suppress(HorovodInternalError):
+            runtime.shutdown()  # rank 0 may be waiting for this one
+        deadline = time.monotonic() + _WATCH_SECONDS
+        while is_written and self._agreed > 0 and not self._writer.folder.has(self._agreed):
+            is_written = time.monotonic() < deadline
+            time.sleep(0.1)
+        raise SystemExit(preemption.EXIT_CODE if is_written else 1)
 
     def _save_commit(self) -> None:
         # backward() does not raise when a rank dies, and a loss scaler may then skip the step
@@ -139,12 +200,13 @@ class State:
         self.sync()
         self.save()
         self._number(commits)
+        self._store()
 
     def _gather(self) -> None:
         """Collect what is spread over the ranks, so that `save` need not communicate."""
 
     def _store(self) -> None:
-        """Write the commit that was just saved to where it outlasts the job."""
+        """Hand the commit that was just saved to the writer."""
 
     def _load(self) -> None:
         """On rank 0 of a job that begins, go back to what an earlier job stored."""
@@ -156,6 +218,8 @@ class ObjectState(State):
     A compressor among them stands for its error feedback.
     """
 
+    _reducers: ClassVar[Reducers] = {}
+
     def __init__(
         self,
         bcast_object: Callable[..., Any] | None = None,
@@ -165,8 +229,6 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         self._handlers: dict[str, StateHandler] = {}
         self._saved: dict[str, Any] = {}
-        self._folder: CommitFolder | None = None
-        self._every = 1
         self._taking_over = False
         for name, value in kwargs.items():
             if callable(getattr(ObjectState, name, None)):
@@ -213,15 +275,23 @@ class ObjectState(State):
         All ranks call it, before the function under `@run`. That then begins at the folder's
         newest whole commit, whatever the number of ranks. Commits are pickles, so another user's
         are refused unless they are `trusted`.
+
+        Rank 0 writes in the background. After SIGTERM, the next `commit()` writes whatever `every`
+        is, and raises `SystemExit(143)`; in an elastic job only on the ranks that had the signal.
         """
-        self._every = require_positive("every", every)
+        every, keep = require_positive("every", every), require_positive("keep", keep)
         for name, handler in self._handlers.items():
             if not hasattr(handler, "saved"):
                 raise ValueError(
                     f"state.{name} cannot go to a folder, since {type(handler).__name__} does not "
                     "keep its copy in the attribute `saved`."
                 )
-        self._folder = CommitFolder(folder, require_positive("keep", keep), trusted)
+        writer = CommitWriter(CommitFolder(folder, keep, trusted, self._reducers), every)
+        if self._writer:
+            self._writer.finish()
+            preemption.stop_listening(self._writer.hurry)
+        self._writer = writer
+        preemption.listen(writer.hurry)
 
     def save(self) -> None:
         saved = self._copies({name: getattr(self, name) for name in self._saved})
@@ -279,28 +349,24 @@ class ObjectState(State):
             handler.gather()
 
     def _store(self) -> None:
-        if self._folder is None or self._commit_number % self._every or self._rank() != 0:
+        if self._writer is None:
             return
-        content = self._packed() | {name: each.saved for name, each in self._handlers.items()}
-        try:
-            self._folder.write(self._commit_number, content)
-        except OSError as error:
-            # Raising would end one rank 0 after the other, and the state with them.
-            log(
-                "ERROR",
-                f"Commit {self._commit_number} could not be written to {self._folder.path} "
-                f"({error.strerror or error}), so it is only in memory. Training goes on.",
-            )
+        content = dict(self._packed())
+        for name, handler in self._handlers.items():
+            # A user's handler may save in place, and would change what is being written.
+            is_replaced = isinstance(handler, CopyingHandler)
+            content[name] = handler.saved if is_replaced else copy.deepcopy(handler.saved)
+        self._writer.offer(Commit(self._commit_number, content), self._rank() == 0)
 
     def _load(self) -> None:
-        found = self._folder.read() if self._folder else None
-        if self._folder is None or found is None:
+        found = self._writer.folder.read() if self._writer else None
+        if self._writer is None or found is None:
             return
-        number, content = found
+        (number, content), path = found, self._writer.folder.path
         mine = {*self._saved, *self._handlers}
         if missing := sorted(name for name in mine - content.keys() if not name.startswith("_")):
             raise ValueError(
-                f"The commits in {self._folder.path} have no {', '.join(missing)}, only "
+                f"The commits in {path} have no {', '.join(missing)}, only "
                 f"{', '.join(sorted(content))}. Track the same values, or choose another folder."
             )
         for name in self._handlers.keys() & content.keys():
@@ -308,4 +374,5 @@ class ObjectState(State):
         self._saved.update(self._unpacked(content))
         self.restore()
         self._number(number)
-        notice(f"Resuming from commit {number} in {self._folder.path}.")
+        self._writer.resumed_from(number)
+        notice(f"Resuming from commit {number} in {path}.")

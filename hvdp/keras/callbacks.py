@@ -1,22 +1,26 @@
-"""Callbacks for `model.fit`. Every rank must use the first two, if any does."""
+"""Callbacks for `model.fit`. All ranks must use those that communicate, if any does."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvdp.adapter import calls, runtime
 from hvdp.adapter.evaluation import weighted_means
+from hvdp.adapter.stopping import agree_to_stop
+from hvdp.control import preemption
 from hvdp.gradients.functional import VariableKey
 from hvdp.gradients.registry import registry
 from hvdp.keras import compat, layer_state, resume, variables
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
-from hvdp.keras.hooks import options_of
+from hvdp.keras.hooks import batches_per_update, options_of
 from hvdp.keras.train_function import has_builtin_step, synchronize_model
 from hvdp.log import notice
 
@@ -26,6 +30,7 @@ __all__ = [
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
+    "PreemptionCallback",
 ]
 
 Logs = dict[str, Any] | None
@@ -298,6 +303,53 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == math.ceil(self.end_epoch or 0) and runtime.rank() == 0:
             print(f"\nEpoch {epoch + 1}: warm-up has ended at a learning rate of {self._rate():g}.")
+
+
+class PreemptionCallback(compat.Callback):
+    """After SIGTERM to any rank, all finish the same batch, and raise `SystemExit(143)`.
+
+    Before that, rank 0 saves the model to `filepath`, or only its weights to a `.weights.h5`.
+    `fit` does not end as after `stop_training`, where `BackupAndRestore` would delete its backup.
+    """
+
+    def __init__(self, filepath: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        self.filepath = None if filepath is None else Path(filepath).expanduser()
+        if self.filepath and self.filepath.suffix not in (".keras", ".h5"):
+            raise ValueError(f"filepath must end in .keras, .h5 or .weights.h5, not {filepath}.")
+        self._batches = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._batches = 0
+        if self.filepath and runtime.rank() == 0:
+            self.filepath.parent.mkdir(parents=True, exist_ok=True)
+        preemption.listen(self._on_signal)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        preemption.stop_listening(self._on_signal)
+
+    def _on_signal(self) -> None:
+        """Nothing can be done before the batch has ended."""
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._batches += 1
+        # Gradients that are being added up are not saved, so this waits for the update.
+        if self._batches % batches_per_update(self.model.optimizer) or not agree_to_stop():
+            return
+        if self.filepath and runtime.rank() == 0:
+            self._save(self.filepath)
+        calls.barrier()  # a launcher may kill all ranks as soon as one has exited
+        raise SystemExit(preemption.EXIT_CODE)
+
+    def _save(self, path: Path) -> None:
+        """A save that is cut short leaves the earlier file as it was."""
+        model, draft = self.model, path.with_name(f".draft-{path.name}")
+        compat.fetch_from_fit(model)
+        (model.save_weights if path.name.endswith(".weights.h5") else model.save)(str(draft))
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+        notice(f"After SIGTERM, the model is in {path}.")
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):

@@ -12,8 +12,8 @@ from hvdp.elastic import ObjectState, State
 from hvdp.gradients.arguments import require_positive
 from hvdp.keras.backend import keras
 from hvdp.keras.callbacks import Logs
-from hvdp.keras.compat import Callback, EndOfEpoch, Layer, Optimizer, innermost
-from hvdp.keras.hooks import options_of
+from hvdp.keras.compat import Callback, EndOfEpoch, Layer, Optimizer
+from hvdp.keras.hooks import batches_per_update
 from hvdp.keras.state import handlers_for
 
 __all__ = [
@@ -132,10 +132,7 @@ class CommitStateCallback(Callback):
 
     def _is_accumulating(self) -> bool:
         """Gradients that are being added up are in no commit, so it waits for the update."""
-        optimizer = self.model.optimizer
-        own = getattr(innermost(optimizer), "gradient_accumulation_steps", None)
-        window = own or getattr(options_of(optimizer), "passes", 1)
-        return self._batches % window != 0
+        return self._batches % batches_per_update(self.model.optimizer) != 0
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches += 1

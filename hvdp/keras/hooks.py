@@ -59,6 +59,11 @@ def options_of(optimizer: Optimizer | None) -> ReducerOptions | None:
     return wrapping.options if wrapping else None
 
 
+def batches_per_update(optimizer: Optimizer) -> int:
+    own = getattr(innermost(optimizer), "gradient_accumulation_steps", None)
+    return int(own or getattr(options_of(optimizer), "passes", 1))
+
+
 def with_batch_size(optimizer: Optimizer, size: Any, step: Hook, *args: Any) -> Any:
     wrapping = _wrapping_of(optimizer)
     return wrapping.run_with("batch_size", size, step, *args) if wrapping else step(*args)

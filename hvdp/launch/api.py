@@ -101,7 +101,8 @@ def _call_everywhere(
     try:
         ranks = driver.run()
     except Interrupted as error:
-        signal.raise_signal(error.number)  # the caller's own handler: KeyboardInterrupt, usually
+        if not error.by_ranks:
+            signal.raise_signal(error.number)  # the caller's handler: KeyboardInterrupt, usually
         raise
     except JobFailed as error:
         if error.rank is None:

@@ -4,13 +4,14 @@ import contextlib
 import os
 import secrets
 import shlex
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control import network, signals
+from hvdp.control import network, preemption, signals
 from hvdp.control.codec import Message, T
 from hvdp.control.coordinator import Coordinator, Event
 from hvdp.control.environment import place_ranks
@@ -118,7 +119,10 @@ class Driver:
         match event:
             case messages.Exited(rank, code):
                 name = f"rank {rank} on {host}"
-                if code:
+                if code == preemption.EXIT_CODE and not self._pool.is_troubled():
+                    output.say(f"{name} exited with code {code}, as after SIGTERM")
+                    self._pool.stop(signal.SIGTERM, by_ranks=True)
+                elif code:
                     self._failures.add_for_rank(self._pool.explain_exit(name, event))
                 self.coordinator.rank_ended(rank, f"{name} {describe_exit(code)}")
             case messages.HostFailed(text, lost):

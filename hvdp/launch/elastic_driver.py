@@ -2,6 +2,7 @@
 
 import collections
 import math
+import signal
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from hvdp.control.coordinator import Coordinator, Event, Peer
 from hvdp.control.elastic_client import NO_STATE
 from hvdp.control.elastic_rendezvous import ElasticRendezvous
 from hvdp.control.environment import place_ranks
-from hvdp.control.messages import ElasticGroup, Progress, Ready
+from hvdp.control.messages import ElasticGroup, Progress, Ready, Verdict
 from hvdp.control.timeouts import WARNING_SECONDS, Timeouts
 from hvdp.launch import messages, output, variables
 from hvdp.launch.connection import Unreachable
@@ -54,8 +55,8 @@ class ElasticDriver:
         self._plan, self._elastic = plan, elastic
         self._silence = Timeouts.from_environment().silence
         self.coordinator = Coordinator(
-            lambda event: self._pool.post(self._on_report, event),
-            lambda peer, request: self._pool.post(self._on_request, peer, request),
+            lambda event: self._pool.post(self._on_report, event, always=True),
+            lambda peer, request: self._pool.post(self._on_request, peer, request, always=True),
         )
         self._pool: WorkerPool = WorkerPool(plan, self.coordinator, self._on_event)
         self._table = SlotTable(elastic.max_size, elastic.cooldown)
@@ -72,6 +73,7 @@ class ElasticDriver:
         self._giving_up: set[Worker] = set()
         self._retiring: dict[Worker, _Retirement] = {}
         self._held_since: float | None = None
+        self._has_last_writer = False
         self._said: set[str] = set()
         self._next_probe = 0.0
         self._seen_stopped: collections.Counter[Worker] = collections.Counter()
@@ -80,7 +82,7 @@ class ElasticDriver:
     def run(self) -> list[int]:
         """Returns the numbers of the workers whose results count, or raises LaunchError."""
         pool, discovery = self._pool, self._elastic.discovery
-        with pool.running():
+        with pool.running(self._wind_down):
             poller = DiscoveryPoller(discovery, lambda found: pool.post(self._on_found, found))
             pool.cleanup.callback(poller.close)
             pool.wait(lambda: pool.is_troubled() or self._has_discovered)
@@ -115,10 +117,12 @@ class ElasticDriver:
     def _on_exit(self, worker: Worker, event: messages.Exited) -> None:
         retirement = self._retiring.get(worker, _Retirement(math.inf))
         text = retirement.cause or self._pool.explain_exit(self._name(worker), event).text
+        if retirement.dismissed and worker.preempted:
+            text = f"worker {worker.number} on {worker.host} has left after SIGTERM"
         self._forget(worker, text)
-        if retirement.dismissed:
+        if retirement.dismissed and not worker.preempted:
             return
-        counts = worker in self._group or not self._group
+        counts = (worker in self._group or not self._group) and not retirement.dismissed
         if counts and not event.code:
             self._closing = self._closing or text
             return
@@ -147,6 +151,12 @@ class ElasticDriver:
 
     def _on_request(self, peer: Peer, request: Ready | Progress) -> None:
         worker = self._table.workers.get(request.worker)
+        if isinstance(request, Progress) and request.stage == "pre-empted":
+            # This may come while another request is open, and must not take its place.
+            if worker:
+                worker.preempt()
+            peer.send(request.reply(True))
+            return
         wanted = worker is not None and not worker.gone
         if not self._rendezvous.accept(peer, request, wanted=wanted) or worker is None:
             return
@@ -228,13 +238,15 @@ class ElasticDriver:
             self._retiring[worker] = replace(retirement, cause=retirement.cause or cause)
             self.coordinator.rank_ended(worker.number, cause)
 
-    def _dismiss(self, worker: Worker) -> None:
-        self._retire(worker, None)
+    def _dismiss(self, worker: Worker, writes_last_commit: bool = False) -> None:
+        # One that has the state may have a commit to write.
+        grace = self._plan.grace if worker.commit != NO_STATE else 0
+        self._retire(worker, None, max(grace, 2 * KILL_SECONDS))
         self._retiring[worker] = replace(self._retiring[worker], dismissed=True)
         if self._ready.pop(worker, None) is None:
             self._signal(worker, "SIGTERM")
         else:
-            self._rendezvous.answer(worker.number, None)
+            self._rendezvous.answer(worker.number, Verdict(None, writes_last_commit))
 
     def _signal(self, worker: Worker, name: str) -> None:
         self._hosts[worker.host].agent.post(messages.Signal(name, worker.number))
@@ -301,6 +313,25 @@ class ElasticDriver:
             self._rendezvous.announce_outdated(self._group_number)
         return False
 
+    def _wind_down(self) -> None:
+        """No group is formed any more, so those that ask for one are dismissed.
+
+        The first in rank order that has the state writes the last commit. The others are kept
+        until it has been told to, since it may turn out to have died.
+        """
+        for number in self._pool.ended & self._table.workers.keys():
+            self._forget(self._table.workers[number], "the job is ending")
+        self._answer_finishing()
+        waiting = [worker for worker in self._ready if not worker.gone]
+        stateless = [worker for worker in waiting if worker.commit == NO_STATE]
+        first = next((w for w in self._group if not w.gone and w not in stateless), None)
+        if first in waiting and not self._has_last_writer:
+            self._has_last_writer = True
+            self._dismiss(first, writes_last_commit=True)
+        for worker in waiting if self._has_last_writer else stateless:
+            if not worker.gone:
+                self._dismiss(worker)
+
     def _fail(self, text: str) -> None:
         """The job ends for the reason `text`, which an earlier failure may have led to."""
         if cause := self._losses.root_cause():
@@ -353,6 +384,7 @@ class ElasticDriver:
 
     def _regroup(self, awaited: list[Worker]) -> None:
         table, limit = self._table, self._elastic.reset_limit
+        holders = [worker for worker in awaited if worker.commit != NO_STATE] or awaited
         if late := [worker for worker in awaited if worker not in self._ready]:
             self._wait_for_workers(late)
         elif not awaited and self._has_begun:
@@ -361,11 +393,14 @@ class ElasticDriver:
             self._fail_once_explained("no host can be used")
         elif self._has_state and all(worker.commit == NO_STATE for worker in awaited):
             self._fail("no worker that has the state is left")
+        elif holders and all(worker.preempted for worker in holders):
+            self._pool.stop(signal.SIGTERM, by_ranks=True)
         else:
             chosen = table.choose(list(self._ready))
             for worker in awaited:
                 if worker not in chosen and table.is_leaving(worker):
-                    output.say(f"{self._name(worker)} leaves, since its slot is no longer offered")
+                    why = "it had SIGTERM" if worker.preempted else "its slot is no longer offered"
+                    output.say(f"{self._name(worker)} leaves, since {why}")
                     self._dismiss(worker)
             staying = sum(not table.is_leaving(worker) for worker in self._ready)
             if staying < self._elastic.min_size:
@@ -403,10 +438,13 @@ class ElasticDriver:
             self._fail(f"only {short}, after {elastic.timeout:g} s (--elastic-timeout)")
         elif self._setups or len(self._table.workers) > len(self._ready):
             return  # more are on their way
-        elif isinstance(elastic.discovery, FixedHosts) and not elastic.cooldown:
-            self._fail(f"only {short}")
-        else:
+        elif elastic.cooldown or not isinstance(elastic.discovery, FixedHosts):
             self._say_once(f"only {short}; waiting up to {elastic.timeout:g} s for more")
+        elif any(worker.preempted for worker in self._group):
+            output.say(f"only {short}")
+            self._pool.stop(signal.SIGTERM, by_ranks=True)
+        else:
+            self._fail(f"only {short}")
 
     def _form(self, group: list[Worker]) -> None:
         if self._group:
@@ -417,7 +455,8 @@ class ElasticDriver:
         numbers = [worker.number for worker in group]
         for worker, place in zip(group, self._table.admit(group), strict=True):
             del self._ready[worker]
-            self._rendezvous.answer(worker.number, ElasticGroup(self._group_number, numbers, place))
+            verdict = Verdict(ElasticGroup(self._group_number, numbers, place))
+            self._rendezvous.answer(worker.number, verdict)
         for worker in list(self._ready):  # over --max-np, since a slot came back
             self._dismiss(worker)
 

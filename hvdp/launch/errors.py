@@ -18,9 +18,11 @@ class NoAnswer(LaunchError):
 
 
 class Interrupted(LaunchError):
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, by_ranks: bool = False) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}; all ranks were ended")
         self.number = number
+        self.by_ranks = by_ranks
+        """The launcher itself has had no signal."""
 
 
 class JobFailed(LaunchError):

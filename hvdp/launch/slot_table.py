@@ -29,6 +29,8 @@ class Worker:
     """The local rank that it had in its first group, by which it may have chosen a GPU."""
     gone: bool = False
     """It has failed or was dismissed, although its process may not have ended yet."""
+    preempted: bool = False
+    """It has had SIGTERM, and so leaves at the next regrouping."""
 
     def record_commit(self, commit: int) -> None:
         self.commit = commit
@@ -38,6 +40,9 @@ class Worker:
 
     def give_up(self) -> None:
         self.gone = True
+
+    def preempt(self) -> None:
+        self.preempted = True
 
 
 def ban_seconds(failures: int, cooldown: tuple[int, int] | None) -> float:
@@ -65,7 +70,7 @@ class SlotTable:
         self.offered = hosts
 
     def is_leaving(self, worker: Worker) -> bool:
-        return worker.slot >= self.offered.get(worker.host, 0)
+        return worker.preempted or worker.slot >= self.offered.get(worker.host, 0)
 
     def usable_slots(self, now: float) -> list[Slot]:
         slots = ((host, slot) for host, count in self.offered.items() for slot in range(count))

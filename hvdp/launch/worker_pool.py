@@ -52,25 +52,28 @@ class WorkerPool:
         self._outputs = {rank: output.open_outputs(rank, plan) for rank in range(plan.size)}
         self._host_of = dict(enumerate(plan.host_of_rank))
         self._agents: dict[str, AgentConnection] = {}
-        self._ending = False
+        self._ending = self._stopped_by_ranks = False
         self._kill_at = math.inf
         self._console = Console()
         coordinator.lend(self._console)
         self._lock = threading.Lock()  # so that no agent is added once the job is ending
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """No process outlives the block. Raises LaunchError after a failure or a signal."""
+    def running(self, wind_down: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """No process outlives the block. Raises LaunchError after a failure or a signal.
+
+        While the ranks are given time to end, `wind_down` runs after each event.
+        """
         with self._catching_signals(), self.cleanup:
             try:
                 yield
             finally:
-                self._end()
+                self._end(wind_down)
         self.raise_if_troubled()
 
-    def post(self, handler: Callable[..., object], *args: object) -> None:
-        """Has `wait` make this call, unless the job is ending by then."""
-        self._tasks.put(lambda: self._ending or handler(*args))
+    def post(self, handler: Callable[..., object], *args: object, always: bool = False) -> None:
+        """Has `wait` make this call. Once the job is ending, it does so only if `always`."""
+        self._tasks.put(lambda: (self._ending and not always) or handler(*args))
 
     def when_done(
         self, future: Future[T], handler: Callable[[str, Future[T]], None], host: str
@@ -90,7 +93,7 @@ class WorkerPool:
 
     def raise_if_troubled(self) -> None:
         if self.interrupt is not None:
-            raise Interrupted(self.interrupt)
+            raise Interrupted(self.interrupt, self._stopped_by_ranks)
         if cause := self.failures.root_cause():
             raise JobFailed(cause.text, cause.rank)
 
@@ -141,7 +144,7 @@ class WorkerPool:
             stream = self._outputs[event.rank][event.stream]
             stream.feed(event.body)
             if stream.lacks_reader:
-                self.post(lambda: self.is_troubled() or self._stop(signal.SIGPIPE))
+                self.post(lambda: None if self.is_troubled() else self.stop(signal.SIGPIPE))
             return
         if isinstance(event, messages.Exited):
             for stream in self._outputs[event.rank].values():
@@ -163,7 +166,7 @@ class WorkerPool:
         if isinstance(event, messages.HostFailed) and event.lost:
             self.ended.update(self.workers_on(agent.host))
 
-    def _end(self) -> None:
+    def _end(self, wind_down: Callable[[], None]) -> None:
         with self._lock:
             self._ending = True
         self._console.close()
@@ -171,7 +174,7 @@ class WorkerPool:
         if self.interrupt is None:
             self._signal_all("SIGTERM")
             self._kill_at = time.monotonic() + KILL_SECONDS
-        self._await_ranks()
+        self._await_ranks(wind_down)
         self._signal_all("SIGKILL")
         self.wait(lambda: self.ended >= self.started, KILL_SECONDS)
         for agent in self._agents.values():
@@ -180,8 +183,9 @@ class WorkerPool:
         for name, agent in self._agents.items():
             agent.close(max(deadline - time.monotonic(), 0) if self.workers_on(name) else 0)
 
-    def _await_ranks(self) -> None:
+    def _await_ranks(self, wind_down: Callable[[], None]) -> None:
         def is_over() -> bool:
+            wind_down()
             return self.ended >= self.started or time.monotonic() >= self._kill_at
 
         def who() -> str:
@@ -212,9 +216,11 @@ class WorkerPool:
             self._kill_at = 0.0
         elif self.interrupt is None and (self.started - self.ended or not self._ending):
             # The job may be ending already, if the signal went to every process and killed a rank.
-            self._stop(number)
+            self.stop(number)
 
-    def _stop(self, number: int) -> None:
+    def stop(self, number: int, *, by_ranks: bool = False) -> None:
+        """Ends the job as that signal does. With `by_ranks`, only they have had it."""
+        self._stopped_by_ranks = by_ranks
         self.interrupt, self._kill_at = number, time.monotonic() + self._plan.grace
         name = signal.Signals(number).name if number in _KEYBOARD_SIGNALS else "SIGTERM"
         for host, agent in list(self._agents.items()):

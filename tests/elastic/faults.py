@@ -64,6 +64,25 @@ def pause_if_planned(step, state):
         state.check_host_updates()
 
 
+def commit_as_planned(state):
+    """While the file `hold` exists, a write stops short of giving its draft a name."""
+    if "commits" not in SETTINGS:
+        return
+    state.commit_to(SETTINGS["commits"], SETTINGS.get("write_every", 1))
+    replace = os.replace
+
+    def held_up(draft, path):
+        phase("write")
+        if (FOLDER / "hold").exists():
+            note("writing")
+            while (FOLDER / "hold").exists():
+                time.sleep(0.02)
+        replace(draft, path)
+        note("written", number=int(path.stem.removeprefix("commit-")))
+
+    os.replace = held_up
+
+
 def may_stop(step):
     """With `steps` unset, a job runs until the test says so. All ranks call."""
     if "steps" in SETTINGS:

@@ -67,6 +67,8 @@ def train(state):
         if state.step % faults.SETTINGS.get("every", 1) == 0:
             state.commit()
             faults.note("committed", step=state.step, record=state.history[-RECORD.size :].hex())
+            if faults.SETTINGS.get("await_writes"):
+                state._writer.finish()
     faults.phase("finish")
 
 
@@ -77,12 +79,10 @@ def main():
     faults.before(FaultyState, "check_host_updates", "saved")
     faults.before(FaultyState, "restore", "restore")
     faults.before(FaultyState, "_packed", "sync")
-    faults.before(os, "replace", "write")
     runtime.init()
     faults.note("started", local=runtime.local_rank())
     state = FaultyState(weights=np.zeros(WIDTH), history=b"", used=0, step=0)
-    if "commits" in faults.SETTINGS:
-        state.commit_to(faults.SETTINGS["commits"])
+    faults.commit_as_planned(state)
     train(state)
     faults.note("done", step=state.step, weights=list(state.weights), history=state.history.hex())
 

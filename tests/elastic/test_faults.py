@@ -87,7 +87,7 @@ def test_a_slot_comes_back_after_its_cooldown_with_the_same_local_rank(tmp_path)
 
 def test_a_job_that_was_wholly_killed_resumes_from_its_folder(tmp_path):
     commits = tmp_path / "commits"
-    settings = {"commits": str(commits), "steps": 12}
+    settings = {"commits": str(commits), "steps": 12, "await_writes": True}
     faults = [[0, 3, "write", "SIGKILL"], [0, 7, "compute", "SIGKILL"]]
     with Job(tmp_path / "first", "-np", 3, "--min-np", 2, faults=faults, **settings) as job:
         assert "only 1 of the 2 workers" in job.cause()

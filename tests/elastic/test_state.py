@@ -99,12 +99,16 @@ def test_the_format_stays_readable_and_others_are_refused(tmp_path):
 
 
 def test_a_full_disk_and_a_folder_of_another_script(tmp_path, alone, capsys, monkeypatch):
+    @run
+    def train(state):
+        state.commit()
+        state.commit()
+
     state = ObjectState(step=0)
     state.commit_to(tmp_path, every=2)
-    for _ in range(3):
-        state.commit()
+    train(state)
     monkeypatch.setattr(os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
-    state.commit()
+    train(state)
     assert "Commit 4 could not be written" in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["commit-000000002.hvdp"]
     other = ObjectState(epoch=0)

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import signal
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hvdp.keras.backend import keras
 from tests.adapters import support
 from tests.adapters.support import all_close, assert_identical, close, my_batches, ranks
 from tests.adapters.trainers import fit, keras_model
+from tests.elastic.support import forgetting_signals
 
 
 def compiled(rate=0.1, momentum=0.9, optimizer=None):
@@ -44,6 +46,25 @@ def test_resuming_from_a_checkpoint_on_rank_0(pool, tmp_path):
     model = compiled(rate=0.5) if hvd.rank() else hvd.load_model(str(tmp_path / "model.keras"))
     fit(model, batches[2:], callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
     all_close(model.get_weights(), support.one_process(4))
+
+
+@ranks
+def test_sigterm_to_one_rank_saves_the_model_and_stops_all_after_that_batch(pool, tmp_path):
+    def preempt(batch, logs):
+        if (batch, hvd.rank()) == (1, 1):
+            signal.raise_signal(signal.SIGTERM)
+
+    path, batches = tmp_path / "new" / "model.keras", my_batches(4)
+    listed = [keras.callbacks.LambdaCallback(on_batch_begin=preempt)]
+    with forgetting_signals(), pytest.raises(SystemExit, match="143"):
+        fit(compiled(), batches, callbacks=[*listed, callbacks.PreemptionCallback(path)])
+    model = hvd.load_model(str(path))
+    with forgetting_signals():
+        fit(model, batches[2:], callbacks=[callbacks.PreemptionCallback(path)])
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    all_close(model.get_weights(), support.one_process(4))
+    with pytest.raises(ValueError, match=r"must end in \.keras"):
+        callbacks.PreemptionCallback("model")
 
 
 @ranks

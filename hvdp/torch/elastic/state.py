@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.amp import GradScaler
@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from hvdp.adapter import global_process_set, runtime
+from hvdp.elastic.folder import Reducers
 from hvdp.elastic.handlers import CopyingHandler, StateHandler
 from hvdp.elastic.state import ObjectState
 from hvdp.torch import compat, model_state
+from hvdp.torch.elastic.pickling import reduce_tensor
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
 from hvdp.torch.late_weights import LateWeights
@@ -161,6 +163,8 @@ class TorchState(ObjectState):
     Other keyword arguments are tracked as by `ObjectState`.
     """
 
+    _reducers: ClassVar[Reducers] = {torch.Tensor: reduce_tensor}
+
     def __init__(
         self,
         model: torch.nn.Module | None = None,
@@ -190,6 +194,11 @@ class TorchState(ObjectState):
         if isinstance(value, torch.Tensor) and not value.is_leaf:
             value = value.detach()
         return super()._copy(value)
+
+    def _store(self) -> None:
+        if self._writer and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # the writer reads the copies on another
+        super()._store()
 
     def restore(self) -> None:
         LateWeights.give_up_all()

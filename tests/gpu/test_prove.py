@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from tests.gpu import prove
+from tests.gpu import prove, prove_ranks
 from tests.harness import ROOT, run_command
 
 
@@ -29,6 +29,13 @@ def test_three_ranks_on_one_card_are_rehearsed(tmp_path):
     assert done.returncode == 0, report
     assert re.search(r"REHEARSAL.*\ndriver +ok +\d+ s  on the GPU: \S+ us, \S+ MB/s", done.stdout)
     assert report.count("(Stand-in): NCCL.") == 3
+
+
+def test_the_step_is_timed_beside_ddp(pretending, tmp_path, capsys):
+    pretending(3, prove_ranks.step, str(tmp_path))
+    assert re.fullmatch(
+        r"tiny.*alone \d.*hvdp \d.*DDP \d.*", prove.results(capsys.readouterr().out)
+    )
 
 
 def test_a_folder_without_wheels_is_refused(tmp_path):

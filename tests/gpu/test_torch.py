@@ -85,7 +85,7 @@ def test_collectives_give_what_they_give_on_the_cpu(gpus, no_nccl):
                 same([hvd.allreduce(late(torch.ones(3)), op=hvd.Sum)], [torch.full((3,), 3.0)])
         return ranks.transport_name() == "NCCL"
 
-    assert gpus(3, run) == [no_nccl == "0" and gpus.count >= 3] * 3
+    assert gpus(3, run) == [no_nccl == "0"] * 3
 
 
 def take_a_result_at_once():

@@ -35,6 +35,7 @@ def synchronize(gpu: DeviceState, communicators: Iterable[Context]) -> None:
     done.synchronize()
     for link in links(communicators):
         link.check()
+        link.release_finished()  # the watcher may sleep through several steps
 
 
 def links(communicators: Iterable[Context]) -> list[StagedTransport]:

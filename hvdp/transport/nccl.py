@@ -65,6 +65,9 @@ class NcclTransport(StagedTransport):
     def release(self, finished: Event) -> None:
         self._comm.release(finished)
 
+    def release_finished(self) -> None:
+        self._comm.release_finished()
+
     def check(self) -> None:
         if self._comm.lost is not None:
             raise PeerError(self._comm.lost)

@@ -163,6 +163,11 @@ class NcclComm:
     def release(self, done: Event) -> None:
         self._kept.pop(done, None)
 
+    def release_finished(self) -> None:
+        for done in list(self._kept):
+            if done.query():
+                self.release(done)
+
     def _require_open(self) -> None:
         if reason := self.lost or self._closed:
             raise PeerError(reason)

@@ -14,7 +14,7 @@ def pretending(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-in")
     stand_in.build(folder)
     run = functools.partial(ranks.on_pretend_gpus, folder)
-    run.count = run.cards = 8
+    run.cards = 8
     return run
 
 
@@ -27,7 +27,6 @@ def real(request):
     else:
         run = functools.partial(ranks.on_real_gpus)
         run.cards = gpu_count()
-    run.count = 8
     if not run.cards:
         pytest.skip("this machine has no NVIDIA GPU")
     for framework in ("tensorflow", "jax"):

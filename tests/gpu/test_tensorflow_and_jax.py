@@ -84,8 +84,7 @@ def on_nccl(gpus):
     def run(framework, body, *args):
         pretended = gpus.func is ranks.on_pretend_gpus
         results = gpus(SIZE, _run_body, framework, body.__name__, pretended, *args, torch=False)
-        if gpus.count >= SIZE:
-            assert results == [("NCCL", 0)] * SIZE
+        assert results == [("NCCL", 0)] * SIZE
 
     return run
 

@@ -259,6 +259,20 @@ def test_inputs_are_let_go_once_their_own_stream_waits_for_the_results(pretendin
     assert pretending(3, run) == [(not is_same_stream, [3, 3])] * 3
 
 
+def test_lent_inputs_are_let_go_once_the_host_has_waited(pretending):
+    def run():
+        gpu, comm = ranks.driver_gpu(), runtime.communicator()
+        for _ in range(3):
+            source, out = put(gpu, np.ones(2)), put(gpu, np.zeros(2))
+            memory = weakref.ref(source.owner)
+            calls.run(comm, Allreduce(comm, [source], [out], ops.Sum), "sum", None)
+            del source
+            devices.synchronize(comm.gpu, [comm])
+            assert memory() is None
+
+    pretending(3, run)
+
+
 def test_a_graph_is_captured_while_a_collective_is_still_queued(pretending):
     def run():
         summed([1.0])

@@ -16,7 +16,7 @@ from hvdp.diagnostics.json_files import read_json
 from hvdp.diagnostics.trace import parse_groups
 from tests.adapters import support, trainers
 
-STEPS, SECONDS = 6, 0.06
+STEPS, SECONDS = 10, 0.06
 
 
 def work():

@@ -709,9 +709,12 @@ class ParameterStore:
 
     def watch(self) -> None:
         """The user's code runs next."""
-        self.ledger.watch()
+        self.watch_gradients()
         if self.counts:
             self.counts.watch()
+
+    def watch_gradients(self) -> None:
+        self.ledger.watch(exact=self.window.is_irregular or self._failed)
 
     def examine(self, exact: bool = False, unseen: Sequence[int] = ()) -> None:
         """Look for changes that the user has made to reduced gradients."""

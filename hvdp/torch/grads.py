@@ -299,7 +299,7 @@ class GradHooks:
             self._examined_in = task
             store.examine(not store.ledger.repeatable, unseen)
             if not unseen:  # this may be `autograd.grad()`, which begins no pass
-                store.ledger.watch()
+                store.watch_gradients()
 
     def begin_pass(self, first: int) -> None:
         with self._lock:
@@ -420,7 +420,7 @@ class GradHooks:
                     self._store.fail(self._comm)
                 with suppress(ValueError):  # the pass has raised because it refused a gradient
                     self._return_unreduced()
-            elif any(bucket.layout.on_gpu for bucket in self._store.round.open.values()):
+            elif any(b.layout.on_gpu and not b.abandoned for b in self._store.round.open.values()):
                 self._had_stray_round = True
                 with compat.without_subclasses():
                     self._follow_layout()

@@ -252,6 +252,8 @@ class Ledger:
         self._reducer, self._params = reducer, params
         self._snapshot: Snapshot | None = None
         self._watched: list[int] = []
+        self._on_gpu: dict[int, str] = {}
+        """By row of the snapshot, a fingerprint as text, in which NaN equals itself."""
         self._latest: tuple[list[int], Sequence[object], Located | None] = _NO_BUCKET
         """The last bucket. If it holds all gradients, `watch` need not locate them again."""
         self._layout: tuple[Sequence[TensorSpec], list[int], list[TensorSpec], list[int]] = (
@@ -280,9 +282,12 @@ class Ledger:
         for index in () if self.repeatable else indices:
             unmark(self._params[index].grad)
 
-    def watch(self) -> None:
-        """The user's code runs next, so note what the reduced gradients are like."""
-        self._snapshot = None
+    def watch(self, exact: bool) -> None:
+        """The user's code runs next, so note what the reduced gradients are like.
+
+        With `exact`, that waits for a GPU and reads its gradients, of which no sample is taken.
+        """
+        self._snapshot, self._on_gpu = None, {}
         (indices, sent, known), self._latest = self._latest, _NO_BUCKET
         if len(indices) != len(self.reduced) or not self.reduced.issuperset(indices):
             indices, known = sorted(self.reduced), None
@@ -297,6 +302,9 @@ class Ledger:
                 specs = [self._reducer.specs[index] for index in indices]
                 self._layout = (self._reducer.specs, indices, specs, [s.nbytes for s in specs])
             self._watched, self._snapshot = indices, Snapshot(grads, *self._layout[2:], known)
+        for row, grad in enumerate(grads if exact else ()):
+            if not grad.is_cpu:
+                self._on_gpu[row] = repr(self._fingerprint(indices[row], grad))
 
     def stop_watching(self) -> None:
         """Autograd changes the gradients next."""
@@ -319,6 +327,12 @@ class Ledger:
             return False
         grads = list(map(grad_of, map(self._params.__getitem__, self._watched)))
         rows, factor = snapshot.compare(grads)
+        for row, before in self._on_gpu.items():
+            if (
+                row not in rows
+                and repr(self._fingerprint(self._watched[row], grads[row])) != before
+            ):
+                rows.append(row)
         if not rows:
             self._snapshot = snapshot
             return False

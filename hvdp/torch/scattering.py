@@ -444,11 +444,13 @@ class GradientScatter:
             raise RuntimeError(
                 f"A gradient was kept from an earlier step, and was never reduced. {_REMEDY}"
             )
-        had_pass = bool(self._guarded)
+        had_pass, is_leftover = bool(self._guarded), self.has_stepped and not self._store.local
         if self.is_open:
             self.agree(_WHOLE_AFTER_STEP if self.has_stepped else _WHOLE, cancellable=True)
         if not (had_pass or _is_guarded(source)):
             self._synchronize()
+            if is_leftover:  # that round belongs to the last step, and the next must run its own
+                self._store.restart()
         if _is_guarded(source):
             raise RuntimeError(
                 f"This rank has used a gradient of {self._reducer.name!r} while the other ranks "

@@ -722,6 +722,11 @@ class ParameterStore:
         if self.ledger.examine(self.local, exact, unseen):
             self.took_part = False
 
+    def examine_after_failure(self, sent_early: set[int]) -> None:
+        """A GPU's thread may let go of a failed pass only after the script has cleared up."""
+        if self.ledger.examine_after_failure(sent_early.union(self.local)):
+            self.took_part = False
+
     def collect(self) -> None:
         """Find what must be sent or compared before a step, although no hook saw it."""
         self.examine()

@@ -340,6 +340,8 @@ class GradHooks:
         if store.drop_cleared() or store.ledger.were_zeroed(arrived):
             self.passes = 0  # the user has cleared them through the model
         store.ledger.stop_watching()
+        if self._layout[-1].on_gpu:
+            store.ledger.watch_through_pass()
         store.arrived(arrived)
         if self.paused or self.passes + 1 < self.passes_per_step:
             return
@@ -414,11 +416,12 @@ class GradHooks:
                 return
             self.expect_pass()
             if self._in_pass and self._comm is not None:
-                self._in_pass, self._this_pass = False, set()
+                self._in_pass, self._this_pass, sent = False, set(), self._this_pass
                 self._catch_up_with_user_hooks()
                 with suppress(PeerError):
                     self._store.fail(self._comm)
                 with suppress(ValueError):  # the pass has raised because it refused a gradient
+                    self._store.examine_after_failure(sent)
                     self._return_unreduced()
             elif any(b.layout.on_gpu and not b.abandoned for b in self._store.round.open.values()):
                 self._had_stray_round = True

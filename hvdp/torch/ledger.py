@@ -251,6 +251,7 @@ class Ledger:
         """Whether a gradient that all ranks share stays the same if it is reduced again."""
         self._reducer, self._params = reducer, params
         self._snapshot: Snapshot | None = None
+        self._before_pass: Snapshot | None = None
         self._watched: list[int] = []
         self._on_gpu: dict[int, str] = {}
         """By row of the snapshot, a fingerprint as text, in which NaN equals itself."""
@@ -287,7 +288,7 @@ class Ledger:
 
         With `exact`, that waits for a GPU and reads its gradients, of which no sample is taken.
         """
-        self._snapshot, self._on_gpu = None, {}
+        self._snapshot, self._before_pass, self._on_gpu = None, None, {}
         (indices, sent, known), self._latest = self._latest, _NO_BUCKET
         if len(indices) != len(self.reduced) or not self.reduced.issuperset(indices):
             indices, known = sorted(self.reduced), None
@@ -309,6 +310,17 @@ class Ledger:
     def stop_watching(self) -> None:
         """Autograd changes the gradients next."""
         self._snapshot, self._waiting = None, ({}, [])
+
+    def watch_through_pass(self) -> None:
+        """A pass on a GPU begins. If it raises, the script may run before hvdp hears of that."""
+        if self.reduced:
+            self.watch(exact=False)
+            self._before_pass, self._snapshot = self._snapshot, None
+
+    def examine_after_failure(self, accumulated: Container[int]) -> bool:
+        """`examine`, for what the script has done since the pass of `watch_through_pass`."""
+        self._snapshot, self._before_pass = self._before_pass, None
+        return self.examine(accumulated, exact=True)
 
     def watch_waiting(self, indices: Iterable[int]) -> None:
         """Note the gradients that the user may take for reduced, although they are not yet."""
@@ -469,4 +481,5 @@ class Ledger:
 
     def _reset(self) -> None:
         self.reduced, self.stale, self._latest = set(), {}, _NO_BUCKET
+        self._before_pass = None
         self.stop_watching()

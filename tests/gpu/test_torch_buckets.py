@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from hvdp.core.settings import Settings
-from hvdp.torch import device_shares, sharding
+from hvdp.torch import device_shares, grads, sharding
 from hvdp.torch.device import TorchDevice
 from tests.gpu import all_loops, streams
 from tests.gpu.test_torch import HOST_TRAFFIC, place, same
@@ -285,3 +285,28 @@ def test_buckets_leave_during_the_backward_pass(pretending):
         return started[1], [sorted(bucket.indices) for bucket in store.reducer.buckets]
 
     assert pretending(3, run) == [([0], [[3, 4, 5], [1, 2], [0]])] * 3
+
+
+def test_clearing_is_noticed_although_the_failed_pass_is_let_go_of_later(gpus):
+    def run():
+        model, held = loops.mlp().to(place()), []
+        optimizer = hvd.DistributedOptimizer(loops.sgd(model), op=hvd.Sum)
+        x = torch.ones(1, 6, dtype=torch.float64, device=place())
+
+        def fail(_):
+            held.extend(grads._passes.values())  # as autograd's thread does for a moment
+            raise MemoryError
+
+        model(x).sum().backward()
+        hidden = model[0](x)
+        if hvd.rank() == 1:
+            hidden.register_hook(fail)
+        with pytest.raises(hvd.StepAbortedError, match="rank 1"):
+            try:
+                model[1:](hidden).sum().backward()
+            except MemoryError:
+                model.zero_grad(set_to_none=False)
+                held.clear()
+            optimizer.step()
+
+    gpus(3, run)

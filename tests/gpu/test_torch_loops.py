@@ -15,7 +15,8 @@ SELECTED = [
     "sparse_gradients_sent_dense one-bucket",
     "complex_and_transposed_and_empty_parameters shard_gradients",
     "add_count none shard_gradients fp16",
-    "seed 0 plain",
+    "seed 10 plain",
+    "seed 10 shard_gradients",
 ]
 
 

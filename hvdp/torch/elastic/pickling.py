@@ -35,7 +35,7 @@ def reduce_tensor(tensor: torch.Tensor) -> object:
     )
     if not is_plain:
         return tensor.__reduce_ex__(5)
-    call = _Call(torch.asarray, tensor.cpu().view(-1).view(torch.uint8).numpy())
+    call = _Call(torch.from_dlpack, tensor.cpu().view(-1).view(torch.uint8).numpy())
     call = _Call(methodcaller("view", tensor.dtype), call)
     call = _Call(methodcaller("view", tuple(tensor.shape)), call)
     return methodcaller("to", tensor.device), (call,)

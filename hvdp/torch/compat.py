@@ -178,6 +178,11 @@ def forget_preparation(module: nn.Module) -> None:
     vars(module).pop("_is_accelerate_prepared", None)
 
 
+def keep_from_flight_recorder(backend: str) -> None:
+    """Versions that attach it to every backend's groups cannot do so for a group in Python."""
+    getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+
+
 class PrivateGroupMethods:
     """What torch.distributed calls on a process group under private names."""
 

@@ -69,6 +69,15 @@ def test_with_no_launcher():
         hvd.shutdown()
 
 
+def test_an_old_pytorch_is_refused_rather_than_left_to_hang():
+    with (
+        mock.patch.object(torch, "__version__", type(torch.__version__)("2.4.1")),
+        pytest.raises(RuntimeError, match=r"needs PyTorch 2\.8 or later, and this is 2\.4\.1"),
+    ):
+        hvd.init_process_group()
+    assert not dist.is_initialized()
+
+
 def with_four_variables(port):
     """As under torchrun or on Kubernetes, where torch's own store takes MASTER_PORT first."""
     rank, launchers = os.environ["HOROVOD_RANK"], ("HOROVOD_", "OMPI_")

@@ -15,11 +15,13 @@ import torch.distributed as dist
 
 from hvdp.adapter import broadcast_object, lending, runtime
 from hvdp.log import notice
+from hvdp.torch import compat
 
 if TYPE_CHECKING:
     from hvdp.torch.distributed.group import Group
 
 NAME = "hvdp"
+_OLDEST_TORCH = "2.8"
 
 _replaced: dict[str, str | None] = {}
 """The variables that were set for the default group, with the values that they had before."""
@@ -65,7 +67,17 @@ def init_process_group() -> None:
     dist.init_process_group(NAME, init_method=f"{NAME}://")
 
 
+def _require_version() -> None:
+    """With older versions the store cannot be kept on one address, and with some DDP hangs."""
+    if torch.__version__ < _OLDEST_TORCH:
+        raise RuntimeError(
+            f"The hvdp backend needs PyTorch {_OLDEST_TORCH} or later, and this is "
+            f"{torch.__version__}. Upgrade it, or use hvd.init() and hvd.DistributedOptimizer."
+        )
+
+
 def _rendezvous(url: str, timeout: timedelta) -> Iterator[tuple[dist.Store, int, int]]:
+    _require_version()
     runtime.init()
     job = runtime.engine().job
     given = dict(parse_qsl(urlparse(url).query))
@@ -79,15 +91,10 @@ def _rendezvous(url: str, timeout: timedelta) -> Iterator[tuple[dist.Store, int,
         "GROUP_RANK": list(dict.fromkeys(job.hosts)).index(job.hosts[job.rank]),
     }
     defaults: dict[str, object] = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port}
-    if not _has_accelerator():  # without this, Accelerate and the Trainer run each rank alone
+    if not torch.accelerator.is_available():  # or Accelerate and the Trainer run each rank alone
         defaults["ACCELERATE_USE_CPU"] = "true"
     _set({name: value for name, value in defaults.items() if name not in os.environ} | variables)
     yield store, job.rank, job.size
-
-
-def _has_accelerator() -> bool:
-    accelerator = getattr(torch, "accelerator", torch.cuda)  # which is new in PyTorch 2.6
-    return bool(accelerator.is_available())
 
 
 def _open_store(timeout: timedelta) -> dist.TCPStore:
@@ -107,7 +114,6 @@ def _open_store(timeout: timedelta) -> dist.TCPStore:
             timeout=timeout,
             multi_tenant=True,
             master_listen_fd=listener.detach(),
-            use_libuv=torch.__version__ >= "2.8",  # before, only the other server took a socket
         )
         broadcast_object((host, port), name="init_process_group")
     runtime.engine().gather("init_process_group", 1)  # rank 0 must stay until all have connected
@@ -142,6 +148,8 @@ def _create(options: _GroupOptions, _: object) -> Group:
     """What torch.distributed calls, on a new group's members alone."""
     from hvdp.torch.distributed.group import Group
 
+    _require_version()
+    compat.keep_from_flight_recorder(NAME)
     ranks, is_default = options.global_ranks_in_group, not options.global_ranks_in_group
     if is_default:
         rank, size = options.group_rank, options.group_size

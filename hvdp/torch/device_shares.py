@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hvdp.adapter import DeviceArray, Transport
+from hvdp.adapter import DeviceArray, Flat, Transport
 from hvdp.gradients.reducer import BucketLayout, GradientReducer
 from hvdp.gradients.scatter import Piece, ShareLayout
 from hvdp.torch.device import TorchDevice, copy_all
@@ -29,7 +29,7 @@ class _Part(NamedTuple):
 
     counts: list[int]
     """Every rank's elements."""
-    share: DeviceArray
+    share: Flat
 
 
 class DeviceShareLayout:
@@ -95,7 +95,8 @@ class DeviceScatterBucket:
         return sum(each.array.size * each.dtype.itemsize for each in sent.segments)
 
     def _scatter(self, transport: Transport, segment: Segment, part: _Part, weight: float) -> None:
-        gpu, source, reduction = self.layout.gpu, segment.array, self._reduction
+        gpu, reduction = self.layout.gpu, self._reduction
+        source: Flat = segment.array
         wire = travels_as(segment.dtype, self._wire)
         if wire == segment.dtype:
             reduction = reduction._replace(postscale=reduction.postscale * weight)
@@ -105,7 +106,7 @@ class DeviceScatterBucket:
             source.scale(weight)  # first, since sums could overflow 16 bits
             source = gpu.empty(source.shape, wire)
             source[...] = segment.array
-        narrow = gpu.empty(part.share.shape, wire)
+        narrow: Flat = gpu.empty(part.share.shape, wire)
         transport.reducescatter(source, narrow, part.counts, reduction)
         part.share[...] = narrow
 
@@ -121,8 +122,8 @@ class DeviceScatterBucket:
 class _Trip(NamedTuple):
     """One allgather, in which every rank has a part of the same length."""
 
-    mine: DeviceArray
-    whole: DeviceArray
+    mine: Flat
+    whole: Flat
     counts: list[int]
     sent: tuple[list[Tensor], list[Tensor]]
     """The outs and the sources of the copy before it."""

@@ -174,7 +174,7 @@ class FlatBuffer:
     def each(self) -> list[DeviceArray]:
         """A flat array for each position, if no tensor is cut."""
         if not self._each:
-            arrays = {}
+            arrays: dict[int, DeviceArray] = {}
             for segment in self.segments:
                 lengths = [self._specs[at].size for at in segment.positions]
                 parts = map(self.gpu.array, segment.array.owner.split(lengths))

@@ -83,6 +83,7 @@ class Processes:
                 start_new_session=True,
                 preexec_fn=prepare,
             )
+            self._report(Started(rank, process.pid))  # before any of its output, or its exit
             relays = [
                 start_thread(self._relay, rank, stream, getattr(process, stream))
                 for stream in ("stdout", "stderr")
@@ -90,7 +91,6 @@ class Processes:
             self._workers[process.pid] = _Worker(rank, process, relays)
             self._running.add(process.pid)
             self._changed.notify_all()
-        self._report(Started(rank, process.pid))
 
     def send_signal(self, number: int, rank: int | None = None) -> None:
         """Signals one rank or all, with their children, whom only SIGUSR1 and SIGUSR2 spare."""

@@ -38,11 +38,13 @@ def test_gradients_that_share_memory_are_divided_once(gpus, bucket_bytes):
         all_loops.use_buckets(bucket_bytes)
         params = zeros(LARGE, LARGE)
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
-        for is_shared in (True, hvd.rank() == 1):
+        for step, is_shared in enumerate([True, hvd.rank() == 1]):
             optimizer.zero_grad()
             first, second = (param.view(1, -1) for param in params)
             total = first + (second if is_shared else 4 * second)
             (total * torch.full_like(total, hvd.rank() + 1)).sum().backward()
+            if step == 0:
+                assert params[0].grad.data_ptr() == params[1].grad.data_ptr()
             optimizer.step()
         return [param.detach().cpu().unique().tolist() for param in params]
 

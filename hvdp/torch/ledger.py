@@ -253,8 +253,8 @@ class Ledger:
         self._snapshot: Snapshot | None = None
         self._before_pass: Snapshot | None = None
         self._watched: list[int] = []
-        self._on_gpu: dict[int, str] = {}
-        """By row of the snapshot, a fingerprint as text, in which NaN equals itself."""
+        self._on_gpu: dict[int, Fingerprint] = {}
+        """By row of the snapshot."""
         self._latest: tuple[list[int], Sequence[object], Located | None] = _NO_BUCKET
         """The last bucket. If it holds all gradients, `watch` need not locate them again."""
         self._layout: tuple[Sequence[TensorSpec], list[int], list[TensorSpec], list[int]] = (
@@ -305,7 +305,7 @@ class Ledger:
             self._watched, self._snapshot = indices, Snapshot(grads, *self._layout[2:], known)
         for row, grad in enumerate(grads if exact else ()):
             if not grad.is_cpu:
-                self._on_gpu[row] = repr(self._fingerprint(indices[row], grad))
+                self._on_gpu[row] = self._fingerprint(indices[row], grad)
 
     def stop_watching(self) -> None:
         """Autograd changes the gradients next."""
@@ -339,11 +339,9 @@ class Ledger:
             return False
         grads = list(map(grad_of, map(self._params.__getitem__, self._watched)))
         rows, factor = snapshot.compare(grads)
-        for row, before in self._on_gpu.items():
-            if (
-                row not in rows
-                and repr(self._fingerprint(self._watched[row], grads[row])) != before
-            ):
+        for row in sorted(self._on_gpu.keys() - rows):
+            now = self._fingerprint(self._watched[row], grads[row])
+            if repr(now) != repr(self._on_gpu[row]):  # as text, NaN equals itself
                 rows.append(row)
         if not rows:
             self._snapshot = snapshot
@@ -364,13 +362,16 @@ class Ledger:
                 self.reduced.remove(index)  # to reduce it again is quicker than to read it
             elif exact or grad.is_cpu or not in_place:
                 values = self._fingerprint(index, grad)
-                if _is_zero(values) and (index in local or not snapshot.was_zero(row)):
+                if _is_zero(values) and (index in local or not self._was_zero(snapshot, row)):
                     found[index] = (CLEARED, ())
                 elif index not in local:
                     found[index] = (IN_PLACE if in_place else REPLACED, values)
                     self.mark_reduced(index, grad)
         self._record(found)
         return bool(found)
+
+    def _was_zero(self, snapshot: Snapshot, row: int) -> bool:
+        return _is_zero(self._on_gpu[row]) if row in self._on_gpu else snapshot.was_zero(row)
 
     def _record(self, edits: dict[int, Edit]) -> None:
         self.edits |= edits

@@ -17,6 +17,7 @@ SELECTED = [
     "add_count none shard_gradients fp16",
     "seed 10 plain",
     "seed 10 shard_gradients",
+    "seed 34 shard_gradients",
 ]
 
 

@@ -116,12 +116,13 @@ def spreading_arguments(
     own = network.interface_addresses()
     launchers = [own.get(host.coordinator.addresses[0]) for host in hosts if not host.agent.local]
     interfaces = filter(None, [*launchers, *(host.interface for host in hosts)])
-    networks = ",".join(dict.fromkeys(interface.subnet for interface in interfaces))
+    networks = {interface.subnet for interface in interfaces}
     return [
         *("--host", ",".join(slots)),
         *("--mca", "plm_rsh_agent", str(shell)),
         *("--mca", "plm_rsh_no_tree_spawn", "1"),
-        *("--mca", "oob_tcp_if_include", networks),
+        # Open MPI 5 often crashes when given a list here. Without one, its daemons try all.
+        *(("--mca", "oob_tcp_if_include", *networks) if len(networks) == 1 else ()),
     ]
 
 

@@ -51,6 +51,8 @@ _ORDER = (
     "elastic/test_hosts",
     "elastic/test_launcher",
     "hosts/",
+    "launch/test_signals",
+    "launch/test_debugger",
     "launch/test_one_host",
     "launch/test_other_launchers",
     "test_install",

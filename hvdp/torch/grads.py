@@ -146,7 +146,8 @@ class GradHooks:
 
     def _bind(self) -> Communicator | None:
         store, round_ = self._store, self._store.round
-        is_over = round_.void and round_.open and all(b.done for b in round_.open.values())
+        with self._lock:
+            is_over = round_.void and round_.open and all(b.done for b in round_.open.values())
         if is_over and self._comm is not None:
             with suppress(PeerError):  # the next round reports it, unless the job has regrouped
                 store.finish(self._comm)
@@ -559,9 +560,11 @@ class GradHooks:
 
     def _leave_pass(self) -> None:
         """The user's code is running: after a pass, or in a hook in the middle of one."""
-        if self._in_pass and compat.current_task() < 0:
-            self.abandon_pass(self._pass_number)  # autograd has not yet let go of a failed pass
-        self._in_pass, self.passes = False, 0
+        with self._lock:  # a GPU's thread may be abandoning a failed pass at this moment
+            if self._in_pass and compat.current_task() < 0:
+                self.abandon_pass(self._pass_number)  # autograd has not yet let go of it
+                self._pass_number += 1  # so nothing more happens when it does
+            self._in_pass, self.passes = False, 0
         self._catch_up_with_user_hooks()
         self.expect_pass()
 

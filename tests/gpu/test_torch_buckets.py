@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 import weakref
 from unittest import mock
 
@@ -312,3 +313,33 @@ def test_clearing_is_noticed_although_the_failed_pass_is_let_go_of_later(gpus):
             optimizer.step()
 
     gpus(3, run)
+
+
+def test_a_step_waits_for_the_thread_that_abandons_a_failed_pass(pretending):
+    def run():
+        all_loops.use_buckets(1)
+        model, held, began = loops.mlp().to(place()), [], threading.Event()
+        optimizer = hvd.DistributedOptimizer(loops.sgd(model))
+        store, overlaps = optimizer._hvdp.hooks._store, []
+
+        def fail(_):
+            held.extend(grads._passes.values())
+            raise MemoryError
+
+        def slowly(comm, abandon=store.fail):
+            began.set()
+            overlaps.append(collecting.wait(0.2))
+            abandon(comm)
+
+        hidden = model[0](torch.ones(1, 6, dtype=torch.float64, device=place()))
+        hidden.register_hook(fail)
+        with pytest.raises(MemoryError):
+            model[1:](hidden).sum().backward()
+        collecting, collect = threading.Event(), store.collect
+        store.fail, store.collect = slowly, lambda: (collecting.set(), collect())
+        threading.Thread(target=held.clear).start()
+        assert began.wait(60)
+        optimizer.step()
+        return overlaps
+
+    assert pretending(3, run) == [[False]] * 3

@@ -180,9 +180,9 @@ def forget_preparation(module: nn.Module) -> None:
 
 def keep_from_flight_recorder(backend: str) -> None:
     """Versions that attach it to every backend's groups cannot do so for a group in Python."""
-    getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(
-        backend
-    )
+    c10d = torch.distributed.distributed_c10d
+    exempt: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    exempt.add(backend)
 
 
 class PrivateGroupMethods:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from time import sleep
 from typing import Any
@@ -26,16 +26,19 @@ _TURN_SECONDS = 0.002
 _backoff = random.Random()  # not the global generator, which users seed
 
 
-def synchronize(gpu: DeviceState, communicators: Iterable[Context]) -> None:
+def synchronize(gpu: DeviceState, communicators: Sequence[Context]) -> None:
     """Wait for the collectives that are queued on the GPU, and raise if any was aborted."""
     if gpu.device is None:
         return
+    # These will have passed too. Querying them would break another thread's capture of a graph.
+    earlier = [(link, event) for link in links(communicators) for event in link.unreleased()]
     with gpu.device.side():
         done = gpu.device.record()
     done.synchronize()
     for link in links(communicators):
         link.check()
-        link.release_finished()  # the watcher may sleep through several steps
+    for link, event in earlier:
+        link.release(event)  # the watcher may sleep through several steps
 
 
 def links(communicators: Iterable[Context]) -> list[StagedTransport]:

@@ -65,8 +65,8 @@ class NcclTransport(StagedTransport):
     def release(self, finished: Event) -> None:
         self._comm.release(finished)
 
-    def release_finished(self) -> None:
-        self._comm.release_finished()
+    def unreleased(self) -> list[Event]:
+        return self._comm.unreleased()
 
     def check(self) -> None:
         if self._comm.lost is not None:

@@ -163,10 +163,8 @@ class NcclComm:
     def release(self, done: Event) -> None:
         self._kept.pop(done, None)
 
-    def release_finished(self) -> None:
-        for done in list(self._kept):
-            if done.query():
-                self.release(done)
+    def unreleased(self) -> list[Event]:
+        return list(self._kept)
 
     def _require_open(self) -> None:
         if reason := self.lost or self._closed:

@@ -28,8 +28,9 @@ class StagedTransport(Transport):
     def release(self, finished: Event) -> None:
         """Stop keeping what was given to the `finish` that returned this event."""
 
-    def release_finished(self) -> None:
-        """`release` all whose event has passed."""
+    def unreleased(self) -> list[Event]:
+        """The events from `finish` for which something is still kept."""
+        return []
 
     def check(self) -> None:
         """Raise `PeerError` if some work was given up after its `finish`."""

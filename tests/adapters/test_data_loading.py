@@ -29,6 +29,11 @@ def sleep():
     time.sleep(SECONDS)
 
 
+def sleep_long():
+    """A worker loads beside the step, so it must be slower than any step on a busy machine."""
+    time.sleep(4 * SECONDS)
+
+
 def batch():
     return np.ones((2, 4), "float32"), np.ones((2, 2), "float32")
 
@@ -108,7 +113,7 @@ def tf_data():
 
 
 LOOPS = {
-    "workers": ("torch", lambda: list(train(torch_loader(sleep, workers=1)))),
+    "workers": ("torch", lambda: list(train(torch_loader(sleep_long, workers=1)))),
     "in the process": ("torch", lambda: list(train(torch_loader(work)))),
     "function": ("torch", lambda: list(train(get_batch(work) for _ in range(STEPS)))),
     "pool of threads": ("torch", from_a_pool),

@@ -74,7 +74,7 @@ _QUICK = {
         r"accumulation_communicates_only_on_updates\[(pytorch|tensorflow_function|jax)",
         r"fewer_batches_joins\[(pytorch|tensorflow_eager|jax)",
     ),
-    "backend": (r"ddp_trains_as_one_process\[2", r"what_gloo_gives\[2", "spawned_ranks_meet"),
+    "backend": (r"ddp_trains_as_one_process\[2", r"what_gloo_gives\[2"),
     "compression": (
         r"residuals_are_fed_back.*(tensorflow_function|jax_jit)",
         "what_was_sent_and_what_is_owed",
@@ -83,16 +83,15 @@ _QUICK = {
         "bf16_and_a_pair_of_functions",
     ),
     "core": (
-        r"test_transports.*(shm-3|openmpi-2|two-hosts-3)",
+        r"test_transports.*(shm-3|openmpi-2)",
         "the_job_uses_its_transport.*mpich-2",
         r"steady_negotiation.*\[\d\]",
-        "ml_dtypes_is_imported_only",
     ),
     "diagnostics": ("each_kind_of_advice", "seven_billion", "every_quoted_message"),
     "elastic": (r"a_death_in_every_phase\[0", "a_script_as_people_write_it", "values_are_rolled"),
     "gpu": (r"test_transport.*::test_table\[pretending-(?!allreduce_of_every)",),
     "jax": ("a_collective_on_constants", r"::test_gradients\[", "join_waits_for_steps"),
-    "keras": ("a_saved_model_opens_in_plain_keras",),
+    "keras": (r"a_saved_model_opens_in_plain_keras.*\[(?!tf-keras)",),
     "launch": (
         "ranks_know_their_places",
         "the_last_line_names_the_failure",
@@ -109,11 +108,24 @@ _QUICK = {
         "loss_scaling_closures_hooks",
     ),
 }
+# `ci/versions` runs these too. They depend on a library's version, and start ranks of their own.
+_VERSIONED = {
+    "backend": ("spawned_ranks_meet",),
+    "core": ("test_transports.*two-hosts-3", "ml_dtypes_is_imported_only"),
+    "keras": (r"a_saved_model_opens_in_plain_keras.*\[tf-keras",),
+}
+_SELECTIONS = [
+    (marker, folder, pattern)
+    for marker, table in (("quick", _QUICK), ("versioned", _VERSIONED))
+    for folder, patterns in table.items()
+    for pattern in patterns
+]
 _TESTS = Path(__file__).parent
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: a broad selection that takes under three minutes")
+    config.addinivalue_line("markers", "versioned: what ci/versions runs beside the quick tests")
 
 
 def _collects_everything(session):
@@ -148,18 +160,18 @@ def pytest_runtest_teardown(item, nextitem):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(session, items):
-    unused = {(folder, pattern) for folder, patterns in _QUICK.items() for pattern in patterns}
+    unused = set(_SELECTIONS)
     for item in items:
         file = item.path.relative_to(_TESTS).as_posix()
         folder, _, name = file.rpartition("/")
-        for pattern in _QUICK.get(folder, ()):
-            if re.search(pattern, f"{name}::{item.name}"):
-                item.add_marker(pytest.mark.quick)
-                unused.discard((folder, pattern))
+        for marker, place, pattern in _SELECTIONS:
+            if place == folder and re.search(pattern, f"{name}::{item.name}"):
+                item.add_marker(marker)
+                unused.discard((marker, place, pattern))
         item.add_marker(pytest.mark.xdist_group(_group(item)))
     items.sort(key=_turn)
     if unused and _collects_everything(session):
-        raise pytest.UsageError(f"No test matches these in conftest's _QUICK: {sorted(unused)}")
+        raise pytest.UsageError(f"No test matches these patterns in conftest.py: {sorted(unused)}")
 
 
 @pytest.fixture(scope="session")

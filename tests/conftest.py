@@ -35,7 +35,7 @@ _SHARING_POOLS = {
         "tensorflow/test_collectives",
         "tensorflow/test_tapes",
     ),
-    "trainers": ("backend/", "lightning/"),
+    "trainers": ("backend/", "lightning/", "release/test_trainers"),
     "gpu": ("backend/test_gpu", "diagnostics/test_check", "gpu/"),
     # These start processes of their own, and would only lengthen the two longest groups.
     "imports": ("keras/test_imports", "torch/test_example.py::test_the_same_script"),

@@ -17,17 +17,17 @@ from hvdp import cli
 
 _PATHS = {
     "horovod": "",
-    "hvdp": "compression data elastic errors",
+    "hvdp": "compression data lightning",
     "hvdp.common": "elastic exceptions process_sets util",
-    "hvdp.jax": "elastic",
+    "hvdp.jax": "elastic linen nnx",
     "hvdp.keras": "callbacks elastic",
     "hvdp.ray": "runner utils worker",
     "hvdp.runner": "launch elastic.discovery",
     "hvdp.runner.common.util": "env hosts secret timeout",
-    "hvdp.tensorflow": "compression elastic functions mpi_ops optimizer sync_batch_norm",
+    "hvdp.tensorflow": "compression elastic functions mpi_ops sync_batch_norm",
     "hvdp.tensorflow.keras": "callbacks elastic",
     "hvdp.torch": "compression elastic elastic.sampler elastic.state functions mpi_ops optimizer "
-    "sync_batch_norm",
+    "sync_batch_norm trainer",
 }
 MODULES = [
     f"{package}.{module}".rstrip(".")
@@ -37,13 +37,10 @@ MODULES = [
 COMMANDS = ("run", "check", "report", "plan")
 
 # Users call these, or supply them in a subclass, although they begin with an underscore.
-_HOOKS = ("__call__", "__iter__", "__len__", "_iterate", "_process_batch")
-# The adapters pass this among themselves, although it does not begin with one.
-_INTERNAL = {"distribution"}
-# Users are handed these, and never construct them.
-_HANDED_OUT = ("hvdp.compression.Group", "hvdp.compression.Gradient")
+_HOOKS = ("__iter__", "__len__", "_iterate", "_process_batch")
+# Users never construct the first two, and Flax decides the arguments of the last.
+_UNSIGNED = ("hvdp.compression.Group", "hvdp.compression.Gradient", "hvdp.jax.linen.SyncBatchNorm")
 _PASSING_ON = ["self", "*args", "**kwargs"]
-_NOT_VARIABLES = ("CYCLE_START", "STRICT_SPREAD", "TCP_")
 
 
 def _torch_optimizer(wrap):
@@ -106,7 +103,7 @@ def describe(value):
 
 def _members(kind):
     own = [name for base in kind.__mro__ if _is_ours(base) for name in vars(base)]
-    return sorted({name for name in own if not name.startswith("_") or name in _HOOKS} - _INTERNAL)
+    return sorted({name for name in own if not name.startswith("_") or name in _HOOKS})
 
 
 def _exported(module):
@@ -115,8 +112,7 @@ def _exported(module):
         for name, value in vars(module).items()
         if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
     ]
-    listed = getattr(module, "__all__", defined)
-    return sorted({*listed, *defined} if module.__name__ == "hvdp.errors" else listed)
+    return sorted(getattr(module, "__all__", defined))
 
 
 def look_up(module, name):
@@ -139,8 +135,8 @@ def present(module, name, old):
     if found == old or found != _PASSING_ON:
         return found
     owner, _, method = name.rpartition(".")
-    bases = [base for base in look_up(module, owner).__mro__ if method in vars(base)]
-    inherited = (describe(getattr(base, method)) for base in bases)
+    kinds = [base for base in look_up(module, owner).__mro__ if method in vars(base)]
+    inherited = (describe(getattr(kind, method)) for kind in kinds)
     return next((each for each in inherited if each != _PASSING_ON), found)
 
 
@@ -149,20 +145,18 @@ def names(module):
     found = {}
     for name in _exported(importlib.import_module(module)):
         value = look_up(module, name)
-        found[name] = "attribute" if f"{module}.{name}" in _HANDED_OUT else describe(value)
+        found[name] = "attribute" if f"{module}.{name}" in _UNSIGNED else describe(value)
         owner = f"{name}()" if f"{module}.{name}" in _RESULTS else name
         if inspect.isclass(kind := look_up(module, owner)):
             found |= {f"{owner}.{each}": describe(getattr(kind, each)) for each in _members(kind)}
     return found
 
 
-def exceptions():
-    """The classes by which a script can catch each exception."""
-    errors = importlib.import_module("hvdp.errors")
-    return {
-        name: [base.__name__ for base in getattr(errors, name).__mro__[1:-3]]
-        for name in _exported(errors)
-    }
+def bases(module, name):
+    """The names by which a script can catch an exception. Anything else has none."""
+    kind = look_up(module, name)
+    is_exception = inspect.isclass(kind) and issubclass(kind, BaseException)
+    return [base.__name__ for base in kind.__mro__[1:-2]] if is_exception else []
 
 
 def _positional(words):
@@ -186,6 +180,17 @@ def breakage(old, new):
             return f"{word} became {after[name]}"
     required = [word for word in new if word not in before and not re.search(r"^\*|=", word)]
     return f"{required[0]} is new and has no default" if required else None
+
+
+def broken_names(module, frozen):
+    """Why each frozen name that no longer fits its record does not."""
+    found = {}
+    for name, old in frozen.items():
+        try:
+            found[name] = breakage(old, present(module, name, old))
+        except AttributeError as error:
+            found[name] = str(error)
+    return {name: why for name, why in found.items() if why}
 
 
 def flags(command):
@@ -214,15 +219,14 @@ def variables_in_source():
         tree = ast.parse(path.read_text())
         constants = [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         found |= {node.value for node in constants if re.fullmatch(pattern, str(node.value))}
-    return {name for name in found if not name.startswith(_NOT_VARIABLES)}
+    return found
 
 
 def variables_of_rank(output):
     """From the output of `horovodrun ... env`: rank 1's variables, with None for random values."""
     random = ("HOROVOD_SECRET_KEY", "HOROVOD_GLOO_RENDEZVOUS_PORT")
     pairs = re.findall(r"^\[1\]<stdout>:((?:HOROVOD|HVDP|OMPI_COMM)_\w+)=(.*)$", output, re.M)
-    given = {name: None if name in random else value for name, value in sorted(pairs)}
-    return {name: value for name, value in given.items() if not name.startswith("HVDP_TEST")}
+    return {name: None if name in random else value for name, value in sorted(pairs)}
 
 
 def packaging():

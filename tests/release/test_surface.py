@@ -1,4 +1,4 @@
-"""What each frozen release offered is still there. Additions are welcome."""
+"""What the last release promised to programs is still there. Additions are welcome."""
 
 import importlib
 import json
@@ -11,35 +11,33 @@ from hvdp.runner.launch import parse_args
 from tests.harness import horovodrun, run_command
 from tests.release import surface
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
-every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+TRAINERS = ("hvdp.lightning", "hvdp.torch.trainer")  # slow to import, so see test_trainers.py
 
 
-def sections(name):
-    """Runs a test on each section of that record, in every release."""
+def releases_with(name):
+    found = sorted(path.parent for path in Path(__file__).parent.glob(f"*/{name}"))
+    assert found, f"No release has a {name}."
+    return found
+
+
+def every_release_with(name):
+    return pytest.mark.parametrize("release", releases_with(name), ids=lambda path: path.name)
+
+
+def sections(name, chosen=lambda key: True):
+    """Runs a test on each section of that record, in every release that has it."""
     cases = [
         pytest.param(release, key, frozen, id=f"{release.name}-{key}")
-        for release in RELEASES
+        for release in releases_with(name)
         for key, frozen in json.loads((release / name).read_text()).items()
+        if chosen(key)
     ]
     return pytest.mark.parametrize(("release", "key", "frozen"), cases)
 
 
-def test_there_is_a_release_to_compare_with():
-    assert RELEASES
-
-
-@sections("names.json")
+@sections("names.json", lambda module: module not in TRAINERS)
 def test_public_names_keep_their_arguments(release, key, frozen):
-    broken = {}
-    for name, old in frozen.items():
-        try:
-            new = surface.present(key, name, old)
-        except AttributeError as error:
-            broken[name] = str(error)
-        else:
-            broken[name] = surface.breakage(old, new)
-    assert {name: why for name, why in broken.items() if why} == {}
+    assert surface.broken_names(key, frozen) == {}
     if key.startswith("hvdp."):
         alias = importlib.import_module(key.replace("hvdp", "horovod", 1))
         assert alias is sys.modules[key]
@@ -66,14 +64,13 @@ def test_only_compatible_changes_pass(new, fits):
     assert (surface.breakage(["a", "b=1", "*", "k=3"], new.split()) is None) == fits
 
 
-@every_release
+@every_release_with("package.json")
 def test_commands_extras_and_exceptions(release):
     frozen = json.loads((release / "package.json").read_text())
     for kind, present in surface.packaging().items():
         assert set(frozen[kind]) <= set(present)
     for name, bases in frozen["exceptions"].items():
-        kind = surface.look_up("hvdp.errors", name)
-        assert set(bases) <= {base.__name__ for base in kind.__mro__}, name
+        assert set(bases) <= set(surface.bases(*name.split(":"))), name
 
 
 @sections("flags.json")
@@ -100,7 +97,7 @@ def test_ranks_get_their_variables(release, key, frozen):
     assert {name: given[name] for name in frozen} == frozen
 
 
-@every_release
+@every_release_with("variables-named.txt")
 def test_the_code_still_names_every_variable(release):
     frozen = (release / "variables-named.txt").read_text().split()
     assert set(frozen) - surface.variables_in_source() == set()

@@ -6,7 +6,9 @@ bring them to the release's result. A release's files depend on this code: add r
 
 import importlib
 import json
+import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +39,7 @@ class _Torch:
 
         import hvdp.torch as hvd
 
-        self.model = torch.nn.Linear(8, 6)
-        weights = {"weight": _waves(resume, 6, 8), "bias": _waves(resume, 6)}
-        self.model.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
+        self.model = _linear(resume)
         self.codec = getattr(hvd.Compression, codec)(*CODECS[codec], min_elements=8)
         self.optimizer = hvd.DistributedOptimizer(
             torch.optim.AdamW(self.model.parameters(), lr=0.05),
@@ -174,22 +174,114 @@ def jax_commit(folder, resume):
     return _through_commit(hvd.elastic, state, folder / "jax-commits", resume, train)
 
 
+def _linear(resume):
+    import torch
+
+    layer = torch.nn.Linear(8, 6)
+    weights = {"weight": _waves(resume, 6, 8), "bias": _waves(resume, 6)}
+    layer.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
+    return layer
+
+
+def lightning_checkpoint(folder, resume):
+    import lightning
+    import torch
+
+    import hvdp.torch as hvd
+    from hvdp.lightning import HorovodStrategy
+
+    path = folder / "lightning.ckpt"
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = _linear(resume)
+
+        def training_step(self, batch):
+            return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=0.05)
+
+    def fit(epochs, steps, **options):
+        codec = hvd.Compression.onebit(min_elements=8)
+        trainer = lightning.Trainer(
+            strategy=HorovodStrategy(compression=codec, shard_optimizer=True),
+            accelerator="cpu",
+            max_epochs=epochs,
+            barebones=True,
+            use_distributed_sampler=False,
+        )
+        batches = torch.utils.data.DataLoader(list(map(_batch, steps)), batch_size=None)
+        trainer.fit(Model(), batches, **options)
+        return trainer
+
+    if not resume:
+        fit(1, FIRST).save_checkpoint(path)
+    model = fit(2, SECOND, ckpt_path=path).lightning_module
+    return _flat(each.detach().numpy() for each in model.parameters())
+
+
+def transformers_checkpoint(folder, resume):
+    import torch
+    import transformers
+
+    import hvdp.torch as hvd
+    from hvdp.torch.trainer import Trainer
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = _linear(resume)
+
+        def forward(self, x, y):
+            return {"loss": torch.nn.functional.mse_loss(self.layer(x), y)}
+
+    hvd.init_process_group()
+    saved = folder / "transformers" / f"checkpoint-{HALF + 1}"
+    arguments = transformers.TrainingArguments(
+        str(saved.parent),
+        per_device_train_batch_size=4,
+        max_steps=2 * HALF,
+        save_steps=HALF + 1,
+        learning_rate=0.05,
+        optim="adamw_torch",
+        train_sampling_strategy="sequential",
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+    )
+    data = [{"x": _waves(row, 8), "y": _waves(row + 0.5, 6)} for row in range(16 * HALF)]
+    codec = hvd.Compression.powersgd(1, min_elements=8)
+    trainer = Trainer(Model(), arguments, train_dataset=data, compression=codec)
+    trainer.train(str(saved) if resume else None)
+    hvd.barrier()
+    if hvd.rank() == 0 and not resume:
+        # These are large, and hold nothing of hvdp's. The last checkpoint has no steps left.
+        shutil.rmtree(saved.with_name(f"checkpoint-{2 * HALF}"))
+        for path in (saved / "training_args.bin", *saved.glob("rng_state*")):
+            path.unlink()
+    return _flat(each.detach().numpy() for each in trainer.model.parameters())
+
+
 RUNS = {
     "torch": {
         **{f"{codec}_checkpoint": _torch_checkpoint(codec) for codec in CODECS},
         "torch_commit": torch_commit,
     },
     "jax": {"keras_model": keras_model, "keras_commit": keras_commit, "jax_commit": jax_commit},
+    "trainers": {"lightning": lightning_checkpoint, "transformers": transformers_checkpoint},
 }
-"""By the framework, which is also Keras's backend."""
+"""By the kind of ranks that they need. Keras runs on JAX."""
 
 
-def _write(framework):
-    hvd = importlib.import_module(f"hvdp.{framework}")
+def _write(kind):
+    hvd = importlib.import_module("hvdp.jax" if kind == "jax" else "hvdp.torch")
     results = {}
-    for name, run in RUNS[framework].items():
+    for name, run in RUNS[kind].items():
         hvd.init()
         results[name], is_first = run(Path(), resume=False), hvd.rank() == 0
+        if kind == "trainers":
+            importlib.import_module("torch.distributed").destroy_process_group()
         hvd.shutdown()
     if is_first:
         print(json.dumps(results))
@@ -198,8 +290,16 @@ def _write(framework):
 def _trace():
     import hvdp.torch as hvd
 
+    def load_steps():
+        for step in range(2 * HALF):
+            time.sleep(0.02)
+            yield step
+
     hvd.init()
-    _Torch("topk", resume=False).train(range(2 * HALF))
+    job = _Torch("onebit", resume=False)
+    for step in load_steps():
+        job.train([step])
+        time.sleep(0.02)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,2 @@
+logging:
+  hide_timestamp: true

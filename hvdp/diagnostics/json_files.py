@@ -24,6 +24,9 @@ def read_json(path: Path) -> Any:
     try:
         try:
             return json.loads(data)
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            problem = f"{path}:{line}: this line is not Unicode text; save it as UTF-8."
         except ValueError as error:
             problem = f"{path} is not JSON ({error})."
         try:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hvdp.control import network
 from hvdp.control.environment import place_ranks
 from hvdp.launch.errors import UsageError
-from hvdp.launch.files import read_text
+from hvdp.launch.files import BAD_BYTE, NOT_UNICODE, read_text
 
 MAX_RANKS = 16384
 MAX_RANKS_PER_HOST = 1024
@@ -61,6 +61,8 @@ def read_hostfile(path: str) -> list[HostInfo]:
     hosts = []
     for number, line in enumerate(read_text(path, "host file").split("\n"), 1):
         text = line.partition("#")[0].strip()
+        if BAD_BYTE in text:
+            raise UsageError(f"{path}:{number}: {NOT_UNICODE}")
         try:
             if text:
                 hosts.append(_parse_line(text))
@@ -73,6 +75,8 @@ def read_hostfile(path: str) -> list[HostInfo]:
 
 def parse_discovered(line: str) -> tuple[str, int | None]:
     """A line from a discovery script: `name`, or a host file's line. Raises ValueError."""
+    if BAD_BYTE in line:
+        raise ValueError("this line is not Unicode text; print it as UTF-8")
     if len(line.split()) == 1:
         return _split_entry(line)
     host = _parse_line(line)
@@ -80,8 +84,9 @@ def parse_discovered(line: str) -> tuple[str, int | None]:
 
 
 def _parse_line(text: str) -> HostInfo:
-    text = re.sub(r"\s*=\s*", "=", text)
-    entry, *words = re.sub(r"\s*:\s*(?=\d+(\s|$))", ":", text).split()
+    # Runs of spaces are shortened first, since a pattern would search each in quadratic time.
+    text = re.sub(" ?= ?", "=", " ".join(text.split()))
+    entry, *words = re.sub(r" ?: ?(?=\d+( |$))", ":", text).split()
     name, slots = _split_entry(entry)
     limit = None
     for word in words:
@@ -100,7 +105,7 @@ def _parse_line(text: str) -> HostInfo:
 
 
 def _split_entry(entry: str) -> tuple[str, int | None]:
-    if bracketed := re.fullmatch(r"\[(.+)\](?::(.*))?", entry):
+    if bracketed := re.fullmatch(r"\[(.+)\](?::(.*))?", entry, re.DOTALL):
         name, count = bracketed.groups()
         if not _is_ipv6(name):
             raise ValueError("brackets hold something other than an IPv6 address")

@@ -125,6 +125,7 @@ def test_timelines_that_were_cut_or_saved_again_are_read(straggling, tmp_path):
     [
         (None, "cannot be read"),
         ("hello", "is not JSON"),
+        ('[\n"café"]', ":2: this line is not Unicode text; save it as UTF-8"),
         ('[{"ph": "M", "args": {}}]', "is not a timeline from hvdp"),
         ('[{"args": {"hvdp_format": 99}}]', "newer hvdp"),
     ],
@@ -132,7 +133,7 @@ def test_timelines_that_were_cut_or_saved_again_are_read(straggling, tmp_path):
 def test_other_files_get_one_clear_line(content, words, tmp_path, capsys):
     path = tmp_path / "file.json"
     if content:
-        path.write_text(content)
+        path.write_text(content, "cp1252")
     for command in ("report", "plan"):
         assert main([command, str(path)]) == 1
         (line,) = capsys.readouterr().err.splitlines()

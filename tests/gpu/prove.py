@@ -22,7 +22,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = (
     *("torch", "nccl4py", "cuda-pathfinder"),
-    *("charset-normalizer", "cloudpickle", "ml_dtypes", "numpy", "psutil", "PyYAML"),
+    *("cloudpickle", "ml_dtypes", "numpy", "psutil", "PyYAML"),
     *("pytest", "pytest-timeout", "scikit-learn", "tqdm"),
 )
 TESTS = (

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hvdp.launch.config import read_config
 from hvdp.launch.errors import UsageError
 from hvdp.launch.files import decode
-from hvdp.launch.hosts import HostInfo, fill_hosts, read_hostfile
+from hvdp.launch.hosts import HostInfo, fill_hosts, parse_discovered, read_hostfile
 from hvdp.runner.common.util.hosts import get_host_assignments, parse_hosts
 
 HOSTS = """\
@@ -89,18 +89,65 @@ def test_every_saved_form_reads_the_same(form, save):
 
 
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_short_files_are_not_mistaken_for_another_encoding(encoding):
     texts = ["", "a", "ab", "me@n_1\n", "#####\n1.1.1.1", "#é\n10.0.0.1", "a\xa0slots=2\n", "# €5"]
     assert [decode(text.encode(encoding)) for text in texts] == texts
 
 
-@pytest.mark.parametrize("width", [2, 4, 8])
-def test_a_tab_counts_as_the_indent_of_the_other_lines(width, save):
-    text = f"params:\n\tcache_capacity: 1\n{' ' * width}fusion_threshold_mb: 2\n"
-    text = f"timeline:\n  filename:\n{text}"
-    assert read_config(save(text)) == {"cache_capacity": 1, "fusion_threshold_mb": 2}
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("实验", "gbk"), ("опыт", "cp1251"), ("é", "cp1252")]
+)
+def test_a_bad_byte_is_harmless_in_a_comment_and_refused_elsewhere(word, encoding, save):
+    bad = word.encode(encoding)
+    config = "timeline: # %b\n  filename: 'Müller #.json' # %b\n".encode() % (bad, bad)
+    assert read_config(save(config)) == {"timeline_filename": "Müller #.json"}
+    assert read_hostfile(save(b"#%b\na:2 #%b\n" % (bad, bad))) == [HostInfo("a", 2)]
+    for read, content in [
+        (read_config, b"timeline:\n  filename: %b.json\n"),
+        (read_config, b"timeline:\n  filename: 'a #%b'\n"),
+        (read_config, b"timeline:\n%bfilename: a\n"),
+        (read_hostfile, b"a\n%b:2\n"),
+        (read_hostfile, b"a\nb%bslots=2\n"),
+    ]:
+        with pytest.raises(UsageError, match=r"file:2: .*save it as UTF-8"):
+            read(save(content % bad))
+    with pytest.raises(ValueError, match="print it as UTF-8"):
+        parse_discovered(decode(bad + b":2"))
+
+
+def test_a_section_that_mixes_tabs_and_a_wider_indent_is_refused(save):
+    with pytest.raises(UsageError, match="file:3: not valid YAML"):
+        read_config(save("params:\n\tcache_capacity: 1\n    fusion_threshold_mb: 2\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "capacity"),
+    [
+        ("params: {<<: [*a, *b]}", 1),
+        ("params: {<<: [*b, *a]}", 3),
+        ("params: {<<: *b}", 3),
+        ("params: {cache_capacity: 5, <<: *b}", 5),
+        ("params: {<<: *b, cache_capacity: 5}", 5),
+        ("c: &c {params: *b}\n<<: *c", 3),
+        ("c: &c {params: *b}\n<<: [{params: {<<: [*a, *b], cache_capacity: 6}}, *c]", 6),
+    ],
+)
+def test_own_keys_outrank_merged_ones_and_earlier_merges_later_ones(text, capacity, save, capsys):
+    anchors = "a: &a {cache_capacity: 1, fusion_threshold_mb: 2}\n"
+    text = f"{anchors}b: &b {{<<: *a, cache_capacity: 3}}\n{text}"
+    assert read_config(save(text)) == {"cache_capacity": capacity, "fusion_threshold_mb": 2}
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.timeout(60)
+def test_files_that_would_take_a_naive_parser_hours(save):
+    merges = [f"m{n + 1}: &m{n + 1} {{<<: [*m{n}, *m{n}]}}" for n in range(1500)]
+    text = "\n".join(["m0: &m0 {cache_capacity: 1, <<: *m0}", *merges, "params: *m1500"])
+    assert read_config(save(text)) == {"cache_capacity": 1}
+    assert read_hostfile(save("a" + " " * 1_000_000 + "slots=2")) == [HostInfo("a", 2)]
+    assert parse_discovered("a" + "\t" * 1_000_000 + "slots=2") == ("a", 2)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +178,7 @@ def test_a_wrong_host_line_is_named(line, cause, save):
         ("params:\n  cache_capacity: [1]", "file:2: .*single value"),
         ("params:\n  cache_capacity: 1\n  cache_capacity: 2", "file:3: .*twice"),
         ("params:\n  cache_capacity:1", "file:2: .*space after the colon"),
+        ("params:\n  <<: 1", "file:2: params must hold"),
         ("a: b\n c: d", "file:2: not valid YAML"),
         ("a: b\n\x07", "file:2: not valid YAML"),
         ("[" * 1000, "nested too deeply"),

@@ -1,7 +1,8 @@
 """The five collectives with their gradient rules, for every framework.
 
-Gradients are scaled as in Horovod. For some collectives that is not the exact transpose: a result
-that all ranks hold has its gradients averaged, as if the ranks' losses were.
+Each rule gives the true gradient of the sum of the ranks' losses. The optimizer's average then
+makes that one process's gradient on the joined batches. With `horovod_gradient`, a rule gives what
+Horovod's does, which is off by a factor of the number of ranks.
 """
 
 from __future__ import annotations
@@ -14,13 +15,13 @@ from hvdp.adapter.framework import Call, Collective, Framework, T
 from hvdp.core import collectives as requests
 from hvdp.core.collectives import Arrays
 from hvdp.core.communicator import Communicator
-from hvdp.core.ops import Average, Sum
+from hvdp.core.ops import OP_NAMES, Average, Sum
 from hvdp.core.request import Request
 
 
 @dataclass
 class Allreduce(Collective):
-    """Its gradient is the same reduction."""
+    """The gradient of a sum or an average is the same reduction. Other ops have none."""
 
     op: int = Average
     prescale: float = 1.0
@@ -35,12 +36,22 @@ class Allreduce(Collective):
     def backward(
         self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
     ) -> Sequence[T]:
+        if self.op not in (Average, Sum):
+            raise self.no_derivative()
         return framework.apply(call, self, list(gradients.values()))
 
+    def no_derivative(self) -> ValueError:
+        return ValueError(
+            f"allreduce with op={OP_NAMES[self.op]} has no derivative. Pass its input through "
+            "detach() or stop_gradient(), or combine the result of allgather yourself."
+        )
 
+
+@dataclass
 class Allgather(Collective):
-    """Each member gets its own rows of the averaged gradient."""
+    """Each member gets its own rows of the summed gradient."""
 
+    horovod_gradient: bool = False
     saved_dtypes = ("int64",)
 
     def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
@@ -58,18 +69,20 @@ class Allgather(Collective):
         self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
     ) -> Sequence[T]:
         (spans,) = saved
-        averages: Sequence[Any] = Allreduce().backward(framework, call, gradients)
-        pairs = zip(gradients, averages, strict=True)
-        return [average[spans[at][0] : spans[at][1]] for at, average in pairs]
+        reduction = Allreduce(Average if self.horovod_gradient else Sum)
+        totals: Sequence[Any] = reduction.backward(framework, call, gradients)
+        pairs = zip(gradients, totals, strict=True)
+        return [total[spans[at][0] : spans[at][1]] for at, total in pairs]
 
 
 @dataclass
 class Broadcast(Collective):
-    """The root gets the averaged gradient, and the others get zeros."""
+    """The root gets the summed gradient, and the others get zeros."""
 
     root_rank: int
     names: Sequence[str] | None = None
     """The tensors' names, if the ranks must agree on those too."""
+    horovod_gradient: bool = False
     keeps_shape = True
     saved_dtypes = ("bool",)
 
@@ -83,8 +96,9 @@ class Broadcast(Collective):
         self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
     ) -> Sequence[T]:
         (is_root,) = saved
-        averages = Allreduce().backward(framework, call, gradients)
-        return [framework.keep_if(is_root, average) for average in averages]
+        reduction = Allreduce(Average if self.horovod_gradient else Sum)
+        totals = reduction.backward(framework, call, gradients)
+        return [framework.keep_if(is_root, total) for total in totals]
 
 
 @dataclass
@@ -117,6 +131,7 @@ class Reducescatter(Collective):
     op: int = Average
     prescale: float = 1.0
     postscale: float = 1.0
+    horovod_gradient: bool = False
     saved_dtypes = ("float64",)
 
     def request(self, comm: Communicator, arrays: Arrays, outs: Any, device: str) -> Request:
@@ -126,11 +141,12 @@ class Reducescatter(Collective):
         return [self.gradient_factor(request.comm.size)]
 
     def gradient_factor(self, size: int) -> float:
-        return self.prescale * self.postscale * (size if self.op == Sum else 1)
+        excess = size if self.horovod_gradient else 1
+        return self.prescale * self.postscale * (excess / (1 if self.op == Sum else size))
 
     def backward(
         self, framework: Framework[T], call: Call, gradients: Mapping[int, T], *saved: Any
     ) -> Sequence[T]:
         (factor,) = saved
         scaled = [framework.scale(gradient, factor) for gradient in gradients.values()]
-        return framework.apply(call, Allgather(), scaled)
+        return framework.apply(call, Allgather(self.horovod_gradient), scaled)

@@ -1,7 +1,8 @@
 """Collectives over pytrees. They work at once and under JAX's transformations.
 
 Every member of the process set makes each call, and later runs its backward pass, which is a
-collective too.
+collective too. It gives the true gradient of the sum of the ranks' losses, or with
+`horovod_gradient=True` Horovod's.
 """
 
 from __future__ import annotations
@@ -141,11 +142,16 @@ def allreduce(
 
 
 def allgather(
-    tree: PyTree, *, name: str | None = None, process_set: ProcessSet = global_process_set
+    tree: PyTree,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    horovod_gradient: bool = False,
 ) -> PyTree:
     """The members' arrays joined along the first axis. Outside `jit` their lengths may differ."""
     _refuse("allgather", tree, sparse=True, keys=False)
-    return _over(tree, partial(FRAMEWORK.apply, Call("allgather", name, process_set), Allgather()))
+    call = Call("allgather", name, process_set)
+    return _over(tree, partial(FRAMEWORK.apply, call, Allgather(horovod_gradient)))
 
 
 def broadcast(
@@ -154,10 +160,12 @@ def broadcast(
     *,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    horovod_gradient: bool = False,
 ) -> PyTree:
     """The root's arrays. `root_rank` is a global rank."""
     call = Call("broadcast", name, process_set)
-    return _over(tree, partial(FRAMEWORK.apply, call, Broadcast(root_rank)))
+    collective = Broadcast(root_rank, horovod_gradient=horovod_gradient)
+    return _over(tree, partial(FRAMEWORK.apply, call, collective))
 
 
 def alltoall(
@@ -192,10 +200,11 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    horovod_gradient: bool = False,
 ) -> PyTree:
     """This member's rows of each reduced leaf. Earlier members get any rows left over."""
     _refuse("reducescatter", tree, sparse=True, keys=True)
-    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    collective = Reducescatter(op, prescale_factor, postscale_factor, horovod_gradient)
     return _over(
         tree, partial(FRAMEWORK.apply, Call("reducescatter", name, process_set), collective)
     )

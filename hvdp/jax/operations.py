@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.adapter import OP_NAMES, Adasum, Array, Average, ProcessSet, Sum, even_counts, runtime
+from hvdp.adapter import Adasum, Array, Average, ProcessSet, Sum, even_counts, runtime
 from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.adapter.framework import Call, Collective, Framework
 from hvdp.errors import MismatchError
@@ -98,7 +98,7 @@ class Operation(HostCall):
 
 class AllreduceOperation(Operation):
     def for_tangents(self, positions: Sequence[int]) -> Operation:
-        kind = AllreduceOperation if self.collective.op in (Average, Sum) else _ReverseOnly
+        kind = AllreduceOperation if self.collective.op in (Average, Sum) else _NoDerivative
         return kind(self.call, self.collective)
 
     def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
@@ -107,13 +107,11 @@ class AllreduceOperation(Operation):
         return super().vmap(inputs, axes)
 
 
-class _ReverseOnly(AllreduceOperation):
+class _NoDerivative(AllreduceOperation):
+    """Raises only if a derivative is used, so the result may still serve as a metric."""
+
     def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
-        raise ValueError(
-            f"allreduce with op={OP_NAMES[self.collective.op]} has no forward-mode derivative. "
-            "Pass its input through jax.lax.stop_gradient, or combine the result of allgather "
-            "yourself."
-        )
+        raise self.collective.no_derivative()
 
 
 def reduction(kind: str, process_set: ProcessSet, op: int = Average) -> Operation:

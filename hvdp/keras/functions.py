@@ -43,19 +43,27 @@ def allreduce(
     )
 
 
-def allgather(value: Any, name: str | None = None) -> Any:
+def allgather(value: Any, name: str | None = None, *, horovod_gradient: bool = False) -> Any:
     """The ranks' values joined along the first dimension."""
-    return backend().collective("allgather", value, name=name)
+    return backend().collective("allgather", value, name=name, horovod_gradient=horovod_gradient)
 
 
-def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+def broadcast(
+    value: Any, root_rank: int, name: str | None = None, *, horovod_gradient: bool = False
+) -> Any:
     """The root's value."""
-    return backend().collective("broadcast", value, root_rank=root_rank, name=name)
+    return backend().collective(
+        "broadcast", value, root_rank=root_rank, name=name, horovod_gradient=horovod_gradient
+    )
 
 
-def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+def reducescatter(
+    value: Any, name: str | None = None, op: int = Average, *, horovod_gradient: bool = False
+) -> Any:
     """This rank's rows of the reduced value."""
-    return backend().collective("reducescatter", value, name=name, op=op)
+    return backend().collective(
+        "reducescatter", value, name=name, op=op, horovod_gradient=horovod_gradient
+    )
 
 
 def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:

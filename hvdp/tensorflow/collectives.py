@@ -1,7 +1,8 @@
 """The collectives. They work eagerly, in `tf.function` and in `tf.compat.v1` graphs.
 
 Every member of the process set makes each call, and later runs its backward pass, which is a
-collective too. The `device` arguments are accepted and have no effect.
+collective too. It gives the true gradient of the sum of the ranks' losses, or with
+`horovod_gradient=True` Horovod's. The `device` arguments are accepted and have no effect.
 """
 
 from __future__ import annotations
@@ -140,10 +141,12 @@ def allgather(
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    horovod_gradient: bool = False,
 ) -> tf.Tensor:
     """The members' tensors joined along the first dimension, in which they may differ."""
     call = call_named("allgather", name, process_set, tensor, ignore_name_scope)
-    return _apply(call, Allgather(), [tensor])[0]
+    return _apply(call, Allgather(horovod_gradient), [tensor])[0]
 
 
 @unconverted
@@ -152,12 +155,14 @@ def grouped_allgather(
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    horovod_gradient: bool = False,
 ) -> list[tf.Tensor]:
     """`allgather` of several tensors in one message."""
     if not tensors:
         return []
     call = call_named("grouped_allgather", name, process_set, tensors[0], ignore_name_scope)
-    return _apply(call, Allgather(), tensors)
+    return _apply(call, Allgather(horovod_gradient), tensors)
 
 
 @unconverted
@@ -167,10 +172,12 @@ def broadcast(
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    horovod_gradient: bool = False,
 ) -> tf.Tensor:
     """The root's tensor. `root_rank` is a global rank."""
     call = call_named("broadcast", name, process_set, tensor, ignore_name_scope)
-    return _apply(call, Broadcast(root_rank), [tensor])[0]
+    return _apply(call, Broadcast(root_rank, horovod_gradient=horovod_gradient), [tensor])[0]
 
 
 @unconverted
@@ -220,14 +227,14 @@ def alltoall(
     return tuple(FRAMEWORK.apply(call, collective, tensors))
 
 
-def _scatter(op: int, prescale: float, postscale: float) -> Reducescatter:
+def _scatter(op: int, prescale: float, postscale: float, horovod_gradient: bool) -> Reducescatter:
     if op not in (Average, Sum):
         message = (
             f"reducescatter takes op=Average or op=Sum, not {OP_NAMES.get(op, op)}. "
             "Use allreduce and take a slice."
         )
         raise tf.errors.AbortedError(None, None, message)
-    return Reducescatter(op, prescale, postscale)
+    return Reducescatter(op, prescale, postscale, horovod_gradient)
 
 
 @unconverted
@@ -241,10 +248,13 @@ def reducescatter(
     ignore_name_scope: bool = False,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    horovod_gradient: bool = False,
 ) -> tf.Tensor:
     """This member's rows of the reduced tensor. Earlier members get any rows left over."""
     call = call_named("reducescatter", name, process_set, tensor, ignore_name_scope)
-    return _apply(call, _scatter(op, prescale_factor, postscale_factor), [tensor], compression)[0]
+    collective = _scatter(op, prescale_factor, postscale_factor, horovod_gradient)
+    return _apply(call, collective, [tensor], compression)[0]
 
 
 @unconverted
@@ -256,12 +266,15 @@ def grouped_reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    horovod_gradient: bool = False,
 ) -> list[tf.Tensor]:
     """`reducescatter` of several tensors in one message."""
     if not tensors:
         return []
     call = call_named("grouped_reducescatter", None, process_set, tensors[0])
-    return _apply(call, _scatter(op, prescale_factor, postscale_factor), tensors, compression)
+    collective = _scatter(op, prescale_factor, postscale_factor, horovod_gradient)
+    return _apply(call, collective, tensors, compression)
 
 
 @unconverted

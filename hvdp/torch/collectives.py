@@ -1,7 +1,8 @@
 """The blocking, differentiable collectives.
 
 Every member of the process set makes each call, and later runs its backward pass, which is a
-collective too. Gradients are scaled as in Horovod.
+collective too. It gives the true gradient of the sum of the ranks' losses. For scripts that make up
+for Horovod's other scaling, `horovod_gradient=True` gives that.
 """
 
 from __future__ import annotations
@@ -97,7 +98,7 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """The reduction of `tensor` over the ranks. Its gradient is the same reduction."""
+    """The reduction of `tensor` over the ranks. Only `Average` and `Sum` have a gradient."""
     collective = Allreduce(choose_op(average, op), prescale_factor, postscale_factor)
     return _reduce(Call("allreduce", name, process_set), collective, [tensor], compression)[0]
 
@@ -121,19 +122,28 @@ def grouped_allreduce(
 
 @never_compiled
 def allgather(
-    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Tensor,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    horovod_gradient: bool = False,
 ) -> Tensor:
-    """The ranks' tensors joined along the first dimension. The gradient is averaged."""
-    return FRAMEWORK.apply(Call("allgather", name, process_set), Allgather(), [tensor])[0]
+    """The ranks' tensors joined along the first dimension. The gradient is summed."""
+    call = Call("allgather", name, process_set)
+    return FRAMEWORK.apply(call, Allgather(horovod_gradient), [tensor])[0]
 
 
 @never_compiled
 def grouped_allgather(
-    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    horovod_gradient: bool = False,
 ) -> tuple[Tensor, ...]:
     """`allgather` of several tensors, as one collective."""
     call = Call("grouped_allgather", name, process_set)
-    return tuple(FRAMEWORK.apply(call, Allgather(), list(tensors)))
+    return tuple(FRAMEWORK.apply(call, Allgather(horovod_gradient), list(tensors)))
 
 
 @never_compiled
@@ -142,9 +152,12 @@ def broadcast(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    horovod_gradient: bool = False,
 ) -> Tensor:
-    """A copy of the root's tensor. The root gets the averaged gradient, and the others zeros."""
-    return FRAMEWORK.apply(Call("broadcast", name, process_set), Broadcast(root_rank), [tensor])[0]
+    """A copy of the root's tensor. The root gets the summed gradient, and the others zeros."""
+    collective = Broadcast(root_rank, horovod_gradient=horovod_gradient)
+    return FRAMEWORK.apply(Call("broadcast", name, process_set), collective, [tensor])[0]
 
 
 @never_compiled
@@ -172,9 +185,11 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    horovod_gradient: bool = False,
 ) -> Tensor:
     """This rank's rows of the reduced tensor. The first ranks get a row more if any are over."""
-    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    collective = Reducescatter(op, prescale_factor, postscale_factor, horovod_gradient)
     return _reduce(Call("reducescatter", name, process_set), collective, [tensor], compression)[0]
 
 
@@ -187,8 +202,10 @@ def grouped_reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    horovod_gradient: bool = False,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors, as one collective."""
-    collective = Reducescatter(op, prescale_factor, postscale_factor)
+    collective = Reducescatter(op, prescale_factor, postscale_factor, horovod_gradient)
     call = Call("grouped_reducescatter", name, process_set)
     return _reduce(call, collective, list(tensors), compression)

@@ -167,3 +167,40 @@ def test_pytorch_tensorflow_and_jax_ranks_reduce_together():
 
         results = [jax.jit(lambda x: hvd.allreduce(x, name="x"))(values), hvd.allreduce(values)]
     all_close(results, [np.arange(50_000) * 2] * 2)
+
+
+@pytest.mark.parametrize("pool", ["tensorflow", "torch", "jax"])
+@ranks
+def test_a_loss_through_collectives_trains_as_one_process(pool):
+    """Keras runs each framework's own collectives, inside that framework's differentiation."""
+    import keras
+
+    import hvdp.keras as hvd
+
+    ops, size = keras.ops, hvd.size()
+
+    def mixed_on_ranks(y, out):
+        anchor = hvd.broadcast(out[:1], size - 1)
+        return ops.tanh(out @ ops.transpose(hvd.allgather(out + y)) + anchor[0, 0]) ** 2
+
+    def mixed_alone(y, out):
+        return ops.tanh(out @ ops.transpose(out + y) + out[-4, 0]) ** 2
+
+    def scattered_on_ranks(y, out):
+        return ops.tanh(hvd.reducescatter(ops.tile(out + y, [size, 1]))) ** 2
+
+    def scattered_alone(y, out):
+        return ops.tanh(ops.mean(ops.reshape(out + y, [size, 4, 2]), 0)) ** 2
+
+    def train(losses, wrap, batches):
+        model = trainers.keras_model(support.weights())
+        optimizer = wrap(keras.optimizers.SGD(0.1))
+        model.compile(optimizer, lambda y, out: sum(ops.mean(loss(y, out)) for loss in losses))
+        for x, y in batches:
+            model.train_on_batch(x, y)
+        return model.get_weights()
+
+    check(
+        train([mixed_on_ranks, scattered_on_ranks], hvd.DistributedOptimizer, my_batches(3)),
+        train([mixed_alone, scattered_alone], lambda same: same, support.joined_batches(3)),
+    )

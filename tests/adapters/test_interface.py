@@ -36,10 +36,10 @@ def test_it_gets_the_collectives_and_their_gradient_rules():
 
     check(hvd.allreduce(mine(1), hvd.Sum), [6], 1.0, [6])
     gathered = hvd.allgather(mine(rank + 1))
-    check(gathered, [1, 2, 2, 3, 3, 3], np.arange(6.0), [[0], [2, 4], [6, 8, 10]][rank])
-    check(hvd.broadcast(mine(1), 1), [2], 1.0, [2 * (rank == 1)])
+    check(gathered, [1, 2, 2, 3, 3, 3], np.arange(6.0), [[0], [6, 12], [18, 24, 30]][rank])
+    check(hvd.broadcast(mine(1), 1), [2], 1.0, [6 * (rank == 1)])
     check(hvd.alltoall(mine(4), [0, 1, 2]), np.repeat([1, 2, 3], rank).tolist(), 1.0, [2, 3, 3, 0])
-    check(hvd.reducescatter(mine(4), hvd.Sum), [6] * (2 if rank == 0 else 1), 1.0, [3, 3, 6, 9])
+    check(hvd.reducescatter(mine(4), hvd.Sum), [6] * (2 if rank == 0 else 1), 1.0, [1, 1, 2, 3])
     all_close([hvd.allreduce(mine(1) / 3, compression=hvd.Compression.fp16)], [2 / 3], 1e-3)
 
 

@@ -61,19 +61,26 @@ def test_gradients(wrap):
     def gradient(function, x, upstream):
         return jax.grad(lambda x: jnp.sum(function(x) * upstream))(x)
 
+    def scaled(value, **how):
+        return [
+            gradient(lambda x: hvd.allgather(x, **how), jnp.ones(2), jnp.arange(8.0) * value),
+            gradient(lambda x: hvd.broadcast(x, 1, **how), jnp.ones(2), value),
+            gradient(lambda x: hvd.reducescatter(x, op=hvd.Sum, **how), jnp.ones(5), value),
+        ]
+
     def gradients(value):
         two = jnp.ones(2) * value
         return [
             gradient(lambda x: hvd.allreduce([x, jnp.arange(2)], op=hvd.Sum)[0], two, value),
-            gradient(hvd.allgather, two, jnp.arange(8.0) * value),
-            gradient(lambda x: hvd.broadcast(x, 1), two, value),
             gradient(hvd.alltoall, jnp.ones(4), value),
-            gradient(lambda x: hvd.reducescatter(x, op=hvd.Sum), jnp.ones(5), value),
             gradient(lambda x: gradient(lambda y: hvd.allreduce(y) ** 3, x, 1), two, 1),
+            *scaled(value),
+            *scaled(value, horovod_gradient=True),
         ]
 
-    expected = [10, [5 * rank, 5 * rank + 2.5], 2.5 * (rank == 1), [1, 2, 3, 4], [4, 4, 8, 12, 16]]
-    all_close(wrap(gradients)(mine()), [*expected, 15])
+    true = [[20 * rank, 20 * rank + 10], 10 * (rank == 1), [1, 1, 2, 3, 4]]
+    horovods = map(np.multiply, true, [1 / 4, 1 / 4, 4])
+    all_close(wrap(gradients)(mine()), [10, [1, 2, 3, 4], 15, *true, *horovods])
 
 
 @ranks
@@ -81,7 +88,7 @@ def test_uneven_rows_work_outside_jit_and_are_explained_inside():
     rank = hvd.rank()
     assert hvd.allgather(mine([rank])).tolist() == [2, 3, 3, 4, 4, 4]
     found = jax.grad(lambda x: hvd.allgather(x) @ jnp.arange(6.0))(mine([rank]))
-    assert found.tolist() == [[], [0], [1, 2], [3, 4, 5]][rank]
+    assert found.tolist() == [[], [0], [4, 8], [12, 16, 20]][rank]
     out, received = hvd.alltoall(mine([4]), [0, 1, 2, 0])
     assert received.tolist() == [[0, 1, 2, 0][rank]] * 4 and len(out) == sum(received)
     found = jax.grad(lambda x: jnp.sum(hvd.alltoall(x, [0, 1, 2, 0])[0] * mine()))(mine([4]))

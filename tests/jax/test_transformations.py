@@ -57,8 +57,12 @@ def test_vmap_and_jvp_give_what_separate_calls_give(members, wrap):
 def test_what_has_no_elementwise_or_forward_rule():
     x, adasum = rows(2)[hvd.rank()], partial(hvd.allreduce, op=hvd.Adasum)
     same(jax.vmap(adasum)(x), np.stack([adasum(row) for row in x]))
-    with pytest.raises(ValueError, match="op=Max has no forward-mode"):
+    with pytest.raises(ValueError, match="op=Max has no derivative"):
         jax.jvp(partial(hvd.allreduce, op=hvd.Max), (x,), (x,))
+    with pytest.raises(ValueError, match="op=Min has no derivative"):
+        jax.grad(lambda x: hvd.allreduce(x, op=hvd.Min).sum())(x)
+    found = jax.grad(lambda x: jnp.sum(x * jax.lax.stop_gradient(hvd.allreduce(x, op=hvd.Max))))(x)
+    same(found, rows(2).max(0))
     with pytest.raises(ValueError, match="first axis"):
         jax.vmap(hvd.allgather)(x[0])
 

@@ -79,26 +79,39 @@ def test_rows_move_between_ranks(run):
 
 @every_mode
 @ranks
-def test_gradients_are_scaled_as_in_horovod(run):
+def test_gradients_are_the_true_ones_or_horovods(run):
     rank = hvd.rank()
 
     def both(x):
         return hvd.grouped_allreduce([tf.ones(2, tf.int32), x, 2 * x], op=hvd.Sum)[2]
 
+    def scaled(**how):
+        uneven, rows = mine([rank + 1]), tf.range(6.0) * mine()
+        return [
+            gradient(lambda x: hvd.allgather(x, **how), uneven, rows),
+            gradient(lambda x: hvd.grouped_allgather([x], **how)[0], uneven, rows),
+            gradient(lambda x: hvd.broadcast(x, 1, **how), mine([2]), mine()),
+            gradient(lambda x: hvd.reducescatter(x, op=hvd.Sum, **how), mine([4]), mine()),
+            gradient(lambda x: hvd.reducescatter(x, postscale_factor=6, **how), mine([4]), mine()),
+            gradient(lambda x: hvd.grouped_reducescatter([x], **how)[0], mine([3]), 3 * mine()),
+        ]
+
     results = run(
         lambda: [
             gradient(hvd.allreduce, mine([2]), mine()),
             gradient(both, mine([2]), mine()),
-            gradient(hvd.allgather, mine([rank + 1]), tf.range(6.0) * mine()),
-            gradient(lambda x: hvd.broadcast(x, 1), mine([2]), mine()),
             gradient(lambda x: hvd.alltoall(x, [0, 1, 2])[0], mine([4]), mine()),
-            gradient(lambda x: hvd.reducescatter(x, op=hvd.Sum), mine([4]), mine()),
-            gradient(lambda x: hvd.reducescatter(x, postscale_factor=2), mine([4]), mine()),
             gradient(lambda x: gradient(lambda y: hvd.allreduce(y) ** 3, x), mine([2])),
+            *scaled(),
+            *scaled(horovod_gradient=True),
         ]
     )
-    expected = [2, 12, [[0], [2, 4], [6, 8, 10]][rank], 2 * (rank == 1), [2, 3, 3, 0]]
-    all_close(results, [*expected, [3, 3, 6, 9], [2, 2, 4, 6], 12])
+    own = [[0], [6, 12], [18, 24, 30]][rank]
+    true = [own, own, 6 * (rank == 1), [1, 1, 2, 3], [2, 2, 4, 6], [1, 2, 3]]
+    horovods = list(map(np.multiply, true, [1 / 3] * 3 + [3] * 3))
+    all_close(results, [2, 12, [2, 3, 3, 0], 12, *true, *horovods])
+    with pytest.raises(ValueError, match="op=Max has no derivative"):
+        run(lambda: gradient(lambda x: hvd.allreduce(x, op=hvd.Max), mine([2])))
 
 
 @ranks

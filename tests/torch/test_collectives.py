@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -88,7 +90,7 @@ def every_spelling_returns_what_horovod_does():
     same(sparse.to_dense(), mean)
 
 
-def gradients_follow_horovods_scaling():
+def gradients_are_the_true_ones_or_horovods():
     rank, size = hvd.rank(), hvd.size()
 
     def gradient(collective, rows=2 * size):
@@ -103,19 +105,31 @@ def gradients_follow_horovods_scaling():
         gradient(lambda x: hvd.allreduce(x, compression=hvd.Compression.fp16, op=hvd.Sum)), sum(ups)
     )
     same(gradient(lambda x: hvd.grouped_allreduce([x, torch.ones(1), x])[2]), sum(ups) / size)
-    same(gradient(lambda x: hvd.broadcast(x, 1)), sum(ups) / size * (rank == 1))
-    same(gradient(hvd.reducescatter), torch.cat(parts))
-    same(gradient(lambda x: hvd.reducescatter(x, op=hvd.Sum)), torch.cat(parts) * size)
     same(gradient(hvd.alltoall), torch.cat([up.chunk(size)[rank] for up in ups]))
     returned = torch.stack([up[rank] for up in everyone((size, 2))])
     unsent = torch.zeros_like(returned)
     same(gradient(lambda x: hvd.alltoall(x, [1] * size)[0]), torch.cat([returned, unsent]))
     rows = list(range(size))
-    same(gradient(hvd.allgather, rank), (sum(everyone((sum(rows), 2))) / size).split(rows)[rank])
+    own = sum(everyone((sum(rows), 2))).split(rows)[rank]
+    for collective, count, true, factor in [
+        (hvd.allgather, rank, own, 1 / size),
+        (lambda x, **how: hvd.grouped_allgather([x], **how)[0], rank, own, 1 / size),
+        (partial(hvd.broadcast, root_rank=1), 2 * size, sum(ups) * (rank == 1), 1 / size),
+        (hvd.reducescatter, 2 * size, torch.cat(parts) / size, size),
+        (
+            lambda x, **how: hvd.grouped_reducescatter([x], op=hvd.Sum, **how)[0],
+            2 * size,
+            torch.cat(parts),
+            size,
+        ),
+    ]:
+        same(gradient(collective, count), true)
+        same(gradient(partial(collective, horovod_gradient=True), count), true * factor)
+    for op in (hvd.Min, hvd.Max, hvd.Product, hvd.Adasum):
+        with pytest.raises(ValueError, match=r"has no derivative.*detach"):
+            gradient(partial(hvd.allreduce, op=op))
 
     x = torch.ones(3, requires_grad=True)
-    hvd.allgather(x).sum().backward()
-    same(x.grad, torch.ones(3))
     (slope,) = torch.autograd.grad(hvd.allreduce(x).mul_(1).pow(3).sum(), x, create_graph=True)
     same(torch.autograd.grad(slope.sum(), x)[0], torch.full((3,), 6.0))
 
@@ -178,7 +192,7 @@ def objects_and_parameters_travel():
     [
         every_dtype_and_layout,
         every_spelling_returns_what_horovod_does,
-        gradients_follow_horovods_scaling,
+        gradients_are_the_true_ones_or_horovods,
         mistakes_raise_horovods_types_and_leave_the_job_usable,
         objects_and_parameters_travel,
     ],

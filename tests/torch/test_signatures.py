@@ -63,9 +63,11 @@ def spell(parameter):
 )
 def test_signature(name, expected):
     assert name in hvd.__all__
-    assert (
-        ", ".join(map(spell, inspect.signature(getattr(hvd, name)).parameters.values())) == expected
-    )
+    parameters = dict(inspect.signature(getattr(hvd, name)).parameters)
+    if name.removeprefix("grouped_") in ("allgather", "broadcast", "reducescatter"):
+        added = parameters.pop("horovod_gradient")
+        assert added.kind == added.KEYWORD_ONLY and added.default is False
+    assert ", ".join(map(spell, parameters.values())) == expected
 
 
 def test_the_ops_are_horovods_integers():

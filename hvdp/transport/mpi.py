@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Sequence
 
 from mpi4py import MPI
 
 from hvdp.errors import HorovodInternalError, PeerError
-from hvdp.log import notice
 from hvdp.transport.base import SLICE_SECONDS
 from hvdp.transport.network import NetworkTransport
 from hvdp.transport.reduction import Array
@@ -26,20 +24,14 @@ def threads_supported() -> bool:
     return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
 
 
-@functools.cache
 def _check_thread_level() -> None:
     """Whichever thread waits for a collective calls MPI, and two process sets may do so at once."""
-    remedy = (
-        "Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults, or pass "
-        "MPI.THREAD_MULTIPLE to Init_thread. HOROVOD_CONTROLLER=gloo sends no data through MPI."
-    )
-    who = f"MPI on rank {MPI.COMM_WORLD.rank}"
-    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
-        raise HorovodInternalError(f"{who} allows only one thread, but hvdp has several. {remedy}")
     if not threads_supported():
-        notice(
-            f"{who} allows only one call at a time, so it is unsafe to use several process sets, "
-            f"or to call MPI while a collective is under way. {remedy}"
+        raise HorovodInternalError(
+            f"MPI on rank {MPI.COMM_WORLD.rank} allows only one thread at a time, but hvdp calls "
+            "it from several. Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their "
+            "defaults, or pass MPI.THREAD_MULTIPLE to Init_thread. HOROVOD_CONTROLLER=gloo sends "
+            "no data through MPI."
         )
 
 

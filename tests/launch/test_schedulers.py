@@ -149,23 +149,16 @@ def under_mpirun(setup):
     return run_command([*mpirun(PYTHON, 2), PYTHON, "-c", code], env=env)
 
 
-@pytest.mark.parametrize(
-    ("setup", "warns"),
-    [
-        ("mpi4py.rc.initialize = False", False),
-        ("mpi4py.rc.threads = False", False),
-        ("mpi4py.rc.thread_level = 'serialized'; import mpi4py.MPI", True),
-    ],
-)
-def test_a_scripts_own_settings_of_mpi4py_end_well(setup, warns):
+@pytest.mark.parametrize("setup", ["mpi4py.rc.initialize = False", "mpi4py.rc.threads = False"])
+def test_a_scripts_own_settings_of_mpi4py_end_well(setup):
     done = under_mpirun(setup)
     assert done.returncode == 0, done.stderr
     assert [(r["transport"], r["totals"]) for r in reports(done.stdout)] == [("MPI", [3])] * 2
-    assert done.stderr.count("MPI on rank 1 allows only one call at a time") == warns
 
 
-def test_an_mpi_for_one_thread_is_refused():
-    done = under_mpirun("mpi4py.rc.thread_level = 'funneled'; import mpi4py.MPI")
+@pytest.mark.parametrize("level", ["funneled", "serialized"])
+def test_an_mpi_for_one_thread_is_refused(level):
+    done = under_mpirun(f"mpi4py.rc.thread_level = '{level}'; import mpi4py.MPI")
     assert done.returncode and "MPI on rank 1 allows only one thread" in done.stderr
 
 

@@ -193,7 +193,7 @@ def _serve(address):
 class ThreadJob:
     """A job whose ranks are threads of this process."""
 
-    backend, mpi_comm, address = "auto", None, "127.0.0.1"
+    backend, mpi_comm, address, secret = "auto", None, "127.0.0.1", os.urandom(32)
 
     def __init__(self, rank, hosts, shared):
         self.rank, self.size, self.hosts = rank, len(hosts), hosts

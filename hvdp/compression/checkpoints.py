@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import Any
 
 import numpy as np
@@ -24,11 +23,11 @@ def _gather(value: Any, to: int | None, process_set: ProcessSet) -> list[Any]:
     if to is None:
         return calls.allgather_object(value, "compression_state", process_set)
     comm = runtime.communicator(process_set)
-    root = root_index(comm, to)
-    data = np.frombuffer(pickle.dumps(value, 5), np.uint8)
+    root, signer = root_index(comm, to), comm.transport.signer
+    data = np.frombuffer(signer.dumps(value), np.uint8)
     splits = [len(data) * (rank == root) for rank in range(comm.size)]
     joined, lengths = calls.run(comm, Alltoall(comm, data, splits), "compression_state", None)
-    return [pickle.loads(part.data) for part in split(joined, lengths.tolist()) if len(part)]
+    return [signer.loads(part.data) for part in split(joined, lengths.tolist()) if len(part)]
 
 
 def consolidate(reducer: GradientReducer, to: int | None = 0) -> None:

@@ -5,7 +5,6 @@ An array that was saved or loaded is never written to again, so a checkpoint nee
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,11 +56,11 @@ def _pooled(parts: Iterable[Part], factor: float) -> dict[str, Entry]:
 
 
 def _broadcast(transport: Transport, value: Any, root: int, ops: HostOps) -> Any:
-    data = bytearray(pickle.dumps(value, 5) if transport.rank == root else 0)
+    data = bytearray(transport.signer.dumps(value) if transport.rank == root else 0)
     length = int(transport.exchange(str(len(data)).encode())[root])
     tensor = ops.adopt(np.frombuffer(data or bytearray(length), np.uint8))
     transport.broadcast(ops.array(tensor), root)
-    return value if transport.rank == root else pickle.loads(ops.to_host(tensor).data)
+    return value if transport.rank == root else transport.signer.loads(ops.to_host(tensor).data)
 
 
 class Residuals:
@@ -165,8 +164,8 @@ class Residuals:
         Only the sum of all ranks' residuals is an update that the weights lack. Some alone would
         act as a false gradient, so an incomplete set is dropped.
         """
-        messages = transport.exchange(pickle.dumps(tuple(self._holding)))
-        holdings = [_Holding(*pickle.loads(message)) for message in messages]
+        messages = transport.exchange(bytes(transport.signer.dumps(tuple(self._holding))))
+        holdings = [_Holding(*transport.signer.loads(message)) for message in messages]
         held = [holding for holding in holdings if holding.ranks]
         whole = [rank for rank, h in enumerate(holdings) if 0 < h.size == len(h.ranks)]
         before = held[0].size if held else 0

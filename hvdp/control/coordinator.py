@@ -188,6 +188,7 @@ class Coordinator:
         self,
         report: Callable[[Event], None],
         elastic: Callable[[Peer, messages.Ready | messages.Progress], None] | None = None,
+        secret: bytes = b"",
     ) -> None:
         self._report, self._elastic = report, elastic
         self._lock = threading.Condition()
@@ -202,7 +203,7 @@ class Coordinator:
         self._probes = Probes()
         self._names = network.HostNames()
         self._terminal: Terminal | None = None
-        self._secret = wire.make_secret()
+        self._secret = secret or wire.make_secret()
         self._listeners: dict[bool, network.Listener] = {}
 
     def endpoint(

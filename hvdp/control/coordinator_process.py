@@ -26,15 +26,17 @@ _ENDS = ("raised", "raised-after-peer", "died", "unreachable", "left", "cut")
 _LAST_WORDS_SECONDS = 0.5
 
 
-def start_coordinator(size: int, *, outside: bool) -> network.Endpoint:
+def start_coordinator(size: int, *, outside: bool, secret: bytes = b"") -> network.Endpoint:
     """Starts a coordinator that ends once `size` ranks have come and gone, or rank 0 gave up."""
     addresses = network.offered_addresses() if outside else []
     process = signals.start_helper(
         [*python_command(__name__), str(size), *addresses],
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
-    assert process.stdout is not None
+    assert process.stdin is not None and process.stdout is not None
+    with process.stdin:
+        process.stdin.write(secret)
     with process.stdout:
         lines = process.stdout.read().splitlines()
     network.start_thread(process.wait)
@@ -61,7 +63,7 @@ def main() -> None:
     parent = os.getppid()
     network.allow_connections(size)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    coordinator = Coordinator(events.put)
+    coordinator = Coordinator(events.put, secret=sys.stdin.buffer.read())
     endpoint = coordinator.endpoint(addresses or [network.LOOPBACK], outside=bool(addresses))
     print(codec.dumps(endpoint).decode(), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

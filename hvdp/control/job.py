@@ -14,7 +14,16 @@ from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
-from hvdp.control import elastic_client, environment, exits, mpi, network, rendezvous
+from hvdp.control import (
+    admission,
+    elastic_client,
+    environment,
+    exits,
+    mpi,
+    network,
+    rendezvous,
+    wire,
+)
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.environment import Launcher
 from hvdp.control.heartbeat import start_heartbeat
@@ -37,6 +46,7 @@ from hvdp.errors import PeerError
 from hvdp.log import log
 
 _FAREWELL_SECONDS = 5.0
+_REFUSING_SECONDS = 3.0
 _open_jobs: list["Job"] = []
 _hooked_pid: int | None = None
 
@@ -67,6 +77,7 @@ class Job:
         self.backend = backend
         self.mpi_comm = mpi_comm
         self.address = address
+        self.secret = client.endpoint.secret if client else wire.make_secret()
         self.loss: Loss | None = None
         self._client = client
         self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
@@ -204,10 +215,16 @@ def _meet(
     launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], timeouts: Timeouts
 ) -> tuple[CoordinatorClient, Welcome]:
     host, machine = _identify_host(launcher)
+    refusal: futures.Future[None] = futures.Future()
+
+    def give_up() -> None:
+        with contextlib.suppress(futures.InvalidStateError):
+            refusal.set_result(None)
+
     with contextlib.ExitStack() as stack:
         with init_timer(launcher, ranks, timeouts):
             endpoint = stack.enter_context(
-                rendezvous.find_coordinator(launcher, ranks, machine, mpi_comm, timeouts)
+                rendezvous.find_coordinator(launcher, ranks, machine, mpi_comm, timeouts, give_up)
             )
         client = CoordinatorClient(endpoint)
         try:
@@ -216,6 +233,10 @@ def _meet(
             welcome = client.request(join)
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()
+            futures.wait([welcome, refusal], return_when=futures.FIRST_COMPLETED)
+            # The other ranks get time to hear the same, or to show that it was a stranger.
+            if not futures.wait([welcome], _REFUSING_SECONDS).done:
+                raise admission.OtherHostError(f"{admission.NO_SECRET} This rank has none.")
             return client, welcome.result()
         except BaseException:
             client.close()

@@ -14,7 +14,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from hvdp.control import codec, environment, wire
+from hvdp.control import admission, codec, environment, wire
+from hvdp.control.admission import Invitation
 from hvdp.control.coordinator_process import start_coordinator
 from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
 from hvdp.control.network import LOOPBACK, Endpoint, Listener, is_loopback, start_thread
@@ -28,7 +29,7 @@ _HOLDER = "HVDP_RANK_HOLDER"
 _JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_FD")
 _ATTEMPT_SECONDS = 5.0
 _POLL_SECONDS = 0.02
-# The ranks share no secret yet, so this only tells hvdp from another program on MASTER_PORT.
+# This only tells hvdp from another program on MASTER_PORT, where nothing secret is said.
 _KEY = b"hvdp env://"
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
@@ -39,24 +40,33 @@ _lent: list[tuple[Launcher, Any]] = []
 class _Announcement(codec.Message):
     world: int
     meeting: str
-    endpoint: Endpoint
+    invitation: Invitation
 
 
 def find_coordinator(
-    launcher: Launcher, ranks: list[int], host: str, mpi_comm: Callable[[], Any], timeouts: Timeouts
+    launcher: Launcher,
+    ranks: list[int],
+    host: str,
+    mpi_comm: Callable[[], Any],
+    timeouts: Timeouts,
+    give_up: Callable[[], object],
 ) -> AbstractContextManager[Endpoint]:
-    """The first of `ranks` starts one where needed. Leave the block once all have joined."""
+    """The first of `ranks` starts one where needed. Leave the block once all have joined.
+
+    On that rank, a thread calls `give_up` if ranks on other hosts cannot join for lack of a secret.
+    """
     if launcher.kind == "horovodrun":
         return contextlib.nullcontext(environment.read_endpoint())
     _hold_rank(launcher)
     if launcher.kind == _LENT:
-        return _through_lent_store(launcher, ranks, host)
+        return _through_lent_store(launcher, ranks, host, give_up)
     if (comm := mpi_comm()) is not None:
         return contextlib.nullcontext(_through_mpi(comm, host))
     if launcher.kind == "torchrun":
-        return _through_torch_store(launcher, ranks)
-    through = _through_master if launcher.kind == environment.ENV_LAUNCHER else _through_file
-    return through(launcher, ranks, timeouts)
+        return _through_torch_store(launcher, ranks, give_up)
+    if launcher.kind == environment.ENV_LAUNCHER:
+        return _through_master(launcher, ranks, timeouts, give_up)
+    return _through_file(launcher, ranks, timeouts)
 
 
 @contextlib.contextmanager
@@ -80,14 +90,14 @@ def find_launcher() -> Launcher | None:
 
 
 def _through_lent_store(
-    launcher: Launcher, ranks: list[int], host: str
+    launcher: Launcher, ranks: list[int], host: str, give_up: Callable[[], object]
 ) -> AbstractContextManager[Endpoint]:
     store, key = _lent[-1][1], _meeting_name(ranks)
     store.set(f"{key}/host/{launcher.rank}", host)
     if launcher.rank != ranks[0]:
         return contextlib.nullcontext(_ask_store(store, key))
     outside = any(store.get(f"{key}/host/{rank}") != host.encode() for rank in ranks)
-    return _answering(store, key, start_coordinator(len(ranks), outside=outside))
+    return _answering(store, key, len(ranks), outside, give_up)
 
 
 def _ask_store(store: Any, key: str) -> Endpoint:
@@ -95,11 +105,17 @@ def _ask_store(store: Any, key: str) -> Endpoint:
 
     torchrun's store outlives its restarts, and TORCHELASTIC_RESTART_COUNT differs between nodes.
     """
-    return codec.loads(Endpoint, store.get(f"{key}/{store.add(key, 1)}"))
+    try:
+        return admission.accept(codec.loads(Invitation, store.get(f"{key}/{store.add(key, 1)}")))
+    except admission.OtherHostError:
+        store.add(f"{key}/other hosts", 1)
+        raise
 
 
 @contextlib.contextmanager
-def _answering(store: Any, key: str, endpoint: Endpoint) -> Iterator[Endpoint]:
+def _answering(
+    store: Any, key: str, size: int, outside: bool, give_up: Callable[[], object]
+) -> Iterator[Endpoint]:
     """Inside, a thread answers `_ask_store`."""
     done = threading.Event()
 
@@ -108,14 +124,17 @@ def _answering(store: Any, key: str, endpoint: Endpoint) -> Iterator[Endpoint]:
         while not done.wait(_POLL_SECONDS):
             while answered < store.add(key, 0):
                 answered += 1
-                store.set(f"{key}/{answered}", codec.dumps(endpoint))
+                store.set(f"{key}/{answered}", codec.dumps(invitation))
+            if not invitation.proof and store.add(f"{key}/other hosts", 0):
+                give_up()
 
-    thread = start_thread(answer)
-    try:
-        yield endpoint
-    finally:
-        done.set()
-        thread.join()
+    with admission.inviting(size, outside=outside) as (endpoint, invitation):
+        thread = start_thread(answer)
+        try:
+            yield endpoint
+        finally:
+            done.set()
+            thread.join()
 
 
 def _through_mpi(comm: Any, host: str) -> Endpoint:
@@ -141,7 +160,9 @@ def _meeting_name(ranks: list[int], *variables: str) -> str:
     return f"hvdp-{name}-{_meetings[name]}"
 
 
-def _through_torch_store(launcher: Launcher, ranks: list[int]) -> AbstractContextManager[Endpoint]:
+def _through_torch_store(
+    launcher: Launcher, ranks: list[int], give_up: Callable[[], object]
+) -> AbstractContextManager[Endpoint]:
     import torch.distributed
 
     if not _torch_stores:
@@ -154,17 +175,19 @@ def _through_torch_store(launcher: Launcher, ranks: list[int]) -> AbstractContex
         return contextlib.nullcontext(_ask_store(store, key))
     outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
     outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
-    return _answering(store, key, start_coordinator(len(ranks), outside=outside))
+    return _answering(store, key, len(ranks), outside, give_up)
 
 
 @contextlib.contextmanager
-def _through_master(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
+def _through_master(
+    launcher: Launcher, ranks: list[int], timeouts: Timeouts, give_up: Callable[[], object]
+) -> Iterator[Endpoint]:
     """Rank 0 listens at MASTER_PORT only until all have joined, so torch.distributed can too."""
     address, port = environment.read_master()
     dist = sys.modules.get("torch.distributed")
     started = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size()
     if _torch_stores or started == launcher.size:
-        with _through_torch_store(launcher, ranks) as endpoint:  # which has the port already
+        with _through_torch_store(launcher, ranks, give_up) as endpoint:  # it has the port already
             yield endpoint
         return
     if 0 not in ranks:
@@ -182,31 +205,44 @@ def _through_master(launcher: Launcher, ranks: list[int], timeouts: Timeouts) ->
             timeouts,
         )
         return
-    answer = _Announcement(launcher.size, meeting, start_coordinator(len(ranks), outside=outside))
-    try:
-        listener = Listener(_KEY, lambda asker: asker.post(answer), outside=outside, port=port)
-    except OSError as error:
-        raise HorovodInternalError(
-            f"Rank 0 cannot listen on MASTER_PORT={port}: {os.strerror(error.errno or 0)}. Give "
-            "the job a free port, and RANK=0 to one process only."
-        ) from None
-    with contextlib.closing(listener):
-        yield answer.endpoint
+
+    def answer(asker: wire.SignedChannel) -> None:
+        asker.post(_Announcement(launcher.size, meeting, invitation))
+        # Anyone may be asking, so no message is read. One byte says that it is on another host.
+        asker.socket.settimeout(wire.HANDSHAKE_SECONDS)
+        with contextlib.suppress(OSError):
+            if outside and not invitation.proof and asker.socket.recv(1):
+                give_up()
+
+    with admission.inviting(len(ranks), outside=outside) as (endpoint, invitation):
+        try:
+            listener = Listener(_KEY, answer, outside=outside, port=port)
+        except OSError as error:
+            raise HorovodInternalError(
+                f"Rank 0 cannot listen on MASTER_PORT={port}: {os.strerror(error.errno or 0)}. "
+                "Give the job a free port, and RANK=0 to one process only."
+            ) from None
+        with contextlib.closing(listener):
+            yield endpoint
 
 
 def _ask_master(address: str, port: int, launcher: Launcher, meeting: str) -> Endpoint:
     """Raises OSError for as long as rank 0 is not there."""
     with contextlib.closing(wire.connect(address, port, _KEY, _ATTEMPT_SECONDS)) as master:
         answer = master.receive()
-    assert isinstance(answer, _Announcement)
-    if answer.world != launcher.size:
-        raise ValueError(
-            f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
-            "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
-        )
-    if answer.meeting != meeting:
-        raise ConnectionError("it is in another call of init()")
-    return answer.endpoint
+        assert isinstance(answer, _Announcement)
+        if answer.world != launcher.size:
+            raise ValueError(
+                f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
+                "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
+            )
+        if answer.meeting != meeting:
+            raise ConnectionError("it is in another call of init()")
+        try:
+            return admission.accept(answer.invitation)
+        except admission.OtherHostError:
+            master.socket.sendall(b"!")
+            raise
 
 
 def _master_is_on_loopback() -> bool:
@@ -267,9 +303,7 @@ def _read_file(path: Path) -> Endpoint:
     # Listing the folder makes an NFS client forget that the file was missing.
     if path.name not in os.listdir(path.parent):
         raise FileNotFoundError("there is no such file")
-    if path.stat().st_uid != os.getuid():
-        raise PermissionError(f"{path} belongs to another user, so it is not trusted.")
-    return codec.loads(Endpoint, path.read_bytes())
+    return codec.loads(Endpoint, admission.read_private(path))
 
 
 def _retry(

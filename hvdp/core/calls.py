@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 
 from hvdp.core import runtime
@@ -47,10 +45,10 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     run(runtime.communicator(process_set), Gather(), "barrier", None)
 
 
-def _serialise(obj: Any) -> tuple[bytes, Exception | None]:
+def _serialise(comm: Communicator, obj: Any) -> tuple[bytes | memoryview, Exception | None]:
     """A failure is sent as no bytes, so that the other ranks are not left waiting."""
     try:
-        return cloudpickle.dumps(obj), None
+        return comm.transport.signer.dumps(obj), None
     except Exception as error:
         return b"", error
 
@@ -68,14 +66,14 @@ def broadcast_object(
     """The root's `obj`, on every member. All members call; the root gets its own object back."""
     comm = runtime.communicator(process_set)
     is_root = root_index(comm, root_rank) == comm.rank
-    data, error = _serialise(obj) if is_root else (b"", None)
+    data, error = _serialise(comm, obj) if is_root else (b"", None)
     length = np.array(len(data))
     run(comm, Broadcast(comm, [length], [length], root_rank), "broadcast_object.size", name)
     if not length:
         raise error or _unpicklable("broadcast_object", root_rank)
     payload = np.frombuffer(data, np.uint8) if is_root else np.empty(int(length), np.uint8)
     run(comm, Broadcast(comm, [payload], [payload], root_rank), "broadcast_object", name)
-    return obj if is_root else pickle.loads(payload.data)
+    return obj if is_root else comm.transport.signer.loads(payload.data)
 
 
 def allgather_object(
@@ -83,10 +81,10 @@ def allgather_object(
 ) -> list[Any]:
     """Every member's `obj`, in rank order. All members call."""
     comm = runtime.communicator(process_set)
-    data, error = _serialise(obj)
+    data, error = _serialise(comm, obj)
     request = Allgather([np.frombuffer(data, np.uint8)])
     (joined,) = run(comm, request, "allgather_object", name)
     lengths = request.rows[0]
     if 0 in lengths:
         raise error or _unpicklable("allgather_object", comm.ranks[lengths.index(0)])
-    return [pickle.loads(part.data) for part in split(joined, lengths)]
+    return [comm.transport.signer.loads(part.data) for part in split(joined, lengths)]

@@ -5,6 +5,7 @@ Most are bound here once, so that using them on a hot path costs no Python call.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from operator import attrgetter
@@ -185,8 +186,47 @@ def keep_from_flight_recorder(backend: str) -> None:
     exempt.add(backend)
 
 
+@functools.cache
+def _sign_object_collectives() -> None:
+    """torch pickles objects before any backend sees them, in two functions that are wrapped here.
+
+    The job's secret signs for hvdp's groups, and for all others under a default group on hvdp.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    to_tensor, to_object = (
+        _private(f"torch.distributed.distributed_c10d:{name}", "the signing of objects")
+        for name in ("_object_to_tensor", "_tensor_to_object")
+    )
+
+    def signer_of(group: object) -> Any:
+        ours = [each for each in (group, c10d.group.WORLD) if isinstance(each, PrivateGroupMethods)]
+        return ours[0].comm.transport.signer if ours else None
+
+    def sign(obj: object, device: torch.device, group: object, *more: Any, **named: Any) -> Any:
+        if (signer := signer_of(group)) is None:
+            return to_tensor(obj, device, group, *more, **named)
+        data, size = to_tensor(obj, torch.device("cpu"), group, *more, **named)
+        signature = data.new_tensor(list(signer.signature(data.numpy().data)))
+        return torch.cat([data, signature]).to(device), (size + len(signature)).to(device)
+
+    def check(tensor: Tensor, size: Tensor, group: object, *more: Any, **named: Any) -> object:
+        if (signer := signer_of(group)) is None:
+            return to_object(tensor, size, group, *more, **named)
+        tensor = tensor[: int(size)].cpu()
+        return to_object(tensor, len(signer.checked(tensor.numpy().data)), group, *more, **named)
+
+    c10d._object_to_tensor, c10d._tensor_to_object = sign, check
+
+
 class PrivateGroupMethods:
     """What torch.distributed calls on a process group under private names."""
+
+    comm: Any
+
+    def __init_subclass__(cls) -> None:
+        """The backend's class is defined only once a script asks for a group on it."""
+        super().__init_subclass__()
+        _sign_object_collectives()
 
     @property
     def _device_types(self) -> list[torch.device]:

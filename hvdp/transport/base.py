@@ -17,6 +17,7 @@ import numpy as np
 from hvdp.errors import PeerError
 from hvdp.transport.device import DeviceArray
 from hvdp.transport.reduction import Array, DType, Reduction, cast, dtype_named, fold
+from hvdp.transport.signing import Signer
 
 Flat = Any
 """A one-dimensional, contiguous host array or `DeviceArray`."""
@@ -157,6 +158,8 @@ class Transport(ABC):
     pack_below = 64 << 10
     """Arrays of fewer bytes are packed together; the others are reduced where they lie."""
     pack_bytes = 1 << 20
+    signer = Signer(os.urandom(32))
+    """For the objects that it carries. `connect` puts one with the job's secret in its place."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
@@ -377,7 +380,7 @@ class ScatteringTransport(Transport):
             pieces = [part[start : start + step] for part in parts]
             fold(self._scatter(source, pieces, [len(target)] * self.size), target, reduction)
 
-    def _exchange_long(self, message: bytes, lengths: list[int]) -> list[bytes]:
+    def _exchange_long(self, message: bytes, lengths: Sequence[int]) -> list[bytes]:
         """Finishes an `exchange` whose first move had room for the lengths but not the messages."""
         joined = np.empty(sum(lengths), np.uint8)
         self.allgather(np.frombuffer(message, np.uint8), joined, lengths)

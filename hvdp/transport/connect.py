@@ -9,6 +9,7 @@ from hvdp.log import notice
 from hvdp.transport.base import SoloTransport, Transport
 from hvdp.transport.hierarchical import HierarchicalTransport
 from hvdp.transport.shm import Segment, SharedMemoryTransport
+from hvdp.transport.signing import Signer
 from hvdp.transport.store import Membership, roll_call
 from hvdp.transport.tree import Level, levels_between
 
@@ -67,7 +68,7 @@ def _connect(
         if not roll_call(job, ranks, f"{key}/shares", "" if local else "no") and local:
             firsts = [members[0] for members in by_host.values()]
             leaders = _network(job, firsts, f"{key}/leaders") if job.rank in firsts else None
-            whole = HierarchicalTransport(everyone, local, leaders)
+            whole = _signing(HierarchicalTransport(everyone, local, leaders), job, key)
             return whole, list(by_host.values()), local, leaders
     return everyone, [[rank] for rank in ranks], alone, everyone
 
@@ -93,7 +94,7 @@ def _shared_memory(job: Membership, ranks: Sequence[int], key: str) -> Transport
         if segment is not None:
             segment.seal()
     if segment is not None and not problem:
-        return SharedMemoryTransport(ranks.index(job.rank), len(ranks), segment)
+        return _signing(SharedMemoryTransport(ranks.index(job.rank), len(ranks), segment), job, key)
     if job.rank == ranks[0]:
         notice(f"Shared memory is not available ({problem}), so a slower transport is used.")
     return None
@@ -103,7 +104,7 @@ def _network(job: Membership, ranks: Sequence[int], key: str) -> Transport:
     if job.mpi_comm is not None and job.backend != "gloo":
         from hvdp.transport.mpi import MpiTransport
 
-        return MpiTransport(job.mpi_comm, ranks)
+        return _signing(MpiTransport(job.mpi_comm, ranks), job, key)
     if importlib.util.find_spec("torch") is None:
         raise ValueError(
             "These ranks need a network transport, and Gloo comes with PyTorch, which is not "
@@ -115,4 +116,9 @@ def _network(job: Membership, ranks: Sequence[int], key: str) -> Transport:
     transport = GlooTransport(ranks.index(job.rank), len(ranks), job, f"{key}/gloo")
     if transport.connects_on_use:  # so it has not waited for anybody yet
         roll_call(job, ranks, f"{key}/listening")
+    return _signing(transport, job, key)
+
+
+def _signing(transport: Transport, job: Membership, key: str) -> Transport:
+    transport.signer = Signer(job.secret, key)
     return transport

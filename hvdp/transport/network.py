@@ -11,8 +11,8 @@ import numpy as np
 from hvdp.transport.base import FusionBuffer, ScatteringTransport, as_bytes, even_counts, split
 from hvdp.transport.reduction import Array, Reduction, scale
 
-_LENGTH = struct.Struct("<q")
-_MESSAGE_BYTES = 512  # most negotiation messages fit, and then take a single collective
+_ROOM = 504  # most negotiation messages fit, and then take a single collective
+_HEAD = struct.Struct(f"<q{_ROOM}s")
 CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 bits
 
 
@@ -39,16 +39,15 @@ class NetworkTransport(ScatteringTransport):
         raise NotImplementedError
 
     def exchange(self, message: bytes) -> list[bytes]:
-        room = _MESSAGE_BYTES - 8
-        head = bytearray((_LENGTH.pack(len(message)) + message[:room]).ljust(_MESSAGE_BYTES))
-        heads = np.empty(self.size * _MESSAGE_BYTES, np.uint8)
-        self._gather_equal(np.frombuffer(head, np.uint8), heads)
-        data = heads.tobytes()
-        starts = range(0, len(data), _MESSAGE_BYTES)
-        lengths = [_LENGTH.unpack_from(data, at)[0] for at in starts]
-        if max(lengths) <= room:
-            return [data[at + 8 : at + 8 + n] for at, n in zip(starts, lengths, strict=True)]
-        return self._exchange_long(message, lengths)
+        """Signed, so that a stranger who has taken a rank's connection fails the first cycle."""
+        signed = message + self.signer.signature(message, self.rank)
+        heads = np.empty(self.size * _HEAD.size, np.uint8)
+        self._gather_equal(np.frombuffer(bytearray(_HEAD.pack(len(signed), signed)), "B"), heads)
+        lengths, parts = zip(*_HEAD.iter_unpack(heads.data), strict=True)
+        if max(lengths) > _ROOM:
+            parts = tuple(self._exchange_long(signed, lengths))
+        check, me, peers = self.signer.checked, self.rank, range(self.size)
+        return [message if at == me else bytes(check(parts[at][: lengths[at]], at)) for at in peers]
 
     def broadcast(self, array: Array, root: int) -> None:
         data = as_bytes(array)

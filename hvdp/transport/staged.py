@@ -17,7 +17,7 @@ class StagedTransport(Transport):
     def __init__(self, host: Transport, device: Device) -> None:
         super().__init__(host.rank, host.size)
         self.name = host.name if self.size == 1 else f"{host.name}, through the host"
-        self.host, self.device = host, device
+        self.host, self.device, self.signer = host, device, host.signer
 
     def finish(self, keep: object) -> Event:
         """An event after the calls so far. `keep` stays alive for as long as they need it."""

@@ -14,6 +14,7 @@ class Membership(Protocol):
     backend: str
     mpi_comm: Any
     address: str
+    secret: bytes
 
     def put(self, key: str, value: bytes) -> None: ...
 

@@ -77,7 +77,7 @@ class Counting:
 
     def __init__(self, transport):
         self._transport, self.rank, self.size = transport, transport.rank, transport.size
-        self.exchange = transport.exchange
+        self.exchange, self.signer = transport.exchange, transport.signer
         self.fusion_buffer = transport.fusion_buffer
         self.sent, self.calls = 0, Counter()
 
@@ -104,7 +104,7 @@ class OnTorch:
         import torch
 
         self._transport, self.rank, self.size = transport, transport.rank, transport.size
-        self.exchange = transport.exchange
+        self.exchange, self.signer = transport.exchange, transport.signer
         self.xp, self.device, self.wrap = torch, self, torch.from_numpy
         self.side = contextlib.nullcontext
 

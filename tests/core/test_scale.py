@@ -87,7 +87,7 @@ def simulated(rank, size, patch):
 
     def gather(self, source, out):
         hops.append(self.size - 1)  # Gloo's all-gather is a ring
-        lengths.append(int(source[:8].view("<i8")[0]))
+        lengths.append(int(source[:8].view("<i8")[0]) - len(self.signer.signature(b"")))
         out[...] = np.tile(source, self.size)
 
     def trace(frame, event, _):
@@ -101,6 +101,8 @@ def simulated(rank, size, patch):
     job.get = lambda key, _: seen.update(["requests"]) or (b"" if key[-1].isdigit() else b"\0")
     patch.setattr(GlooTransport, "_connect", connect)
     patch.setattr(GlooTransport, "_gather_equal", gather)
+    # A copy carries this rank's signature, and not that of the peer which it stands for.
+    patch.setattr("hvdp.transport.signing.hmac.compare_digest", lambda *_: True)
     patch.setattr(GlooTransport, "_run", lambda *_: None)
     patch.setattr(GlooTransport, "_allreduce", lambda *_: None)
     with closing(Engine(job)) as engine:

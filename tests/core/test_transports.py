@@ -1,11 +1,15 @@
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 
-from hvdp.core import ops, runtime
+from hvdp.core import calls, ops, runtime
 from hvdp.core.collectives import Allreduce, Broadcast
-from hvdp.errors import PeerError
+from hvdp.errors import HorovodInternalError, PeerError
+from hvdp.transport.signing import Signer
 from tests.core import table
-from tests.harness import on_ranks
+from tests.harness import ThreadJob, on_ranks, on_threads
 
 JOBS = {
     "shm-2": (2, (), "shared memory"),
@@ -48,6 +52,49 @@ def test_the_job_uses_its_transport(job):
 @pytest.mark.parametrize("check", table.CHECKS, ids=lambda check: check.__name__)
 def test_table(job, check):
     job(check)
+
+
+class Opened:
+    def __reduce__(self):
+        return pytest.fail, ("An object without the job's signature was unpickled.",)
+
+
+def test_objects_without_the_jobs_signature_are_not_unpickled(job):
+    def with_a_stranger(comm):
+        is_stranger, ours = comm.rank == 1, comm.transport.signer
+        refused = partial(pytest.raises, HorovodInternalError, match="lacks this job's signature")
+        if is_stranger:
+            ours.dumps = Signer(b"another job's secret").dumps
+        with nullcontext() if is_stranger else refused():
+            calls.broadcast_object(Opened(), 1)
+        with refused():
+            calls.allgather_object(Opened() if is_stranger else None)
+        vars(ours).pop("dumps", None)
+        assert calls.allgather_object(comm.rank) == comm.ranks
+
+    job(with_a_stranger)
+
+
+def test_a_process_without_the_secret_cannot_take_a_ranks_place_on_the_network(monkeypatch):
+    def secret_of(job):
+        return b"guessed" if job.rank == 2 else b"known"
+
+    monkeypatch.setattr(ThreadJob, "secret", property(secret_of))
+    with pytest.raises(HorovodInternalError, match="lacks this job's signature"):
+        on_threads(3, lambda engine: None, hosts=["a", "b", "c"])
+
+
+def test_a_signature_holds_for_one_text_sender_and_scope():
+    signed = b"text" + (signer := Signer(b"secret", "set/1")).signature(b"text", 2)
+    assert signer.checked(signed, 2) == b"text"
+    for check in (
+        lambda: signer.checked(b"n" + signed[1:], 2),
+        lambda: signer.checked(signed, 3),
+        lambda: signer.checked(b"", 2),
+        lambda: Signer(b"secret", "set/2").checked(signed, 2),
+    ):
+        with pytest.raises(HorovodInternalError, match="lacks this job's signature"):
+            check()
 
 
 def test_a_rank_that_leaves_fails_the_others_but_not_its_last_collective(job):

@@ -12,6 +12,7 @@ from tests.harness import ROOT, horovodrun, run_command
 from tests.launch.support import RANK, hiding, reports, wait_until
 
 PYTHON = sys.executable
+SECRET = "HVDP_SECRET=what only these ranks know"
 
 
 FAILING_ONCE = """
@@ -37,7 +38,8 @@ def reports_of(cluster, *ranks):
 
 
 def test_torchrun_on_two_hosts_that_count_a_restart_differently(cluster, tmp_path):
-    torchrun = [PYTHON, "-m", "torch.distributed.run", "--nnodes", 2, "--max-restarts", 1]
+    torchrun = ["env", SECRET, PYTHON, "-m", "torch.distributed.run"]
+    torchrun += ["--nnodes", 2, "--max-restarts", 1]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "host0", "--no-python"]
     script = [PYTHON, "-c", FAILING_ONCE, tmp_path / "failed"]
     nodes = [(at, *torchrun, "--nproc-per-node", n, *script) for at, n in enumerate([2, 1])]
@@ -55,7 +57,7 @@ def test_rank_and_master_variables_on_two_hosts(cluster):
     ranks = []
     for rank, host in enumerate([0, 1, 0]):
         place = [f"RANK={rank}", "WORLD_SIZE=3", "MASTER_ADDR=host0", "MASTER_PORT=29500"]
-        command = cluster.hosts[host].command("env", *place, PYTHON, RANK, "reduce")
+        command = cluster.hosts[host].command("env", SECRET, *place, PYTHON, RANK, "reduce")
         ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     found = reports("".join(rank.communicate()[0] for rank in ranks))
     assert [(r["local_rank"], r["totals"]) for r in found] == [(0, [6]), (0, [6]), (1, [6])]
@@ -71,9 +73,28 @@ def four_variables(rank, size, master="host0"):
     return ["env", f"RANK={rank}", f"WORLD_SIZE={size}", f"MASTER_ADDR={master}", "MASTER_PORT=295"]
 
 
+@pytest.mark.parametrize(
+    "launcher", [[], ["TORCHELASTIC_RUN_ID=7", "LOCAL_WORLD_SIZE=1"]], ids=["variables", "torchrun"]
+)
+def test_every_rank_on_two_hosts_refuses_to_start_without_a_secret(cluster, tmp_path, launcher):
+    rest = [*launcher, f"HOME={tmp_path}", "HVDP_SECRET=", PYTHON, RANK, "describe"]
+    commands = [cluster.hosts[rank].command(*four_variables(rank, 2), *rest) for rank in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(run_command, commands):
+            assert done.returncode == 1 and reports(done.stdout) == []
+            assert "several hosts need a secret" in done.stderr and "HVDP_SECRET" in done.stderr
+    wait_until(lambda: not any(host.pids() for host in cluster.hosts))
+
+
+def test_one_host_needs_no_secret_whatever_its_address(cluster, tmp_path):
+    rest = [f"HOME={tmp_path}", "HVDP_SECRET=", PYTHON, RANK, "describe"]
+    found = reports_of(cluster, *((0, *four_variables(rank, 2), *rest) for rank in range(2)))
+    assert [report["size"] for report in found] == [2, 2]
+
+
 def test_two_hosts_with_one_name_are_two(cluster):
     ranks = [
-        (host, *named("twin"), *four_variables(rank, 3), PYTHON, RANK, "describe")
+        (host, *named("twin"), *four_variables(rank, 3), SECRET, PYTHON, RANK, "describe")
         for rank, host in enumerate([0, 1, 0])
     ]
     found = [(r["local_rank"], r["address"][-1]) for r in reports_of(cluster, *ranks)]

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 __all__ = ["AsyncDataLoaderMixin", "BaseDataLoader"]
@@ -32,7 +33,7 @@ class BaseDataLoader:
 
 
 class _Prefetcher:
-    """Reads one epoch after another into a queue.
+    """Reads an epoch into a queue, but not before it is asked for: `set_epoch` may come first.
 
     Its own thread owns the loader's iterator and only puts; the training thread only takes.
     """
@@ -40,6 +41,7 @@ class _Prefetcher:
     def __init__(self, iterate: Callable[[], Iterable[Any]], size: int) -> None:
         self._queue: queue.Queue[tuple[int, Any]] = queue.Queue(size)
         self.stopped = threading.Event()
+        self._wanted, self._is_in_epoch = threading.Semaphore(0), False
         self._thread = threading.Thread(target=self._fill, args=(iterate,), daemon=True)
         self._thread.start()
 
@@ -52,18 +54,29 @@ class _Prefetcher:
 
     def _fill(self, iterate: Callable[[], Iterable[Any]]) -> None:
         try:
-            while all(self._put(_BATCH, batch) for batch in iterate()) and self._put(_END):
-                pass
+            while self._wanted.acquire() and not self.stopped.is_set():
+                if all(self._put(_BATCH, batch) for batch in iterate()):
+                    self._put(_END)
         except BaseException as error:
             self._put(_ERROR, error)
 
     def epoch(self) -> Iterator[Any]:
-        while not self.stopped.is_set():
+        """What is left of the last epoch, or if nothing is, the next one."""
+        rest = self._rest()
+        for first in rest:
+            return chain([first], rest)
+        self._is_in_epoch = True
+        self._wanted.release()
+        return self._rest()
+
+    def _rest(self) -> Iterator[Any]:
+        while self._is_in_epoch and not self.stopped.is_set():
             try:
                 kind, item = self._queue.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
             if kind == _END:
+                self._is_in_epoch = False
                 return
             if kind == _ERROR:
                 self.stopped.set()
@@ -72,13 +85,15 @@ class _Prefetcher:
 
     def stop(self) -> None:
         self.stopped.set()
+        self._wanted.release()
         self._thread.join()
 
 
 class AsyncDataLoaderMixin:
     """Put it before a `BaseDataLoader` among the bases to read batches ahead on a thread.
 
-    A loop that stops in mid-epoch finds the rest of that epoch the next time.
+    A loop that stops in mid-epoch finds the rest of that epoch the next time, so no batch that
+    was read ahead is lost.
     """
 
     _iterate: Callable[[], Iterable[Any]]

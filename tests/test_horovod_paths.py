@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import threading
+from itertools import islice
 
 import pytest
 
@@ -100,3 +101,18 @@ def test_data_loaders(queue_size):
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
             list(iter(broken))
+
+
+@pytest.mark.parametrize("queue_size", [0, 1, 64])
+def test_a_loader_reads_each_epoch_as_it_is_set_when_the_loop_begins(queue_size):
+    loader = Prefetched(queue_size, values=[])
+    for values in ([1, 2], [3, 6], [2, 1]):
+        loader.values = values
+        assert list(islice(loader, 2)) == [-6 // value for value in values]  # it never sees the end
+    loader.close_async_loader()
+
+
+def test_batches_that_were_read_ahead_are_not_lost():
+    loader = Prefetched(values=iter([1, 2, 3]))
+    assert [next(iter(loader)), *iter(loader)] == [-6, -3, -2]
+    loader.close_async_loader()

@@ -12,14 +12,13 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-from hvdp.adapter import Array, ProcessSet, calls, global_process_set, runtime
+from hvdp.adapter import Array, ProcessSet, calls, global_process_set
 from hvdp.gradients import replicas
 from hvdp.jax.bridge import is_traced, wait_for_effects
 from hvdp.jax.collectives import broadcast, gather_values
 from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import is_float0, is_key, is_nnx, named_leaves
 from hvdp.jax.optimizer import AccumulationState
-from hvdp.log import notice
 
 
 def _is_local_batch_norm(node: object) -> bool:
@@ -134,12 +133,14 @@ def _share_windows(tree: PyTree, root_rank: int, process_set: ProcessSet) -> boo
     # A negative number holds this rank's own counts.
     passes = [max(int(np.sum(window.passes)), -1) for window in windows]
     everyone = gather_values(tuple(passes), "parameters.passes", process_set)
-    if any(passes) and runtime.rank() == root_rank and len(set(everyone.values())) > 1:
-        notice(
-            f"Rank {root_rank} broadcasts an optimizer state in the middle of an accumulation, so "
-            "its gradients so far stand in for every rank's. Save checkpoints just after an update."
+    is_shared = len(set(everyone.values())) == 1
+    if any(everyone.get(root_rank, ())) and not is_shared:
+        raise ValueError(
+            f"Rank {root_rank} broadcasts an optimizer state from the middle of an accumulation, "
+            "but it has only its own gradients so far, and the other ranks' are missing. Save "
+            "checkpoints just after an update, or have each rank save and load its own state."
         )
-    return any(passes) and len(set(everyone.values())) == 1
+    return any(passes) and is_shared
 
 
 def broadcast_parameters(

@@ -164,11 +164,16 @@ def _means(logs: dict[str, Any], samples: float, counted: str) -> dict[str, Any]
     return alike | {key: weighted[key] for key in known if key.startswith(counted)}
 
 
+def _reads_metrics(callback: object) -> bool:
+    kinds = {kind.__name__ for kind in type(callback).__mro__}
+    return hasattr(callback, "monitor") or bool(kinds & {"CSVLogger", "TensorBoard"})
+
+
 class MetricAverageCallback(compat.Callback):
     """Replaces each metric of an epoch, or of `evaluate`, by its mean over the ranks that have it.
 
-    In validation and evaluation, a rank counts by its number of samples. List this before the
-    callbacks that read metrics, so that all ranks decide alike.
+    In validation and evaluation, a rank counts by its number of samples. Callbacks that monitor or
+    record metrics run after this one, wherever they are listed, so that all ranks decide alike.
     """
 
     _needs_batches = False
@@ -177,6 +182,13 @@ class MetricAverageCallback(compat.Callback):
         super().__init__()
         self.device = device
         self._validated = 0.0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if fit := compat.running("fit", self):
+            # Keras is going through this list, so only the part that it has passed may change.
+            listed = fit["callbacks"].callbacks
+            passed = listed.index(self) + 1
+            listed[:passed] = sorted(listed[:passed], key=_reads_metrics)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs

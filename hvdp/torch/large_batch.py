@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -191,10 +190,10 @@ class ScaledWarmup(LRScheduler):
         self.factor = rate_factor(batch_scale(scale), rule)
         groups = optimizer.param_groups
         if any("initial_lr" in group and "unscaled_lr" not in group for group in groups):
-            warnings.warn(
-                "This optimizer already has a scheduler, which will go on from the unscaled rate. "
-                "Create ScaledWarmup first.",
-                stacklevel=2,
+            raise ValueError(
+                "This optimizer already has a scheduler, which would go on from the unscaled rate. "
+                "Create ScaledWarmup first. If the optimizer was loaded from a run with another "
+                "schedule, delete 'initial_lr' from each of its param_groups."
             )
         for group in groups:
             # An optimizer that was loaded from a checkpoint has been scaled already.

@@ -190,6 +190,10 @@ def test_each_rank_keeps_its_accumulated_gradients_across_a_broadcast(members):
     hvd.check_replicas(network, members)
     weight, _ = step(hvd.broadcast_parameters(network, 0, members), both[1])
     same(weight, -hvd.allreduce(both.sum(0), process_set=members))
+    only_on_root = (START, optimizer.init(START)) if hvd.rank() else network
+    with pytest.raises(ValueError, match=r"Rank 0 broadcasts .* middle of an accumulation"):
+        hvd.broadcast_parameters(only_on_root, 0, members)
+    same(hvd.broadcast_parameters(only_on_root, 1, members), (START, optimizer.init(START)))
     with pytest.raises(ValueError, match="MultiSteps"):
         jax.vmap(step)(jax.vmap(lambda w: (w, optimizer.init(w)))(both), both)
 

@@ -207,6 +207,19 @@ def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_pointed_out(pool):
 
 
 @ranks
+def test_callbacks_that_read_metrics_get_the_means_wherever_they_are_listed(pool, tmp_path):
+    path, (x, y) = tmp_path / f"{hvd.rank()}.csv", my_batches(1)[0]
+    stop, own = keras.callbacks.EarlyStopping("score", mode="min"), keras.callbacks.Callback()
+    # The mean falls in each epoch, but rank 0's own score rises.
+    own.on_epoch_end = lambda epoch, logs: logs.update(score=epoch * (1.0 - 3 * hvd.rank()))
+    listed = [own, stop, keras.callbacks.CSVLogger(str(path)), callbacks.MetricAverageCallback()]
+    history = compiled().fit(x, y, epochs=3, verbose=0, callbacks=listed).history
+    means = np.arange(3) * (1 - 1.5 * (hvd.size() - 1))
+    all_close([history["score"], stop.best], [means, means[-1]])
+    close(np.genfromtxt(path, delimiter=",", names=True)["score"], means)
+
+
+@ranks
 def test_the_loss_scale_is_part_of_an_optimizers_state(pool):
     legacy = [keras.optimizers.legacy.SGD()] if pool == "tf-keras" else []
     for inner in (keras.optimizers.SGD(), *legacy):

@@ -174,10 +174,10 @@ def test_it_composes_and_resumes(make, expected):
     assert rates(make, 4, rates(make, 2)[1])[0] == pytest.approx(expected[2:])
 
 
-def test_a_scheduler_that_came_first_gets_a_warning():
+def test_a_scheduler_that_came_first_is_refused():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.5)
     lr_scheduler.CosineAnnealingLR(optimizer, 3)
-    with pytest.warns(UserWarning, match="Create ScaledWarmup first"):
+    with pytest.raises(ValueError, match="Create ScaledWarmup first"):
         hvd.ScaledWarmup(optimizer, 3, 4)
 
 

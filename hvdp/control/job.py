@@ -215,7 +215,7 @@ def _meet(
     launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], timeouts: Timeouts
 ) -> tuple[CoordinatorClient, Welcome]:
     host, machine = _identify_host(launcher)
-    refusal: futures.Future[None] = futures.Future()
+    refusal: futures.Future[Any] = futures.Future()
 
     def give_up() -> None:
         with contextlib.suppress(futures.InvalidStateError):

@@ -4,6 +4,7 @@ Each function returns the words to append, or nothing. A wrong hint is worse tha
 what Keras 2 is known to have had counts; a misspelt name does not.
 """
 
+import importlib.util
 import re
 import sys
 import traceback
@@ -20,6 +21,17 @@ _KERAS_2 = (
 _DEBUGGER = (
     " -- A debugger was quit, or had no input. Under horovodrun, `breakpoint()` gets a prompt on "
     "any rank, unless you set PYTHONBREAKPOINT."
+)
+
+_WITHOUT_MPI = (
+    " -- mpi4py is installed, but refused in ranks that MPI did not start. Start the script with "
+    "`horovodrun --mpi`."
+)
+# How libraries put mpi4py's ImportError into words of their own.
+_MISSES_MPI4PY = re.compile(
+    r"(install|requires?|needs?|import|No module named) ['`]?mpi4py"
+    r"|mpi4py\S* (is |was )?(not (installed|found|available)|missing|required|needed)",
+    re.IGNORECASE,
 )
 
 _DROPPED_MODULE_NAMES = (
@@ -60,8 +72,9 @@ _DROPPED_ATTRIBUTES = {
 
 def for_message(text: str) -> str:
     """From an error's message alone, which is all there is if the rank had not called init()."""
-    if "No module named 'mpi4py'" in text and EXTRAS_ADVICE not in text:
-        return f" -- {EXTRAS_ADVICE}."
+    if _MISSES_MPI4PY.search(text) and "--mpi" not in text and EXTRAS_ADVICE not in text:
+        is_installed = "No module named" not in text and importlib.util.find_spec("mpi4py")
+        return _WITHOUT_MPI if is_installed else f" -- {EXTRAS_ADVICE}."
     if text.strip() == "bdb.BdbQuit":
         return _DEBUGGER
     return _KERAS_2 if _TELLING.search(text) else ""
@@ -69,11 +82,13 @@ def for_message(text: str) -> str:
 
 def for_error(error: BaseException) -> str:
     text = "".join(traceback.format_exception_only(error))
+    if "`horovodrun --mpi`" in str(error.__cause__) and "--mpi" not in text:
+        return _WITHOUT_MPI
     keras = sys.modules.get("keras")
     if keras is None or not hasattr(keras, "ops"):
         return for_message(text)
     if keras.backend.backend() != "tensorflow":
-        return ""  # tf-keras is no remedy on another backend
+        return for_message(text).removesuffix(_KERAS_2)  # it is no remedy on another backend
     if _LIKELY.search(text) or _lacks_attribute(error, text, keras) or _misfired(error, text):
         return _KERAS_2
     return for_message(text)

@@ -1,4 +1,4 @@
-"""A script for Keras 2 that fails on Keras 3 is told of tf-keras, and no other script is."""
+"""A script that fails for want of tf-keras or of MPI is told so, and no other script is."""
 
 import os
 import runpy
@@ -99,3 +99,24 @@ def test_the_last_line_names_the_remedy(tmp_path):
 def test_before_init_the_message_alone_decides(message, hinted):
     done = launch("-np", 1, sys.executable, "-c", f"raise TypeError({message!r})")
     assert message in last_line(done) and (REMEDY in last_line(done)) == hinted
+
+
+@pytest.mark.parametrize(
+    ("start", "handler", "hinted"),
+    [
+        ("hvdp.core.runtime.init()", "raise RuntimeError('cannot run in parallel') from e", True),
+        ("", "raise SystemExit('Please install mpi4py')", True),
+        ("hvdp.core.runtime.init()", "raise ValueError('a bad batch')", False),
+    ],
+)
+def test_a_library_that_rewords_the_refusal_of_mpi4py_keeps_the_remedy(start, handler, hinted):
+    script = f"import hvdp.core.runtime\n{start}\ntry: from mpi4py import MPI\n"
+    done = launch("-np", 2, sys.executable, "-c", f"{script}except ImportError as e: {handler}")
+    assert done.returncode == 1 and ("horovodrun --mpi" in last_line(done)) == hinted
+
+
+def test_the_remedy_for_a_missing_mpi4py_is_to_install_it(monkeypatch):
+    assert hints.for_message("A ProcessSet takes ranks or an mpi4py communicator") == ""
+    assert "horovodrun --mpi" in hints.for_message("mpi4py is not installed")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert "hvdp[openmpi]" in hints.for_message("mpi4py is not installed")

@@ -3,6 +3,7 @@
 #
 #     sbatch examples/slurm.sbatch python examples/pytorch_elastic.py --commits ~/run7
 #
+# If the command is a shell script, it must start Python with `exec`, or no signal reaches the rank.
 # For GPUs add --gpus-per-node=N with N tasks per node; the script picks one by hvd.local_rank().
 #SBATCH --job-name=hvdp
 #SBATCH --nodes=2
@@ -25,10 +26,16 @@ export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK PYTHONUNBUFFERED=1
 requeue=yes
 trap 'requeue=no' TERM
 
+# An srun that gets SIGTERM itself kills the ranks at once. Slurm spares it if the site tracks
+# processes by cgroups and has not set SignalChildrenProcesses. A newer srun is safe everywhere.
+patience=--ignore-signals=TERM
+srun $patience --version &>/dev/null || patience=
+
 # With --mpi=none the nodes talk through Gloo, and find each other through your home folder.
 # For MPI, use --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH).
 code=0
-srun --mpi=none --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit --label "$@" || code=$?
+srun --mpi=none --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit --label $patience "$@" ||
+    code=$?
 
 if [[ $code == 143 && $requeue == yes ]]; then
     scontrol requeue "$SLURM_JOB_ID"

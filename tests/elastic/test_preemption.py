@@ -2,21 +2,32 @@
 
 import os
 import signal
+import subprocess
 
 import numpy as np
+import psutil
 import pytest
+import yaml
 
 import hvdp
 from tests.elastic.forking import Server
 from tests.elastic.soak import soak_with_torch
-from tests.elastic.support import Job
+from tests.elastic.support import Job, runs
+from tests.harness import ROOT
 
-# Slurm's part: it starts the tasks, and reports the highest exit code.
+# Slurm's part: it starts the tasks, and reports the highest exit code. SIGTERM makes it kill them.
 SRUN = """#!/bin/bash
-while [[ $1 == --* ]]; do shift; done
+on_term='kill -KILL $first $second'
+while [[ $1 == --* ]]; do
+    [[ $1 == --version ]] && exit 0
+    [[ $1 == --ignore-signals=TERM ]] && on_term='' && [[ $SRUN_IS_OLD ]] && exit 255
+    shift
+done
 export SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=1 SLURM_STEP_NUM_TASKS=2
 SLURM_PROCID=0 "$@" & first=$!
-SLURM_PROCID=1 "$@"; code=$?
+SLURM_PROCID=1 "$@" & second=$!
+trap "$on_term" TERM
+wait $second; code=$?
 wait $first; other=$?
 exit $((code > other ? code : other))
 """
@@ -76,10 +87,33 @@ def test_the_slurm_example_requeues_and_resumes(tmp_path, rarely):
             os.kill(pid, signal.SIGTERM)
         step = job.check_stopped()["step"]
         assert job.output.endswith("scontrol requeue 7\n")
-    with Job(tmp_path / "second", steps=step + 3, **rarely) as job:
+    with Job(tmp_path / "cancelled", **rarely) as job:
+        job.settled(2)
+        job.signal_everything(signal.SIGTERM)
+        step = job.check_stopped()["step"]
+        assert "scontrol" not in job.output
+    env["SRUN_IS_OLD"] = "1"
+    with Job(tmp_path / "last", steps=step + 3, **rarely) as job:
         job.check_replicas()
         assert [event["step"] for event in job.events("resumed")] == [step] * 2
         assert "scontrol" not in job.output
+
+
+def test_the_mpijobs_hook_holds_a_worker_until_its_ranks_have_saved(tmp_path, rarely):
+    spec = yaml.safe_load((ROOT / "examples/mpijob.yaml").read_text())["spec"]
+    (worker,) = spec["mpiReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
+    *shell, script = worker["lifecycle"]["preStop"]["exec"]["command"]
+    first_line, rest = script.split("\n", 1)
+    assert first_line == "cd /proc" and "/proc" not in rest
+    with Job(tmp_path, "-np", 2, **rarely) as job:
+        ranks = job.settled(2)
+        # A pod sees only its own processes, and so must the hook here.
+        (pod := tmp_path / "proc").mkdir()
+        for process in psutil.Process(job.launcher.pid).children(recursive=True):
+            (pod / str(process.pid)).symlink_to(f"/proc/{process.pid}")
+        subprocess.run([*shell, rest], cwd=pod, timeout=60, check=True)
+        assert not any(map(runs, ranks))
+        job.check_stopped()
 
 
 def test_sharded_gradients_go_on_after_deaths_in_backward_and_in_the_update(tmp_path, server):

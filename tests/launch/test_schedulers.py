@@ -243,3 +243,19 @@ def test_the_mpijobs_command_fills_its_workers(tmp_path):
     words = [word.replace("/etc/mpi", str(tmp_path)) for word in container["command"][1:]]
     plan = make_plan(parse_args([*words, *container["args"]]))
     assert plan.hosts == [HostInfo(name, slots) for name in names]
+    for pod in (launcher, workers):
+        assert pod["template"]["spec"]["terminationGracePeriodSeconds"] > plan.grace == 60
+
+
+def test_the_pytorchjobs_pods_have_a_secret_and_outlast_torchruns_grace(monkeypatch):
+    from torch.distributed.launcher.api import LaunchConfig
+
+    spec = yaml.safe_load((ROOT / "examples/pytorchjob.yaml").read_text())["spec"]
+    for replica in spec["pytorchReplicaSpecs"].values():
+        pod = replica["template"]["spec"]
+        env = {each["name"]: each for each in pod["containers"][0]["env"]}
+        assert "secretKeyRef" in env.pop("HVDP_SECRET")["valueFrom"]
+        for name, each in env.items():
+            monkeypatch.setenv(name, each["value"])
+        grace = getattr(LaunchConfig(1, 1, 1), "shutdown_timeout", 60)  # an old one has no setting
+        assert pod["terminationGracePeriodSeconds"] > grace == 60

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,8 +17,18 @@ from hvdp.torch.distributed.hook import CompressionHook
 __all__ = ["Trainer"]
 
 
+@contextmanager
+def _setting(owner: object, name: str, value: bool) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 class Trainer(transformers.Trainer):
-    """Takes `compression=` too, and keeps the error feedback in its checkpoints.
+    """Gives one process's loss, takes `compression=`, and keeps the error feedback in checkpoints.
 
     To extend another trainer, list this class first among the bases.
     """
@@ -30,9 +43,59 @@ class Trainer(transformers.Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """After `evaluate()`, Accelerate would leave DDP out, and each rank would train alone."""
         needs_ddp = self.accelerator.distributed_type.name.startswith("MULTI_")
-        if needs_ddp and self.model_wrapped is self.model:
+        if needs_ddp and compat.without_compiler(self.model_wrapped) is self.model:
+            self.model_wrapped = self.model
             compat.forget_preparation(self.model)
-        return super().train(*args, **kwargs)
+        output = super().train(*args, **kwargs)
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """In its summary, transformers counts only this rank's loss since the last logging step."""
+        if self.is_in_train and {"train_loss", "train_runtime"} <= logs.keys():
+            mine = torch.tensor(logs["train_loss"], device=self.args.device)
+            logs["train_loss"] = self.accelerator.reduce(mine, "mean").item()
+        super().log(logs, *args, **kwargs)
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """This batch's mean loss, weighted by its share of the labels. All ranks call.
+
+        transformers gives a model the number of labels in all ranks' accumulated batches, and takes
+        it that the model divides by that. Many, such as BERT's classifiers, return a plain mean
+        instead. Both kinds return the mean when they are given the number in this batch alone.
+        """
+        compute, total = super().compute_loss, num_items_in_batch
+        # Another trainer that asks for no count may average over something other than labels.
+        is_foreign = total is None and compute.__func__ is not transformers.Trainer.compute_loss
+        splits_batches = self.args.n_gpu > 1 or getattr(self.accelerator, "parallelism_config", 0)
+        count = None if is_foreign or splits_batches else self._count(inputs, everywhere=False)
+        if count is None:
+            return compute(model, inputs, return_outputs, total)
+        given = None if total is None else count.clamp(min=1)
+        is_shared = self.args.average_tokens_across_devices
+        if total is None or getattr(self, "loss_is_scaled_for_ga", None) is False:
+            total = self._count(inputs, is_shared)  # training_step divides by the passes itself
+        with _setting(self.args, "average_tokens_across_devices", False):
+            result = compute(model, inputs, return_outputs, given)
+        loss = result[0] if return_outputs else result
+        count = count.to(torch.promote_types(loss.dtype, torch.float32))
+        ranks = self.args.world_size if is_shared else 1  # DDP divides by them
+        share = ranks * count / torch.as_tensor(total).clamp(min=1)
+        loss = torch.where(count > 0, loss * share, 0)  # the mean of no labels is NaN
+        return (loss, *result[1:]) if return_outputs else loss
+
+    def _count(self, inputs: dict[str, Any], everywhere: bool) -> Tensor | None:
+        """The labels in one batch, as transformers counts them, or None if it cannot."""
+        with (
+            _setting(self, "model_accepts_loss_kwargs", True),
+            _setting(self.args, "average_tokens_across_devices", everywhere),
+        ):
+            return super().get_batch_samples(iter([inputs]), 1, self.args.device)[1]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """Training calls this before it loads a checkpoint, also with the user's own optimizer."""

@@ -1,10 +1,10 @@
-"""Warns when a trainer or a metric believes that it is alone, in a job of several ranks.
+"""Keeps a rank from training alone, in a job of several.
 
-These libraries learn of other ranks from `torch.distributed`. Without it every rank trains on all
-the data, or reports its own metrics, and the job ends with status 0.
+Trainers learn of other ranks from torchrun's variables and from `torch.distributed`. One that has
+not would train on all the data on every rank, and end with status 0, so it is refused here.
 
-Only rank 1 watches. So a job gets one warning, and what a script does on rank 0 alone gets none.
-Watching wraps one or two methods of a library, once the script has imported it.
+Only rank 1 checks, which leaves a script free to do something on rank 0 alone. A check wraps one
+or two methods of a library, once the script has imported it.
 
 horovodrun's `sitecustomize` loads this file without the package, so it imports nothing of hvdp.
 """
@@ -14,93 +14,58 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+import traceback
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from types import FrameType, ModuleType
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 SWITCH = "HVDP_WARN_IF_LONELY"
-_CALLS_WATCHED = 32
-"""A wrapper then puts the library's own method back, so that steady steps cost nothing."""
-_LIBRARIES = ("hvdp", "torch", "torchmetrics", "accelerate", "transformers", "contextlib")
+PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+WRAPPED_IN = "_was_distributed_in"
+"""The entry in a wrapped optimizer's pickle that holds `PROCESS`."""
+PROCESS = os.urandom(8).hex()
+
 _ADD_GROUP = "Add `import hvdp.torch as hvd; hvd.init_process_group()` at the top of the script"
-_TRAINS_ALONE = "so every rank works on all the data, and reports and saves its own results"
+_METRIC_CALLS = 32
+"""After so many, torchmetrics gets its own method back, so that steady steps cost nothing."""
 
-_size = 0
-"""The size of the job if this is its rank 1, and otherwise 0."""
-
-
-def _is_lonely(rank: int, size: int) -> bool:
-    """A trainer that has started processes of its own has company, but takes itself for rank 0."""
-    return rank == 0 or size < _size
+_rank, _size = 0, 1
+_metric_calls = 0
+_models_in_step: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def _callers() -> list[FrameType]:
-    frames, frame = [], sys._getframe().f_back
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+class Place(Protocol):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def local_rank(self) -> int: ...
+    @property
+    def local_size(self) -> int: ...
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+def place_variables(place: Place) -> dict[str, str]:
+    numbers = (place.rank, place.size, place.local_rank, place.local_size)
+    return dict(zip(PLACE, map(str, numbers), strict=True))
 
 
-def _check_strategy(strategy: Any) -> tuple[str, str] | None:
-    if not _is_lonely(getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1)):
-        return None
-    remedy = "Add `from hvdp.lightning import HorovodStrategy`, and `strategy=HorovodStrategy()`"
-    if getattr(sys.modules.get("pytorch_lightning"), "__version__", "").startswith("1.") and any(
-        kind.__module__.startswith("pytorch_lightning.") for kind in type(strategy).__mro__
-    ):
-        remedy = 'Add `strategy="horovod"`'
-    return "Lightning's Trainer", f"{_TRAINS_ALONE}. {remedy} to the Trainer's arguments"
+def is_wanted(env: Mapping[str, str] = os.environ) -> bool:
+    """False if the user has said that the ranks train separate models."""
+    return env.get(SWITCH, "").strip().lower() not in ("0", "false", "no", "off")
 
 
-def _check_fabric(fabric: Any) -> tuple[str, str] | None:
-    if not _is_lonely(fabric.global_rank, fabric.world_size):
-        return None
-    arguments = 'strategy="ddp", devices=hvd.local_size(), num_nodes=hvd.cross_size()'
-    remedy = f"{_ADD_GROUP}, and use" if not _has_group() else "Use"
-    return "Fabric", f"{_TRAINS_ALONE}. {remedy} `Fabric({arguments})`, with `fabric.launch()`"
+def refuse(problem: str) -> None:
+    if is_wanted():
+        raise RuntimeError(f"{problem}. If the ranks train separate models, set {SWITCH}=0.")
 
 
-def _check_accelerator(accelerator: Any) -> tuple[str, str] | None:
-    if not _is_lonely(accelerator.process_index, accelerator.num_processes):
-        return None
-    name, on_cpu = "Accelerator", "`Accelerator(cpu=True)`"
-    if "transformers" in map(_package, _callers()):
-        name, on_cpu = "The transformers Trainer", "`TrainingArguments(use_cpu=True)`"
-    # `init_process_group()` chooses the CPU for Accelerate where there is nothing else.
-    late = f"Make the group before it and its arguments, and on the CPU use {on_cpu}"
-    return name, f"{_TRAINS_ALONE}. {late if _has_group() else _ADD_GROUP}"
-
-
-def _check_training_step(trainer: Any) -> tuple[str, str] | None:
-    """An `evaluate()` before `train()` makes Accelerate leave DDP out, on any backend."""
-    is_plain = trainer.accelerator.distributed_type.name.startswith("MULTI_")
-    if not is_plain or trainer.model_wrapped is not trainer.model:
-        return None
-    has_ddp = any(
-        type(each).__name__ == "DistributedDataParallel" for each in trainer.model.modules()
-    )
-    if has_ddp or any(hasattr(param, "placements") for param in trainer.model.parameters()):
-        return None  # the script has wrapped or sharded the model itself
-    return "The transformers Trainer's model", (
-        "so every rank trains a model of its own. That follows from `evaluate()` before `train()`. "
-        "Use `TrainingArguments(eval_on_start=True)`, or `from hvdp.torch.trainer import Trainer`"
-    )
-
-
-def _check_metric(metric: Any) -> tuple[str, str] | None:
-    is_distributed = getattr(metric, "distributed_available_fn", _has_group)
-    if not getattr(metric, "sync_on_compute", True) or is_distributed():
-        return None
-    return f"The metric {type(metric).__name__}", (
-        f"so it covers one rank's data. {_ADD_GROUP}, or pass `sync_on_compute=False` if the "
-        "script combines the values itself"
-    )
+def _require_company(name: str, rank: int, size: int, remedy: str) -> None:
+    """A trainer that starts processes of its own has company, but takes itself for rank 0."""
+    if _rank == 1 and (rank == 0 or size < _size):
+        refuse(f"{name} does not know of this job's {_size} ranks, and would train alone. {remedy}")
 
 
 def _has_group() -> bool:
@@ -108,69 +73,136 @@ def _has_group() -> bool:
     return distributed is not None and distributed.is_available() and distributed.is_initialized()
 
 
-_Check = Callable[[Any], "tuple[str, str] | None"]
-# For each module: a class, its methods after which an instance knows its place, and the check.
-_WATCHED: dict[str, tuple[str, Sequence[str], _Check]] = {
-    "lightning.pytorch.strategies.strategy": ("Strategy", ["connect"], _check_strategy),
-    "pytorch_lightning.strategies.strategy": ("Strategy", ["connect"], _check_strategy),
-    "lightning.fabric.fabric": ("Fabric", ["setup", "setup_module"], _check_fabric),
-    "lightning_fabric.fabric": ("Fabric", ["setup", "setup_module"], _check_fabric),
-    "accelerate.accelerator": ("Accelerator", ["__init__"], _check_accelerator),
-    "transformers.trainer": ("Trainer", ["training_step"], _check_training_step),
-    "torchmetrics.metric": ("Metric", ["sync"], _check_metric),
-}
+# Each of these runs in place of a library's method, which it gets as its first argument.
+_Method = Callable[..., object]
 
 
-def _is_wanted() -> bool:
-    return _size > 1 and os.environ.get(SWITCH, "").lower() not in ("0", "false", "no", "off")
+def _fit(method: _Method, trainer: Any, *args: object, **kwargs: object) -> object:
+    line = "`from hvdp.lightning import HorovodStrategy`, and `strategy=HorovodStrategy()`"
+    if getattr(sys.modules[method.__module__.partition(".")[0]], "__version__", "")[:2] == "1.":
+        line = '`strategy="horovod"`'
+    remedy = f"Add {line} to the Trainer's arguments"
+    _require_company("Lightning's Trainer", trainer.global_rank, trainer.world_size, remedy)
+    return method(trainer, *args, **kwargs)
 
 
-def _warn(name: str, advice: str) -> None:
-    os.environ[SWITCH] = "0"  # which also silences the processes that this rank starts
-    places = (
-        f" ({frame.f_code.co_filename}:{frame.f_lineno})"
-        for frame in _callers()
-        if _package(frame) not in _LIBRARIES and "lightning" not in _package(frame)
-    )
-    text = (
-        f"{name}{next(places, '')} does not know of this job's {_size} ranks, {advice}. "
-        f"If it is meant to be alone, set {SWITCH}=0."
-    )
+def _set_up_fabric(method: _Method, fabric: Any, *args: object, **kwargs: object) -> object:
+    arguments = 'strategy="ddp", devices=hvd.local_size(), num_nodes=hvd.cross_size()'
+    remedy = f"{_ADD_GROUP}, and use `Fabric({arguments})`, with `fabric.launch()`"
+    _require_company("Fabric", fabric.global_rank, fabric.world_size, remedy)
+    return method(fabric, *args, **kwargs)
+
+
+def _find_ranks(method: _Method, state: object, cpu: bool = False, **kwargs: object) -> object:
+    """With no accelerator, Accelerate meets the other ranks, and then trains alone all the same."""
+    devices = getattr(sys.modules["torch"], "accelerator", sys.modules["torch"].cuda)
+    if "MASTER_ADDR" in os.environ and is_wanted() and not cpu and not devices.is_available():
+        cpu = os.environ.setdefault("ACCELERATE_USE_CPU", "true").lower() in ("true", "1")
+    return method(state, cpu, **kwargs)
+
+
+def _make_accelerator(method: _Method, made: Any, *args: object, **kwargs: object) -> None:
+    method(made, *args, **kwargs)
+    late = "Make the group first, and on the CPU use `Accelerator(cpu=True)` or `use_cpu=True`"
+    name = "Accelerate, on which the transformers Trainer runs too,"
+    remedy = late if _has_group() else _ADD_GROUP
+    _require_company(name, made.process_index, made.num_processes, remedy)
+
+
+def _training_step(
+    method: _Method, trainer: Any, model: Any, *args: object, **kwargs: object
+) -> object:
+    """An `evaluate()` before `train()` makes Accelerate leave DDP out, on any backend."""
+    if model not in _models_in_step and trainer.accelerator.distributed_type.name[:6] == "MULTI_":
+        has_ddp = any(hasattr(each, "no_sync") for each in model.modules())
+        if not has_ddp and not any(hasattr(each, "placements") for each in model.parameters()):
+            refuse(
+                "The transformers Trainer has left DDP out, as it does after `evaluate()` before "
+                "`train()`, so each rank would train alone. Use `TrainingArguments("
+                "eval_on_start=True)`, or `from hvdp.torch.trainer import Trainer`"
+            )
+        _models_in_step.add(model)
+    return method(trainer, model, *args, **kwargs)
+
+
+def _load_optimizer(method: _Method, optimizer: Any, state: dict[str, object]) -> None:
+    """A wrapped optimizer's pickle is a plain optimizer, which must open without hvdp."""
+    method(optimizer, state)
+    if vars(optimizer).pop(WRAPPED_IN, PROCESS) != PROCESS:
+        optimizer.register_step_pre_hook(_require_wrapping)
+
+
+def _require_wrapping(optimizer: object, *_: object) -> None:
+    if not hasattr(optimizer, "skip_synchronize") and _rank == 1:
+        refuse(
+            "This optimizer came from another process in a pickle, which has undone its wrapping, "
+            "so each rank would train alone. Add "
+            "`hvd.DistributedOptimizer(optimizer, model.named_parameters())` where it arrives"
+        )
+
+
+def _sync_metric(method: _Method, metric: Any, *args: object, **kwargs: object) -> object:
+    """A metric may rightly be a rank's own, as in Horovod's scripts, so it only gets a notice."""
+    global _metric_calls
+    _metric_calls += 1
+    is_shared = getattr(metric, "distributed_available_fn", _has_group)
+    is_own = getattr(metric, "sync_on_compute", True) and not is_shared()
+    if is_own and _metric_calls <= _METRIC_CALLS and _rank == 1 and is_wanted():
+        _metric_calls = _METRIC_CALLS
+        _notice(
+            f"The metric {type(metric).__name__} ({_place_in_script()}) does not know of this "
+            f"job's {_size} ranks, so it covers one rank's data. {_ADD_GROUP}, or pass "
+            "`sync_on_compute=False` if it is meant to be this rank's own."
+        )
+    if _metric_calls >= _METRIC_CALLS:
+        sys.modules["torchmetrics.metric"].Metric.sync = method
+    return method(metric, *args, **kwargs)
+
+
+def _place_in_script() -> str:
+    libraries = ("hvdp", "torch", "torchmetrics", "contextlib", "lightning", "pytorch_lightning")
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in libraries:
+            return f"{frame.f_code.co_filename}:{line}"
+    return "in a library"
+
+
+def _notice(text: str) -> None:
     if log := sys.modules.get("hvdp.log"):
         log.notice(text)
     else:
         print(f"hvdp: {text}", file=sys.stderr, flush=True)
 
 
-def _wrap(owner: type, name: str, check: _Check) -> None:
-    method = getattr(owner, name)
-    method = getattr(method, "hvdp_watches", method)
-    calls = 0
+# For each module: a class, its methods, and what runs in their place.
+_WATCHED: dict[str, tuple[str, Sequence[str], _Method]] = {
+    "lightning.pytorch.trainer.trainer": ("Trainer", ["fit"], _fit),
+    "pytorch_lightning.trainer.trainer": ("Trainer", ["fit"], _fit),
+    "lightning.fabric.fabric": ("Fabric", ["setup", "setup_module"], _set_up_fabric),
+    "lightning_fabric.fabric": ("Fabric", ["setup", "setup_module"], _set_up_fabric),
+    "accelerate.state": ("PartialState", ["__init__"], _find_ranks),
+    "accelerate.accelerator": ("Accelerator", ["__init__"], _make_accelerator),
+    "transformers.trainer": ("Trainer", ["training_step"], _training_step),
+    "torch.optim.optimizer": ("Optimizer", ["__setstate__"], _load_optimizer),
+    "torchmetrics.metric": ("Metric", ["sync"], _sync_metric),
+}
 
+
+def _wrap(method: _Method, watcher: _Method) -> _Method:
     @functools.wraps(method)
-    def watched(self: object, *args: object, **kwargs: object) -> object:
-        nonlocal calls
-        calls += 1
-        if calls >= _CALLS_WATCHED and getattr(owner, name) is watched:
-            setattr(owner, name, method)
-        result = method(self, *args, **kwargs)
-        try:
-            found = check(self) if _is_wanted() else None
-        except AttributeError:  # an unknown version of the library must not stop the training
-            found = None
-        if found:
-            _warn(*found)
-        return result
+    def watched(*args: object, **kwargs: object) -> object:
+        return watcher(method, *args, **kwargs)
 
-    vars(watched)["hvdp_watches"] = method
-    setattr(owner, name, watched)
+    vars(watched)["is_watched_by_hvdp"] = True
+    return watched
 
 
 def _watch_module(module: ModuleType) -> None:
-    owner, names, check = _WATCHED[module.__name__]
-    for name in names:
-        if hasattr(getattr(module, owner, None), name):
-            _wrap(getattr(module, owner), name, check)
+    class_name, names, watcher = _WATCHED[module.__name__]
+    owner = getattr(module, class_name, None)
+    for name in names if _rank == 1 or watcher is _find_ranks else ():
+        if (method := getattr(owner, name, None)) and not hasattr(method, "is_watched_by_hvdp"):
+            setattr(owner, name, _wrap(method, watcher))
 
 
 class _AfterImport:
@@ -196,11 +228,18 @@ class _AfterImport:
 
 def watch(rank: int, size: int) -> None:
     """Call whenever this process learns its place in a job."""
-    global _size
-    _size = size if rank == 1 else 0
-    if not _is_wanted():
+    global _rank, _size
+    _rank, _size = rank, size
+    if size == 1 or not is_wanted():
         return
     if _AfterImport not in sys.meta_path and PathFinder in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _AfterImport)
     for name in _WATCHED.keys() & sys.modules.keys():
         _watch_module(sys.modules[name])
+
+
+def joined(place: Place) -> None:
+    """Each `hvd.init()` calls this. In an elastic job the place may differ from the last."""
+    if "HOROVOD_ELASTIC" in os.environ and "RANK" in os.environ:
+        os.environ.update(place_variables(place))
+    watch(place.rank, place.size)

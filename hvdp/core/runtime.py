@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hvdp import lonely
 from hvdp.control.elastic_client import until_joined
 from hvdp.control.environment import is_mpi_offered
 from hvdp.control.job import join_job
@@ -19,7 +20,6 @@ from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.settings import Settings
 from hvdp.core.tracer import Tracer
 from hvdp.errors import NotInitializedError
-from hvdp.lonely import watch as watch_trainers
 
 _engine: Engine | None = None
 _forked = False
@@ -86,7 +86,7 @@ def _start(comm: Any, process_sets: Sequence[ProcessSet] | str | None) -> None:
     # Registered last so that it runs first, before MPI and the job's link go away.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
-    watch_trainers(_engine.job.rank, _engine.job.size)
+    lonely.joined(_engine.job)
     try:
         global_process_set._register(0, _engine.sets[0], _engine.job.rank)
         global_process_set._set_mpi_comm(comm if is_communicator(comm) else None)

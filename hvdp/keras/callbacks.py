@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdp import lonely
 from hvdp.adapter import calls, runtime
 from hvdp.adapter.evaluation import weighted_means
 from hvdp.adapter.stopping import agree_to_stop
@@ -90,9 +91,9 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
         model = self.model
         if synchronize_model(model):
             compat.retrace(model)
+        self._refuse_if_local()
         if not self.broadcast_done:
             registry().expect_broadcast(True)
-            self._warn_if_local()
             self._broadcast_what_exists()
         if fit := compat.running("fit", self):
             # BackupAndRestore may be listed after this callback, and so have yet to restore.
@@ -101,13 +102,13 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
             listed.append(_Last(listed, follow))
             self._before_first_epoch = True
 
-    def _warn_if_local(self) -> None:
+    def _refuse_if_local(self) -> None:
         model = self.model
         if has_builtin_step(model) and not options_of(model.optimizer) and runtime.size() > 1:
-            notice(
+            lonely.refuse(
                 f"The optimizer of {model.name!r} on rank {runtime.rank()} does not reduce, so the "
                 "ranks will train different models. Wrap it in hvd.DistributedOptimizer, also "
-                "after making it anew with from_config() or keras.models.load_model()."
+                "after making it anew with from_config() or keras.models.load_model()"
             )
 
     def _check_first_epoch(self, epoch: int | None) -> None:

@@ -11,6 +11,7 @@ import queue
 import re
 import shutil
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -39,6 +40,7 @@ class Agent:
         self._proxies: ProxyServer | None = None
         self._awaited: dict[int, messages.Start] = {}
         self._listener: network.Listener | None = None
+        self._spare = socket.socket()
         self._grace = KILL_SECONDS
         self._stopping = False
 
@@ -126,7 +128,16 @@ class Agent:
             self._listener = network.Listener(job.secret, lambda channel: None, outside=True)
         rdma = any(Path("/sys/class/infiniband").glob("*"))
         port = self._listener.port if self._listener else 0
-        return messages.Machine(cgroups.usable_cores(), rdma, addresses, port)
+        return messages.Machine(cgroups.usable_cores(), rdma, addresses, port, self._reserve_port())
+
+    def _reserve_port(self) -> int:
+        """Linux gives a bound port to no connection, but lets a rank that names it listen there."""
+        self._spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._spare.bind(("", 0))
+        port: int = self._spare.getsockname()[1]
+        if sys.platform != "linux":
+            self._spare.close()
+        return port
 
     def _start(self, start: messages.Start, identity: Identity | None = None) -> None:
         from_mpirun = {

@@ -64,9 +64,11 @@ class Driver:
                 self._pool.cleanup.callback(os.close, stdin)
         hosts = self._set_up_hosts([] if stdin is None else [stdin])
         ranks_here = sum(name in self._local for name in names)
-        for name, place in zip(names, place_ranks(names), strict=True):
+        extras = variables.as_torchrun(self._plan, hosts)
+        for name, place, torchrun in zip(names, place_ranks(names), extras, strict=True):
             sharing = ranks_here if name in self._local else place.local_size
-            self._pool.start(place.rank, hosts[name], place, sharing, None if place.rank else stdin)
+            source = None if place.rank else stdin
+            self._pool.start(place.rank, hosts[name], place, sharing, torchrun, source)
         if self._mpirun:
             self._start_mpirun(self._mpirun, hosts)
 

@@ -32,6 +32,11 @@ from hvdp.launch.worker_pool import WorkerPool
 _COMPANY_SECONDS = 10.0
 # How often a worker or a host is probed within the silence limit, while others wait.
 _PROBES = 4
+_NO_STORE = (
+    "An elastic job has no MASTER_ADDR, since torch.distributed does not survive a change of "
+    "ranks. Use hvd.DistributedOptimizer under @hvd.elastic.run, or start the job without "
+    "--min-np and --host-discovery-script"
+)
 
 
 def driver_for(plan: LaunchPlan) -> "Driver | ElasticDriver":
@@ -117,6 +122,8 @@ class ElasticDriver:
     def _on_exit(self, worker: Worker, event: messages.Exited) -> None:
         retirement = self._retiring.get(worker, _Retirement(math.inf))
         text = retirement.cause or self._pool.explain_exit(self._name(worker), event).text
+        if "MASTER_ADDR" in text:
+            text += f". {_NO_STORE}"
         if retirement.dismissed and worker.preempted:
             text = f"worker {worker.number} on {worker.host} has left after SIGTERM"
         self._forget(worker, text)
@@ -206,7 +213,7 @@ class ElasticDriver:
         for (name, slot), place in zip(slots, places[-len(slots) :], strict=True):
             sharing = sum(table.offered.get(each, 0) for each in (here if name in here else [name]))
             sharing = min(sharing, self._elastic.max_size)
-            self._pool.start(table.add((name, slot)).number, self._hosts[name], place, sharing)
+            self._pool.start(table.add((name, slot)).number, self._hosts[name], place, sharing, {})
 
     def _release(self, name: str, patience: float) -> None:
         for known in (self._hosts, self._setups, self._unanswered):

@@ -9,6 +9,7 @@ class Machine(Message):
     rdma: bool
     addresses: dict[str, Interface]
     port: int
+    spare_port: int  # kept free for torch.distributed's store
 
 
 class SetUp(Request[Machine]):

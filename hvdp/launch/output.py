@@ -137,7 +137,8 @@ class RankOutput:
                 with self._path.open("ab") as file:
                     file.write(data)
             except OSError as error:
-                say(f"cannot write {self._path} any more: {error.strerror}")
+                reason = lost[f"output in {self._path}"] = error.strerror or str(error)
+                say(f"cannot write {self._path} any more: {reason}; the job goes on")
                 self._path = None
 
 

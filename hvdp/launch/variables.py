@@ -1,7 +1,10 @@
 """The environment that ranks get."""
 
 import os
+import secrets
+from collections.abc import Iterator, Mapping
 
+from hvdp import lonely
 from hvdp.control import elastic_client, environment
 from hvdp.control.environment import Placement
 from hvdp.launch.host_setup import Host
@@ -17,8 +20,13 @@ _ENCLOSING = (
     "PMIX_NAMESPACE",
     "PMIX_SERVER_",
     "HVDP_STARTED_",
+    "TORCHELASTIC_",
 )
-_OWN = (environment.SECRET, environment.OWN_ADDRESS, elastic_client.WORKER, "HOROVOD_ELASTIC")
+_OWN = (
+    *(environment.SECRET, environment.OWN_ADDRESS, elastic_client.WORKER, "HOROVOD_ELASTIC"),
+    *lonely.PLACE,
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONBREAKPOINT": "hvdp.control.debugger.set_trace"}
 
@@ -58,8 +66,31 @@ def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> 
     return SetUp(os.getcwd(), plan.command, env, unset, refuse_mpi, proxy_folder, plan.grace)
 
 
+def as_torchrun(plan: LaunchPlan, hosts: Mapping[str, Host]) -> Iterator[dict[str, str]]:
+    """For each rank of a fixed job, what torchrun would set besides `lonely.PLACE`."""
+    first, numbers = hosts[plan.hosts[0].hostname], {name: at for at, name in enumerate(hosts)}
+    shared = {
+        "MASTER_ADDR": plan.variables.get("MASTER_ADDR", first.address),
+        "MASTER_PORT": plan.variables.get("MASTER_PORT", str(first.machine.spare_port)),
+        "GROUP_WORLD_SIZE": str(len(hosts)),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": str(plan.size),
+        "TORCHELASTIC_RUN_ID": secrets.token_hex(8),
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # so rank 0 opens the store, if it wants one
+    }
+    for rank, name in enumerate(plan.host_of_rank):
+        yield {**shared, "GROUP_RANK": str(numbers[name]), "ROLE_RANK": str(rank)}
+
+
 def for_rank(
-    plan: LaunchPlan, number: int, place: Placement, host: Host, sharing: int
+    plan: LaunchPlan,
+    number: int,
+    place: Placement,
+    host: Host,
+    sharing: int,
+    torchrun: Mapping[str, str],
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The variables that always apply, and those that apply only where the user set nothing."""
     env = {
@@ -68,6 +99,9 @@ def for_rank(
         "HOROVOD_HOSTNAME": host.agent.host,
         environment.OWN_ADDRESS: host.address,
     }
+    # Trainers join whichever ranks these name, so ranks that train separate models get none.
+    if lonely.is_wanted({**os.environ, **plan.variables}):
+        env.update(lonely.place_variables(place), **torchrun)
     if plan.elastic:
         env[elastic_client.WORKER] = str(number)
     elif plan.backend == "auto":
@@ -77,8 +111,9 @@ def for_rank(
     threads = str(max(host.machine.cores // sharing, 1))
     defaults = dict.fromkeys(_THREAD_VARIABLES, threads) if place.size > 1 or plan.elastic else {}
     if interface := host.interface:
-        env["HOROVOD_GLOO_IFACE"] = interface.name
-        defaults["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces) or interface.name
+        env["HOROVOD_GLOO_IFACE"] = defaults["GLOO_SOCKET_IFNAME"] = interface.name
+        # Without "=", NCCL takes each name as a prefix, and eth1 would also select eth10.
+        defaults["NCCL_SOCKET_IFNAME"] = "=" + (",".join(plan.interfaces) or interface.name)
         defaults.update(_mpi_interface(interface.name, host.machine.rdma and not plan.elastic))
     elif plan.elastic and plan.elastic.may_spread:
         # NCCL reads it once, and a job that begins on one host would choose the loopback.

@@ -7,7 +7,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 from hvdp.control.codec import Message, T
@@ -125,13 +125,14 @@ class WorkerPool:
         host: host_setup.Host,
         place: Placement,
         sharing: int,
+        torchrun: Mapping[str, str],
         stdin: int | None = None,
     ) -> None:
         """`sharing` is the number of workers among which the machine's cores are divided."""
         if number not in self._outputs:
             self._outputs[number] = output.open_outputs(number, self._plan)
         self._host_of[number] = host.agent.host
-        env, defaults = variables.for_rank(self._plan, number, place, host, sharing)
+        env, defaults = variables.for_rank(self._plan, number, place, host, sharing, torchrun)
         host.agent.post(messages.Start(number, env, defaults, stdin))
 
     def explain_exit(self, name: str, event: messages.Exited) -> Failure:

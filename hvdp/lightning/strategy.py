@@ -214,6 +214,8 @@ class HorovodStrategy(compat.DDPStrategy):
             optimizer.synchronize()
             return loss
 
+        if not _is_wrapped(optimizer):  # it was put into the list of optimizers in place
+            self._wrap(optimizer)
         chosen = (
             reduced_closure if _is_wrapped(optimizer) and self._needs_whole_gradients() else closure
         )

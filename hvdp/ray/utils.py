@@ -13,4 +13,4 @@ def detect_nics(
 
 def nics_to_env_var(nics: Iterable[str]) -> dict[str, str]:
     names = ",".join(nics)
-    return {"HOROVOD_GLOO_IFACE": names, "NCCL_SOCKET_IFNAME": names} if names else {}
+    return {"HOROVOD_GLOO_IFACE": names, "NCCL_SOCKET_IFNAME": f"={names}"} if names else {}

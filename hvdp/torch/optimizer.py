@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from hvdp import lonely
 from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
@@ -88,7 +89,7 @@ class ParameterRegistry:
         return self._owners
 
 
-class _Distributed(Optimizer):
+class _DistributedOptimizer(Optimizer):
     """What `DistributedOptimizer` adds to an optimizer's class."""
 
     _hvdp: ParameterRegistry
@@ -277,6 +278,7 @@ class _Distributed(Optimizer):
             self._hvdp.update.require_whole(self)
         # A copy is the plain optimizer: it starts no reductions, and loads without hvdp.
         state = {key: value for key, value in self.__getstate__().items() if key != "_hvdp"}
+        state[lonely.WRAPPED_IN] = lonely.PROCESS  # so that another rank does not step it unwrapped
         return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
 
 
@@ -292,10 +294,10 @@ def _reduced_loss(loss: Any, hooks: GradHooks) -> Any:
 
 
 @functools.cache
-def _distributed_class(base: type[Optimizer]) -> type[_Distributed]:
+def _distributed_class(base: type[Optimizer]) -> type[_DistributedOptimizer]:
     # Lightning and others know a wrapped optimizer by "horovod" in its type's name.
     namespace = {"__module__": "horovod.torch.optimizer", "__doc__": base.__doc__}
-    return type(base.__name__, (_Distributed, base), namespace)
+    return type(base.__name__, (_DistributedOptimizer, base), namespace)
 
 
 def _follow_new_class(optimizer: Optimizer) -> None:
@@ -401,13 +403,13 @@ def DistributedOptimizer(
     reducer.bind()
     if op == Adasum:  # it reduces no gradients, and only keeps other optimizers off them
         hooks.pause(1)
-    if isinstance(optimizer, _Distributed) and optimizer._hvdp.update is not None:
+    if isinstance(optimizer, _DistributedOptimizer) and optimizer._hvdp.update is not None:
         optimizer._hvdp.update.consolidate(optimizer)
     attach(optimizer, reducer.hook)
-    if not isinstance(optimizer, _Distributed):
+    if not isinstance(optimizer, _DistributedOptimizer):
         optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
         _follow_new_class(optimizer)
-    assert isinstance(optimizer, _Distributed)
+    assert isinstance(optimizer, _DistributedOptimizer)
     optimizer._hvdp = ParameterRegistry(hooks, names, update)
     optimizer.set_backward_passes_per_step(passes)
     adopt_for(optimizer, names, process_set)

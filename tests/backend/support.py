@@ -1,6 +1,8 @@
 """Runs functions on ranks that have torch.distributed's default group on hvdp."""
 
 import functools
+import os
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -8,11 +10,21 @@ import torch.distributed as dist
 from torch import nn
 
 import hvdp.torch as hvd
+from hvdp import lonely
 from tests.harness import on_ranks
 
 
 def gloo_on_loopback():
     return mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo")
+
+
+@contextmanager
+def training_separately():
+    """The variables of a rank that horovodrun has started with the switch."""
+    with mock.patch.dict(os.environ, {lonely.SWITCH: "0"}):
+        for name in (*lonely.PLACE, "MASTER_ADDR", "TORCHELASTIC_RUN_ID"):
+            del os.environ[name]
+        yield
 
 
 def in_group(function):

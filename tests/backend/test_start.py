@@ -36,9 +36,11 @@ def starting():
     hvd.init_process_group()
     assert dist.group.WORLD is world
     found = [os.environ[name] for name in VARIABLES], total_of_ranks()
-    port = int(os.environ["MASTER_PORT"])
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
     listening = [each.laddr for each in psutil.Process().net_connections() if not each.raddr]
-    assert (("127.0.0.1", port) in listening) == (hvd.rank() == 0)
+    assert (("127.0.0.1", store.port) in listening) == (hvd.rank() == 0)
 
     hvd.shutdown()
     with pytest.raises(PeerError, match=r"shut ?down"):
@@ -56,10 +58,27 @@ def starting():
     return found
 
 
-def test_under_horovodrun_the_variables_are_set_until_the_group_is_destroyed(capsys):
+def test_under_horovodrun(capsys):
     for rank, found in enumerate(on_ranks(3, starting, init=False)):
         assert found == ([str(rank), "3", str(rank), "3", "0", "127.0.0.1"], 3)
     assert capsys.readouterr().out.count("ignores `timeout`") == 1
+
+
+def as_under_torchrun():
+    """Nothing here knows of hvdp but the name of the second backend."""
+    totals = []
+    for backend in ("gloo", "hvdp"):
+        with gloo_on_loopback():
+            dist.init_process_group(backend)
+        totals.append(total_of_ranks())
+        dist.destroy_process_group()
+        hvd.init()
+        hvd.barrier()  # so that no rank finds the store of the group before
+    return totals
+
+
+def test_torchs_own_call_finds_the_ranks_of_horovodrun():
+    assert on_ranks(3, as_under_torchrun, init=False) == [[3, 3]] * 3
 
 
 def test_with_no_launcher():
@@ -80,7 +99,7 @@ def test_an_old_pytorch_is_refused_rather_than_left_to_hang():
 
 def with_four_variables(port):
     """As under torchrun or on Kubernetes, where torch's own store takes MASTER_PORT first."""
-    rank, launchers = os.environ["HOROVOD_RANK"], ("HOROVOD_", "OMPI_")
+    rank, launchers = os.environ["HOROVOD_RANK"], ("HOROVOD_", "OMPI_", "TORCHELASTIC_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
     given = {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     with mock.patch.dict(os.environ, kept | given, clear=True):

@@ -1,6 +1,7 @@
 """Accelerate, the Trainer of transformers and torchmetrics, against the same in one process."""
 
 import contextlib
+import copy
 import os
 import re
 
@@ -8,7 +9,15 @@ import torch
 import torch.distributed as dist
 
 import hvdp.torch as hvd
-from tests.backend.support import Net, in_group, loss_of, on_group, same_weights, sgd
+from tests.backend.support import (
+    Net,
+    in_group,
+    loss_of,
+    on_group,
+    same_weights,
+    sgd,
+    training_separately,
+)
 from tests.harness import on_ranks, run_example
 
 RANKS = 3
@@ -122,7 +131,8 @@ def with_the_trainer(folder, rows, resume=None, **options):
 
 
 def trainer_runs(folder):
-    expected = with_the_trainer(folder / f"alone-{os.getpid()}", 2 * RANKS)
+    with training_separately():
+        expected = with_the_trainer(folder / f"alone-{os.getpid()}", 2 * RANKS)
 
     @in_group
     def together():
@@ -143,6 +153,65 @@ def trainer_runs(folder):
 
 def test_the_trainer_trains_evaluates_saves_and_resumes_with_and_without_a_codec(tmp_path):
     on_ranks(RANKS, trainer_runs, tmp_path, init=False)
+
+
+class Tagger(torch.nn.Embedding):
+    """Its `forward` takes no further keywords, so transformers counts no labels for it."""
+
+    def forward(self, input_ids, labels):
+        scores = super().forward(input_ids).transpose(1, 2)
+        return {"loss": torch.nn.functional.cross_entropy(scores, labels)}
+
+
+def plain_means(folder):
+    """Against a loop on the joined batches. Some of a rank's batches have no label at all."""
+    import transformers
+
+    from hvdp.torch.trainer import Trainer
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(vocab_size=30, intermediate_size=8, **sizes, **no_dropout)
+    tokens = torch.randint(1, 30, (4 * RANKS, 5))
+    tags = (tokens % 2).masked_fill(torch.arange(5) >= torch.arange(4 * RANKS)[:, None] // 2, -100)
+    for model, labels, passes in [
+        (transformers.BertForSequenceClassification(config), tokens[:, 0] % 2, 1),
+        (transformers.BertForTokenClassification(config), tags, 2),
+        (Tagger(30, 2), tags, 1),
+    ]:
+        expected = copy.deepcopy(model.double())
+        optimizer, losses = torch.optim.SGD(expected.parameters(), 0.3), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := expected(input_ids=tokens, labels=labels)["loss"]).backward()
+            losses.append(loss.item())
+            optimizer.step()
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=4 // passes,
+            per_device_eval_batch_size=4,
+            gradient_accumulation_steps=passes,
+            train_sampling_strategy="sequential",
+            max_steps=3,
+            optim="sgd",
+            learning_rate=0.3,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        data = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+        with fresh_accelerate():
+            trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+            assert abs(trainer.train().training_loss - sum(losses) / 3) < 1e-5
+            same_weights(model, expected, 1e-9)
+            loss = expected(input_ids=tokens, labels=labels)["loss"]
+            assert abs(trainer.evaluate()["eval_loss"] - loss) < 1e-6
+
+
+def test_the_trainer_gives_one_processes_result_for_a_loss_that_is_a_plain_mean(tmp_path):
+    on_group(RANKS, plain_means, tmp_path)
 
 
 def metrics():

@@ -2,7 +2,7 @@
 
 import os
 
-import psutil
+import torch
 import torch.distributed as dist
 
 import hvdp.torch as hvd
@@ -10,10 +10,12 @@ from hvdp.core import runtime
 from tests.backend import calls
 from tests.backend.test_collectives import compare
 
+dist.init_process_group("gloo")  # as an unedited DDP script does
+dist.all_reduce(total := torch.tensor(dist.get_rank()))
+assert total == 3
+dist.destroy_process_group()
+
 hvd.init_process_group()
-for name, addresses in psutil.net_if_addrs().items():
-    if any(each.address == runtime.engine().job.address for each in addresses):
-        os.environ["GLOO_SOCKET_IFNAME"] = name
 for ranks in ([0, 1, 2], [1, 2, 0], [0, 2]):
     groups = [dist.new_group(ranks, backend=name, sort_ranks=False) for name in ("hvdp", "gloo")]
     for call in calls.ON_TENSORS if hvd.rank() in ranks else ():

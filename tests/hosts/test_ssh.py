@@ -63,7 +63,7 @@ def test_the_gpu_choice_stays_on_the_launchers_host(cluster):
     show = "echo $(hostname) $CUDA_VISIBLE_DEVICES $NCCL_SOCKET_IFNAME"
     words = ["--network-interface", "link0,link1", "sh", "-c", show]
     lines = cluster.horovodrun([1, 1, 0], *words, env=env).stdout.splitlines()
-    assert sorted(lines) == ["[0]<stdout>:host0 3 link0,link1", "[1]<stdout>:host1 link0,link1"]
+    assert sorted(lines) == ["[0]<stdout>:host0 3 =link0,link1", "[1]<stdout>:host1 =link0,link1"]
 
 
 def test_run_returns_results_from_other_hosts(cluster):

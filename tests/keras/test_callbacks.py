@@ -1,5 +1,3 @@
-import contextlib
-import io
 import signal
 
 import numpy as np
@@ -198,12 +196,13 @@ def test_evaluation_of_uneven_shares_equals_one_process(pool):
 
 
 @ranks
-def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_pointed_out(pool):
+def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_refused(pool):
     model = compiled()
     model.compile(type(model.optimizer).from_config(model.optimizer.get_config()), "mse")
-    with contextlib.redirect_stderr(io.StringIO()) as said:
-        fit(model, my_batches(1), callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
-    assert f"on rank {hvd.rank()} does not reduce" in said.getvalue()
+    listed = [callbacks.BroadcastGlobalVariablesCallback(0)]
+    fit(compiled(), my_batches(1), callbacks=listed)  # a callback that has broadcast checks too
+    with pytest.raises(RuntimeError, match=f"on rank {hvd.rank()} does not reduce.*Wrap it"):
+        fit(model, my_batches(1), callbacks=listed)
 
 
 @ranks

@@ -48,6 +48,43 @@ def test_variables_and_threads(monkeypatch):
     assert "[1]<stdout>:1 2 localhost 7 .\n" in chosen
 
 
+def test_ranks_get_torchruns_variables_and_not_those_of_an_enclosing_job():
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK"
+    names += " MASTER_ADDR TORCHELASTIC_USE_AGENT_STORE MASTER_PORT"
+    show = ("sh", "-c", " ".join(["echo", *(f"${{{name}--}}" for name in names.split())]))
+    enclosing = dict.fromkeys(names.split(), "7")
+
+    def found(*words, env=enclosing):
+        lines = launch("-np", 3, "-H", "localhost:1,127.0.0.1:2", *words, *show, env=env).stdout
+        return sorted(re.findall(":(.*)", lines))
+
+    places = ["0 3 0 1 0 2 0", "1 3 0 2 1 2 1", "2 3 1 2 1 2 2"]
+    for lines in (found(), found("--mpi")):
+        port = lines[0].split()[-1]
+        assert lines == [f"{each} 127.0.0.1 False {port}" for each in places] and int(port) > 1023
+    assert found("MASTER_PORT=29400")[2].endswith(" 127.0.0.1 False 29400")
+    assert found("--min-np", 3, env={}) == [each[:7] + " -" * 6 for each in places]
+    assert found("HVDP_WARN_IF_LONELY=0", env={"RANK": "7"}) == [" ".join("-" * 10)] * 3
+
+
+def test_an_elastic_job_explains_why_it_has_no_master_addr():
+    done = launch("--min-np", 1, "sh", "-u", "-c", "echo $MASTER_ADDR")
+    assert done.returncode == 1 and "An elastic job has no MASTER_ADDR" in last_line(done)
+
+
+def test_a_real_horovod_is_refused_in_the_ranks(tmp_path):
+    (tmp_path / "horovod").mkdir()
+    (tmp_path / "horovod/__init__.py").touch()
+    done = launch("-np", 2, PYTHON, "-c", "import horovod", cwd=tmp_path)
+    assert done.returncode == 1 and "cannot join this job's ranks" in last_line(done)
+
+
+def test_output_that_cannot_be_saved_is_no_success(tmp_path):
+    script = f"ln -sf /dev/full {tmp_path}/rank.0/stdout; echo lost"
+    done = launch("-np", 1, "--output-filename", tmp_path, "sh", "-c", script)
+    assert done.returncode == 1 and "rank.0/stdout was lost: No space left" in last_line(done)
+
+
 def test_output_is_marked_and_also_saved(tmp_path):
     script = r"printf 'a\rb\n\377'; echo oops >&2; cat"
     command = horovodrun("-np", 11, "--output-filename", tmp_path, "sh", "-c", script)

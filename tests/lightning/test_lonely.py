@@ -1,6 +1,7 @@
-"""A trainer or metric that believes it is alone gets one warning, and no other does."""
+"""A trainer that would train alone is refused, and a metric gets one notice."""
 
 import os
+import pickle
 import re
 import sys
 
@@ -9,6 +10,7 @@ import torch
 
 import hvdp.torch as hvd
 from hvdp import lonely
+from tests.backend.support import gloo_on_loopback, training_separately
 from tests.harness import horovodrun, run_command
 from tests.lightning.support import notices, ranks
 
@@ -16,16 +18,15 @@ from tests.lightning.support import notices, ranks
 def lightning_trainer(_):
     from tests.lightning import tasks
 
-    tasks.fit(tasks.Task, None, max_epochs=1)  # which has a metric too
+    tasks.fit(tasks.Task, None, max_epochs=1, limit_val_batches=0)
 
 
 def ddp_on_too_few_devices(_):
     from tests.lightning import tasks
 
-    hvd.init_process_group()
     os.environ["LOCAL_RANK"] = "0"  # as on hosts with one rank each
     trainer = tasks.trainer("ddp", max_epochs=1, plugins=[tasks.LightningEnvironment()])
-    trainer.predict(tasks.Task(), tasks.loaders(alone=True)[1])
+    trainer.fit(tasks.Task(), tasks.loaders(alone=True)[1])
 
 
 def fabric(_):
@@ -37,11 +38,10 @@ def fabric(_):
 def accelerator(_):
     from accelerate import Accelerator
 
-    Accelerator()
+    return Accelerator().num_processes
 
 
 def accelerator_without_cpu(_):
-    hvd.init_process_group()
     os.environ["ACCELERATE_USE_CPU"] = "false"
     accelerator(_)
 
@@ -60,12 +60,13 @@ class Regression(torch.nn.Linear):
 def evaluation_before_training(folder, evaluate=True):
     from transformers import Trainer, TrainingArguments
 
-    hvd.init_process_group()
     data = [{"x": torch.ones(2), "labels": torch.ones(1)}] * 4
     arguments = TrainingArguments(folder, max_steps=2, save_strategy="no", report_to=[])
     trainer = Trainer(Regression(2, 1), arguments, train_dataset=data, eval_dataset=data)
     if evaluate:
         trainer.evaluate()
+    if evaluate and hvd.rank() == 0:  # it would wait for rank 1, which is refused
+        return
     trainer.train()
 
 
@@ -83,46 +84,95 @@ def fresh_accelerate():
 
 
 @pytest.mark.parametrize(
-    ("case", "size", "words"),
+    ("case", "has_group", "words"),
     [
-        (lightning_trainer, 3, r"Lightning's Trainer \(.*tasks.py:\d+\).*strategy=HorovodStrategy"),
-        (ddp_on_too_few_devices, 2, r"Lightning's Trainer .*strategy=HorovodStrategy\(\)"),
-        (fabric, 2, r"Fabric \(.*test_lonely.py.*init_process_group.*devices=hvd.local_size"),
-        (accelerator, 2, r"Accelerator \(.*test_lonely.py.*hvd.init_process_group\(\)"),
-        (accelerator_without_cpu, 2, r"Accelerator .*Accelerator\(cpu=True\)"),
-        (transformers_trainer, 2, r"transformers Trainer \(.*test_lonely.py.*init_process_group"),
-        (evaluation_before_training, 2, r"Trainer's model \(.*test_lonely.py.*eval_on_start"),
-        (metric, 3, r"metric MeanMetric \(.*test_lonely.py.*hvd.init_process_group\(\)"),
+        (lightning_trainer, False, r"Lightning's Trainer .* 2 ranks.*strategy=HorovodStrategy"),
+        (ddp_on_too_few_devices, True, r"Lightning's Trainer .*strategy=HorovodStrategy\(\)"),
+        (fabric, False, r"Fabric .*init_process_group.*devices=hvd.local_size"),
+        (accelerator, False, r"Accelerate.*hvd.init_process_group\(\)"),
+        (accelerator_without_cpu, True, r"Accelerate.*Accelerator\(cpu=True\)"),
+        (transformers_trainer, False, r"transformers Trainer.*init_process_group"),
+        (evaluation_before_training, True, r"left DDP out.*eval_on_start"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 @ranks
-def test_the_job_gets_one_warning_with_the_line_to_add(case, size, words, tmp_path):
+def test_a_lonely_trainer_is_refused_with_the_line_to_add(case, has_group, words, tmp_path):
     fresh_accelerate()
-    with notices() as told:
+    if has_group:
+        hvd.init_process_group()
+    else:  # as under mpirun or srun
+        for name in (*lonely.PLACE, "MASTER_ADDR", "TORCHELASTIC_RUN_ID"):
+            del os.environ[name]
+    if hvd.rank() == 1:
+        with pytest.raises(RuntimeError, match=f"{words}.*{lonely.SWITCH}=0") as caught:
+            case(tmp_path)
+        assert len(str(caught.value)) < 480  # the launcher's last line quotes no more
+    elif case is evaluation_before_training:
         case(tmp_path)
-        case(tmp_path)
+    hvd.barrier()
     fresh_accelerate()
-    assert len(told) == 1 and re.search(words, told[0]) and f"{size} ranks" in told[0], told
 
 
 @ranks
-def test_scripts_that_are_right_get_no_warning(tmp_path):
+def test_scripts_that_are_right_are_left_alone(tmp_path):
+    from tests.lightning import tasks
+
     fresh_accelerate()
     with notices() as told:
         metric(None, sync_on_compute=False)
+        tasks.trainer(None).predict(tasks.Task(), tasks.loaders(alone=True)[1])
         if hvd.rank() == 0:
             metric(None)
             lightning_trainer(None)
-        os.environ[lonely.SWITCH] = "0"
-        metric(None)
-        del os.environ[lonely.SWITCH]
+        with training_separately():
+            metric(None)
+            lightning_trainer(None)
+            assert accelerator(None) == 1
+        fresh_accelerate()
         hvd.init_process_group()
-        assert metric(None) == 0.5
-        accelerator(None)
+        assert metric(None) == 0.5 and accelerator(None) == 2
         evaluation_before_training(tmp_path, evaluate=False)
     fresh_accelerate()
     assert told == []
+
+
+@ranks
+def test_trainers_find_the_ranks_of_a_script_that_knows_nothing_of_hvdp(tmp_path):
+    from tests.lightning import tasks
+
+    fresh_accelerate()
+    with gloo_on_loopback():
+        assert accelerator(None) == 2 and torch.distributed.get_backend() == "gloo"
+        evaluation_before_training(tmp_path, evaluate=False)
+        (trainer := tasks.trainer("ddp", devices=2)).fit(tasks.Task(), *tasks.loaders(alone=False))
+    hvd.check_replicas(trainer.lightning_module)
+    fresh_accelerate()
+
+
+@ranks
+def test_an_optimizer_that_a_pickle_has_unwrapped_must_be_wrapped_again():
+    model = torch.nn.Linear(2, 1)
+    mine = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+    pickle.loads(pickle.dumps(mine)).step()  # a copy for this rank's own use
+    model, optimizer = hvd.allgather_object((model, mine))[1 - hvd.rank()]
+    if hvd.rank() == 1:
+        with pytest.raises(RuntimeError, match=r"undone its wrapping.*hvd.DistributedOptimizer"):
+            optimizer.step()
+    hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    hvd.broadcast_parameters(model, 0)
+    model(torch.full((2,), 1.0 + hvd.rank())).backward()
+    optimizer.step()
+    hvd.check_replicas(model)
+
+
+@ranks
+def test_a_metric_gets_one_notice():
+    lonely._metric_calls = 0
+    with notices() as told:
+        assert metric(None) == metric(None) == hvd.rank()
+    words = r"metric MeanMetric \(.*test_lonely.py:\d+\).* 2 ranks.*hvd.init_process_group\(\)"
+    assert len(told) == 1 and re.search(words, told[0]), told
 
 
 @ranks
@@ -130,6 +180,7 @@ def test_steady_steps_run_the_librarys_own_code():
     from torchmetrics import MeanMetric, Metric
 
     hvd.init_process_group()
+    lonely._metric_calls = 0
     mean = MeanMetric()
     assert (Metric.sync.__code__.co_filename == lonely.__file__) == (hvd.rank() == 1)
     for step in range(40):
@@ -175,3 +226,16 @@ def test_importing_hvdp_patches_nothing_and_one_rank_is_not_lonely(script):
     )
     done = run_command(horovodrun("-np", 1, sys.executable, script))
     assert done.returncode == 0 and "does not know" not in done.stderr, done.stderr
+
+
+def test_a_lonely_trainer_fails_the_job_unless_the_switch_is_set(tmp_path):
+    (folder := tmp_path / "lightning_fabric").mkdir()
+    (folder / "__init__.py").touch()
+    fabric = "class Fabric:\n    global_rank, world_size = 0, 1\n    def setup(self): pass\n"
+    (folder / "fabric.py").write_text(fabric)
+    code = "from lightning_fabric.fabric import Fabric; Fabric().setup()"
+    command = horovodrun("-np", 2, sys.executable, "-c", code)
+    done = run_command(command, cwd=tmp_path)
+    assert done.returncode == 1
+    assert re.search(r"the job failed: rank 1 .*Fabric does not know.*launch\(\)", done.stderr)
+    assert run_command(command, cwd=tmp_path, env={lonely.SWITCH: "0"}).returncode == 0

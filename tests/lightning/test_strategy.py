@@ -281,6 +281,20 @@ def test_a_compiled_module_is_accepted():
 
 
 @ranks
+def test_an_optimizer_that_is_slipped_into_the_list_is_wrapped():
+    from tests.lightning import tasks
+
+    class Slipping(tasks.Task):
+        def configure_optimizers(self):
+            return tasks.sgd(self.net[0])
+
+        def on_train_start(self):
+            self.trainer.optimizers[0] = tasks.sgd(self)
+
+    tasks.compare(Slipping)
+
+
+@ranks
 def test_an_optimizer_that_the_trainer_does_not_know_is_an_error():
     from tests.lightning import tasks
 

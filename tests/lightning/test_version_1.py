@@ -1,8 +1,11 @@
 """A real client, unchanged: PyTorch Lightning 1.9.5 with its Horovod strategy."""
 
+import os
+
 import pytest
 import torch
 
+from hvdp import lonely
 from tests.lightning.support import leaving_no_trace, notices
 from tests.torch.loops import World, mlp, replicas, sgd
 
@@ -52,6 +55,10 @@ def test_lightning_trains_like_one_process(tmp_path):
             with notices() as told:
                 distributed = fit(world, tmp_path / "ranks")
             assert told == []
+            if world.ranks == [1]:
+                with pytest.raises(RuntimeError, match='Add `strategy="horovod"`'):
+                    fit(World(2), tmp_path / "refused")
+            os.environ[lonely.SWITCH] = "0"
             torch.testing.assert_close(distributed, fit(World(2), tmp_path / str(world.ranks)))
         return distributed
 

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch
 import torch.distributed as dist
 
+from hvdp import lonely
 from hvdp.adapter import broadcast_object, lending, runtime
 from hvdp.log import notice
 from hvdp.torch import compat
@@ -84,10 +85,7 @@ def _rendezvous(url: str, timeout: timedelta) -> Iterator[tuple[dist.Store, int,
     _require_place(int(given.get("rank", job.rank)), int(given.get("world_size", job.size)))
     store = _open_store(timeout)
     variables: dict[str, object] = {
-        "RANK": job.rank,
-        "WORLD_SIZE": job.size,
-        "LOCAL_RANK": job.local_rank,
-        "LOCAL_WORLD_SIZE": job.local_size,
+        **lonely.place_variables(job),
         "GROUP_RANK": list(dict.fromkeys(job.hosts)).index(job.hosts[job.rank]),
     }
     defaults: dict[str, object] = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port}
@@ -122,8 +120,9 @@ def _open_store(timeout: timedelta) -> dist.TCPStore:
 
 def _set(variables: Mapping[str, object]) -> None:
     for name, value in variables.items():
-        _replaced.setdefault(name, os.environ.get(name))
-        os.environ[name] = str(value)
+        if os.environ.get(name) != str(value):  # else it is the launcher's, which may update it
+            _replaced.setdefault(name, os.environ.get(name))
+            os.environ[name] = str(value)
 
 
 def _restore_variables() -> None:

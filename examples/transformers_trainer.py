@@ -21,7 +21,7 @@ from transformers import (
 from transformers.trainer_utils import get_last_checkpoint
 
 import hvdp.torch as hvd
-from hvdp.torch.trainer import Trainer  # transformers' own will do, if you do not compress
+from hvdp.torch.trainer import Trainer
 
 COMPRESSORS = {
     "none": None,

@@ -125,15 +125,13 @@ def _training_step(
     return method(trainer, model, *args, **kwargs)
 
 
-def _load_optimizer(method: _Method, optimizer: Any, state: dict[str, object]) -> None:
-    """A wrapped optimizer's pickle is a plain optimizer, which must open without hvdp."""
-    method(optimizer, state)
-    if vars(optimizer).pop(WRAPPED_IN, PROCESS) != PROCESS:
-        optimizer.register_step_pre_hook(_require_wrapping)
-
-
 def _require_wrapping(optimizer: object, *_: object) -> None:
-    if not hasattr(optimizer, "skip_synchronize") and _rank == 1:
+    """A wrapped optimizer's pickle is a plain optimizer, since it must open without hvdp.
+
+    It may be loaded before `hvd.init()`, as Ray does with arguments, so each step is checked.
+    """
+    is_foreign = getattr(optimizer, WRAPPED_IN, PROCESS) != PROCESS
+    if is_foreign and _rank == 1 and not hasattr(optimizer, "skip_synchronize"):
         refuse(
             "This optimizer came from another process in a pickle, which has undone its wrapping, "
             "so each rank would train alone. Add "
@@ -183,26 +181,36 @@ _WATCHED: dict[str, tuple[str, Sequence[str], _Method]] = {
     "accelerate.state": ("PartialState", ["__init__"], _find_ranks),
     "accelerate.accelerator": ("Accelerator", ["__init__"], _make_accelerator),
     "transformers.trainer": ("Trainer", ["training_step"], _training_step),
-    "torch.optim.optimizer": ("Optimizer", ["__setstate__"], _load_optimizer),
     "torchmetrics.metric": ("Metric", ["sync"], _sync_metric),
 }
+_MODULES = {*_WATCHED, "torch.optim.optimizer"}
 
 
-def _wrap(method: _Method, watcher: _Method) -> _Method:
+def _wrap(owner: type, name: str, watcher: _Method) -> None:
+    method = getattr(owner, name)
+
     @functools.wraps(method)
     def watched(*args: object, **kwargs: object) -> object:
         return watcher(method, *args, **kwargs)
 
     vars(watched)["is_watched_by_hvdp"] = True
-    return watched
+    if not hasattr(method, "is_watched_by_hvdp"):
+        setattr(owner, name, watched)
+
+
+@functools.cache
+def _watch_optimizers(module: ModuleType) -> None:
+    module.register_optimizer_step_pre_hook(_require_wrapping)
 
 
 def _watch_module(module: ModuleType) -> None:
-    class_name, names, watcher = _WATCHED[module.__name__]
-    owner = getattr(module, class_name, None)
-    for name in names if _rank == 1 or watcher is _find_ranks else ():
-        if (method := getattr(owner, name, None)) and not hasattr(method, "is_watched_by_hvdp"):
-            setattr(owner, name, _wrap(method, watcher))
+    if module.__name__ in _WATCHED:
+        owner, names, watcher = _WATCHED[module.__name__]
+        for name in names if _rank == 1 or watcher is _find_ranks else ():
+            if hasattr(getattr(module, owner, None), name):
+                _wrap(getattr(module, owner), name, watcher)
+    elif _rank == 1:
+        _watch_optimizers(module)
 
 
 class _AfterImport:
@@ -212,7 +220,7 @@ class _AfterImport:
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _WATCHED else None
+        spec = PathFinder.find_spec(name, path, target) if name in _MODULES else None
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
@@ -234,7 +242,7 @@ def watch(rank: int, size: int) -> None:
         return
     if _AfterImport not in sys.meta_path and PathFinder in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _AfterImport)
-    for name in _WATCHED.keys() & sys.modules.keys():
+    for name in _MODULES & sys.modules.keys():
         _watch_module(sys.modules[name])
 
 

@@ -174,6 +174,7 @@ def test_run_returns_the_results_of_the_last_group():
             calls.barrier()
 
         train(ObjectState())
+        assert (os.environ["RANK"], os.environ["WORLD_SIZE"]) == (str(runtime.rank()), "3")
         return worker, runtime.rank(), runtime.size(), os.environ["HOROVOD_SIZE"]
 
     script = "echo localhost"

@@ -167,6 +167,22 @@ def test_an_optimizer_that_a_pickle_has_unwrapped_must_be_wrapped_again():
 
 
 @ranks
+def test_the_check_leaves_a_compiled_step_whole():
+    from torch._dynamo.testing import CompileCounter
+
+    (weight := torch.zeros(2, requires_grad=True)).grad = torch.ones(2)
+    counter = CompileCounter()
+    torch.compile(torch.optim.SGD([weight], 1.0).step, backend=counter)()
+    assert weight.tolist() == [-1, -1] and hvd.allgather_object(counter.frame_count) == [1, 1]
+
+
+def test_ludwig_finds_the_class_that_it_imports():
+    from horovod.torch.optimizer import _DistributedOptimizer
+
+    assert issubclass(_DistributedOptimizer, torch.optim.Optimizer)
+
+
+@ranks
 def test_a_metric_gets_one_notice():
     lonely._metric_calls = 0
     with notices() as told:

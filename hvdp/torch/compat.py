@@ -132,7 +132,7 @@ def has_compiled(or_else: Callable[..., None]) -> bool:
 
 def has_scale(scaler: GradScaler) -> bool:
     """Whether it has scaled a loss yet."""
-    return getattr(scaler, _SCALE) is not None
+    return scaler.is_enabled() and getattr(scaler, _SCALE) is not None
 
 
 def is_built(module: nn.Module) -> bool:

@@ -203,10 +203,12 @@ def test_exact_resume_under_a_loss_scaler_that_has_just_grown():
         first.scaled_step(2, scaler)
         expected = first.weights()
         unscaled = Trainer(CODECS["onebit"]).load(data).train([2])
+        disabled = Trainer(CODECS["onebit"]).load(data)
+        disabled.scaled_step(2, torch.amp.GradScaler("cpu", enabled=False))
         second, scaler = Trainer(CODECS["onebit"]).load(data), torch.amp.GradScaler("cpu")
         scaler.load_state_dict(scaler_state)
         second.scaled_step(2, scaler)
-        return [expected, second.weights(), unscaled]
+        return [expected, second.weights(), unscaled, disabled.weights()]
 
     assert_all_equal(run(train)[0])
 

@@ -11,6 +11,7 @@ import re
 import sys
 import warnings
 from datetime import datetime
+from typing import NoReturn
 
 from hvdp.environ import switch
 
@@ -69,6 +70,15 @@ def log(level: str, text: str) -> None:
 
 def notice(text: str) -> None:
     log("WARNING", text)
+
+
+def fatal(text: str) -> NoReturn:
+    """End the process with status 1, from a thread or an exit handler, where raising would not."""
+    try:
+        log("FATAL", text)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
 
 
 def announce(text: str) -> None:

@@ -134,6 +134,8 @@ class Request:
     """Whether `run` needs nothing but the ranks' metadata, in any sequence, and cannot fail."""
     deferred = False
     """Whether it should stay out of the background while the rank is busy computing."""
+    on_done: Callable[[], None] | None = None
+    """Called under the communicator's lock, so it must not communicate or raise."""
 
     # The rest is its status, as in MPI. The communicator sets it by the next three methods.
     comm: Context
@@ -157,6 +159,8 @@ class Request:
 
     def mark_done(self, result: Any, error: BaseException | None) -> None:
         self.result, self.error, self.done = result, error, True
+        if self.on_done:
+            self.on_done()
 
     def run(self, transport: Transport, metadata: Metadata) -> Any:
         """Do the work.

@@ -2,15 +2,13 @@
 
 Every member of the process set makes each call. An asynchronous one works on a copy of its input,
 since torch lets the caller free a tensor's memory at any time. In place, its result arrives in
-`synchronize`.
+`synchronize`, or by itself once the script has dropped the handle.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -20,7 +18,6 @@ from torch import Tensor
 from hvdp.adapter import (
     Average,
     ProcessSet,
-    Request,
     Sum,
     calls,
     choose_op,
@@ -30,9 +27,9 @@ from hvdp.adapter import (
 )
 from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.adapter.framework import Call, Collective
-from hvdp.errors import HorovodInternalError, MismatchError
+from hvdp.errors import MismatchError
 from hvdp.gradients import join as joining
-from hvdp.torch import compat
+from hvdp.torch import compat, pending
 from hvdp.torch.aliasing import mark_changed
 from hvdp.torch.device import claim_index
 from hvdp.torch.operations import Tensors, prepare, refuse
@@ -60,10 +57,6 @@ __all__ = [
     "synchronize",
 ]
 
-_handles: dict[int, tuple[Request, Callable[[], Any]]] = {}
-"""Each request in flight, and what waits for it and delivers the result, once."""
-_numbers = itertools.count(1)
-
 
 def _start(
     call: Call,
@@ -73,44 +66,31 @@ def _start(
     in_place: bool = False,
 ) -> int:
     """A handle that yields `form` of the results."""
+    pending.raise_unseen_error()
     comm, request, finish = prepare(collective, tensors, call.process_set, in_place, copied=True)
     calls.start(comm, request, call.kind, call.name)
     if isinstance(request, Refusal):
         calls.wait(request)  # raises at the call that was given the tensor
-    handle, delivered = next(_numbers), list[object]()
 
-    def result() -> object:
-        if not delivered:
-            results = finish(calls.wait(request))
-            if in_place:
-                mark_changed(results)
-            delivered.append(form(results))
-        return delivered[0]
+    def deliver() -> object:
+        results = finish(calls.wait(request))
+        if in_place:
+            mark_changed(results)
+        return form(results)
 
-    _handles[handle] = (request, result)
-    return handle
+    return pending.track(request, deliver, in_place)
 
 
 @never_compiled
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return at once."""
-    if handle not in _handles:
-        raise ValueError(f"Handle {handle!r} is unknown, or synchronize() has consumed it.")
-    request, result = _handles[handle]
-    if not request.done:
-        return False
-    # A script may read an in-place result from now on, except on a GPU, whose stream must wait.
-    if request.stream is None:
-        with suppress(HorovodInternalError, ValueError):  # synchronize() raises it
-            result()
-    return True
+    return pending.poll(handle)
 
 
 @never_compiled
 def synchronize(handle: int) -> Any:
     """Wait for the result and consume the handle. An unknown or consumed handle gives None."""
-    entry = _handles.pop(handle, None)
-    return None if entry is None else entry[1]()
+    return pending.consume(handle)
 
 
 @never_compiled

@@ -106,15 +106,45 @@ def graphs() -> list[tf.Graph]:
     return found
 
 
-def _add_to_graph(callback: HostFunction) -> None:
+def _add_to_graph(callback: HostFunction) -> int:
     if compat.is_under_xla(tf.compat.v1.get_default_graph()):
         raise ValueError(
             "XLA cannot compile a call to hvdp. Pass jit_compile=False, or compile the forward "
             "and backward pass in a tf.function(jit_compile=True) of their own and call that "
             "from a plain tf.function, which then reduces and applies the gradients."
         )
+    return _keep(callback)
+
+
+def _keep(callback: HostFunction) -> int:
+    """The key under which `callback` is found for as long as the present graph lives."""
     for graph in graphs():
         GraphState.of(graph).callbacks.append(callback)
+    key = next(_keys)
+    _callbacks[key] = callback
+    return key
+
+
+def with_gradient(
+    outs: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: HostFunction
+) -> list[tf.Tensor]:
+    """In a graph, `outs` with `backward` as their gradient to as many `sources`.
+
+    `tf.custom_gradient` would put the function into a table that is never emptied, and with it
+    the graph and all that it holds.
+    """
+    key = tf.constant(_keep(backward), tf.int64)
+    graph = tf.compat.v1.get_default_graph()
+    with compat.stop_recording(), graph.gradient_override_map({"IdentityN": "HvdpGradient"}):
+        results = list(tf.identity_n([*outs, *sources, key])[: len(outs)])
+    compat.record_operation("hvdp", results, sources, backward)
+    return results
+
+
+@tf.RegisterGradient("HvdpGradient")
+def _gradient(op: tf.Operation, *gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
+    count, backward = len(gradients) // 2, _callbacks[int(tf.get_static_value(op.inputs[-1]))]
+    return [*[None] * count, *backward(*gradients[:count]), None]
 
 
 def _describe(error: Exception) -> str:
@@ -186,9 +216,7 @@ def blocking_call(
     """
     if tf.executing_eagerly():
         return _call_now(function, inputs)
-    _add_to_graph(function)
-    key = next(_keys)
-    _callbacks[key] = function
+    key = _add_to_graph(function)
     traced = _dispatcher(tuple(tensor.dtype.base_dtype for tensor in inputs), tuple(dtypes))
     unknown = tf.TensorShape(None)
     gives = {"output_types": list(dtypes), "output_shapes": [unknown] * len(dtypes)}

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ _NONE, _DENSE, _SLICES, _ON_GPU = range(4)
 """The forms in which a gradient crosses to the store."""
 
 _uses = itertools.count(1)
-_introduced: weakref.WeakSet[FunctionalStore] = weakref.WeakSet()
+known_stores: weakref.WeakSet[FunctionalStore] = weakref.WeakSet()
 
 
 def _form(gradient: Any, spec: TensorSpec) -> int:
@@ -202,6 +202,12 @@ def _fetch(shelf: device.Shelf, token: Any, packs: Sequence[Pack]) -> dict[int, 
     return dict(ChainMap(*map(device.split, packs, flats)))
 
 
+def _weakly(method: Callable[..., int], *first: object) -> Callable[..., int]:
+    """Older versions of TensorFlow keep a callback for ever. The op that finishes keeps a pass."""
+    reference = weakref.WeakMethod(method)
+    return lambda *arrays: reference()(*first, *arrays)  # type: ignore[misc]
+
+
 def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: Any) -> tf.Tensor:
     """The op that hands one part over. Large gradients are then reduced where they lie."""
     store, owned = host.store, []
@@ -220,7 +226,7 @@ def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: A
     if on_gpu := [device.concatenate(pack, gradients) for pack in host.packs_of(number)]:
         with tf.control_dependencies([begun]):  # which clears the shelves of a failed step
             inputs.append(host.shelves[number].put_tensors(on_gpu))
-    return bridge.quick_call(partial(host.start, number, owned), inputs, stateful=False)
+    return bridge.quick_call(_weakly(host.start, number, owned), inputs, stateful=False)
 
 
 def _in_graph(
@@ -233,7 +239,7 @@ def _in_graph(
     state.has_tape |= not host.final
     with tf.control_dependencies(_tensors(gradients) if after_tape else []):
         inputs = [*settings.values(), *host.sampler.tensors()]
-        begun = bridge.quick_call(partial(host.begin, list(settings)), inputs)
+        begun = bridge.quick_call(_weakly(host.begin, list(settings)), inputs)
     started = [_start_in_graph(host, n, gradients, begun) for n in range(len(host.store.parts))]
     on_host = host.on_host(gradients, host.everything)
     dtypes = [tf.bool, tf.int64, *(tensor.dtype.base_dtype for tensor in on_host)]
@@ -293,7 +299,7 @@ def _introduce(store: FunctionalStore, variables: Sequence[Any]) -> None:
     if tf.compat.v1.executing_eagerly_outside_functions():  # or only a session could read them
         # A tape's store lives as long as its first variable, and must not keep the others.
         store.show_weights(partial(_first_values, [weakref.ref(native(v)) for v in variables]))
-    _introduced.add(store)
+    known_stores.add(store)
 
 
 def _order_in_graph(gradients: Sequence[Any]) -> list[int]:
@@ -375,7 +381,7 @@ def reduce_gradients(
         use=0 if eager or tf.inside_function() else next(_uses),
         order=() if eager else _order_in_graph(gradients),
     )
-    if store not in _introduced:
+    if store not in known_stores:
         _introduce(store, variables)
     sent = [
         _cast(each, spec.dtype) if isinstance(each, tf.IndexedSlices) else each

@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdp.adapter import Array, ProcessSet
 from hvdp.adapter.collectives import Alltoall
 from hvdp.adapter.framework import Call, Collective, Framework
-from hvdp.tensorflow import bridge, compat, variables
+from hvdp.tensorflow import bridge, variables
 from hvdp.tensorflow.device import collective_call
 
 Tensors = Sequence[tf.Tensor]
@@ -86,15 +86,11 @@ def tie(inputs: Tensors, outs: Tensors, rule: Callable[[Tensors, list[int]], Ten
         ]
         return list(rule(filled, which))
 
-    attach = tf.custom_gradient(lambda *_: ([outs[at] for at in which], backward))
-    sources = [inputs[at] for at in which]
+    sources, chosen = [inputs[at] for at in which], [outs[at] for at in which]
     if tf.executing_eagerly():
-        results = attach(*sources)
+        results = tf.custom_gradient(lambda *_: (chosen, backward))(*sources)
     else:
-        # In a graph, forward mode ignores a custom gradient, and would take the tangent for zero.
-        with compat.stop_recording():
-            results = attach(*sources)
-        compat.record_operation("hvdp", results, sources, backward)
+        results = bridge.with_gradient(chosen, sources, backward)
     tied = dict(zip(which, results, strict=True))
     return [tied.get(at, out) for at, out in enumerate(outs)]
 

@@ -197,6 +197,35 @@ def test_a_tape_keeps_no_variable_alive():
     assert head() is None
 
 
+@pytest.mark.parametrize("use", ["tape", "optimizer", "allreduce", "allgather"])
+@ranks
+def test_a_function_that_is_dropped_frees_its_graph_and_its_variables(use):
+    collective = getattr(hvd, use) if use.startswith("all") else tf.identity
+
+    def trial():
+        weight = tf.Variable([1.0, 2.0])
+        optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(0.25))
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(collective(weight * 1) ** 2)
+            tape = hvd.DistributedGradientTape(tape) if use == "tape" else tape
+            gradients = tape.gradient(loss, [weight])
+            if use == "optimizer":
+                optimizer.apply_gradients(zip(gradients, [weight], strict=True))
+            return gradients[0]
+
+        first, second = step().numpy()
+        assert second == 2 * first > 0
+        return weakref.ref(weight), weakref.ref(step.get_concrete_function().graph)
+
+    left = trial()
+    for _ in range(3):  # a graph's finalisers release more
+        gc.collect()
+    assert [each() for each in left] == [None, None]
+
+
 @every_mode
 @ranks
 def test_a_variable_that_is_tied_and_listed_twice(run):
@@ -319,3 +348,16 @@ def test_recomputed_and_compiled_passes(run):
         return [taped(lambda f=f: f(factor * weight), weight) for f in (recomputed, compiled)]
 
     all_close(run(gradients, 2.0), [2 * 4 * (1 + 4 + 9) / 3, 12 * (1 + 16 + 81) / 3])
+
+
+@ranks
+def test_a_commit_inside_an_accumulation_is_refused():
+    weight = tf.Variable([1.0])
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(0.1), backward_passes_per_step=2)
+    state = hvd.elastic.TensorFlowState([weight])
+    optimizer.apply_gradients([(tf.ones(1), weight)])
+    with pytest.raises(ValueError, match="gradients are being accumulated"):
+        state.commit()
+    optimizer.apply_gradients([(tf.ones(1), weight)])
+    state.commit()
+    calls.barrier()

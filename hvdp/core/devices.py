@@ -6,24 +6,34 @@ import json
 import math
 import os
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import sleep
 from typing import Any
 
+from hvdp.control import elastic_client
 from hvdp.control.timeouts import Timeouts
 from hvdp.core.arrays import GPU
 from hvdp.core.request import Context, Request, name_ranks
 from hvdp.environ import switch
-from hvdp.log import log, notice
+from hvdp.log import fatal, log, notice
 from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.nccl import NcclTransport
-from hvdp.transport.nccl_communicator import StallLimits, version_or_problem, version_text
+from hvdp.transport.nccl_communicator import (
+    FROZEN_SECONDS,
+    GRACE_SECONDS,
+    StallLimits,
+    version_or_problem,
+    version_text,
+)
 from hvdp.transport.staged import DeviceState, StagedTransport, StreamOrder
 
 _TURN_SECONDS = 0.002
 _backoff = random.Random()  # not the global generator, which users seed
+before_ending: set[Callable[[], None]] = set()
+"""What must still be done, without NCCL, when unfinished work on the GPU ends the process."""
 
 
 def synchronize(gpu: DeviceState, communicators: Sequence[Context]) -> None:
@@ -113,7 +123,8 @@ def _connect(comm: Context, device: Device) -> StagedTransport:
             if comm.gpu.is_on_one_host:
                 # Or NCCL would listen on an outside address, even on one host.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            transport = NcclTransport(host, device, comm.abandon, _stall_limits())
+            before_abort = partial(_before_abort, device)
+            transport = NcclTransport(host, device, comm.abandon, _stall_limits(), before_abort)
     host.adopt(GPU, transport)  # first, so that one that fails to open is released too
     if isinstance(transport, NcclTransport):
         transport.open()
@@ -121,11 +132,31 @@ def _connect(comm: Context, device: Device) -> StagedTransport:
     return transport
 
 
+def _before_abort(device: Device, reason: str) -> None:
+    """End the process, if the script could otherwise go on with what an abort leaves undefined.
+
+    PyTorch queues its own kernels behind a collective, so a checkpoint that waits for the GPU would
+    be written from them. TensorFlow and JAX wait on the host, and an elastic job restores a commit.
+    """
+    if not device.computes or elastic_client.current() or switch("HVDP_SURVIVE_NCCL_ABORT"):
+        log("ERROR", f"Unfinished collectives on the GPU are aborted. {reason}")
+        return
+    for finish in list(before_ending):
+        with suppress(ValueError):
+            finish()
+    fatal(
+        f"Collectives on {device.name} cannot finish, so this process ends before it can use or "
+        f"save their undefined results. Restart from the last checkpoint. {reason}"
+    )
+
+
 def _stall_limits() -> StallLimits:
     timeouts = Timeouts.from_environment()
     if not timeouts.check:
         return StallLimits()
-    return StallLimits(timeouts.warning, timeouts.shutdown or math.inf)
+    shutdown = timeouts.shutdown or math.inf
+    frozen = min(FROZEN_SECONDS, shutdown + 2 * GRACE_SECONDS)
+    return StallLimits(timeouts.warning, shutdown, frozen)
 
 
 def _offer(device: Device | None) -> dict[str, Any] | None:

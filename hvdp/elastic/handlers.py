@@ -10,6 +10,7 @@ from hvdp.compression.checkpoints import compression_state, load_compression_sta
 from hvdp.compression.feedback import Users
 from hvdp.compression.residuals import VERSION
 from hvdp.core import calls, runtime
+from hvdp.gradients.functional import FunctionalStore
 
 
 class StateHandler:
@@ -25,6 +26,10 @@ class StateHandler:
 
     def gather(self) -> None:
         """Collect what is spread over the ranks. All ranks call it, before any handler saves."""
+
+    def is_accumulating(self) -> bool:
+        """Whether gradients for the value are adding up, which its copy would lack."""
+        return False
 
     def save(self) -> None:
         """Keep a copy, without communicating."""
@@ -90,6 +95,13 @@ class CompressionHandler(CopyingHandler):
 
     def write(self, content: Any) -> None:
         load_compression_state(self.value, content)
+
+
+def holds_sums(store: FunctionalStore) -> bool:
+    """Whether it has added up backward passes for an update that is still to come."""
+    if store._passes and runtime.current():
+        store.reducer.bind()  # sums from before the ranks regrouped are void
+    return store._passes > 0 and store._generation == store.reducer.generation
 
 
 def require_shapes(what: str, arrays: Sequence[Any], variables: Sequence[Any]) -> None:

@@ -64,7 +64,9 @@ class _Attempts:
                     registry().enter_elastic_run()
                 self._state._resume(first, keep_values, skip_sync)
                 result = train()
-                self._state._finish()
+                if failure := self._state._finish():
+                    self._give_up()
+                    raise OSError(failure)
                 if self._client:
                     self._client.finish()
                 return result

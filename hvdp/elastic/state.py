@@ -14,18 +14,45 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NoReturn
 
+import numpy as np
+
 from hvdp.compression.codec import Codec
 from hvdp.control import elastic_client, preemption
-from hvdp.core import calls, runtime
+from hvdp.core import calls, devices, runtime
+from hvdp.core.collectives import Gather
+from hvdp.core.request import Metadata
 from hvdp.elastic.folder import CommitFolder, Reducers
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
-from hvdp.elastic.writer import Commit, CommitWriter
-from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt
+from hvdp.elastic.writer import UNWRITTEN, Commit, CommitWriter
+from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt, PeerError
 from hvdp.gradients.arguments import require_positive
-from hvdp.log import notice
+from hvdp.log import log, notice
+from hvdp.transport.base import Transport
+from hvdp.transport.reduction import Reduction
 
 # How long a rank that cannot reach rank 0 watches the folder for the last commit.
 _WATCH_SECONDS = 30.0
+
+
+class _Stop(Gather):
+    """Passes SIGTERM on to all ranks. Unlike in a gather, those in `join()` have a say too."""
+
+    kind = "stop"
+    signature = ("stop",)
+    is_light = False
+
+    def run(self, transport: Transport, metadata: Metadata) -> bool:
+        asked = np.array([preemption.is_asked()], np.uint8)
+        transport.allreduce([asked], [asked], Reduction("max"))
+        if asked[0]:
+            preemption.ask()
+        return bool(asked[0])
+
+
+def _wait_for_gpu() -> None:
+    """Raise if a collective was aborted. It has returned when it was queued, and left rubbish."""
+    if engine := runtime.current():
+        devices.synchronize(engine.gpu, list(engine.communicators.values()))
 
 
 class State:
@@ -49,6 +76,8 @@ class State:
         self._commit_number = self._agreed = elastic_client.NO_STATE
         """This rank's newest commit, and the newest that it knows all ranks to have."""
         self._writer: CommitWriter | None = None
+        self._leader = 0
+        """The rank that writes, which is the first that took part in the last commit."""
         self._committing = False
         self._is_unsaved = True
         """Whether the values are ahead of their copy, and are the ones to go on with."""
@@ -79,6 +108,12 @@ class State:
 
     def commit(self) -> None:
         """Make this the point to resume from, and let ranks join or leave. All ranks call."""
+        if self._is_accumulating():
+            raise ValueError(
+                "commit() was called while gradients are being accumulated. Each rank has its own "
+                "sum, so after a restart those batches would count as done and reach no weight. "
+                "Commit only after the last backward pass of an update."
+            )
         self._save_commit()
         self._committing = True
         try:
@@ -95,16 +130,33 @@ class State:
         if engine is None or not (client or self._writer):
             return
         is_due = self._is_stopping() or (client is not None and client.is_outdated())
-        answers = engine.gather("elastic.hosts", is_due)
+        world = engine.communicators[0]
+        answers = world.gather("elastic.hosts", (is_due, self._commit_number))
+        # A rank in join() makes no commits, so another writes for it, and it catches up later.
+        newest = max(number for _, number in answers.values())
+        if (min(answers), newest) != (self._leader, self._commit_number) and self._committing:
+            self._leader = min(answers)
+            self._number(newest)
+            self._store()
         self._agreed = self._commit_number
-        if not any(answers):
+        is_due = any(due for due, _ in answers.values())
+        if client is None and (is_due or len(answers) < world.size):
+            is_due = calls.run(world, _Stop(), "elastic", "stop")
+        if not is_due:
             return
         if not self._committing:
+            if any(world.gather("elastic.sums", self._is_accumulating()).values()):
+                return  # a later call will find the update made
+            self._leader = min(answers)
+            self._number(newest)
             self._save_commit()  # a rank that leaves may hold a share of the state
         if client:
             raise HostsUpdatedInterrupt  # and the launcher decides who leaves
-        preemption.ask()
-        raise SystemExit(preemption.EXIT_CODE if self._finish() else 1)
+        self._exit(self._finish())
+
+    def _is_accumulating(self) -> bool:
+        """Whether gradients are adding up that a commit could not keep."""
+        return False
 
     def _is_stopping(self) -> bool:
         return self._writer is not None and preemption.is_asked()
@@ -115,38 +167,52 @@ class State:
         writer, client = self._writer, elastic_client.current()
         if writer:
             preemption.listen(writer.hurry)
+        is_failing = False
         try:
             yield
+        except BaseException as error:
+            is_failing = not isinstance(error, SystemExit)
+            raise
         finally:
             if writer := self._writer:
-                writer.finish(client is not None and client.writes_last_commit)
+                failure = writer.finish(client is not None and client.writes_last_commit)
                 preemption.stop_listening(writer.hurry)
-                if preemption.is_asked() and writer.written >= max(self._commit_number, 1):
-                    notice(f"After SIGTERM, commit {writer.written} is in {writer.folder.path}.")
+                if failure and not is_failing:
+                    self._exit(failure)
+                number, folder = writer.written, writer.folder
+                is_newest = preemption.is_asked() and number >= max(self._commit_number, 1)
+                if is_newest and not folder.has(number + 1):  # a rank in join() falls behind
+                    notice(f"After SIGTERM, commit {number} is in {folder.path}.")
 
-    def _finish(self) -> bool:
-        """Wait until rank 0 has written the newest commit, and say if it could. All ranks call.
+    def _finish(self) -> str:
+        """Wait until the newest commit is written, and say why if it cannot be. All ranks call.
 
         A launcher may kill all ranks as soon as one has exited, so none may leave before.
         """
-        is_written = self._writer is None or self._writer.finish()
+        failure = self._writer.finish() if self._writer else ""
         engine = runtime.current()
         if engine is None or not (self._writer or elastic_client.current()):
-            return is_written
+            return failure
         # With this collective, a rank that has an extra batch shows up as a deadlock.
-        return False not in engine.gather("elastic.finish", is_written)
+        return max(engine.communicators[0].gather("elastic.finish", failure).values())
+
+    def _exit(self, failure: str) -> NoReturn:
+        if failure:
+            log("FATAL", failure)
+        raise SystemExit(1 if failure else preemption.EXIT_CODE)
 
     def _stop_alone(self) -> NoReturn:
         """Does the work of `_finish` and exits, for a rank that can join no collective any more."""
         assert self._writer is not None
-        is_written = self._writer.finish()
+        failure, folder = self._writer.finish(), self._writer.folder
         with contextlib.suppress(HorovodInternalError):
             runtime.shutdown()  # rank 0 may be waiting for this one
         deadline = time.monotonic() + _WATCH_SECONDS
-        while is_written and self._agreed > 0 and not self._writer.folder.has(self._agreed):
-            is_written = time.monotonic() < deadline
+        while not failure and self._agreed > 0 and not folder.has(self._agreed):
+            if time.monotonic() > deadline:
+                failure = f"{UNWRITTEN} to {folder.path} within {_WATCH_SECONDS:g} s."
             time.sleep(0.1)
-        raise SystemExit(preemption.EXIT_CODE if is_written else 1)
+        self._exit(failure)
 
     def _save_commit(self) -> None:
         # backward() does not raise when a rank dies, and a loss scaler may then skip the step
@@ -154,9 +220,13 @@ class State:
         if engine := runtime.current():
             engine.synchronize()
         self._gather()
-        self.save()
+        self._save_finished()
         self._number(max(self._commit_number, 0) + 1)
         self._store()
+
+    def _save_finished(self) -> None:
+        _wait_for_gpu()
+        self.save()
 
     def _resume(self, first: bool, keep_values: bool, skip_sync: bool) -> None:
         """Bring all ranks to one state, before each call of the training function. All call.
@@ -172,7 +242,7 @@ class State:
         numbers, firsts, skips = zip(*everyone, strict=True)
         if self._is_unsaved:
             if all(firsts):
-                self._gather()
+                self._gather_first()
             self.save()
             self._is_unsaved = False
         if max(numbers) == elastic_client.NO_STATE and runtime.rank() == 0:
@@ -184,11 +254,26 @@ class State:
                 raise
         if not first:
             self.on_reset()
+        self._leader = 0
         if not all(skips):
-            newest = engine.gather("elastic.commit", self._commit_number)[0]
+            newest = max(engine.gather("elastic.commit", self._commit_number))
             self._take_over(max(newest, 0))
         if client and runtime.rank() == 0:
             client.synced()
+
+    def _gather_first(self) -> None:
+        """No commit holds these values yet, so there is nothing to go back to if they spoil."""
+        try:
+            self._gather()
+        finally:
+            try:
+                _wait_for_gpu()
+            except PeerError as error:
+                if client := elastic_client.current():
+                    client.give_up()
+                raise RuntimeError(
+                    f"Work on the GPU was aborted before the state's first commit. {error}"
+                ) from None
 
     def _number(self, commits: int) -> None:
         self._commit_number = commits
@@ -198,7 +283,7 @@ class State:
     def _take_over(self, commits: int) -> None:
         """Sync, and make the result this rank's commit with that number."""
         self.sync()
-        self.save()
+        self._save_finished()
         self._number(commits)
         self._store()
 
@@ -278,6 +363,7 @@ class ObjectState(State):
 
         Rank 0 writes in the background. After SIGTERM, the next `commit()` writes whatever `every`
         is, and raises `SystemExit(143)`; in an elastic job only on the ranks that had the signal.
+        The job fails if its last commit cannot be written.
         """
         every, keep = require_positive("every", every), require_positive("keep", keep)
         for name, handler in self._handlers.items():
@@ -302,18 +388,25 @@ class ObjectState(State):
     def restore(self) -> None:
         for handler in self._handlers.values():
             handler.restore()
-        vars(self).update(self._copies(self._saved))
+        self._assign(self._saved)
 
     def sync(self) -> None:
         """Take over rank 0's models and the like as they are, and its other values as saved."""
         for _, handler in sorted(self._handlers.items()):
             handler.sync()
         values = self._unpacked(self._bcast_object(self._packed()))
-        vars(self).update(self._copies(values))
+        self._assign(values)
         self._saved = {**values, **self._saved}
         # A subclass may have more to receive, and half a state must never be saved.
         if not self._taking_over:
-            self.save()
+            self._save_finished()
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        """The last step of restoring and of syncing."""
+        vars(self).update(self._copies(values))
+
+    def _is_accumulating(self) -> bool:
+        return any(handler.is_accumulating() for handler in self._handlers.values())
 
     def _take_over(self, commits: int) -> None:
         self._taking_over = True
@@ -356,7 +449,7 @@ class ObjectState(State):
             # A user's handler may save in place, and would change what is being written.
             is_replaced = isinstance(handler, CopyingHandler)
             content[name] = handler.saved if is_replaced else copy.deepcopy(handler.saved)
-        self._writer.offer(Commit(self._commit_number, content), self._rank() == 0)
+        self._writer.offer(Commit(self._commit_number, content), self._rank() == self._leader)
 
     def _load(self) -> None:
         found = self._writer.folder.read() if self._writer else None

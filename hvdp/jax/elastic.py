@@ -13,6 +13,7 @@ from hvdp.adapter import runtime
 from hvdp.elastic import ObjectState, State, run_fn
 from hvdp.jax.bridge import wait_for_effects
 from hvdp.jax.leaves import is_nnx
+from hvdp.jax.optimizer import AccumulationState
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
 
@@ -49,6 +50,13 @@ def _structure(value: Any) -> Any:
     return structure if any(isinstance(leaf, jax.Array) for leaf in leaves) else None
 
 
+def _accumulations(value: Any) -> list[AccumulationState]:
+    if _structure(value) is None:
+        return []
+    nodes = jax.tree.leaves(value, lambda node: isinstance(node, AccumulationState))
+    return [node for node in nodes if isinstance(node, AccumulationState)]
+
+
 class JaxState(ObjectState):
     """Keyword arguments are pytrees, such as parameters and an optimizer's state, or plain values.
 
@@ -66,6 +74,10 @@ class JaxState(ObjectState):
     def _save_commit(self) -> None:
         jax.effects_barrier()  # a step that has been dispatched may yet fail
         super()._save_commit()
+
+    def _is_accumulating(self) -> bool:
+        found = (node for name in self._saved for node in _accumulations(getattr(self, name)))
+        return any(leaf.any() for node in found for leaf in jax.tree.leaves(node.passes))
 
     def _copy(self, value: Any) -> Any:
         if _structure(value) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from hvdp.keras.backend import keras
 from hvdp.keras.callbacks import Logs
 from hvdp.keras.compat import Callback, EndOfEpoch, Layer, Optimizer
 from hvdp.keras.hooks import batches_per_update
-from hvdp.keras.state import handlers_for
+from hvdp.keras.state import handlers_for, is_accumulating
 
 __all__ = [
     "CommitStateCallback",
@@ -119,7 +120,10 @@ class UpdateEpochStateCallback(_Counter):
 
 
 class CommitStateCallback(Callback):
-    """Commits after every `batches_per_commit` batches, and at the end of each epoch."""
+    """Commits after every `batches_per_commit` batches, and at the end of each epoch.
+
+    Gradients that are being added up are in no commit, so it then waits for the next update.
+    """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
         super().__init__()
@@ -130,15 +134,14 @@ class CommitStateCallback(Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._batches, self._is_due = 0, False
 
-    def _is_accumulating(self) -> bool:
-        """Gradients that are being added up are in no commit, so it waits for the update."""
-        return self._batches % batches_per_update(self.model.optimizer) != 0
-
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches += 1
-        self._is_due |= self._batches % self.batches_per_commit == 0
+        optimizer, left = self.model.optimizer, (self.params.get("steps") or math.inf) - batch - 1
+        # The epoch's last update is committed too, since its own commit may have to wait.
+        is_near_end = left < batches_per_update(optimizer)
+        self._is_due |= self._batches % self.batches_per_commit == 0 or is_near_end
         # An epoch with no batch left could not be resumed, and its own commit follows at once.
-        if not self._is_due or batch + 1 == self.params.get("steps") or self._is_accumulating():
+        if not self._is_due or not left or is_accumulating(optimizer):
             return
         self._is_due = False
         for counter in _counters_of(self.state):
@@ -146,7 +149,9 @@ class CommitStateCallback(Callback):
         self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._is_due = False
+        self._is_due = is_accumulating(self.model.optimizer)
+        if self._is_due:
+            return
         for counter in _counters_of(self.state):
             counter.on_epoch_end(epoch, logs)
         self.state.commit()

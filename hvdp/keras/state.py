@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from hvdp.compression.codec import Codec
-from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler, require_shapes
+from hvdp.elastic.handlers import (
+    CompressionHandler,
+    CopyingHandler,
+    StateHandler,
+    holds_sums,
+    require_shapes,
+)
 from hvdp.keras import compat, layer_state, variables
 from hvdp.keras.backend import is_keras_3, package_of
-from hvdp.keras.hooks import options_of
+from hvdp.keras.hooks import batches_per_update, options_of
 
 
 class _VariablesHandler(CopyingHandler):
@@ -68,6 +75,19 @@ class _ModelHandler(_VariablesHandler):
 class _OptimizerHandler(_VariablesHandler):
     def shared(self) -> list[Any]:
         return variables.of_optimizer(self.value)
+
+    def is_accumulating(self) -> bool:
+        return is_accumulating(self.value)
+
+
+def is_accumulating(optimizer: compat.Optimizer) -> bool:
+    """Whether hvdp holds gradients of this rank's for the optimizer's next update."""
+    options, keras = options_of(optimizer), package_of(optimizer)
+    if options is None or batches_per_update(optimizer) == 1:
+        return False
+    if keras.backend.backend() == "jax":
+        importlib.import_module("jax").effects_barrier()  # the last step may only be dispatched
+    return any(map(holds_sums, options.stores.values()))
 
 
 def handlers_for(model: Any, optimizer: Any) -> dict[str, StateHandler]:

@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdp.elastic import ObjectState, State, run
-from hvdp.elastic.handlers import CopyingHandler, require_shapes
+from hvdp.elastic.handlers import CopyingHandler, holds_sums, require_shapes
 from hvdp.keras.state import handlers_for
-from hvdp.tensorflow.variables import native
+from hvdp.tensorflow.gradients import known_stores
+from hvdp.tensorflow.variables import key_of, native
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -20,6 +21,10 @@ class _VariablesHandler(CopyingHandler):
     def __init__(self, variables: list[Any], session: Any) -> None:
         self._session = session
         super().__init__(variables)
+
+    def is_accumulating(self) -> bool:
+        keys = (key for store in known_stores if holds_sums(store) for key in store.keys)
+        return not set(keys).isdisjoint(map(key_of, self.value))
 
     def read(self) -> Any:
         variables = list(map(native, self.value))

@@ -119,20 +119,21 @@ def ordinal_of(address: int) -> int:
     return int(_get(c_int, "cuPointerGetAttribute", _POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
 
 
+def has_passed(event: Event) -> bool:
+    """Unlike PyTorch's own query, this does not hold the GIL while the driver is busy."""
+    status = _driver().cuEventQuery(event.cuda_event)
+    if status != _ERROR_NOT_READY:
+        _check("cuEventQuery", status)
+    return not status
+
+
 class _Event:
     def __init__(self, gpu: Device, handle: int) -> None:
-        self.gpu, self.handle = gpu, handle
-
-    def query(self) -> bool:
-        with self.gpu.side():
-            status = _driver().cuEventQuery(self.handle)
-        if status != _ERROR_NOT_READY:
-            _check("cuEventQuery", status)
-        return not status
+        self.gpu, self.cuda_event = gpu, handle
 
     def synchronize(self) -> None:
         with self.gpu.side():
-            _call("cuEventSynchronize", self.handle)
+            _call("cuEventSynchronize", self.cuda_event)
 
 
 class _Block:
@@ -184,7 +185,7 @@ class DriverDevice(Device):
         """Make the stream `then` wait for what the stream `first` has been given so far."""
         event = self._record_on(first)
         with self.side():
-            _call("cuStreamWaitEvent", then, event.handle, 0)
+            _call("cuStreamWaitEvent", then, event.cuda_event, 0)
 
     def wait(self, event: Event, arrays: Sequence[DeviceArray] = ()) -> None:
         pass

@@ -14,11 +14,11 @@ from hvdp.transport.reduction import Array, DType, converted, scale
 
 
 class Event(Protocol):
-    def query(self) -> bool:
-        """Whether the work before the event is done."""
+    cuda_event: int
+    """Its `CUevent`."""
 
     def synchronize(self) -> None:
-        """Block the calling thread until it is."""
+        """Block the calling thread until the work before the event is done."""
 
 
 class DeviceArray:

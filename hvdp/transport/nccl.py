@@ -43,6 +43,7 @@ class NcclTransport(StagedTransport):
         device: Device,
         on_error: Callable[[BaseException], None],
         limits: StallLimits,
+        before_abort: Callable[[str], None],
     ) -> None:
         super().__init__(host, device)
         self.name = "NCCL"
@@ -50,7 +51,7 @@ class NcclTransport(StagedTransport):
         self._types = {name: nccl.DataType[name.title()] for name in _NATIVE}
         self._byte = nccl.DataType.Uint8
         self._ops = {combine: nccl.RedOp[name] for combine, name in _OPS.items()}
-        self._comm = NcclComm(device, host.still_waiting, on_error, limits)
+        self._comm = NcclComm(device, host.still_waiting, on_error, limits, before_abort)
         self.last_launch = -math.inf
         """When NCCL was last given work, by `time.perf_counter`."""
 

@@ -6,6 +6,7 @@ either call may wait until the peers have made theirs.
 
 from __future__ import annotations
 
+import faulthandler
 import importlib
 import importlib.metadata
 import math
@@ -18,9 +19,9 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from hvdp.errors import HorovodInternalError, PeerError
-from hvdp.log import log, notice
+from hvdp.log import notice
 from hvdp.transport.base import SLICE_SECONDS
-from hvdp.transport.cuda import ignore_captures
+from hvdp.transport.cuda import has_passed, ignore_captures
 from hvdp.transport.device import Device, Event
 
 BINDINGS_SERIES = "0.7"
@@ -31,6 +32,9 @@ _NON_BLOCKING_FROM = 22700
 unfinished call in the calling thread's storage, and crash when that thread uses another one."""
 GRACE_SECONDS = 10.0
 """After a rank has left, queued work is aborted when none of it has finished for this long."""
+FROZEN_SECONDS = 480.0
+"""The process ends if work is queued and the watcher has not run for this long."""
+_RENEW_SECONDS = 1.0
 _FLUSH_SECONDS = 1.0
 _SPIN_SECONDS = 0.001
 _POLL_SECONDS = 0.005
@@ -44,6 +48,52 @@ class StallLimits(NamedTuple):
 
     warning: float = math.inf
     shutdown: float = math.inf
+    frozen: float = math.inf
+    """As `FROZEN_SECONDS`."""
+
+
+class _Deadlines:
+    """Ends the process, with every thread's stack, unless each watcher renews its time.
+
+    A kernel launch that waits behind a stuck collective may hold the GIL, and then no watcher can
+    abort. The timer of `faulthandler` needs no GIL, but a process has only one.
+    """
+
+    def __init__(self) -> None:
+        self._times: dict[NcclComm, float] = {}
+        self._lock = threading.Lock()
+        # A child would have the timer without its thread, and wait for that when it exits.
+        os.register_at_fork(
+            before=self._pause, after_in_parent=self._go_on, after_in_child=self._forget
+        )
+
+    def renew(self, owner: NcclComm, seconds: float) -> None:
+        """`math.inf` takes the owner's deadline away."""
+        self._pause()
+        self._times.pop(owner, None)
+        if seconds < math.inf:
+            self._times[owner] = monotonic() + seconds
+        self._go_on()
+
+    def _pause(self) -> None:
+        self._lock.acquire()
+        if self._times:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _go_on(self) -> None:
+        try:
+            if self._times:
+                left = min(self._times.values()) - monotonic()
+                faulthandler.dump_traceback_later(max(left, _RENEW_SECONDS), file=2, exit=True)
+        finally:
+            self._lock.release()
+
+    def _forget(self) -> None:
+        self._times.clear()
+        self._lock.release()
+
+
+_deadlines = _Deadlines()
 
 
 def bindings() -> Any:
@@ -80,7 +130,7 @@ class NcclComm:
     """The thread that makes progress opens, launches and finishes; any thread may `stop`.
 
     The watcher thread polls for errors, drops finished work from `_queued`, and releases NCCL.
-    `_lock` guards `_closed`, `_unfinished` and the calls into NCCL that take the communicator.
+    `_lock` guards `_closed`, `_unfinished`, `_renewed` and NCCL's calls on the communicator.
     """
 
     def __init__(
@@ -89,13 +139,20 @@ class NcclComm:
         still_waiting: Callable[[], None],
         on_error: Callable[[BaseException], None],
         limits: StallLimits,
+        before_abort: Callable[[str], None],
     ) -> None:
-        """`still_waiting` raises to end a wait. `on_error` hears of what no caller would see."""
+        """`still_waiting` raises to end a wait. `on_error` hears of what no caller would see.
+
+        `before_abort` is given the reason if queued work is about to be left unfinished.
+        """
         self.lost: str | None = None
         """Why work was given up, whose results are therefore undefined."""
         self._nccl = bindings()
         self._device, self._limits = device, limits
         self._still_waiting, self._on_error = still_waiting, on_error
+        self._before_abort = before_abort
+        self._renewed: float | None = None
+        """When this communicator's deadline was set, if it has one."""
         self._comm: Any = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -136,6 +193,8 @@ class NcclComm:
                 if not self._queued:
                     self._last_progress = monotonic()
                 self._unfinished = True
+                if self._renewed is None:
+                    self._set_deadline(True)
                 nccl.group_start()
                 try:
                     for name, *arguments in calls:
@@ -165,6 +224,10 @@ class NcclComm:
 
     def unreleased(self) -> list[Event]:
         return list(self._kept)
+
+    def _set_deadline(self, is_busy: bool) -> None:
+        self._renewed = monotonic() if is_busy else None
+        _deadlines.renew(self, self._limits.frozen if is_busy else math.inf)
 
     def _require_open(self) -> None:
         if reason := self.lost or self._closed:
@@ -245,6 +308,8 @@ class NcclComm:
                 self._on_error(self._give_up(error))
             with self._lock:
                 self._closed = self._closed or self.lost
+            if self.lost is not None and self._is_behind():
+                self._before_abort(self.lost)
             is_flushed = self.lost is None and self._flush()
             with suppress(self._nccl.NCCLError):
                 (self._nccl.comm_destroy if is_flushed else self._nccl.comm_abort)(self._comm)
@@ -253,6 +318,12 @@ class NcclComm:
                 for done in list(self._queued):
                     done.synchronize()
                     self.release(done)
+            self._set_deadline(False)
+
+    def _is_behind(self) -> bool:
+        with suppress(HorovodInternalError):
+            return not all(map(has_passed, list(self._queued)))
+        return True
 
     def _poll_until_stopped(self) -> None:
         queued, reported = self._queued, -math.inf
@@ -260,11 +331,13 @@ class NcclComm:
             self._wake.wait(_POLL_SECONDS if queued or self._stopping else SLICE_SECONDS)
             self._wake.clear()
             self._in_progress()
-            while queued and queued[0].query():
+            while queued and has_passed(queued[0]):
                 self.release(queued.popleft())
                 self._last_progress = monotonic()
             with self._lock:
                 stopping = self._stopping
+                if self._renewed is not None and monotonic() > self._renewed + _RENEW_SECONDS:
+                    self._set_deadline(bool(queued or self._unfinished))
                 if not (queued or self._unfinished):
                     self._closed = stopping
                     if stopping:
@@ -272,7 +345,6 @@ class NcclComm:
                     continue
             stalled = monotonic() - self._last_progress
             if stopping and stalled > GRACE_SECONDS:
-                log("ERROR", f"Unfinished collectives on the GPU were aborted. {stopping}")
                 self._lose(stopping)
             elif stalled > self._limits.shutdown:
                 raise TimeoutError(

@@ -108,7 +108,8 @@ def test_a_full_disk_and_a_folder_of_another_script(tmp_path, alone, capsys, mon
     state.commit_to(tmp_path, every=2)
     train(state)
     monkeypatch.setattr(os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
-    train(state)
+    with pytest.raises(OSError, match=r"last commit could not be written.*commit 3 to 4 is lost"):
+        train(state)
     assert "Commit 4 could not be written" in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["commit-000000002.hvdp"]
     other = ObjectState(epoch=0)

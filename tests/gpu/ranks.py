@@ -27,7 +27,9 @@ def on_pretend_gpus(folder, size, function, *args, torch=True, one_card=False):
         assert not stand_in.communicators, "a communicator was left open"
         return result
 
-    return on_ranks(size, pretend, env={cards.STAND_IN: str(folder)}, init=False)
+    # These ranks serve further tests, and so must outlive an abort.
+    env = {cards.STAND_IN: str(folder), "HVDP_SURVIVE_NCCL_ABORT": "1"}
+    return on_ranks(size, pretend, env=env, init=False)
 
 
 def on_real_gpus(size, function, *args, torch=True):

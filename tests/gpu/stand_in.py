@@ -370,7 +370,7 @@ def cuEventRecord(event, stream):
 
 
 def cuEventQuery(event):
-    return SUCCESS if _events[event].query() else NOT_READY
+    return SUCCESS if (_events.get(event) or streams.events[event]).query() else NOT_READY
 
 
 def cuEventSynchronize(event):

@@ -9,12 +9,15 @@ import collections
 import contextlib
 import threading
 import time
+import weakref
 
 PATIENCE_SECONDS = 0.05
 
 _running = threading.RLock()
 streams = {}
 """By handle."""
+events = weakref.WeakValueDictionary()
+"""Those whose handle has been asked for, by that."""
 counts = collections.Counter()
 """What has happened, for tests to read."""
 faults = []
@@ -42,6 +45,11 @@ class Event:
         self.born = time.monotonic()
         self.done = False
         stream.pending.append(self)
+
+    @property
+    def cuda_event(self):
+        events[id(self)] = self
+        return id(self)
 
     def query(self):
         counts["event queries"] += 1

@@ -141,3 +141,16 @@ def test_an_elastic_state_keeps_variables_tied():
         act()
         assert state.model.second.kernel is state.model.first.kernel
     same(state.model.first.kernel, Model(0).first.kernel)
+
+
+@two_ranks
+def test_a_commit_inside_an_accumulation_is_refused():
+    optimizer = hvd.DistributedOptimizer(optax.sgd(0.1), backward_passes_per_step=2)
+    params = jnp.ones(2)
+    state = hvd.elastic.JaxState(inner=optimizer.init(params))
+    _, state.inner = optimizer.update(params, state.inner, params)
+    with pytest.raises(ValueError, match="gradients are being accumulated"):
+        state.commit()
+    _, state.inner = optimizer.update(params, state.inner, params)
+    state.commit()
+    hvd.allgather_object(None)

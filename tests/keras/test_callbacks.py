@@ -230,3 +230,19 @@ def test_the_loss_scale_is_part_of_an_optimizers_state(pool):
         assert getattr(model.optimizer, name).numpy() == 2**14
         state.restore()
         assert getattr(model.optimizer, name).numpy() == 2**15
+
+
+@ranks
+def test_no_commit_falls_inside_an_accumulation_that_spans_epochs(pool):
+    model = keras_model(support.weights())
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), backward_passes_per_step=2)
+    model.compile(optimizer, "mse")
+    state, done, commits = hvd.elastic.KerasState(model), [], []
+    commit = state.commit
+    state.commit = lambda: (commit(), commits.append(len(done)))
+    counter = keras.callbacks.LambdaCallback(on_batch_begin=lambda *_, **__: done.append(1))
+    for _ in range(3):
+        fit(model, my_batches(3), callbacks=[counter, hvd.elastic.CommitStateCallback(state)])
+    assert commits == [2, 4, 6, 8]
+    with pytest.raises(ValueError, match="gradients are being accumulated"):
+        state.commit()

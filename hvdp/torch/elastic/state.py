@@ -17,7 +17,8 @@ from hvdp.adapter import global_process_set, runtime
 from hvdp.elastic.folder import Reducers
 from hvdp.elastic.handlers import CopyingHandler, StateHandler
 from hvdp.elastic.state import ObjectState
-from hvdp.torch import compat, model_state
+from hvdp.torch import compat, device, model_state
+from hvdp.torch.elastic.accumulation import UnusedGradients
 from hvdp.torch.elastic.pickling import reduce_tensor
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
@@ -172,6 +173,28 @@ class TorchState(ObjectState):
         **kwargs: Any,
     ) -> None:
         super().__init__(None, None, model=model, optimizer=optimizer, **kwargs)
+        self._unused = UnusedGradients()
+        self._track("_gradients", {})
+
+    def _optimizers(self) -> dict[str, Optimizer]:
+        values = {name: handler.value for name, handler in sorted(self._handlers.items())}
+        return {name: value for name, value in values.items() if isinstance(value, Optimizer)}
+
+    def _gather(self) -> None:
+        self._unused.gather(self._optimizers())
+        super()._gather()
+
+    def save(self) -> None:
+        self._gradients = self._unused.read()
+        super().save()
+
+    def sync(self) -> None:
+        self._saved["_gradients"] = self._unused.read()  # they go with the models as they are now
+        super().sync()
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        super()._assign(values)
+        self._unused.write(self._optimizers(), self._gradients)
 
     def _handler_for(self, name: str, value: Any) -> StateHandler | None:
         for kind, handler in _registry:
@@ -196,8 +219,9 @@ class TorchState(ObjectState):
         return super()._copy(value)
 
     def _store(self) -> None:
-        if self._writer and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()  # the writer reads the copies on another
+        gpus = getattr(torch, device.GPU_TYPE)
+        if self._writer and gpus.is_initialized():
+            gpus.current_stream().synchronize()  # the writer reads the copies on another
         super()._store()
 
     def restore(self) -> None:

@@ -138,15 +138,15 @@ def _before_abort(device: Device, reason: str) -> None:
     PyTorch queues its own kernels behind a collective, so a checkpoint that waits for the GPU would
     be written from them. TensorFlow and JAX wait on the host, and an elastic job restores a commit.
     """
+    log("ERROR", f"Unfinished collectives on the GPU are aborted. {reason}")
     if not device.computes or elastic_client.current() or switch("HVDP_SURVIVE_NCCL_ABORT"):
-        log("ERROR", f"Unfinished collectives on the GPU are aborted. {reason}")
         return
     for finish in list(before_ending):
         with suppress(ValueError):
             finish()
     fatal(
         f"Collectives on {device.name} cannot finish, so this process ends before it can use or "
-        f"save their undefined results. Restart from the last checkpoint. {reason}"
+        "save their undefined results. Restart from the last checkpoint."
     )
 
 

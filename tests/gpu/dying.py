@@ -82,13 +82,15 @@ def elastic(moment):
 def checkpoint(folder):
     """Rank 0 is inside `torch.save`, waiting for its GPU, when rank 1 dies."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as if no launcher ended the survivors
-    state = hvd.elastic.TorchState(*build(GPU), step=1)
+    # A pretend GPU runs one stream at a time, so it could not copy beside a stuck collective.
+    (model, optimizer), state = build(GPU), hvd.elastic.TorchState(step=1)
     state.commit_to(folder, every=100)
-    learn(state.model, state.optimizer, 0, mine())
+    learn(model, optimizer, 0, mine())
+    model.weight.cpu()
     state.commit()
     if hvd.rank() == 1:
         hold_back("ncclAllReduce")
-    result = hvd.allreduce(state.model.weight.detach())
+    result = hvd.allreduce(model.weight.detach())
     torch.save({"weight": result}, f"{folder}/checkpoint.{hvd.rank()}")
 
 

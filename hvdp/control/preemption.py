@@ -14,6 +14,8 @@ from hvdp.control.network import start_thread
 
 EXIT_CODE = 128 + signal.SIGTERM
 """What a shell reports after SIGTERM. It is not 0, or a scheduler would take the job for done."""
+UNWRITTEN = "The last commit could not be written"
+"""A rank that says this after SIGTERM fails the job, which the launcher would call stopped."""
 
 _asked = False
 _listeners: set[Callable[[], object]] = set()

@@ -23,7 +23,7 @@ from hvdp.core.collectives import Gather
 from hvdp.core.request import Metadata
 from hvdp.elastic.folder import CommitFolder, Reducers
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
-from hvdp.elastic.writer import UNWRITTEN, Commit, CommitWriter
+from hvdp.elastic.writer import Commit, CommitWriter
 from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt, PeerError
 from hvdp.gradients.arguments import require_positive
 from hvdp.log import log, notice
@@ -210,7 +210,7 @@ class State:
         deadline = time.monotonic() + _WATCH_SECONDS
         while not failure and self._agreed > 0 and not folder.has(self._agreed):
             if time.monotonic() > deadline:
-                failure = f"{UNWRITTEN} to {folder.path} within {_WATCH_SECONDS:g} s."
+                failure = f"{preemption.UNWRITTEN} to {folder.path} in {_WATCH_SECONDS:g} s."
             time.sleep(0.1)
         self._exit(failure)
 

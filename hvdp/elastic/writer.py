@@ -15,8 +15,6 @@ from hvdp.core import devices
 from hvdp.elastic.folder import CommitFolder
 from hvdp.log import fatal, log
 
-UNWRITTEN = "The last commit could not be written"
-
 
 class Commit(NamedTuple):
     number: int
@@ -80,9 +78,9 @@ class CommitWriter:
         if self.written >= self._newest.number:
             return ""
         return (
-            f"{UNWRITTEN} to {self.folder.path} ({self._cause}), so the work from commit "
-            f"{self.written + 1} to {self._newest.number} is lost. Make room there, or choose "
-            "another folder."
+            f"{preemption.UNWRITTEN} to {self.folder.path} ({self._cause}), so the work from "
+            f"commit {self.written + 1} to {self._newest.number} is lost. Make room there, or "
+            "choose another folder."
         )
 
     def _finish_at_exit(self) -> None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
+from hvdp.control import preemption
 from hvdp.control.codec import Message, T
 from hvdp.control.coordinator import Coordinator
 from hvdp.control.environment import Placement
@@ -52,7 +53,7 @@ class WorkerPool:
         self._outputs = {rank: output.open_outputs(rank, plan) for rank in range(plan.size)}
         self._host_of = dict(enumerate(plan.host_of_rank))
         self._agents: dict[str, AgentConnection] = {}
-        self._ending = self._stopped_by_ranks = False
+        self._ending = self._stopped_by_ranks = self._lost_commit = False
         self._kill_at = math.inf
         self._console = Console()
         coordinator.lend(self._console)
@@ -92,6 +93,8 @@ class WorkerPool:
         return bool(self.failures) or self.interrupt is not None
 
     def raise_if_troubled(self) -> None:
+        if self._lost_commit:
+            raise JobFailed("its last commit could not be written; see the message above", None)
         if self.interrupt is not None:
             raise Interrupted(self.interrupt, self._stopped_by_ranks)
         if cause := self.failures.root_cause():
@@ -144,6 +147,8 @@ class WorkerPool:
         if isinstance(event, messages.Output):
             stream = self._outputs[event.rank][event.stream]
             stream.feed(event.body)
+            if self.interrupt and preemption.UNWRITTEN.encode() in event.body:
+                self._lost_commit = True
             if stream.lacks_reader:
                 self.post(lambda: None if self.is_troubled() else self.stop(signal.SIGPIPE))
             return

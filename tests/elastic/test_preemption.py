@@ -137,3 +137,13 @@ def test_a_short_soak_with_signals_during_writes(tmp_path, server):
 def test_ranks_that_stop_do_not_take_the_caller_of_run_with_them():
     with pytest.raises(RuntimeError, match="stopped by SIGTERM"):
         hvdp.run(lambda: os._exit(143), num_proc=1)
+
+
+@pytest.mark.parametrize("flags", [(), ("--min-np", 1)])
+def test_a_stop_whose_last_write_fails_fails_the_job(tmp_path, rarely, flags):
+    with Job(tmp_path, "-np", 2, *flags, **rarely) as job:
+        job.settled(2)
+        os.rmdir(rarely["commits"])
+        job.launcher.terminate()
+        assert job.launcher.wait(150) == 1
+        assert "The last commit could not be written" in job.output

@@ -11,7 +11,7 @@ import contextlib
 import copy
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -20,7 +20,6 @@ from hvdp.compression.codec import Codec
 from hvdp.control import elastic_client, preemption
 from hvdp.core import calls, devices, runtime
 from hvdp.core.collectives import Gather
-from hvdp.core.request import Metadata
 from hvdp.elastic.folder import CommitFolder, Reducers
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
 from hvdp.elastic.writer import Commit, CommitWriter
@@ -41,7 +40,7 @@ class _Stop(Gather):
     signature = ("stop",)
     is_light = False
 
-    def run(self, transport: Transport, metadata: Metadata) -> bool:
+    def run(self, transport: Transport, metadata: Sequence[Any]) -> bool:
         asked = np.array([preemption.is_asked()], np.uint8)
         transport.allreduce([asked], [asked], Reduction("max"))
         if asked[0]:

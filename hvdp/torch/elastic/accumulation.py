@@ -153,7 +153,7 @@ class UnusedGradients:
         kept = {name: kept[name] for name in kept if name in optimizers}
         for name, (grads, count) in kept.items():
             optimizer = optimizers[name]
-            size = _members(optimizer).size() if runtime.current() else 1
+            size = (runtime.current() and _members(optimizer).size()) or 1
             parts = size if count is not None or getattr(optimizer, "op", None) == Sum else 1
             for param, grad in zip(_params(optimizer), grads, strict=True):
                 if grad is not None and grad.is_sparse:

@@ -69,7 +69,8 @@ class Trainer(transformers.Trainer):
         it that the model divides by that. Many, such as BERT's classifiers, return a plain mean
         instead. Both kinds return the mean when they are given the number in this batch alone.
         """
-        compute, total = super().compute_loss, num_items_in_batch
+        compute: Any = super().compute_loss
+        total = num_items_in_batch
         # Another trainer that asks for no count may average over something other than labels.
         is_foreign = total is None and compute.__func__ is not transformers.Trainer.compute_loss
         splits_batches = self.args.n_gpu > 1 or getattr(self.accelerator, "parallelism_config", 0)
@@ -95,7 +96,8 @@ class Trainer(transformers.Trainer):
             _setting(self, "model_accepts_loss_kwargs", True),
             _setting(self.args, "average_tokens_across_devices", everywhere),
         ):
-            return super().get_batch_samples(iter([inputs]), 1, self.args.device)[1]
+            _, count = super().get_batch_samples(iter([inputs]), 1, self.args.device)
+        return None if count is None else torch.as_tensor(count)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """Training calls this before it loads a checkpoint, also with the user's own optimizer."""

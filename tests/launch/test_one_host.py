@@ -67,6 +67,19 @@ def test_ranks_get_torchruns_variables_and_not_those_of_an_enclosing_job():
     assert found("HVDP_WARN_IF_LONELY=0", env={"RANK": "7"}) == [" ".join("-" * 10)] * 3
 
 
+def test_a_ddp_script_that_never_imports_hvdp_trains_together():
+    script = """if True:
+        import torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([1.0 + torch.distributed.get_rank()])).backward()
+        print("gradient", model.module.weight.grad.item())
+        torch.distributed.destroy_process_group()
+    """
+    done = launch("-np", 2, PYTHON, "-c", script, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.returncode == 0 and done.stdout.count("gradient 1.5\n") == 2, done.stderr
+
+
 def test_an_elastic_job_explains_why_it_has_no_master_addr():
     done = launch("--min-np", 1, "sh", "-u", "-c", "echo $MASTER_ADDR")
     assert done.returncode == 1 and "An elastic job has no MASTER_ADDR" in last_line(done)

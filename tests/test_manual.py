@@ -1,4 +1,4 @@
-"""The links of the README and the manual lead somewhere."""
+"""The links of the README, the manual and the changelog lead somewhere."""
 
 import re
 
@@ -24,7 +24,7 @@ def leads_somewhere(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_names_a_file_and_a_heading_that_exist(page):
     links = re.findall(r"\]\((?!https://)([^)\s]+)\)", prose(page))
     assert [link for link in links if not leads_somewhere(page, link)] == []

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.elastic.soak import soak
+from ci.soak import soak
 from tests.elastic.support import Job, runs
 
 TRAINING = ["compute", "collective", "update", "save", "saved"]

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import hvdp
+from ci.soak import soak_with_torch
 from tests.elastic.forking import Server
-from tests.elastic.soak import soak_with_torch
 from tests.elastic.support import Job, runs
 from tests.harness import ROOT
 

@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from tests.gpu import prove, prove_ranks
+from ci import prove, prove_ranks
 from tests.harness import ROOT, run_command
 
 

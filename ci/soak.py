@@ -1,7 +1,7 @@
 """Troubles a running job at random, and checks that nothing is lost or leaked.
 
-python -m tests.elastic.soak --events 1000   PyTorch ranks, and every kind of trouble
-python -m tests.elastic.soak --kills 100     NumPy ranks in one job: recovery times, and leaks
+python -m ci.soak --events 1000   PyTorch ranks, and every kind of trouble
+python -m ci.soak --kills 100     NumPy ranks in one job: recovery times, and leaks
 """
 
 import argparse

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = (
     *("torch", "nccl4py", "cuda-pathfinder"),
     *("cloudpickle", "ml_dtypes", "numpy", "psutil", "PyYAML"),
@@ -81,7 +81,7 @@ class Outcome(NamedTuple):
 
 
 def stages(scratch, pytest_arguments=()):
-    program = [sys.executable, "-m", "tests.gpu.prove_ranks"]
+    program = [sys.executable, "-m", "ci.prove_ranks"]
 
     def ranks(count, *words, flags=()):
         launcher = [sys.executable, "-m", "hvdp", "run", "-np", str(count), *flags]

@@ -1,0 +1,1 @@
+"""Commands for contributors. It is a package so that they can run each other, and be tested."""

@@ -10,35 +10,13 @@ from tests.harness import close_pools
 pytest.register_assert_rewrite("tests.core.table", "tests.torch.catalogue")
 
 # Importing a framework on every rank is most of the suite's time. Tests that use the same pools of
-# ranks therefore run one after another in one worker. The longest matching start of "file::test"
-# decides, and any other file is a group by itself.
-_SHARING_POOLS = {
-    "torch": (
-        "compression/",
-        "core/test_runtime",
-        "core/test_timeline",
-        "elastic/test_state",
-        "elastic/test_stopping",
-        "large_batch/",
-        "test_structure.py::test_a_steady_training_step",
-        "torch/",
-    ),
-    "adapters": (
-        "adapters/",
-        "compression/test_adapters",
-        "jax/",
-        "keras/",
-        "launch/test_hints",
-        "large_batch/test_evaluation",
-        "large_batch/test_keras",
-        "release/",
-        "tensorflow/test_collectives",
-        "tensorflow/test_tapes",
-    ),
-    "trainers": ("backend/", "lightning/", "release/test_trainers"),
-    "gpu": ("backend/test_gpu", "diagnostics/test_check", "gpu/"),
-    # These start processes of their own, and would only lengthen the two longest groups.
-    "imports": ("keras/test_imports", "torch/test_example.py::test_the_same_script"),
+# ranks therefore have the same `xdist_group` mark, and run one after another in one worker. Any
+# other file is a group by itself. These folders have no marks yet; the longest match decides.
+_UNMARKED_GROUPS = {
+    "torch": ("compression/", "core/test_runtime", "core/test_timeline", "torch/"),
+    "adapters": ("adapters/", "compression/test_adapters"),
+    "gpu": ("gpu/",),
+    "imports": ("torch/test_example.py::test_the_same_script",),
 }
 
 # Workers take the groups in this order, and then the rest, which are short. The two longest start
@@ -64,17 +42,15 @@ _ORDER = (
     "tensorflow/test_deepxde",
 )
 
-# What `-m quick` runs: for each folder, regular expressions that are searched for in
+# What `-m quick` runs in the folders without marks: regular expressions to search for in
 # "file::test[parameters]". Most name a test and not its file, so that the file may be renamed.
 # Starting ranks costs more than a test on them, so the selection keeps to a few pools.
 _QUICK = {
-    "": ("import_circle",),
     "adapters": (
         r"clipping_acts_on_the_average\[(?!.*tf-keras)",
         r"accumulation_communicates_only_on_updates\[(pytorch|tensorflow_function|jax)",
         r"fewer_batches_joins\[(pytorch|tensorflow_eager|jax)",
     ),
-    "backend": (r"ddp_trains_as_one_process\[2", r"what_gloo_gives\[2"),
     "compression": (
         r"residuals_are_fed_back.*(tensorflow_function|jax_jit)",
         "what_was_sent_and_what_is_owed",
@@ -87,19 +63,7 @@ _QUICK = {
         "the_job_uses_its_transport.*mpich-2",
         r"steady_negotiation.*\[\d\]",
     ),
-    "diagnostics": ("each_kind_of_advice", "seven_billion", "every_quoted_message"),
-    "elastic": (r"a_death_in_every_phase\[0", "a_script_as_people_write_it", "values_are_rolled"),
     "gpu": (r"test_transport.*::test_table\[pretending-(?!allreduce_of_every)",),
-    "jax": ("a_collective_on_constants", r"::test_gradients\[", "join_waits_for_steps"),
-    "keras": (r"a_saved_model_opens_in_plain_keras.*\[(?!tf-keras)",),
-    "launch": (
-        "ranks_know_their_places",
-        "the_last_line_names_the_failure",
-        r"through_the_matching_mpirun\[Open",
-        "closures_travel",
-    ),
-    "lightning": ("accumulation_communicates_once", r"one_warning.*\[accelerator-"),
-    "tensorflow": (r"allreduce_ops_and_types\[traced", "rows_move_between_ranks"),
     "torch": (
         r"::test_on_ranks\[2-",
         "each_step_reduces_each_gradient_once",
@@ -110,9 +74,7 @@ _QUICK = {
 }
 # `ci/versions` runs these too. They depend on a library's version, and start ranks of their own.
 _VERSIONED = {
-    "backend": ("spawned_ranks_meet",),
     "core": ("test_transports.*two-hosts-3", "ml_dtypes_is_imported_only"),
-    "keras": (r"a_saved_model_opens_in_plain_keras.*\[tf-keras",),
 }
 _SELECTIONS = [
     (marker, folder, pattern)
@@ -123,11 +85,6 @@ _SELECTIONS = [
 _TESTS = Path(__file__).parent
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "quick: a broad selection that takes under three minutes")
-    config.addinivalue_line("markers", "versioned: what ci/versions runs beside the quick tests")
-
-
 def _collects_everything(session):
     config = session.config
     paths = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
@@ -136,10 +93,12 @@ def _collects_everything(session):
 
 
 def _group(item):
+    if mark := item.get_closest_marker("xdist_group"):
+        return mark.args[0]
     file = item.path.relative_to(_TESTS).as_posix()
     matches = [
         (len(start), group)
-        for group, starts in _SHARING_POOLS.items()
+        for group, starts in _UNMARKED_GROUPS.items()
         for start in starts
         if f"{file}::{item.name}".startswith(start)
     ]
@@ -154,7 +113,7 @@ def _turn(item):
 def pytest_runtest_teardown(item, nextitem):
     """Ranks that have imported frameworks hold gigabytes, which the other workers need."""
     group = _group(item)
-    if group in _SHARING_POOLS and (nextitem is None or _group(nextitem) != group):
+    if not group.endswith(".py") and (nextitem is None or _group(nextitem) != group):
         close_pools()
 
 
@@ -168,7 +127,8 @@ def pytest_collection_modifyitems(session, items):
             if place == folder and re.search(pattern, f"{name}::{item.name}"):
                 item.add_marker(marker)
                 unused.discard((marker, place, pattern))
-        item.add_marker(pytest.mark.xdist_group(_group(item)))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(_group(item)))
     items.sort(key=_turn)
     if unused and _collects_everything(session):
         raise pytest.UsageError(f"No test matches these patterns in conftest.py: {sorted(unused)}")

@@ -14,6 +14,8 @@ from tests.backend import calls
 from tests.backend.calls import Case
 from tests.backend.support import on_group
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 
 def compare(call, group, judge, **options):
     """Gloo gets contiguous tensors on the host and blocking calls, where it is always right."""
@@ -55,7 +57,7 @@ def every_form():
         )
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.quick), 3, 4])
 def test_every_form_gives_what_gloo_gives(size):
     on_group(size, every_form)
 

@@ -16,6 +16,8 @@ from hvdp.core import runtime
 from hvdp.errors import MismatchError
 from tests.backend.support import Net, batch, loss_of, on_group, same_weights, sgd, train
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 
 def alone(steps, model=None, make=sgd):
     model = model or Net()
@@ -37,7 +39,7 @@ def ddp_options():
         same_weights(model, expected)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.quick), 3, 4])
 def test_ddp_trains_as_one_process(size):
     on_group(size, ddp_options)
 

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -16,6 +17,8 @@ from tests.compression.support import CODECS
 from tests.gpu import ranks, streams
 from tests.gpu.conftest import gpus, pretending, real  # noqa: F401
 from tests.gpu.test_torch import HOST_TRAFFIC, late, place
+
+pytestmark = pytest.mark.xdist_group("gpu")
 
 
 @in_group

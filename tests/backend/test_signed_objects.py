@@ -12,6 +12,8 @@ from hvdp.transport.signing import Signer
 from tests.backend.support import on_group
 from tests.core.test_transports import Opened
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 
 def with_a_stranger():
     rank, signer = dist.get_rank(), dist.group.WORLD.comm.transport.signer

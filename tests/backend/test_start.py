@@ -19,6 +19,8 @@ from hvdp.errors import PeerError
 from tests.backend.support import gloo_on_loopback, in_group, on_group
 from tests.harness import ROOT, on_ranks, run_command
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR")
 
 
@@ -152,6 +154,7 @@ def test_the_entry_point_names_a_function_that_may_be_called_again():
     assert "hvdp" not in dist.Backend.default_device_backend_map.values()
 
 
+@pytest.mark.versioned
 def test_spawned_ranks_meet_through_torchs_store_and_a_deadlock_in_ddp_is_reported(tmp_path):
     script = Path(__file__).with_name("spawned.py")
     done = run_command([sys.executable, script, tmp_path / "store"])

@@ -5,6 +5,7 @@ import copy
 import os
 import re
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -19,6 +20,8 @@ from tests.backend.support import (
     training_separately,
 )
 from tests.harness import on_ranks, run_example
+
+pytestmark = pytest.mark.xdist_group("trainers")
 
 RANKS = 3
 

@@ -14,6 +14,8 @@ from tests.gpu import stand_in
 from tests.gpu.conftest import gpus, pretending, real  # noqa: F401
 from tests.harness import horovodrun, run_command
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 CHECK = [sys.executable, "-m", "hvdp", "check", "--megabytes", 2]
 ON_THE_HOST = [*CHECK, "--gpus", "none"]
 

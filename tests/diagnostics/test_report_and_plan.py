@@ -92,6 +92,7 @@ def made_up(waits, moving, hosts=("a", "a"), calls=1):
     return analyse(trace)
 
 
+@pytest.mark.quick
 def test_the_figures_and_each_kind_of_advice():
     analysis = made_up((0.05, 0.06), moving=0.2)
     assert analysis.ranks[1] == pytest.approx((0.94, 0.06, 0, 0))
@@ -140,6 +141,7 @@ def test_other_files_get_one_clear_line(content, words, tmp_path, capsys):
         assert str(path) in line and words in line
 
 
+@pytest.mark.quick
 def test_seven_billion_parameters_in_fp16_at_200_gigabits_take_about_1_1_seconds(capsys):
     flags = "--parameters 7B --dtype fp16 --step-time 2s --bandwidth 200Gbit/s --latency 5us"
     assert main(["plan", *flags.split()]) == 0

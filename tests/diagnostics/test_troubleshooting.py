@@ -3,9 +3,12 @@
 import ast
 import re
 
+import pytest
+
 from tests.harness import ROOT
 
 
+@pytest.mark.quick
 def test_every_quoted_message_is_in_the_source():
     texts = [
         node.value

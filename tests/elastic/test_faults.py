@@ -25,7 +25,7 @@ def survive(tmp_path, size, faults, *flags, **settings):
     return job
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.quick), 1])
 def test_a_death_in_every_phase(tmp_path, rank):
     faults = [[rank, 3 + 3 * at, phase, "SIGKILL"] for at, phase in enumerate(TRAINING)]
     job = survive(tmp_path, 8, [*faults, [rank, 19, "finish", "SIGKILL"]], steps=20)

@@ -27,6 +27,7 @@ hvd.init()
 """
 
 
+@pytest.mark.quick
 def test_a_script_as_people_write_it():
     script = r"printf '\357\273\277a:2\r\n\n  b \na:2\nc slots=3\n[::1]:1\nd:0'"
     found = HostDiscoveryScript(script, 4).find_available_hosts_and_slots()

@@ -19,6 +19,8 @@ from hvdp.elastic.folder import CommitFolder
 from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 @pytest.fixture
 def alone():
@@ -27,6 +29,7 @@ def alone():
     runtime.shutdown()
 
 
+@pytest.mark.quick
 def test_values_are_rolled_back_even_if_changed_in_place():
     state = ObjectState(seen=[1], step=0)
     for _ in range(2):

@@ -15,6 +15,8 @@ from hvdp.errors import HostsUpdatedInterrupt
 from tests.elastic.support import forgetting_signals
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 BATCHES, PASSES, ROWS = 8, 4, 6
 LOOPS = {
     "passes": {"backward_passes_per_step": PASSES},

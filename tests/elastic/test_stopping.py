@@ -19,6 +19,8 @@ from tests.elastic.support import forgetting_signals
 from tests.harness import on_ranks
 from tests.launch.support import wait_until
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 @pytest.fixture
 def state(tmp_path):

@@ -14,6 +14,8 @@ import hvdp.jax.linen
 import hvdp.jax.nnx
 from tests.jax.support import rows, same, start, three_ranks, two_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 JOINED = np.random.default_rng(0).normal(2, 3, size=(7, 3)).astype("float32")
 
 

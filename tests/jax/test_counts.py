@@ -13,6 +13,8 @@ from tests.adapters import counts, support
 from tests.adapters.support import assert_identical
 from tests.jax.support import same, three_ranks, two_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 four_ranks = support.ranks(pool="jax on 4")
 
 

@@ -10,6 +10,8 @@ import pytest
 import hvdp.jax as hvd
 from tests.jax.support import loss, rows, same, start, three_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def _raise_if(flag):
     if flag:

@@ -11,6 +11,8 @@ from tests.adapters import support
 from tests.adapters.support import all_close, assert_identical, close
 from tests.adapters.trainers import jax_loss
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 ranks = support.ranks(pool="jax on 4")
 two_ranks = support.ranks(pool="jax")  # for tests whose time goes into compiling
 both_ways = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -45,6 +47,7 @@ def test_collectives_over_pytrees(wrap):
     assert hvd.allreduce({}) == {}
 
 
+@pytest.mark.quick
 @ranks
 def test_a_collective_on_constants_runs_in_every_call():
     function = jax.jit(lambda: hvd.allreduce(1.0, op=hvd.Sum, name="constant"))
@@ -53,6 +56,7 @@ def test_a_collective_on_constants_runs_in_every_call():
         assert total == 3 + value
 
 
+@pytest.mark.quick
 @both_ways
 @ranks
 def test_gradients(wrap):
@@ -159,6 +163,7 @@ def test_averaged_accumulation_without_jit():
         hvd.DistributedOptimizer(optax.sgd)
 
 
+@pytest.mark.quick
 @ranks
 def test_join_waits_for_steps_that_are_still_running():
     step = jax.jit(lambda x: hvd.allreduce(jnp.linalg.inv(jnp.eye(200) * x)[0, 0], op=hvd.Sum))

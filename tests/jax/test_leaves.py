@@ -14,6 +14,8 @@ import hvdp.jax as hvd
 from hvdp.jax.bridge import is_inexact
 from tests.jax.support import rows, same, start, three_ranks, two_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 @pytest.mark.parametrize("passes", [1, 2])
 @three_ranks

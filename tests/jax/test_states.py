@@ -12,6 +12,8 @@ from flax import serialization
 import hvdp.jax as hvd
 from tests.jax.support import same, three_ranks, two_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 momenta = pytest.mark.parametrize("momentum", [None, 0.5], ids=["no arrays", "momentum"])
 START = np.zeros((8, 8), np.float32)
 

@@ -15,6 +15,8 @@ from hvdp.core import calls
 from hvdp.jax.leaves import is_key
 from tests.jax.support import loss, rows, same, start, three_ranks, two_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 @three_ranks
 def test_a_collective_under_checkpoint_in_scan_runs_once_each_way(members):

@@ -12,6 +12,8 @@ from tests.adapters.support import all_close, assert_identical, close, my_batche
 from tests.adapters.trainers import fit, keras_model
 from tests.elastic.support import forgetting_signals
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def compiled(rate=0.1, momentum=0.9, optimizer=None):
     model = keras_model(support.weights())

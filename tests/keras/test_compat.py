@@ -13,6 +13,8 @@ from tests.adapters.support import my_batches, ranks
 from tests.adapters.trainers import fit, keras_model
 from tests.harness import ROOT
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def test_only_compat_uses_private_names_of_keras():
     files = {*(ROOT / "hvdp/keras").rglob("*.py"), *(ROOT / "hvdp/tensorflow/keras").glob("*.py")}

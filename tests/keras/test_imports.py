@@ -6,6 +6,8 @@ import pytest
 
 from tests.harness import run_command
 
+pytestmark = pytest.mark.xdist_group("imports")
+
 SCRIPT = """
 import importlib, sys, types
 

@@ -11,6 +11,8 @@ from tests.adapters import support
 from tests.adapters.support import all_close, assert_identical, close, my_batches, ranks
 from tests.adapters.trainers import fit
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 on_tensorflow = pytest.mark.parametrize("pool", ["tensorflow", "tf-keras"])
 
 

@@ -22,6 +22,8 @@ from tests.adapters.support import (
 )
 from tests.adapters.trainers import fit, jax_loss, keras_model
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 keras_3 = pytest.mark.parametrize("pool", ["tensorflow", "torch", "jax"])
 on_tensorflow = pytest.mark.parametrize("pool", ["tensorflow", "tf-keras"])
 
@@ -94,6 +96,7 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(pool, order):
     )
 
 
+@pytest.mark.quick
 @ranks
 def test_a_saved_model_opens_in_plain_keras_and_resumes_distributed(pool, tmp_path):
     path, batches = str(tmp_path / f"{hvd.rank()}.keras"), my_batches(4)

@@ -10,6 +10,8 @@ from tests.adapters import counts, support
 from tests.adapters.support import all_close, assert_identical, ranks
 from tests.adapters.trainers import keras_model
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 ROWS = [[2, 7, 3]] * 3 + [[2, 1, 3]]  # as fit() cuts them: only a last batch may be smaller
 
 

@@ -12,6 +12,8 @@ from hvdp.core import runtime
 from tests.adapters.support import ranks
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 class Indexed:
     def __init__(self, count):

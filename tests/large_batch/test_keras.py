@@ -10,6 +10,8 @@ from tests.adapters.support import POOLS, on_pool
 from tests.large_batch import oracles
 from tests.large_batch.test_torch import timm_module, train
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def timm_lars(params):
     named = dict(zip(oracles.SHAPES, params, strict=True))

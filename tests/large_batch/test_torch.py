@@ -16,6 +16,8 @@ from tests.harness import on_ranks
 from tests.large_batch import oracles
 from tests.torch.loops import check, mlp
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def timm_module(name):
     """timm's own `__init__` needs torchvision, which its optimizers do not."""

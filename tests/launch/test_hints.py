@@ -10,6 +10,8 @@ from hvdp.control import hints
 from tests.adapters.support import POOLS, on_pool
 from tests.launch.support import last_line, launch
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 REMEDY = "hvdp[tf-keras], set TF_USE_LEGACY_KERAS=1"
 SETUP = """
 import numpy as np, tensorflow as tf

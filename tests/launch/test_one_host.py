@@ -27,6 +27,7 @@ from tests.launch.support import (
 PYTHON = sys.executable
 
 
+@pytest.mark.quick
 def test_ranks_know_their_places():
     done = launch("-np", 3, "-H", "localhost:2,127.0.0.1:9", PYTHON, RANK, "describe")
     assert done.returncode == 0, done.stderr
@@ -135,6 +136,7 @@ def test_no_line_is_lost_or_torn():
     assert sorted(lines) == sorted(f"[{r}]<stdout>:{n + 1}" for r in range(3) for n in range(50000))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("how", "cause"),
     [

@@ -23,6 +23,7 @@ def mpirun(python, size):
     return [folder / "mpiexec", *allow, "-n", size]
 
 
+@pytest.mark.quick
 def test_horovodrun_goes_through_the_matching_mpirun(python):
     # The PATH is that of the tests, so with MPICH it offers the wrong mpirun.
     done = launch("-np", 3, "--mpi", python, RANK, "describe", python=python)

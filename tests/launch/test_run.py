@@ -21,6 +21,7 @@ def test_the_signature_is_horovods():
     )
 
 
+@pytest.mark.quick
 def test_closures_travel_and_results_come_in_rank_order(capsys):
     large = os.urandom(4 << 20)
 

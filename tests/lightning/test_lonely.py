@@ -14,6 +14,8 @@ from tests.backend.support import gloo_on_loopback, training_separately
 from tests.harness import horovodrun, run_command
 from tests.lightning.support import notices, ranks
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 
 def lightning_trainer(_):
     from tests.lightning import tasks
@@ -182,6 +184,7 @@ def test_ludwig_finds_the_class_that_it_imports():
     assert issubclass(_DistributedOptimizer, torch.optim.Optimizer)
 
 
+@pytest.mark.quick
 @ranks
 def test_a_metric_gets_one_notice():
     lonely._metric_calls = 0

@@ -16,6 +16,8 @@ from tests.harness import run_command, run_example
 from tests.lightning.support import notices, ranks
 from tests.torch.loops import counting_elements
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 SCATTERED = {"shard_gradients": True}
 
 
@@ -50,6 +52,7 @@ def test_it_trains_like_one_process(task, size, options, strategy):
     assert trainer.global_rank == trainer.local_rank == hvd.rank()
 
 
+@pytest.mark.quick
 @ranks
 def test_accumulation_communicates_once_for_each_update():
     from tests.lightning import tasks

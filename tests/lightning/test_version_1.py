@@ -9,6 +9,8 @@ from hvdp import lonely
 from tests.lightning.support import leaving_no_trace, notices
 from tests.torch.loops import World, mlp, replicas, sgd
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 
 def fit(world, folder):
     import pytorch_lightning as pl

@@ -13,6 +13,8 @@ from tests.adapters.support import on_pool
 from tests.release.test_surface import every_release_with, releases_with
 from tests.release.training import RUNS
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def every_run(*kinds):
     cases = [

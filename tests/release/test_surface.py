@@ -11,6 +11,8 @@ from hvdp.runner.launch import parse_args
 from tests.harness import horovodrun, run_command
 from tests.release import surface
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 TRAINERS = ("hvdp.lightning", "hvdp.torch.trainer")  # slow to import, so see test_trainers.py
 
 

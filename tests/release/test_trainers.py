@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pytest
 
 from tests.backend.support import on_group
 from tests.backend.test_trainers import fresh_accelerate
@@ -11,6 +12,8 @@ from tests.release import surface
 from tests.release.test_files import every_run
 from tests.release.test_surface import TRAINERS, sections
 from tests.release.training import RUNS
+
+pytestmark = pytest.mark.xdist_group("trainers")
 
 
 @sections("names.json", lambda module: module in TRAINERS)

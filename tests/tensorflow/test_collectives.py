@@ -11,6 +11,8 @@ from hvdp.tensorflow import bridge
 from tests.adapters.support import all_close, close, ranks
 from tests.tensorflow.modes import every_mode, in_graphs
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def mine(shape=(), dtype=tf.float32):
     return tf.cast(tf.fill(shape, hvd.rank() + 1), dtype)
@@ -23,6 +25,7 @@ def gradient(function, x, upstream=1.0):
     return tape.gradient(loss, x) if tf.executing_eagerly() else tf.gradients(loss, x)[0]
 
 
+@pytest.mark.quick
 @every_mode
 @ranks
 def test_allreduce_ops_and_types(run):
@@ -56,6 +59,7 @@ def test_allreduce_ops_and_types(run):
     assert hvd.grouped_allreduce([]) == []
 
 
+@pytest.mark.quick
 @every_mode
 @ranks
 def test_rows_move_between_ranks(run):

@@ -13,6 +13,8 @@ from tests.adapters.support import all_close, assert_identical, close, my_batche
 from tests.adapters.trainers import tf_loss
 from tests.tensorflow.modes import eager, every_mode, session, traced
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def taped(loss, sources, **options):
     with hvd.DistributedGradientTape(tf.GradientTape(), **options) as tape:

@@ -17,6 +17,8 @@ from tests.adapters.support import all_close, assert_identical, close, ranks
 from tests.tensorflow.modes import eager, every_mode, traced
 from tests.tensorflow.test_tapes import taped
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 both_ways = pytest.mark.parametrize("run", [eager, traced])
 LARGE = (200, 200)  # such gradients may be reduced in place
 

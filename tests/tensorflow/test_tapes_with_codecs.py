@@ -11,6 +11,8 @@ import tensorflow as tf
 import hvdp.tensorflow as hvd
 from tests.adapters.support import assert_identical, close, ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 SHAPE = (90, 100)
 
 # Each step lists its gradients in order: "A" is applied, "L" only logged, and "I" overflows.

@@ -9,6 +9,8 @@ from tests.adapters import counts, support
 from tests.adapters.support import all_close, assert_identical, close, ranks
 from tests.tensorflow.modes import eager, every_mode
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def train(batches, wrap=lambda step: step, clip=None, **options):
     w1, b1, w2, b2 = variables = list(map(tf.Variable, support.weights()))

@@ -9,7 +9,7 @@ the gradient reducer, and `basics` the public names.
 """
 
 # ruff: noqa: F401
-from hvdp.control.rendezvous import lending
+from hvdp.control.rank.rendezvous import lending
 from hvdp.core import calls, runtime
 from hvdp.core.arrays import (
     FIRST_ADDRESS,

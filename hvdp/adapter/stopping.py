@@ -1,6 +1,6 @@
 """Lets any training loop stop on all ranks at the same step."""
 
-from hvdp.control import preemption
+from hvdp.control.rank import preemption
 from hvdp.core import runtime
 
 

@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from hvdp.control import network, wire
-from hvdp.control.codec import Message, Reply, Request, T
 from hvdp.control.messages import GroupFailed
+from hvdp.control.net import network, wire
+from hvdp.control.net.codec import Message, Reply, Request, T
 from hvdp.errors import PeerError
 
 _Handler = Callable[[Message], object]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdp.control.network import Endpoint
+from hvdp.control.net.network import Endpoint
 from hvdp.environ import count
 
 ADDRESSES = "HOROVOD_GLOO_RENDEZVOUS_ADDR"

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from hvdp.control.codec import Message, Request
 from hvdp.control.environment import Placement
+from hvdp.control.net.codec import Message, Request
 from hvdp.control.stalls import Snapshot
 from hvdp.control.timeouts import Timeouts
 

@@ -12,7 +12,7 @@ from functools import partial
 from time import sleep
 from typing import Any
 
-from hvdp.control import elastic_client
+from hvdp.control.rank import elastic_client
 from hvdp.control.timeouts import Timeouts
 from hvdp.core.arrays import GPU
 from hvdp.core.request import Context, Request, name_ranks

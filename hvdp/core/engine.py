@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from hvdp.control.messages import Goodbye, Loss
-from hvdp.control.network import LOOPBACK
+from hvdp.control.net.network import LOOPBACK
 from hvdp.control.stalls import Snapshot
 from hvdp.core import devices
 from hvdp.core.collectives import Join, Shadow

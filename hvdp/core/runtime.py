@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from hvdp import lonely
-from hvdp.control.elastic_client import until_joined
 from hvdp.control.environment import is_mpi_offered
-from hvdp.control.job import join_job
 from hvdp.control.mpi import is_communicator
+from hvdp.control.rank.elastic_client import until_joined
+from hvdp.control.rank.job import join_job
 from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
 from hvdp.core.process_sets import ProcessSet, global_process_set

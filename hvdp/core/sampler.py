@@ -14,7 +14,7 @@ from time import perf_counter, sleep
 from types import CodeType, FrameType
 from typing import Literal
 
-from hvdp.control.stacks import Place, current_frames
+from hvdp.control.process.stacks import Place, current_frames
 from hvdp.core.timeline import DATA, SCRIPT
 
 _PERIOD_SECONDS = 0.005

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from hvdp.control import cgroups
+from hvdp.control.process import cgroups
 from hvdp.environ import count, number, switch
 
 

@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hvdp.control import elastic_client, environment
+from hvdp.control import environment
+from hvdp.control.rank import elastic_client
 from hvdp.core.arrays import GPU
 from hvdp.core.communicator import Communicator
 from hvdp.core.request import Context, Request, label

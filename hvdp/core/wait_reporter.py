@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from time import monotonic
 
-from hvdp.control.stacks import FRAMEWORKS, Place, call_site, current_stacks, is_exiting
+from hvdp.control.process.stacks import FRAMEWORKS, Place, call_site, current_stacks, is_exiting
 from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.core.communicator import Communicator
 from hvdp.core.negotiation import JOIN, Wait, WaitTracker

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from hvdp.control import elastic_client
+from hvdp.control.rank import elastic_client
 from hvdp.core import runtime
 from hvdp.elastic.state import State
 from hvdp.errors import (

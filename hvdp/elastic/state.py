@@ -17,7 +17,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from hvdp.compression.codec import Codec
-from hvdp.control import elastic_client, preemption
+from hvdp.control.rank import elastic_client, preemption
 from hvdp.core import calls, devices, runtime
 from hvdp.core.collectives import Gather
 from hvdp.elastic.folder import CommitFolder, Reducers

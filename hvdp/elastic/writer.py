@@ -9,8 +9,8 @@ import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from hvdp.control import preemption
-from hvdp.control.network import in_background
+from hvdp.control.net.network import in_background
+from hvdp.control.rank import preemption
 from hvdp.core import devices
 from hvdp.elastic.folder import CommitFolder
 from hvdp.log import fatal, log

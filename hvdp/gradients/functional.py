@@ -19,7 +19,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from hvdp.control import elastic_client
+from hvdp.control.rank import elastic_client
 from hvdp.core import ops
 from hvdp.core.arrays import Array, aligned_empty, flat
 from hvdp.core.communicator import Communicator

@@ -16,7 +16,7 @@ from hvdp import lonely
 from hvdp.adapter import calls, runtime
 from hvdp.adapter.evaluation import weighted_means
 from hvdp.adapter.stopping import agree_to_stop
-from hvdp.control import preemption
+from hvdp.control.rank import preemption
 from hvdp.gradients.functional import VariableKey
 from hvdp.gradients.registry import registry
 from hvdp.keras import compat, layer_state, resume, variables

@@ -60,7 +60,7 @@ def run(
     """
     given = dict(locals())
     # Imported only now, so that `import horovod` stays quick.
-    from hvdp.launch.flags import parse_args
+    from hvdp.launch.options.flags import parse_args
 
     if use_gloo and use_mpi:
         raise ValueError("Give only one of use_gloo and use_mpi.")
@@ -85,8 +85,8 @@ def _call_everywhere(
 ) -> list[Any]:
     from hvdp.control.environment import python_command
     from hvdp.launch import call
-    from hvdp.launch.elastic_driver import driver_for
-    from hvdp.launch.options import make_plan
+    from hvdp.launch.elastic.driver import driver_for
+    from hvdp.launch.options.resolve import make_plan
     from hvdp.launch.output import fill_closed_streams
 
     fill_closed_streams()

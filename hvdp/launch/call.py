@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 
 from hvdp.control.client import CoordinatorClient
-from hvdp.control.elastic_client import WORKER
 from hvdp.control.environment import read_endpoint
 from hvdp.control.messages import Get, Put
+from hvdp.control.rank.elastic_client import WORKER
 
 PATH_KEY = "run/path"
 CALL_KEY = "run/call"

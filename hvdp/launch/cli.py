@@ -4,10 +4,10 @@ import sys
 from typing import NoReturn
 
 from hvdp.launch.build import describe_build, shadowing_problem
-from hvdp.launch.elastic_driver import driver_for
+from hvdp.launch.elastic.driver import driver_for
 from hvdp.launch.errors import Interrupted, LaunchError, UsageError
-from hvdp.launch.flags import parse_args
-from hvdp.launch.options import make_plan
+from hvdp.launch.options.flags import parse_args
+from hvdp.launch.options.resolve import make_plan
 from hvdp.launch.output import fill_closed_streams, lost, say
 
 

@@ -11,17 +11,20 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control import network, preemption, signals
-from hvdp.control.codec import Message, T
-from hvdp.control.coordinator import Coordinator, Event
+from hvdp.control.coordinator.server import Coordinator, Event
 from hvdp.control.environment import place_ranks
+from hvdp.control.net import network
+from hvdp.control.net.codec import Message, T
+from hvdp.control.process import signals
+from hvdp.control.rank import preemption
 from hvdp.control.stalls import name_ranks
-from hvdp.launch import host_setup, messages, mpirun, output, variables
+from hvdp.launch import messages, mpirun, output
 from hvdp.launch.errors import LaunchError, NoAnswer
-from hvdp.launch.hosts import is_local
+from hvdp.launch.hosts.lists import is_local
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.root_cause import Failure, Weight, describe_exit
-from hvdp.launch.worker_pool import WorkerPool
+from hvdp.launch.workers import host_setup, variables
+from hvdp.launch.workers.pool import WorkerPool
 
 # After a failure, ranks get this long to fail by themselves and show which was first.
 _ROOT_CAUSE_SECONDS = 3.0

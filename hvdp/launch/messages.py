@@ -1,7 +1,7 @@
 """What the driver and a host's agent say to each other."""
 
-from hvdp.control.codec import Message, Request
-from hvdp.control.network import Endpoint, Interface
+from hvdp.control.net.codec import Message, Request
+from hvdp.control.net.network import Endpoint, Interface
 
 
 class Machine(Message):

@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdp import memfd
-from hvdp.control import network
 from hvdp.control.environment import python_command
 from hvdp.control.mpi import why_missing
-from hvdp.launch import mpi_proxy, remote_shell
+from hvdp.control.net import network
+from hvdp.launch.agent import mpi_proxy
 from hvdp.launch.errors import LaunchError
-from hvdp.launch.host_setup import Host
 from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.workers import remote_shell
+from hvdp.launch.workers.host_setup import Host
 
 _PERMISSIONS = ("--allow-run-as-root", "--oversubscribe")
 _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hvdp.launch.discovery import FixedHosts, HostDiscovery
-from hvdp.launch.hosts import HostInfo
+from hvdp.launch.hosts.discovery import FixedHosts, HostDiscovery
+from hvdp.launch.hosts.lists import HostInfo
 
 
 @dataclass

@@ -4,8 +4,8 @@ import enum
 import signal
 from dataclasses import dataclass
 
-from hvdp.control import hints
-from hvdp.control.oom import OUT_OF_MEMORY
+from hvdp.control.process import hints
+from hvdp.control.process.oom import OUT_OF_MEMORY
 from hvdp.launch.messages import Exited
 
 

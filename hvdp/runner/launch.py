@@ -1,7 +1,7 @@
 """`python -m horovod.runner.launch` is `horovodrun`."""
 
 from hvdp.launch.cli import horovodrun as run_commandline
-from hvdp.launch.flags import parse_args
+from hvdp.launch.options.flags import parse_args
 
 __all__ = ["parse_args", "run_commandline"]
 

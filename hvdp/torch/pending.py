@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from hvdp.adapter import Request, calls, runtime
-from hvdp.control import elastic_client
+from hvdp.control.rank import elastic_client
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import fatal
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from hvdp._version import __version__
 from hvdp.control.client import CoordinatorClient
-from hvdp.control.coordinator import Coordinator
-from hvdp.control.job import Job
+from hvdp.control.coordinator.server import Coordinator
 from hvdp.control.messages import Join
-from hvdp.control.oom import OomKills
-from hvdp.control.stacks import Place, call_site
+from hvdp.control.process.oom import OomKills
+from hvdp.control.process.stacks import Place, call_site
+from hvdp.control.rank.job import Job
 from hvdp.control.stalls import CommunicatorState, Snapshot, StallInspector, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.core import calls

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import hvdp.core.engine
-from hvdp.control.job import Job
+from hvdp.control.rank.job import Job
 from hvdp.core import runtime
 
 FOLDER = Path(os.environ["TEST_FOLDER"])

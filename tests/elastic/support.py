@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from hvdp.control import preemption
+from hvdp.control.rank import preemption
 from hvdp.elastic.folder import CommitFolder
 from tests.elastic.on_numpy import RECORD, in_one_process
 from tests.harness import ROOT, horovodrun

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import horovod
-from hvdp.control.elastic_client import NO_STATE
+from hvdp.control.rank.elastic_client import NO_STATE
+from hvdp.launch.elastic.slot_table import SlotTable, ban_seconds
 from hvdp.launch.errors import LaunchError
-from hvdp.launch.slot_table import SlotTable, ban_seconds
 from tests.elastic.support import Job, runs
 from tests.launch.support import last_line, launch
 

@@ -122,7 +122,7 @@ def test_slurm_tasks_with_names_of_their_own_share_their_node(cluster, tmp_path)
     ],
 )
 def test_pytorchs_variables_choose_the_network(cluster, variables, master, first):
-    code = "from hvdp.control.network import offered_addresses as find; print(find()[0])"
+    code = "from hvdp.control.net.network import offered_addresses as find; print(find()[0])"
     done = cluster.hosts[0].run(*four_variables(0, 2, master), *variables, PYTHON, "-c", code)
     assert done.stdout == f"{first}\n", done.stderr
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 
-from hvdp.control.job import join_job
+from hvdp.control.rank.job import join_job
 from hvdp.errors import PeerError
 
 

@@ -8,8 +8,9 @@ import socket
 import psutil
 import pytest
 
-from hvdp.control import admission, codec
-from hvdp.control.network import Endpoint
+from hvdp.control.net import codec
+from hvdp.control.net.network import Endpoint
+from hvdp.control.rank import admission
 from hvdp.errors import HorovodInternalError
 from tests.harness import ROOT
 from tests.launch.support import last_line, listening_addresses, reports, wait_until

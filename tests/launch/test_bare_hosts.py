@@ -28,10 +28,11 @@ def test_a_python_without_memfd_create_shares_memory_and_dumps_stacks(tmp_path):
     assert sums(launch("-np", 3, PYTHON, RANK, "reduce", env=env)) == [("shared memory", [6])] * 3
     dump = """if True:
         import os, threading
-        from hvdp.control import messages, process_probe
+        from hvdp.control import messages
+        from hvdp.control.process import probe
         here = os.getpid(), threading.get_ident()
-        dump = messages.StackDump(*process_probe.allow_stack_dumps(), *here)
-        print(process_probe.ProcessProbe().inspect(messages.Inspect(os.getpid(), dump)).stack)"""
+        dump = messages.StackDump(*probe.allow_stack_dumps(), *here)
+        print(probe.ProcessProbe().inspect(messages.Inspect(os.getpid(), dump)).stack)"""
     assert "<string>" in run_command([PYTHON, "-c", dump], env=env).stdout
 
 

@@ -13,11 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdp._version import __version__
-from hvdp.control import codec, exits, network, wire
 from hvdp.control.client import CoordinatorClient
-from hvdp.control.coordinator import Coordinator
+from hvdp.control.coordinator.server import Coordinator
 from hvdp.control.environment import get_env_rank_and_size, place_ranks
-from hvdp.control.job import Job, join_job
 from hvdp.control.messages import (
     Goodbye,
     Heartbeat,
@@ -29,6 +27,9 @@ from hvdp.control.messages import (
     RankLeft,
     StackDump,
 )
+from hvdp.control.net import codec, network, wire
+from hvdp.control.process import exits
+from hvdp.control.rank.job import Job, join_job
 from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
@@ -66,7 +67,7 @@ def jobs_of(coordinator, size):
 
 def test_without_a_launcher_nothing_starts():
     code = (
-        "import sys, threading, psutil; from hvdp.control.job import join_job; j = join_job();"
+        "import sys, threading, psutil; from hvdp.control.rank.job import join_job; j = join_job();"
         "print(j.rank, j.size, threading.active_count(), psutil.Process().net_connections(),"
         "'mpi4py' in sys.modules)"
     )
@@ -201,7 +202,7 @@ def test_messages_keep_their_types():
 
 def test_a_bug_in_a_handler_is_not_a_death(coordinator, events, monkeypatch):
     with jobs_of(coordinator, 2) as jobs:
-        monkeypatch.setattr("hvdp.control.coordinator._Group.put", lambda *_: {}["oops"])
+        monkeypatch.setattr("hvdp.control.coordinator.server._Group.put", lambda *_: {}["oops"])
         for call in (lambda: jobs[0].put("key", b""), lambda: jobs[1].get("key")):
             with pytest.raises(PeerError, match=r"(?s)a bug in hvdp.*KeyError: 'oops'"):
                 call()

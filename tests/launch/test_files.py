@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdp.launch.config import read_config
 from hvdp.launch.errors import UsageError
 from hvdp.launch.files import decode
-from hvdp.launch.hosts import HostInfo, fill_hosts, parse_discovered, read_hostfile
+from hvdp.launch.hosts.lists import HostInfo, fill_hosts, parse_discovered, read_hostfile
+from hvdp.launch.options.config import read_config
 from hvdp.runner.common.util.hosts import get_host_assignments, parse_hosts
 
 HOSTS = """\

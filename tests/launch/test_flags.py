@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from hvdp.cli import main
-from hvdp.launch.flags import build_parser, parse_args
-from hvdp.launch.options import make_plan
+from hvdp.launch.options.flags import build_parser, parse_args
+from hvdp.launch.options.resolve import make_plan
 from tests.harness import ROOT, run_command
 from tests.launch.support import launch
 

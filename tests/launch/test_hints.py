@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hvdp.control import hints
+from hvdp.control.process import hints
 from tests.adapters.support import POOLS, on_pool
 from tests.launch.support import last_line, launch
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import horovod
-from hvdp.control.job import join_job
+from hvdp.control.rank.job import join_job
 from tests.harness import run_command
 
 

@@ -10,13 +10,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdp.control import cgroups
-from hvdp.control.oom import OomKills
+from hvdp.control.process import cgroups
+from hvdp.control.process.oom import OomKills
 from hvdp.core.settings import has_spare_core
-from hvdp.launch import remote_shell
-from hvdp.launch.flags import parse_args
-from hvdp.launch.hosts import HostInfo, spread_evenly
-from hvdp.launch.options import make_plan
+from hvdp.launch.hosts.lists import HostInfo, spread_evenly
+from hvdp.launch.options.flags import parse_args
+from hvdp.launch.options.resolve import make_plan
+from hvdp.launch.workers import remote_shell
 from tests.harness import ROOT, run_command
 from tests.launch.support import RANK, hiding, last_line, reports
 from tests.launch.test_other_launchers import mpirun

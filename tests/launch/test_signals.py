@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from hvdp.launch.flags import parse_args
-from hvdp.launch.options import make_plan
+from hvdp.launch.options.flags import parse_args
+from hvdp.launch.options.resolve import make_plan
 from tests.harness import horovodrun
 from tests.launch.support import (
     RANK,

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from hvdp.control.stalls import CommunicatorState, Snapshot, StallInspector, WaitState
 from hvdp.launch import output
-from hvdp.launch.discovery import HostDiscoveryScript
 from hvdp.launch.errors import LaunchError
+from hvdp.launch.hosts.discovery import HostDiscoveryScript
 from hvdp.log import notice, printable
 from tests.harness import horovodrun, run_command
 from tests.launch.support import is_gone, wait_until

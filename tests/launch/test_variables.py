@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from hvdp.control.environment import Launcher, detect_launcher, get_env_rank_and_size
-from hvdp.control.job import join_job
+from hvdp.control.rank.job import join_job
 from tests.harness import run_command
 from tests.launch.support import RANK, hiding, last_line, listening_addresses, reports, wait_until
 

@@ -20,7 +20,7 @@ import yaml
 from promises import Promises
 
 import hvdp
-from hvdp.launch import settings
+from hvdp.launch.options import settings
 from hvdp.runner.launch import parse_args
 
 HERE = Path(__file__).resolve().parent

@@ -1,3 +1,3 @@
-from hvdp.launch.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
+from hvdp.launch.hosts.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
 
 __all__ = ["FixedHosts", "HostDiscovery", "HostDiscoveryScript"]

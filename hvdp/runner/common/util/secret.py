@@ -1,3 +1,3 @@
-from hvdp.control.wire import make_secret as make_secret_key
+from hvdp.control.net.wire import make_secret as make_secret_key
 
 __all__ = ["make_secret_key"]

@@ -1,0 +1,1 @@
+"""The coordinator, to which every rank of a job is connected."""

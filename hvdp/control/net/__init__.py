@@ -1,0 +1,1 @@
+"""Signed, typed messages over sockets, for all of hvdp's processes."""

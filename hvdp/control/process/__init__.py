@@ -1,0 +1,1 @@
+"""What can be learnt about a process: its limits, where it is, and why it ended."""

@@ -1,0 +1,125 @@
+"""Finds out why a rank's process is ending."""
+
+import atexit
+import contextlib
+import dis
+import functools
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NoReturn
+
+from hvdp.control.messages import Loss, RankError
+from hvdp.control.net import network
+from hvdp.control.process import hints, stacks
+from hvdp.errors import PeerError
+
+# After a failing exit, the script's other threads get this long to end by themselves.
+THREAD_SECONDS = 2.0
+_script: list[FrameType] = []  # the main thread's outermost frame, once it is known
+
+
+def describe(error: BaseException, loss: Loss | None) -> RankError:
+    """`loss` is the first collective of this rank's that another rank's end has failed."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if len(text) > 2000:  # frameworks put the original error last
+        text = f"{text[:1000]} ... {text[-1000:]}"
+    text = f"raised {text}{hints.for_error(error)}"
+    frames = traceback.extract_tb(error.__traceback__)
+    where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
+    # TensorFlow and JAX drop a callback's exception, and raise one of their own in its place.
+    after_peer = any(
+        isinstance(link, PeerError)
+        or (loss is not None and type(link).__module__.startswith(("tensorflow", "jax")))
+        for link in _chain(error)
+    )
+    return RankError(text, where, after_peer)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def error_in_flight(loss: Loss | None) -> RankError | None:
+    """Under `finally: shutdown()`, or another library's excepthook, ours comes late or never."""
+    is_exiting = not threading.main_thread().is_alive()
+    error = getattr(sys, "last_value", None) if is_exiting else sys.exc_info()[1]
+    return describe(error, loss) if isinstance(error, Exception) else None
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+class _Witness:
+    """Travels with a SystemExit, and is freed with it."""
+
+    def __init__(self, status: object, report: Callable[[object], None]) -> None:
+        self._status, self._report = status, report
+
+    def __del__(self) -> None:
+        # With no Python code beneath, nothing caught the exception, so Python is exiting.
+        if not sys.is_finalizing() and sys._getframe().f_back is None:
+            self._report(self._status)
+
+
+def _lingering_threads() -> list[threading.Thread]:
+    """The threads for which Python waits before it runs the exit handlers."""
+    return [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+
+
+def threads_holding_up_exit() -> list[str]:
+    """Their names, if the script has raised SystemExit. Call it on another thread than the main.
+
+    This sees every way to raise it, but no exit code. A script that has merely reached its last
+    line does not count, since it may have left the training to a thread.
+    """
+    names, frames = [thread.name for thread in _lingering_threads()], list(_script)
+    if not names or not frames:
+        return []
+    is_over = stacks.is_exiting(stacks.current_stacks().get(threading.main_thread().ident or 0, ()))
+    last_instruction = dis.opname[frames[0].f_code.co_code[frames[0].f_lasti]]
+    return names if is_over and not last_instruction.startswith("RETURN") else []
+
+
+def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
+    """Calls `report` with the argument of a `sys.exit()` that ends the process with an error.
+
+    Python shows that code to no exit handler. Under MPI the process would sit in MPI_Finalize, and
+    no launcher would see it fail. Unless `at_once`, only an exit that threads hold up counts.
+    """
+    original = sys.exit
+    if threading.current_thread() is threading.main_thread():
+        _script.append([frame for frame, _ in traceback.walk_stack(sys._getframe())][-1])
+        atexit.register(_script.clear)  # the frame would keep the script's open files alive
+
+    def report_if_held_up(status: object) -> None:
+        time.sleep(THREAD_SECONDS)
+        if _lingering_threads():
+            report(status)
+
+    def on_exit(status: object) -> None:
+        if at_once:
+            report(status)
+        elif _lingering_threads():
+            network.start_thread(report_if_held_up, status)
+
+    @functools.wraps(original)
+    def exit_and_tell(status: object = None, /) -> NoReturn:
+        try:
+            original(status)  # type: ignore[arg-type]
+        except SystemExit as error:
+            if status not in (None, 0) and threading.current_thread() is threading.main_thread():
+                vars(error)["_hvdp_witness"] = _Witness(status, on_exit)
+            raise
+
+    sys.exit = exit_and_tell

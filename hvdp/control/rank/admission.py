@@ -1,0 +1,148 @@
+"""How the job's secret reaches the user's own processes, and no others, over a public channel.
+
+Anyone may read or forge what travels through MASTER_PORT or torch's store, so only an `Invitation`
+goes that way. If the user has given the ranks a shared secret, each derives the job's from that.
+If not, the first rank hands it out over a Unix socket, where the kernel names each end's user.
+"""
+
+import contextlib
+import hmac
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hvdp.control.coordinator.standalone import start_coordinator
+from hvdp.control.net import wire
+from hvdp.control.net.network import Endpoint, start_thread
+from hvdp.errors import HorovodInternalError
+
+_VARIABLE = "HVDP_SECRET"
+_FILE = "~/.config/hvdp/secret"
+_SHORTEST = 16  # whoever sees an invitation can try guesses at leisure
+_IS_LINUX = sys.platform == "linux"
+_ADVICE = (
+    "Give every rank the same random text, such as the output of `openssl rand -hex 32`, in the "
+    f"variable {_VARIABLE} or in the file {_FILE}, which only you may read."
+)
+NO_SECRET = f"Ranks on several hosts need a secret, so that no other user can join them. {_ADVICE}"
+
+
+class OtherHostError(HorovodInternalError):
+    """The first rank has no shared secret, and is not on this host."""
+
+
+@dataclass(frozen=True)
+class Invitation:
+    addresses: tuple[str, ...]
+    port: int
+    nonce: bytes
+    proof: bytes
+    """Tells whether a rank has the first rank's shared secret. Empty if that rank has none."""
+
+
+def read_private(path: str | os.PathLike[str]) -> bytes:
+    """The content of a file that no other user can have read or written."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid():
+            raise ValueError(f"{path} belongs to another user, so it is not trusted. Remove it.")
+        if status.st_mode & 0o077:
+            raise ValueError(
+                f"{path} holds a secret, but others have access. Run `chmod 600` on it."
+            )
+        return file.read()
+
+
+def _shared_secret() -> bytes | None:
+    source, secret = _VARIABLE, os.fsencode(os.environ.get(_VARIABLE, ""))
+    if not secret:
+        try:
+            secret = read_private(source := os.path.expanduser(_FILE))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+    if len(secret := secret.strip()) < _SHORTEST:
+        raise ValueError(f"The secret in {source} has under {_SHORTEST} characters. {_ADVICE}")
+    return secret
+
+
+def _derive(shared: bytes, nonce: bytes) -> list[bytes]:
+    """The job's secret, and the invitation's proof."""
+    return [hmac.digest(shared, purpose + nonce, "sha256") for purpose in (b"job", b"proof")]
+
+
+@contextlib.contextmanager
+def inviting(size: int, *, outside: bool) -> Iterator[tuple[Endpoint, Invitation]]:
+    """Starts a coordinator. The invitation to it is good inside the block."""
+    shared, nonce = _shared_secret(), os.urandom(16)
+    secret, proof = _derive(shared, nonce) if shared else (wire.make_secret(), b"")
+    endpoint = start_coordinator(size, outside=outside, secret=secret)
+    with contextlib.nullcontext() if shared else _handing_out(secret, _socket_name(nonce)):
+        yield endpoint, Invitation(endpoint.addresses, endpoint.port, nonce, proof)
+
+
+def accept(invitation: Invitation) -> Endpoint:
+    """A forged invitation gains nothing, since the coordinator must prove the secret too."""
+    shared = _shared_secret()
+    if not invitation.proof:
+        secret = _fetch(_socket_name(invitation.nonce))
+    else:
+        secret, proof = _derive(shared or b"", invitation.nonce)
+        if not (shared and hmac.compare_digest(proof, invitation.proof)):
+            raise HorovodInternalError(
+                "The job's first rank has a secret, and this process has "
+                f"{'another' if shared else 'none'}. {_ADVICE} If that is another user's job, "
+                "give yours a MASTER_PORT of its own."
+            )
+    return Endpoint(invitation.addresses, invitation.port, secret)
+
+
+def _socket_name(nonce: bytes) -> str:
+    """On Linux it is no file, and so reaches the containers that share this one's network."""
+    return ("\0" if _IS_LINUX else "/tmp/") + f"hvdp-{nonce.hex()}"
+
+
+def _user_of(peer: socket.socket) -> int:
+    """The user is the second number in Linux's `ucred`, and in macOS's `xucred` too."""
+    level, option = (socket.SOL_SOCKET, socket.SO_PEERCRED) if _IS_LINUX else (0, 1)
+    return int(struct.unpack_from("2I", peer.getsockopt(level, option, 128))[1])
+
+
+@contextlib.contextmanager
+def _handing_out(secret: bytes, name: str) -> Iterator[None]:
+    def serve() -> None:
+        while server.fileno() >= 0:
+            with contextlib.suppress(OSError), server.accept()[0] as peer:
+                if _user_of(peer) == os.geteuid():
+                    peer.sendall(secret)
+
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(name)
+        server.listen(socket.SOMAXCONN)
+        start_thread(serve)
+        try:
+            yield
+        finally:
+            wire.hang_up(server)
+            if not _IS_LINUX:
+                os.unlink(name)
+
+
+def _fetch(name: str) -> bytes:
+    with socket.socket(socket.AF_UNIX) as first:
+        try:
+            first.connect(name)
+        except (ConnectionRefusedError, FileNotFoundError):
+            raise OtherHostError(f"{NO_SECRET} The job's first rank has none.") from None
+        if (user := _user_of(first)) != os.geteuid():
+            raise HorovodInternalError(
+                f"The job at this address belongs to another user (uid {user}), so this process "
+                f"(uid {os.geteuid()}) is refused. Give your job a MASTER_PORT of its own."
+            )
+        with first.makefile("rb") as stream:
+            secret = stream.read()
+    if not secret:
+        raise HorovodInternalError("The job's first rank ended during hvd.init().")
+    return secret

@@ -1,0 +1,332 @@
+"""How a rank learns where the coordinator is, by the means of whichever launcher started it."""
+
+import collections
+import contextlib
+import datetime
+import hashlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from hvdp.control import environment
+from hvdp.control.coordinator.standalone import start_coordinator
+from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
+from hvdp.control.net import codec, wire
+from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, is_loopback, start_thread
+from hvdp.control.rank import admission
+from hvdp.control.rank.admission import Invitation
+from hvdp.control.timeouts import Timeouts
+from hvdp.environ import count
+from hvdp.errors import HorovodInternalError, PeerError
+from hvdp.log import announce, log
+
+_HOLDER = "HVDP_RANK_HOLDER"
+# These tell a job that a rank has started from the rank's own job.
+_JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_FD")
+_ATTEMPT_SECONDS = 5.0
+_POLL_SECONDS = 0.02
+# This only tells hvdp from another program on MASTER_PORT, where nothing secret is said.
+_KEY = b"hvdp env://"
+_meetings: collections.Counter[str] = collections.Counter()
+_torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
+_LENT = "torch.distributed"
+_lent: list[tuple[Launcher, Any]] = []
+
+
+class _Announcement(codec.Message):
+    world: int
+    meeting: str
+    invitation: Invitation
+
+
+def find_coordinator(
+    launcher: Launcher,
+    ranks: list[int],
+    host: str,
+    mpi_comm: Callable[[], Any],
+    timeouts: Timeouts,
+    give_up: Callable[[], object],
+) -> AbstractContextManager[Endpoint]:
+    """The first of `ranks` starts one where needed. Leave the block once all have joined.
+
+    On that rank, a thread calls `give_up` if ranks on other hosts cannot join for lack of a secret.
+    """
+    if launcher.kind == "horovodrun":
+        return contextlib.nullcontext(environment.read_endpoint())
+    _hold_rank(launcher)
+    if launcher.kind == _LENT:
+        return _through_lent_store(launcher, ranks, host, give_up)
+    if (comm := mpi_comm()) is not None:
+        return contextlib.nullcontext(_through_mpi(comm, host))
+    if launcher.kind == "torchrun":
+        return _through_torch_store(launcher, ranks, give_up)
+    if launcher.kind == environment.ENV_LAUNCHER:
+        return _through_master(launcher, ranks, timeouts, give_up)
+    return _through_file(launcher, ranks, timeouts)
+
+
+@contextlib.contextmanager
+def lending(store: Any, rank: int, size: int) -> Iterator[None]:
+    """Inside, `init()` meets the others through a store that torch.distributed has opened.
+
+    That store may hold MASTER_PORT, and its ranks may have been started by no launcher at all.
+    """
+    _lent.append((Launcher(_LENT, rank, size), store))
+    try:
+        yield
+    finally:
+        _lent.pop()
+
+
+def find_launcher() -> Launcher | None:
+    """A lent store outranks every launcher but horovodrun, which has a coordinator already."""
+    if _lent and environment.SECRET not in os.environ:
+        return _lent[-1][0]
+    return environment.detect_launcher()
+
+
+def _through_lent_store(
+    launcher: Launcher, ranks: list[int], host: str, give_up: Callable[[], object]
+) -> AbstractContextManager[Endpoint]:
+    store, key = _lent[-1][1], _meeting_name(ranks)
+    store.set(f"{key}/host/{launcher.rank}", host)
+    if launcher.rank != ranks[0]:
+        return contextlib.nullcontext(_ask_store(store, key))
+    outside = any(store.get(f"{key}/host/{rank}") != host.encode() for rank in ranks)
+    return _answering(store, key, len(ranks), outside, give_up)
+
+
+def _ask_store(store: Any, key: str) -> Endpoint:
+    """Draws a number that no rank has had, so the answer cannot be one from before a restart.
+
+    torchrun's store outlives its restarts, and TORCHELASTIC_RESTART_COUNT differs between nodes.
+    """
+    try:
+        return admission.accept(codec.loads(Invitation, store.get(f"{key}/{store.add(key, 1)}")))
+    except admission.OtherHostError:
+        store.add(f"{key}/other hosts", 1)
+        raise
+
+
+@contextlib.contextmanager
+def _answering(
+    store: Any, key: str, size: int, outside: bool, give_up: Callable[[], object]
+) -> Iterator[Endpoint]:
+    """Inside, a thread answers `_ask_store`."""
+    done = threading.Event()
+
+    def answer() -> None:
+        answered = 0
+        while not done.wait(_POLL_SECONDS):
+            while answered < store.add(key, 0):
+                answered += 1
+                store.set(f"{key}/{answered}", codec.dumps(invitation))
+            if not invitation.proof and store.add(f"{key}/other hosts", 0):
+                give_up()
+
+    with admission.inviting(size, outside=outside) as (endpoint, invitation):
+        thread = start_thread(answer)
+        try:
+            yield endpoint
+        finally:
+            done.set()
+            thread.join()
+
+
+def _through_mpi(comm: Any, host: str) -> Endpoint:
+    """With buffers, since mpi4py's object calls would unpickle before any secret is proved."""
+    mine = hashlib.sha256(host.encode(errors="replace")).digest()
+    everyone = bytearray(len(mine) * comm.size)
+    comm.Allgather(mine, everyone)
+    text = bytearray()
+    if comm.rank == 0:
+        text += codec.dumps(start_coordinator(comm.size, outside=everyone != mine * comm.size))
+    length = bytearray(len(text).to_bytes(4, "big"))
+    comm.Bcast(length)
+    text = text.ljust(int.from_bytes(length, "big"))
+    comm.Bcast(text)
+    return codec.loads(Endpoint, bytes(text))
+
+
+def _meeting_name(ranks: list[int], *variables: str) -> str:
+    """Equal on every rank, and new for each init()."""
+    parts = [ranks, [os.environ.get(name) for name in variables]]
+    name = hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+    _meetings[name] += 1
+    return f"hvdp-{name}-{_meetings[name]}"
+
+
+def _through_torch_store(
+    launcher: Launcher, ranks: list[int], give_up: Callable[[], object]
+) -> AbstractContextManager[Endpoint]:
+    import torch.distributed
+
+    if not _torch_stores:
+        patience = datetime.timedelta(days=7)
+        _torch_stores.append(next(torch.distributed.rendezvous("env://", timeout=patience))[0])
+    if restarts := count("TORCHELASTIC_RESTART_COUNT"):
+        log("INFO", f"Rank {launcher.rank} starts again, after {restarts} failure(s) on its node.")
+    store, key = _torch_stores[0], _meeting_name(ranks, "TORCHELASTIC_RUN_ID")
+    if launcher.rank != ranks[0]:
+        return contextlib.nullcontext(_ask_store(store, key))
+    outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
+    outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
+    return _answering(store, key, len(ranks), outside, give_up)
+
+
+@contextlib.contextmanager
+def _through_master(
+    launcher: Launcher, ranks: list[int], timeouts: Timeouts, give_up: Callable[[], object]
+) -> Iterator[Endpoint]:
+    """Rank 0 listens at MASTER_PORT only until all have joined, so torch.distributed can too."""
+    address, port = environment.read_master()
+    dist = sys.modules.get("torch.distributed")
+    started = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size()
+    if _torch_stores or started == launcher.size:
+        with _through_torch_store(launcher, ranks, give_up) as endpoint:  # it has the port already
+            yield endpoint
+        return
+    if 0 not in ranks:
+        raise ValueError(
+            f"init(comm={ranks}) leaves out rank 0, at whose MASTER_ADDR the ranks meet. Include "
+            "it, use a process set, or start the job with horovodrun."
+        )
+    meeting, outside = _meeting_name(ranks), not _master_is_on_loopback()
+    if launcher.rank != 0:
+        yield _retry(
+            lambda: _ask_master(address if outside else LOOPBACK, port, launcher, meeting),
+            launcher.rank,
+            f"for rank 0 to call hvd.init() and listen at {address}:{port}",
+            "Every rank needs the same MASTER_PORT, and rank 0's host as MASTER_ADDR.",
+            timeouts,
+        )
+        return
+
+    def answer(asker: wire.SignedChannel) -> None:
+        asker.post(_Announcement(launcher.size, meeting, invitation))
+        # Anyone may be asking, so no message is read. One byte says that it is on another host.
+        asker.socket.settimeout(wire.HANDSHAKE_SECONDS)
+        with contextlib.suppress(OSError):
+            if outside and not invitation.proof and asker.socket.recv(1):
+                give_up()
+
+    with admission.inviting(len(ranks), outside=outside) as (endpoint, invitation):
+        try:
+            listener = Listener(_KEY, answer, outside=outside, port=port)
+        except OSError as error:
+            raise HorovodInternalError(
+                f"Rank 0 cannot listen on MASTER_PORT={port}: {os.strerror(error.errno or 0)}. "
+                "Give the job a free port, and RANK=0 to one process only."
+            ) from None
+        with contextlib.closing(listener):
+            yield endpoint
+
+
+def _ask_master(address: str, port: int, launcher: Launcher, meeting: str) -> Endpoint:
+    """Raises OSError for as long as rank 0 is not there."""
+    with contextlib.closing(wire.connect(address, port, _KEY, _ATTEMPT_SECONDS)) as master:
+        answer = master.receive()
+        assert isinstance(answer, _Announcement)
+        if answer.world != launcher.size:
+            raise ValueError(
+                f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
+                "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
+            )
+        if answer.meeting != meeting:
+            raise ConnectionError("it is in another call of init()")
+        try:
+            return admission.accept(answer.invitation)
+        except admission.OtherHostError:
+            master.socket.sendall(b"!")
+            raise
+
+
+def _master_is_on_loopback() -> bool:
+    """Whether the variables say that all ranks are on this host."""
+    address, _ = environment.read_master()
+    # On Kubernetes, rank 0 alone may be given localhost, and the others the name of its pod.
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    return (address == "localhost" or is_loopback(address)) and not in_pod
+
+
+def _hold_rank(launcher: Launcher) -> None:
+    """A child inherits its parent's variables, and would wait for a meeting that is over."""
+    place = repr([launcher.rank, launcher.size, *map(os.environ.get, _JOB_VARIABLES)])
+    pid, _, held = os.environ.get(_HOLDER, "").partition(" ")
+    if held == place and pid != str(os.getpid()):
+        raise HorovodInternalError(
+            f"Rank {launcher.rank} is already taken by process {pid} on {socket.gethostname()}. "
+            f"{MAIN_GUARD_ADVICE}"
+        )
+    os.environ[_HOLDER] = f"{os.getpid()} {place}"
+
+
+def release_rank() -> None:
+    if os.environ.get(_HOLDER, "").startswith(f"{os.getpid()} "):
+        del os.environ[_HOLDER]
+
+
+@contextlib.contextmanager
+def _through_file(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
+    """srun without MPI offers no channel, but Slurm's nodes nearly always share a home folder."""
+    folder = Path(os.environ.get("HVDP_RENDEZVOUS_DIR") or Path.home() / ".cache" / "hvdp")
+    step = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
+    path = folder / _meeting_name(ranks, *step, "SLURM_RESTART_COUNT")
+    if launcher.rank != ranks[0]:
+        yield _retry(
+            lambda: _read_file(path),
+            launcher.rank,
+            f"for the first rank to write {path}",
+            "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, or "
+            "install MPI and use `srun --mpi=pmix`.",
+            timeouts,
+            FileNotFoundError,
+        )
+        return
+    endpoint = start_coordinator(len(ranks), outside=os.environ.get("SLURM_STEP_NUM_NODES") != "1")
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    draft = path.with_suffix(f".{os.getpid()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(codec.dumps(endpoint))
+    draft.replace(path)
+    try:
+        yield endpoint
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _read_file(path: Path) -> Endpoint:
+    # Listing the folder makes an NFS client forget that the file was missing.
+    if path.name not in os.listdir(path.parent):
+        raise FileNotFoundError("there is no such file")
+    return codec.loads(Endpoint, admission.read_private(path))
+
+
+def _retry(
+    attempt: Callable[[], Endpoint],
+    rank: int,
+    awaited: str,
+    advice: str,
+    timeouts: Timeouts,
+    not_yet: type[OSError] = OSError,
+) -> Endpoint:
+    """No coordinator exists yet that could warn of the delay or end it, so each rank does."""
+    start, warn_after = time.monotonic(), timeouts.warning or 1.0
+    while True:
+        try:
+            return attempt()
+        except not_yet as error:
+            waited, reason = time.monotonic() - start, error.strerror or error
+        text = f"rank {rank} has waited {waited:.0f} s {awaited} ({reason}). {advice}"
+        if timeouts.check and 0 < timeouts.shutdown < waited:
+            raise PeerError(text)
+        if timeouts.check and waited > warn_after:
+            warn_after *= 2
+            announce(text)
+        time.sleep(min(0.02 + waited / 20, 1.0))

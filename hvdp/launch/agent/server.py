@@ -1,0 +1,193 @@
+"""The launcher's process on one host. It starts that host's ranks, and ends them if left alone.
+
+It talks to the driver over its standard input and output, which ssh carries to other hosts, so
+the secret and the environment appear on no command line.
+"""
+
+import contextlib
+import functools
+import os
+import queue
+import re
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from hvdp._version import __version__
+from hvdp.control.net import network, wire
+from hvdp.control.net.codec import Message, Request
+from hvdp.control.process import cgroups, signals
+from hvdp.launch import messages
+from hvdp.launch.agent.mpi_proxy import Identity, ProxyServer
+from hvdp.launch.agent.processes import KILL_SECONDS, Processes, fork_from_keeper
+
+GREETING = b"hvdp agent "
+_GUARD = str(Path(__file__).parents[1] / "guard")
+# mpirun's daemons get these from a bare ssh login, or add to them.
+_NOT_FROM_MPIRUN = ("PATH", "LD_LIBRARY_PATH", "PWD", "SHLVL", "_")
+
+
+class Agent:
+    """The main thread owns all state. Other threads put messages in its inbox."""
+
+    def __init__(self, channel: wire.Channel) -> None:
+        self._channel = channel
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._processes = Processes(self._report)
+        self._command: list[str] = []
+        self._env: dict[str, str] = {}
+        self._proxies: ProxyServer | None = None
+        self._awaited: dict[int, messages.Start] = {}
+        self._listener: network.Listener | None = None
+        self._spare = socket.socket()
+        self._grace = KILL_SECONDS
+        self._stopping = False
+
+    def run(self, keeper: int) -> None:
+        """The pipe `keeper` closes if the process that `fork_from_keeper` left is killed."""
+        network.start_thread(self._watch_keeper, keeper)
+        network.start_thread(self._receive, self._channel)
+        while True:
+            message = self._inbox.get()
+            try:
+                self._handle(message)
+            except (OSError, ValueError) as error:
+                refuse = message.refuse if isinstance(message, Request) else messages.HostFailed
+                self._channel.post(refuse(str(error)))
+            except Exception:
+                self._processes.end_all(sweep=True)
+                raise
+
+    def _receive(self, channel: wire.Channel) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._inbox.put(channel.receive())
+        self._inbox.put(messages.Quit(sweep=True))
+
+    def _watch_keeper(self, pipe: int) -> None:
+        os.read(pipe, 1)
+        self._channel.post(messages.HostFailed("the agent ended (it was killed)", lost=True))
+        self._inbox.put(messages.Quit(sweep=True))
+
+    def _report(self, event: Message) -> None:
+        self._channel.post(event)
+        if self._proxies and isinstance(event, messages.Exited):
+            self._proxies.release(event)
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.SetUp():
+                self._channel.post(message.reply(self._set_up(message)))
+            case messages.Reach(endpoint, timeout, hold):
+                channel = endpoint.connect(timeout)
+                if hold:
+                    network.start_thread(self._receive, channel)
+                else:
+                    channel.close()
+                self._channel.post(message.reply(channel.remote_address))
+            case messages.Start(rank):
+                if self._listener:
+                    self._listener.close()
+                if self._proxies:
+                    self._awaited[rank] = message
+                else:
+                    self._start(message)
+            case Identity() if not self._stopping:
+                self._start_as(message)
+            case messages.Signal(name, only):
+                self._processes.send_signal(signal.Signals[name], only)
+            case messages.Stop(name, joined):
+                self._stopping = True
+                self._processes.stop(signal.Signals[name], joined)
+            case messages.FindStopped():
+                self._channel.post(message.reply(self._processes.stopped()))
+            case messages.Quit(sweep):
+                if self._proxies:
+                    self._proxies.close()
+                # A host that shuts down sends SIGTERM to everything, and so also cuts the ssh link.
+                grace = self._grace if signal.SIGTERM in signal.sigpending() else KILL_SECONDS
+                self._processes.end_all(sweep=sweep, grace=grace)
+                os._exit(0)  # a relay may be stuck on a link that was cut
+
+    def _set_up(self, job: messages.SetUp) -> messages.Machine:
+        """Takes the job's folder, environment and command, and checks that it could run here."""
+        with contextlib.suppress(OSError):
+            os.chdir(job.cwd)
+        inherited = {name: os.environ[name] for name in os.environ if name not in job.unset}
+        self._command, self._env = job.command, {**inherited, **job.env, "PWD": os.getcwd()}
+        self._grace = job.grace
+        _check_command(self._command, self._env)
+        if job.refuse_mpi or job.proxy_folder:
+            paths = [_GUARD, self._env.get("PYTHONPATH")]
+            self._env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if job.proxy_folder:
+            self._proxies = ProxyServer(job.proxy_folder, self._inbox.put, self._channel.post)
+        addresses = {} if job.interfaces is None else network.candidate_addresses(job.interfaces)
+        if job.secret:
+            self._listener = network.Listener(job.secret, lambda channel: None, outside=True)
+        rdma = any(Path("/sys/class/infiniband").glob("*"))
+        port = self._listener.port if self._listener else 0
+        return messages.Machine(cgroups.usable_cores(), rdma, addresses, port, self._reserve_port())
+
+    def _reserve_port(self) -> int:
+        """Linux gives a bound port to no connection, but lets a rank that names it listen there."""
+        self._spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._spare.bind(("", 0))
+        port: int = self._spare.getsockname()[1]
+        if sys.platform != "linux":
+            self._spare.close()
+        return port
+
+    def _start(self, start: messages.Start, identity: Identity | None = None) -> None:
+        from_mpirun = {
+            name: value
+            for name, value in (identity.env.items() if identity else ())
+            if name not in self._env
+            or (name not in _NOT_FROM_MPIRUN and value != os.environ.get(name))
+        }
+        env = {**start.defaults, **self._env, **from_mpirun, **start.env}
+        keep, cpus = (identity.descriptors, identity.cpus) if identity else ([], [])
+        try:
+            self._processes.start(start.rank, self._command, env, start.stdin, keep, cpus)
+        except OSError as error:
+            raise OSError(f"cannot run {self._command[0]}: {error.strerror}") from None
+
+    def _start_as(self, identity: Identity) -> None:
+        try:
+            self._start(self._awaited.pop(identity.rank), identity)
+        finally:
+            for descriptor in identity.descriptors:
+                os.close(descriptor)
+        if self._proxies and not self._awaited:
+            self._proxies.close()
+
+
+def _check_command(command: list[str], env: dict[str, str]) -> None:
+    program = command[0]
+    if shutil.which(program, path=env.get("PATH")) is None:
+        if os.path.isfile(program):
+            how = f"python {program}" if program.endswith(".py") else os.path.abspath(program)
+            raise ValueError(f"{program} is not an executable on the PATH; try `{how}`")
+        hint = " (give the command as separate words, without quotes)" if " " in program else ""
+        raise ValueError(f"command not found: {program}{hint}")
+    if re.fullmatch(r"python[\d.]*", os.path.basename(program)):
+        script = next((word for word in command[1:] if word not in ("-u", "-O", "-B")), "")
+        if script.endswith(".py") and not script.startswith("-") and not os.path.exists(script):
+            raise ValueError(f"the script {script} does not exist (in {os.getcwd()})")
+
+
+def main() -> None:
+    signals.block()
+    keeper = fork_from_keeper()
+    output = os.dup(1)
+    os.dup2(2, 1)  # a stray print must not land among the messages
+
+    def write(data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.write(output, view) :]
+
+    write(b"\n" + GREETING + f"{__version__} {sys.executable}\n".encode(errors="replace"))
+    Agent(wire.Channel(functools.partial(os.read, 0), write)).run(keeper)

@@ -1,0 +1,1 @@
+"""The launcher of a job whose workers come and go."""

@@ -1,0 +1,192 @@
+"""From what the user asked for, as flags or as arguments of `run()`, to a plan."""
+
+import argparse
+import dataclasses
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+from hvdp import environ
+from hvdp.control.environment import read_backend
+from hvdp.control.net.network import interface_names
+from hvdp.launch.errors import UsageError
+from hvdp.launch.hosts import lists
+from hvdp.launch.hosts.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
+from hvdp.launch.options.settings import SETTINGS, number, setting_variables
+from hvdp.launch.output import say
+from hvdp.launch.plan import ElasticPlan, LaunchPlan
+
+_ELASTIC_ONLY = {
+    "max_num_proc": "--max-np",
+    "slots": "--slots-per-host",
+    "elastic_timeout": "--elastic-timeout",
+    "reset_limit": "--reset-limit",
+    "cooldown_range": "--blacklist-cooldown-range",
+}
+
+
+def make_plan(options: argparse.Namespace) -> LaunchPlan:
+    """Raises UsageError. Says in one line each which of the options have no effect."""
+    sources = [options.hosts, options.hostfile, options.host_discovery_script]
+    if sum(source is not None for source in sources) > 1:
+        raise UsageError("give only one of -H, --hostfile and --host-discovery-script")
+    is_elastic = options.host_discovery_script is not None or options.min_num_proc is not None
+    elastic = _elastic_plan(options) if is_elastic else None
+    taken = [] if elastic else _choose_hosts(options)
+    assignments, command = _split_assignments(options.command)
+    variables = {**setting_variables(vars(options)), **assignments}
+    if options.tcp:
+        variables["NCCL_IB_DISABLE"] = "1"
+    mpi_args = _split(options.mpi_args, "--mpi-args")
+    mpi_args += _split(options.binding_args, "--binding-args")
+    port, key = options.ssh_port, options.ssh_identity_file
+    if port is not None and not 0 < port < 2**16:
+        raise UsageError(f"--ssh-port: {port} is not from 1 to 65535")
+    if key is not None and not os.path.isfile(key := os.path.abspath(os.path.expanduser(key))):
+        raise UsageError(f"--ssh-identity-file: {key} does not exist")
+    plan = LaunchPlan(
+        command=command,
+        hosts=taken,
+        backend=_choose_backend(options.backend, variables, wants_mpirun=bool(mpi_args)),
+        variables=variables,
+        interfaces=list(options.nics or interface_names()),
+        mpi_args=mpi_args,
+        ssh_port=port,
+        ssh_identity_file=key,
+        start_timeout=_seconds(options.start_timeout, "HOROVOD_START_TIMEOUT", 30.0),
+        grace=_grace(options.grace_seconds),
+        output_directory=options.output_filename,
+        timestamps=options.prefix_output_with_timestamp,
+        verbose=bool(options.verbose),
+        elastic=elastic,
+    )
+    if elastic and plan.backend == "mpi":
+        raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
+    if elastic:
+        # --gloo says only "not MPI", and one host needs no Gloo.
+        plan = dataclasses.replace(plan, backend="auto")
+    _name_idle_options(options, plan)
+    return plan
+
+
+def _listed_hosts(options: argparse.Namespace) -> list[lists.HostInfo] | None:
+    if options.hosts is not None:
+        return lists.parse_hosts(options.hosts)
+    return None if options.hostfile is None else lists.read_hostfile(options.hostfile)
+
+
+def _choose_hosts(options: argparse.Namespace) -> list[lists.HostInfo]:
+    count, offered = options.num_proc, _listed_hosts(options)
+    if offered is None and (offered := lists.lsf_hosts()):
+        if count is None:
+            count = sum(host.slots for host in offered)
+            say(f"starting a rank for each of LSF's {count} slots; for one per GPU, give -np")
+        offered = lists.spread_evenly(offered, count)
+    if count is None:
+        raise UsageError("say how many ranks to start with -np N; see --help")
+    return _fill(offered or [lists.HostInfo("localhost", count)], count)
+
+
+def _fill(offered: list[lists.HostInfo], count: int) -> list[lists.HostInfo]:
+    taken = lists.fill_hosts(offered, count)
+    for host in taken:
+        if host.slots > lists.MAX_RANKS_PER_HOST:
+            raise UsageError(
+                f"{host.slots} ranks on {host.hostname} are over the limit of "
+                f"{lists.MAX_RANKS_PER_HOST} for one host"
+            )
+    return taken
+
+
+def _elastic_plan(options: argparse.Namespace) -> ElasticPlan:
+    counts = {"-np": options.num_proc, "--min-np": options.min_num_proc}
+    if set(counts.values()) == {None}:
+        raise UsageError("say how many ranks to start with -np N; see --help")
+    counts |= {"--max-np": options.max_num_proc, "--slots-per-host": options.slots}
+    for flag, count in counts.items():
+        if count is not None and not 1 <= count <= lists.MAX_RANKS:
+            raise UsageError(f"{flag} must be from 1 to {lists.MAX_RANKS}, not {count}")
+    least = options.min_num_proc or options.num_proc
+    start, most = max(options.num_proc or 0, least), options.max_num_proc or lists.MAX_RANKS
+    if most < start:
+        raise UsageError(f"--max-np {most} is below the {start} ranks of -np or --min-np")
+    discovery: HostDiscovery
+    if options.host_discovery_script is not None:
+        discovery = HostDiscoveryScript(options.host_discovery_script, options.slots)
+    else:
+        here = lists.HostInfo("localhost", options.max_num_proc or start)
+        offered = _listed_hosts(options) or lists.lsf_hosts() or [here]
+        every = _fill(offered, max(sum(host.slots for host in offered), start))
+        discovery = FixedHosts({host.hostname: host.slots for host in every})
+    timeout = _seconds(options.elastic_timeout, "HOROVOD_ELASTIC_TIMEOUT", 600.0)
+    cooldown = _cooldown(options.cooldown_range)
+    return ElasticPlan(discovery, start, least, most, timeout, options.reset_limit, cooldown)
+
+
+def _cooldown(given: Sequence[int] | None) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    if len(given) != 2 or not 1 <= given[0] <= given[1] <= 3600:
+        raise UsageError(
+            "--blacklist-cooldown-range takes LO and HI, with 1 <= LO <= HI <= 3600, "
+            f"not {' '.join(map(str, given))}"
+        )
+    return given[0], given[1]
+
+
+def _split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Leading NAME=value words set variables, as in a shell."""
+    assignments: dict[str, str] = {}
+    for index, word in enumerate(words):
+        if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
+            return assignments, words[index:]
+        name, _, value = word.partition("=")
+        assignments[name] = value
+    raise UsageError("no command was given; for example: horovodrun -np 2 python train.py")
+
+
+def _split(text: str | None, flag: str) -> list[str]:
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise UsageError(f"{flag}: {str(error).lower()}") from None
+
+
+def _choose_backend(flag: str | None, variables: dict[str, str], *, wants_mpirun: bool) -> str:
+    try:
+        backend = flag or read_backend({**os.environ, **variables})
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return "mpi" if backend == "jsrun" or (backend == "auto" and wants_mpirun) else backend
+
+
+def _seconds(given: float | None, variable: str, default: float) -> float:
+    try:
+        return given or number(os.environ.get(variable) or "0") or default
+    except ValueError as error:
+        raise UsageError(f"{variable}: {error}") from None
+
+
+def _grace(given: float | None) -> float:
+    """Unlike a timeout, it may be 0."""
+    try:
+        return environ.number("HVDP_GRACE_SECONDS", 30.0) if given is None else given
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _name_idle_options(options: argparse.Namespace, plan: LaunchPlan) -> None:
+    for setting in SETTINGS:
+        value = getattr(options, setting.name)
+        if setting.ignored and value is not None and value is not False:
+            say(f"{setting.flag} has no effect: {setting.help}")
+    for name, flag in _ELASTIC_ONLY.items():
+        if getattr(options, name) is not None and not plan.elastic:
+            say(f"{flag} has no effect without --min-np or --host-discovery-script")
+    if options.disable_cache:
+        say("--disable-cache has no effect: nothing is cached")
+    if options.backend == "jsrun":
+        say("--jsrun is taken as --mpi; to use jsrun itself, start the script with it")
+    if plan.mpi_args and plan.backend != "mpi":
+        say("--mpi-args and --binding-args have no effect with Gloo")

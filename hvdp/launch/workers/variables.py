@@ -1,0 +1,135 @@
+"""The environment that ranks get."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+
+from hvdp import lonely
+from hvdp.control import environment
+from hvdp.control.environment import Placement
+from hvdp.control.rank import elastic_client
+from hvdp.launch.messages import SetUp
+from hvdp.launch.plan import LaunchPlan
+from hvdp.launch.workers.host_setup import Host
+
+_WITHOUT_MPI = "HVDP_STARTED_WITHOUT_MPI"
+# What an enclosing launcher said about the launcher's own process is false for the ranks.
+_ENCLOSING = (
+    "OMPI_COMM_WORLD_",
+    "PMI_",
+    "PMIX_RANK",
+    "PMIX_NAMESPACE",
+    "PMIX_SERVER_",
+    "HVDP_STARTED_",
+    "TORCHELASTIC_",
+)
+_OWN = (
+    *(environment.SECRET, environment.OWN_ADDRESS, elastic_client.WORKER, "HOROVOD_ELASTIC"),
+    *lonely.PLACE,
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONBREAKPOINT": "hvdp.control.rank.debugger.set_trace"}
+
+
+def _is_stale(name: str) -> bool:
+    return name.startswith(_ENCLOSING) or name in _OWN
+
+
+def _stays_here(name: str) -> bool:
+    return (
+        name.startswith(("BASH_FUNC_", "SSH_"))
+        or name in ("OLDPWD", "HOSTNAME")
+        or "CUDA_VISIBLE_DEVICES" in name
+    )
+
+
+def _inherited(*, local: bool) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not _is_stale(name) and (local or not _stays_here(name))
+    }
+
+
+def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> SetUp:
+    env = {**_DEFAULTS, **_inherited(local=local), **plan.variables}
+    if plan.backend != "auto":
+        env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
+    if proxy_folder:
+        env[environment.STARTED_BY_MPI] = "1"
+    elif plan.elastic:
+        env.update({_WITHOUT_MPI: str(plan.elastic.start_size), "HOROVOD_ELASTIC": "1"})
+    elif plan.size > 1:
+        env[_WITHOUT_MPI] = str(plan.size)
+    unset = list(filter(_is_stale, os.environ))
+    refuse_mpi = _WITHOUT_MPI in env
+    return SetUp(os.getcwd(), plan.command, env, unset, refuse_mpi, proxy_folder, plan.grace)
+
+
+def as_torchrun(plan: LaunchPlan, hosts: Mapping[str, Host]) -> Iterator[dict[str, str]]:
+    """For each rank of a fixed job, what torchrun would set besides `lonely.PLACE`."""
+    first, numbers = hosts[plan.hosts[0].hostname], {name: at for at, name in enumerate(hosts)}
+    shared = {
+        "MASTER_ADDR": plan.variables.get("MASTER_ADDR", first.address),
+        "MASTER_PORT": plan.variables.get("MASTER_PORT", str(first.machine.spare_port)),
+        "GROUP_WORLD_SIZE": str(len(hosts)),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": str(plan.size),
+        "TORCHELASTIC_RUN_ID": secrets.token_hex(8),
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # so rank 0 opens the store, if it wants one
+    }
+    for rank, name in enumerate(plan.host_of_rank):
+        yield {**shared, "GROUP_RANK": str(numbers[name]), "ROLE_RANK": str(rank)}
+
+
+def for_rank(
+    plan: LaunchPlan,
+    number: int,
+    place: Placement,
+    host: Host,
+    sharing: int,
+    torchrun: Mapping[str, str],
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables that always apply, and those that apply only where the user set nothing."""
+    env = {
+        **place.variables(),
+        **environment.endpoint_variables(host.coordinator),
+        "HOROVOD_HOSTNAME": host.agent.host,
+        environment.OWN_ADDRESS: host.address,
+    }
+    # Trainers join whichever ranks these name, so ranks that train separate models get none.
+    if lonely.is_wanted({**os.environ, **plan.variables}):
+        env.update(lonely.place_variables(place), **torchrun)
+    if plan.elastic:
+        env[elastic_client.WORKER] = str(number)
+    elif plan.backend == "auto":
+        # Horovod's default is mpirun, and scripts that miss these would train each on its own.
+        for name in ("rank", "size", "local_rank", "local_size"):
+            env[f"OMPI_COMM_WORLD_{name.upper()}"] = str(getattr(place, name))
+    threads = str(max(host.machine.cores // sharing, 1))
+    defaults = dict.fromkeys(_THREAD_VARIABLES, threads) if place.size > 1 or plan.elastic else {}
+    if interface := host.interface:
+        env["HOROVOD_GLOO_IFACE"] = defaults["GLOO_SOCKET_IFNAME"] = interface.name
+        # Without "=", NCCL takes each name as a prefix, and eth1 would also select eth10.
+        defaults["NCCL_SOCKET_IFNAME"] = "=" + (",".join(plan.interfaces) or interface.name)
+        defaults.update(_mpi_interface(interface.name, host.machine.rdma and not plan.elastic))
+    elif plan.elastic and plan.elastic.may_spread:
+        # NCCL reads it once, and a job that begins on one host would choose the loopback.
+        defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo"
+    return env, defaults
+
+
+def _mpi_interface(name: str, rdma: bool) -> dict[str, str]:
+    """Only MPI's TCP is steered, so that it stays free to prefer a faster fabric."""
+    excluding = "OMPI_MCA_btl_tcp_if_exclude"
+    open_mpi = {} if excluding in os.environ else {"OMPI_MCA_btl_tcp_if_include": name}
+    return {**open_mpi, "FI_TCP_IFACE": name, **({} if rdma else {"UCX_NET_DEVICES": name})}
+
+
+def for_mpirun(plan: LaunchPlan) -> dict[str, str]:
+    """MPICH copies this to every host. mpirun's own ssh may need the user's key agent."""
+    keys = {name: value for name, value in os.environ.items() if name == "SSH_AUTH_SOCK"}
+    return {**_inherited(local=False), **plan.variables, **keys}

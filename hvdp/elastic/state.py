@@ -215,8 +215,10 @@ class State:
 
     def _save_commit(self) -> None:
         # backward() does not raise when a rank dies, and a loss scaler may then skip the step
-        # that would have. This raises instead, so that the broken step is not committed.
-        if engine := runtime.current():
+        # that would have. This raises instead, so that the broken step is not committed. A job
+        # that can resume from no commit has no collective here, so a faster rank may have ended.
+        engine = runtime.current()
+        if engine and (self._writer or elastic_client.current()):
             engine.synchronize()
         self._gather()
         self._save_finished()

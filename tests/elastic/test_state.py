@@ -18,6 +18,7 @@ from hvdp.elastic import run
 from hvdp.elastic.folder import CommitFolder
 from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt
 from tests.harness import on_ranks
+from tests.launch.support import wait_until
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -238,3 +239,18 @@ def test_a_parameter_group_that_was_added_after_the_commit_is_rolled_back():
         return len(optimizer.param_groups)
 
     assert on_ranks(2, run) == [1, 1]
+
+
+def commit_after_the_other_rank_has_ended():
+    state = ObjectState(step=0)
+    state.step = 1
+    if runtime.rank() == 0:
+        wait_until(lambda: runtime.communicator().failure)
+    state.commit()
+    state.step = 2
+    state.restore()
+    return state.step
+
+
+def test_the_slowest_rank_of_a_plain_job_makes_its_last_commit():
+    assert on_ranks(2, commit_after_the_other_rank_has_ended) == [1, 1]

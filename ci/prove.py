@@ -29,6 +29,7 @@ TESTS = (
     "tests/diagnostics/test_check.py",
     "tests/gpu/test_transport.py",
     "tests/backend/test_gpu.py",
+    "tests/torch/test_sync_batch_norm.py",
 )
 """These run first, and then the rest of tests/gpu."""
 SECONDS = 570

@@ -95,6 +95,9 @@ if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 else:
     BatchNorm = _private("torch.nn.modules.batchnorm._BatchNorm", "batch normalisation")
+batch_norm_moments = _private("torch.batch_norm_update_stats", "SyncBatchNorm")
+batch_norm_backward = _private("torch.ops.aten.native_batch_norm_backward", "SyncBatchNorm")
+batch_norm_input_gradient = _private("torch.batch_norm_backward_elemt", "SyncBatchNorm")
 
 _SHARED = "finding gradients that share memory"
 storage_use_count = _private("torch._C._storage_Use_Count", _SHARED)

@@ -10,7 +10,7 @@ import copy
 import copyreg
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, SupportsIndex, TypeVar
 
@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from hvdp.adapter import ProcessSet, Sum, calls, global_process_set, name_ranks, runtime
 from hvdp.errors import StepAbortedError
-from hvdp.torch import compat, operations
+from hvdp.torch import compat, device, operations
 from hvdp.torch.live_modules import live
 from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.tensors import never_compiled
@@ -33,28 +33,16 @@ M = TypeVar("M", bound=nn.Module)
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class _SumOverRanks(torch.autograd.Function):
-    """A differentiable sum whose backward pass gives up if another rank's has raised.
-
-    The statistics' gradient needs every rank. So all ranks then have one failed backward pass,
-    and a loop that retries or skips such a batch stays in step.
-    """
+class _SumInBackward(torch.autograd.Function):
+    """A sum that gives up if another rank's backward pass has raised, so that all fail alike."""
 
     @staticmethod
-    def forward(ctx: Any, moments: Tensor, name: str | None, process_set: ProcessSet) -> Tensor:
-        operation = operations.allreduce([moments], Sum, 1.0, 1.0, process_set)
-        ctx.name, ctx.process_set = name, process_set
-        ctx.is_training_thread = operation.comm.waits.training_thread == threading.get_ident()
-        return operation.run("sync_batch_norm", name)[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if torch.is_grad_enabled():  # a second derivative is to come
-            return _SumOverRanks.apply(gradient, ctx.name, ctx.process_set), None, None
-        comm, request, finish = operations.allreduce([gradient], Sum, 1.0, 1.0, ctx.process_set)
+    def forward(ctx: Any, sums: Tensor, call: _OverAllRanks) -> Tensor:
+        ctx.call = call
+        comm, request, finish = operations.allreduce([sums], Sum, 1.0, 1.0, call.process_set)
         # A numbered call would leave the ranks that gave it up one number ahead.
-        calls.start(comm, request, "sync_batch_norm.grad", ctx.name or "unnamed", wake=False)
-        with comm.waits.as_training_thread() if ctx.is_training_thread else nullcontext():
+        calls.start(comm, request, "sync_batch_norm.grad", call.name or "unnamed", wake=False)
+        with comm.waits.as_training_thread() if call.on_training_thread else nullcontext():
             comm.block(request, [request])
         if request.cancelled:
             raise StepAbortedError(
@@ -62,32 +50,48 @@ class _SumOverRanks(torch.autograd.Function):
                 f"rank's backward pass, and that of {name_ranks(request.absent)} has raised or was "
                 "left out. Catch hvd.StepAbortedError where the loop catches that failure."
             )
-        return finish(calls.wait(request))[0], None, None
+        return finish(calls.wait(request))[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _SumInBackward.apply(gradient, ctx.call), None
 
 
-def _statistics(
-    x: Tensor, name: str | None, process_set: ProcessSet
-) -> tuple[float | Tensor, Tensor, Tensor]:
-    """The count, mean and biased variance of each channel over all ranks."""
-    axes = [0, *range(2, x.ndim)]
-    count = x.numel() // x.shape[1]
-    if count:
-        variance, mean = torch.var_mean(x, axes, correction=0)
-    else:
-        variance = mean = x.sum(axes)  # zeros that keep this rank in the backward pass
-    # In float64 the sum of squares survives a mean that is far from zero.
-    variance, mean = variance.double(), mean.double()
-    moments = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
-    moments = _SumOverRanks.apply(moments, name, process_set)
-    total: float | Tensor = moments.detach()[0, 0]
-    # Reading the total waits for a GPU, and this rank's own count mostly shows that it is enough.
-    if x.is_cpu or count < 2:
-        total = float(total)
-        if total < 2:
-            raise ValueError("SyncBatchNorm needs 2 or more values per channel over all ranks.")
-    mean = moments[1] / total
-    variance = (moments[2] / total - mean * mean).clamp(min=0)
-    return total, mean.to(x.dtype), variance.to(x.dtype)
+class _Normalize(torch.autograd.Function):
+    """Keeps the input and all ranks' statistics. Its gradient includes the part through those."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+        mean, variance, total, ctx.eps, ctx.call = rest
+        ctx.save_for_backward(x, weight, mean, variance, total)
+        return nn.functional.batch_norm(x, mean, variance, weight, bias, eps=ctx.eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, variance, total = ctx.saved_tensors
+        axes, shape, dx = [0, *range(2, x.ndim)], (-1,) + (1,) * (x.ndim - 2), None
+        if torch.is_grad_enabled() and ctx.needs_input_grad[0]:
+            # A second derivative is to come, which needs the statistics as a function of x.
+            sums = torch.stack([(x - mean.view(shape)).pow(power).sum(axes) for power in (1, 2)])
+            shift, square = _SumInBackward.apply(sums, ctx.call) / total
+            mean, variance = mean + shift, square - shift * shift
+        invstd = torch.rsqrt(variance + ctx.eps)
+        # The fused kernels cannot take an empty batch, or be differentiated across ranks.
+        if fused := x.numel() and not torch.is_grad_enabled():
+            how = (mean, invstd, True, ctx.eps, [False, True, True])
+            _, dweight, dbias = compat.batch_norm_backward(dy, x, weight, None, None, *how)
+        else:
+            dweight, dbias = (dy * (x - mean.view(shape))).sum(axes) * invstd, dy.to(mean).sum(axes)
+        if ctx.needs_input_grad[0]:
+            level, slope = _SumInBackward.apply(torch.stack([dbias, dweight]), ctx.call) / total
+            if fused and x.device.type == device.GPU_TYPE:
+                # It gets means and a count of 1, since a large job's total would overflow int32.
+                means = (level, slope / invstd, x.new_ones(1, dtype=torch.int32))
+                dx = compat.batch_norm_input_gradient(dy, x, mean, invstd, weight, *means)
+            else:
+                dx = (x - mean.view(shape)).mul_((-slope * invstd).view(shape)).add_(dy)
+                dx = dx.sub_(level.view(shape)).mul_((weight * invstd).view(shape))
+        return dx, dweight, dbias, None, None, None, None, None
 
 
 class _OverAllRanks(TorchFunctionMode):
@@ -95,44 +99,39 @@ class _OverAllRanks(TorchFunctionMode):
 
     def __init__(self, name: str | None, process_set: ProcessSet) -> None:
         super().__init__()
-        self._name, self._process_set = name, process_set
-        self.was_called = False
+        self.name, self.process_set, self.was_called = name, process_set, False
+        waits = runtime.communicator(process_set).waits
+        self.on_training_thread = waits.training_thread == threading.get_ident()
 
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         if func is nn.functional.batch_norm:
-            self.was_called, func = True, self._batch_norm
+            self.was_called, func = True, self._batch_norm if kwargs["training"] else func
         return func(*args, **(kwargs or {}))
 
-    def _batch_norm(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if not training:
-            return nn.functional.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
-        count, mean, variance = _statistics(x, self._name, self._process_set)
-        for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-            if running is not None:
-                running.data.lerp_(new.detach().to(running.dtype), momentum)
-        shape = (-1,) + (1,) * (x.ndim - 2)
-        factor = torch.rsqrt(variance + eps)
-        if weight is not None:
-            factor = factor * weight
-        out = (x - mean.view(shape)) * factor.view(shape)
-        return (out if bias is None else out + bias.view(shape)).to(input.dtype)
+    def _batch_norm(self, x: Tensor, *running: Tensor | None, eps: float, **how: Any) -> Tensor:
+        """torch gives a mode the input and the running statistics, and all the rest by name."""
+        count, dtype = x.numel() // x.shape[1], torch.promote_types(x.dtype, torch.float32)
+        ones = x.new_ones(x.shape[1], dtype=dtype)
+        # Without running statistics of this dtype to update, the CPU would round to that of x.
+        own = compat.batch_norm_moments(x.detach(), *ones.repeat(2, 1), 0) if count else [ones] * 2
+        # In float64 the sum of squares survives a mean that is far from zero.
+        sums = torch.stack([ones, *own]).double()
+        sums[2].addcmul_(sums[1], sums[1])
+        operation = operations.allreduce([sums * count], Sum, 1.0, 1.0, self.process_set)
+        sums = operation.run("sync_batch_norm", self.name)[0]
+        total, (mean, square) = sums[0, 0], sums[1:] / sums[0]
+        # Reading the total waits for a GPU, and this rank's count mostly shows that it is enough.
+        if count < 2 and total < 2:
+            raise ValueError("SyncBatchNorm needs 2 or more values per channel over all ranks.")
+        mean, variance = mean.to(dtype), (square - mean * mean).clamp(min=0).to(dtype)
+        for old, new in zip(running, (mean, variance * (total / (total - 1))), strict=True):
+            if old is not None:
+                old.data.lerp_(new.to(old.dtype), how["momentum"])
+        weight = ones if how["weight"] is None else how["weight"].to(dtype)
+        bias = ones * 0 if how["bias"] is None else how["bias"].to(dtype)
+        return _Normalize.apply(x, weight, bias, mean, variance, total, eps, self)
 
 
 class _Synchronized(nn.Module):

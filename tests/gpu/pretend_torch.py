@@ -173,6 +173,18 @@ def _convolution_backward(grad, x, weight, *options):
     return _kernel(_aten.convolution_backward.default, grad, x, weight, [grad.shape[1]], *options)
 
 
+def _batch_norm_backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, counts):
+    """Only CUDA has this kernel. The formula and the dtypes are those of Normalization.cuh."""
+    channels = (mean, invstd, weight, sum_dy, sum_dy_xmu)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    assert all(t.dtype == wide and t.shape == x.shape[1:2] and t.is_contiguous() for t in channels)
+    assert x.numel() and (dy.dtype, dy.shape, counts.dtype) == (x.dtype, x.shape, torch.int32)
+    streams.counts["batch_norm_backward_elemt"] += 1
+    mean, invstd, weight, sum_dy, sum_dy_xmu = (t.view(-1, *[1] * (x.ndim - 2)) for t in channels)
+    through_statistics = (sum_dy + (x - mean) * invstd**2 * sum_dy_xmu) / counts.sum()
+    return ((dy - through_statistics) * invstd * weight).to(x.dtype)
+
+
 def _returned(schema, written):
     count = len(schema.returns)
     return tuple(written) if count > 1 else written[0] if count else None
@@ -233,6 +245,7 @@ def install():
         "PrivateUse1",
     )
     kernels.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
+    kernels.impl("batch_norm_backward_elemt", _batch_norm_backward_elemt, "PrivateUse1")
     fallback.fallback(_kernel, "PrivateUse1")
     torch.Tensor.record_stream = lambda self, stream: self.untyped_storage().users.add(stream)
     deepcopy = torch.Tensor.__deepcopy__  # needs an allocator in C++

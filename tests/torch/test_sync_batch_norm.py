@@ -1,7 +1,9 @@
 """Batch normalisation over all ranks, with hvdp's layer, torch's, or a converted one."""
 
 import copy
+import itertools
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hvdp.torch as hvd
+from tests.gpu import streams
+from tests.gpu.conftest import gpus, pretending, real  # noqa: F401
+from tests.gpu.test_torch import HOST_TRAFFIC, place
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, sgd
 
@@ -91,6 +96,135 @@ def test_torchs_layer_works_when_hvdp_sees_only_the_parameters(kind):
         return model, means
 
     check(loop, 3, tolerance=1e-9)
+
+
+ROWS = (6, 0, 1)
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def random_parts(seed, *shape):
+    """Every rank's rows of a batch."""
+    return torch.randn(sum(ROWS), *shape, generator=torch.Generator().manual_seed(seed))
+
+
+def own(joined):
+    return joined.split(ROWS)[hvd.rank()]
+
+
+def layers(**options):
+    """hvdp's layer, and torch's in float64 for the joined batches. Both take any shape."""
+    reference = nn.SyncBatchNorm(3, dtype=torch.float64, **options)
+    with torch.no_grad():
+        for param in reference.parameters():
+            param.copy_(torch.tensor([0.5, 0, -2]))
+    return convert(copy.deepcopy(reference)), reference
+
+
+def assert_near(actual, expected, dtype):
+    tolerance = TOLERANCES[dtype]
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=tolerance, atol=tolerance)
+
+
+def compare_first_derivatives(device):
+    def channels_last(x):
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    def strided(x):
+        return torch.stack([x, x], -1)[..., 0]
+
+    layouts = (torch.clone, channels_last, strided)
+    cases = [((), torch.clone, torch.clone), ((2, 3, 2), channels_last, channels_last)]
+    cases += [((4, 5), *pair) for pair in itertools.product(layouts, repeat=2)]
+    for dtype, (shape, x_layout, dy_layout) in itertools.product(TOLERANCES, cases):
+        layer, reference = layers(affine=x_layout is not strided)
+        # Weights in float32 beside a narrower input are what autocast gives.
+        layer.to(device, dtype if dy_layout is strided else torch.promote_types(dtype, torch.float))
+        x, dy = (random_parts(seed, 3, *shape).add(2).to(dtype) for seed in range(2))
+        mine, x = x_layout(own(x).to(device)).requires_grad_(), x.double().requires_grad_()
+        out, expected = layer(mine), reference(x)
+        out.backward(dy_layout(own(dy).to(device)))
+        expected.backward(dy.double())
+        assert out.dtype == dtype
+        assert_near(out, own(expected), dtype)
+        assert_near(mine.grad, own(x.grad), dtype)
+        for actual, wanted in zip(layer.buffers(), reference.buffers(), strict=True):
+            assert_near(actual, wanted.double(), dtype)
+        for actual, wanted in zip(layer.parameters(), reference.parameters(), strict=True):
+            scale = dy.numel() ** 0.5  # each rank's sum is rounded
+            total = hvd.allreduce(actual.grad.double(), op=hvd.Sum)
+            assert_near(total / scale, wanted.grad / scale, dtype)
+
+
+def compare_higher_derivatives(device):
+    """A gradient penalty, and a penalty on that penalty's gradient."""
+
+    def gradients(layer, x, order, of_input):
+        x = x.detach().requires_grad_(of_input)
+        loss, of = layer(x).sin().sum(), [x] if of_input else [layer.weight]
+        for _ in range(order - 1):
+            (gradient,) = torch.autograd.grad(loss, of, create_graph=True)
+            loss = gradient.sin().sum() if of_input else gradient.sum()
+        return torch.autograd.grad(loss, [layer.weight, layer.bias, *of])
+
+    def by_hand(x):
+        """Autograd takes torch's own layer to have constant statistics in a third derivative."""
+        variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
+        return (x - mean) / (variance + 1e-5).sqrt() * by_hand.weight[:, None] + by_hand.bias[
+            :, None
+        ]
+
+    x = random_parts(0, 3, 4).double() + 5
+    for order, of_input in itertools.product((2, 3), (True, False)):
+        layer, reference = layers()
+        by_hand.weight, by_hand.bias = reference.parameters()
+        *actual, dx = gradients(layer.to(device), own(x).to(device), order, of_input)
+        *expected, whole = gradients(reference if order == 2 else by_hand, x, order, of_input)
+        total = hvd.allreduce(torch.stack(actual), op=hvd.Sum)
+        assert_near(total, torch.stack(expected), torch.float64)
+        if of_input:
+            assert_near(dx, own(whole), torch.float64)
+
+
+@pytest.mark.parametrize("compare", [compare_first_derivatives, compare_higher_derivatives])
+def test_uneven_batches_give_the_values_of_the_joined_batch(compare):
+    on_ranks(3, compare, "cpu")
+
+
+@pytest.mark.xdist_group("gpu")
+def test_a_gpu_gives_those_values_with_the_fused_kernels_and_reads_nothing(gpus):  # noqa: F811
+    def run():
+        compare_first_derivatives(place())
+        compare_higher_derivatives(place())
+        x = torch.ones(2, 3, device=place(), requires_grad=True)
+        layer = hvd.SyncBatchNorm(3).to(place())
+        streams.counts.clear()
+        layer(x).sum().backward()
+        assert not streams.counts[HOST_TRAFFIC]
+        assert x.is_cuda or streams.counts["batch_norm_backward_elemt"] == 1
+
+    gpus(3, run)
+
+
+def test_only_the_input_and_the_statistics_are_kept_for_backward():
+    def run():
+        for dtype in (torch.bfloat16, torch.float32):
+            x, kept = torch.randn(8, 16, 32, 32, dtype=dtype, requires_grad=True), {}
+
+            def keep(tensor, kept=kept):
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+                return tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                out = hvd.SyncBatchNorm(16)(x)
+            assert kept.pop(x.data_ptr()) == x.nbytes and sum(kept.values()) <= 16 * 40
+            # Nor does anything else hold the input or the output, once the pass has run.
+            hidden = x.clone()
+            out = hvd.SyncBatchNorm(16)(hidden).relu_()
+            hidden, loss, out = weakref.ref(hidden), out.sum(), weakref.ref(out)
+            loss.backward()
+            assert hidden() is None and out() is None
+
+    on_ranks(3, run)
 
 
 def test_branches_may_run_on_threads_in_any_order():

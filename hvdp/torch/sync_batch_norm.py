@@ -38,7 +38,6 @@ class _SumInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sums: Tensor, call: _OverAllRanks) -> Tensor:
-        ctx.call = call
         comm, request, finish = operations.allreduce([sums], Sum, 1.0, 1.0, call.process_set)
         # A numbered call would leave the ranks that gave it up one number ahead.
         calls.start(comm, request, "sync_batch_norm.grad", call.name or "unnamed", wake=False)
@@ -50,9 +49,11 @@ class _SumInBackward(torch.autograd.Function):
                 f"rank's backward pass, and that of {name_ranks(request.absent)} has raised or was "
                 "left out. Catch hvd.StepAbortedError where the loop catches that failure."
             )
+        ctx.call = call
         return finish(calls.wait(request))[0]
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _SumInBackward.apply(gradient, ctx.call), None
 
@@ -67,6 +68,7 @@ class _Normalize(torch.autograd.Function):
         return nn.functional.batch_norm(x, mean, variance, weight, bias, eps=ctx.eps)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance, total = ctx.saved_tensors
         axes, shape, dx = [0, *range(2, x.ndim)], (-1,) + (1,) * (x.ndim - 2), None
@@ -120,7 +122,7 @@ class _OverAllRanks(TorchFunctionMode):
         sums = torch.stack([ones, *own]).double()
         sums[2].addcmul_(sums[1], sums[1])
         operation = operations.allreduce([sums * count], Sum, 1.0, 1.0, self.process_set)
-        sums = operation.run("sync_batch_norm", self.name)[0]
+        (sums,) = operation.run("sync_batch_norm", self.name)
         total, (mean, square) = sums[0, 0], sums[1:] / sums[0]
         # Reading the total waits for a GPU, and this rank's count mostly shows that it is enough.
         if count < 2 and total < 2:
@@ -146,9 +148,8 @@ class _Synchronized(nn.Module):
         return not uses_batch or runtime.size() == 1 or not self.process_set.included()
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
-        if self._is_local():
-            return super().forward(*args, **kwargs)
-        return self._forward_over_ranks(*args, **kwargs)
+        forward = super().forward if self._is_local() else self._forward_over_ranks
+        return forward(*args, **kwargs)
 
     @never_compiled
     def _forward_over_ranks(self, *args: object, **kwargs: object) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -284,6 +285,23 @@ def test_torchs_layer_works_in_a_compiled_model():
         return model.eval(), whole(World(2).batch(0)[0])
 
     check(loop, tolerance=1e-9)
+
+
+def test_the_compiler_stays_out_of_a_backward_pass_inside_a_compiled_step():
+    def run():
+        def step(layer, x):
+            layer(x).sin().sum().backward()
+
+        (layer, reference), x = layers(), random_parts(0, 3).double().requires_grad_()
+        mine = own(x).detach().requires_grad_()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.compile(step, backend="eager")(layer, mine)
+        assert [each for each in caught if "hvdp" in str(each.message)] == []
+        step(reference, x)
+        assert_near(mine.grad, own(x.grad), torch.float64)
+
+    on_ranks(3, run)
 
 
 @pytest.mark.parametrize("named", [True, False])

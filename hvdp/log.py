@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NoReturn
 
@@ -24,6 +25,20 @@ def printable(text: str, *, lines: bool = False) -> str:
     """The text with escapes for its control characters. `lines` keeps line feeds and tabs."""
     kept = "\n\t" if lines else ""
     return _CONTROL.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 1', or 'ranks 0-2, 5'."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs[:12])
+    if more := sum(high - low + 1 for low, high in runs[12:]):
+        text += f" and {more} more"
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
 
 
 class _Console(logging.Handler):

@@ -36,7 +36,7 @@ _metric_calls = 0
 _models_in_step: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-class Place(Protocol):
+class RankNumbers(Protocol):
     @property
     def rank(self) -> int: ...
     @property
@@ -47,7 +47,7 @@ class Place(Protocol):
     def local_size(self) -> int: ...
 
 
-def place_variables(place: Place) -> dict[str, str]:
+def place_variables(place: RankNumbers) -> dict[str, str]:
     numbers = (place.rank, place.size, place.local_rank, place.local_size)
     return dict(zip(PLACE, map(str, numbers), strict=True))
 
@@ -246,7 +246,7 @@ def watch(rank: int, size: int) -> None:
         _watch_module(sys.modules[name])
 
 
-def joined(place: Place) -> None:
+def joined(place: RankNumbers) -> None:
     """Each `hvd.init()` calls this. In an elastic job the place may differ from the last."""
     if "HOROVOD_ELASTIC" in os.environ and "RANK" in os.environ:
         os.environ.update(place_variables(place))

@@ -27,7 +27,8 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Min, Product, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import KINDS, Request, name_ranks
+from hvdp.core.request import KINDS, Request
+from hvdp.log import name_ranks
 from hvdp.transport.base import Flat, Transport, even_counts
 from hvdp.transport.cuda import DriverDevice, driver_device, gpu_count
 from hvdp.transport.device import Device, DeviceArray, DType

@@ -13,8 +13,9 @@ from typing import Any
 
 from hvdp.control.messages import GroupFailed
 from hvdp.control.net import network, wire
-from hvdp.control.net.codec import Message, Reply, Request, T
+from hvdp.control.net.codec import Message, Query, Reply, T
 from hvdp.errors import PeerError
+from hvdp.threads import start_thread
 
 _Handler = Callable[[Message], object]
 _open_clients: "weakref.WeakSet[CoordinatorClient]" = weakref.WeakSet()
@@ -29,10 +30,10 @@ class Client:
         self._receive = channel.receive
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._pending: dict[int, tuple[Request[Any], Future[Any]]] = {}
+        self._pending: dict[int, tuple[Query[Any], Future[Any]]] = {}
         self._closed: str | None = None
 
-    def request(self, request: Request[T]) -> Future[T]:
+    def request(self, request: Query[T]) -> Future[T]:
         """The future raises PeerError if the request is refused, or the connection has ended."""
         future: Future[T] = Future()
         with self._lock:
@@ -44,7 +45,7 @@ class Client:
         self.post(request)
         return future
 
-    def call(self, request: Request[T]) -> T:
+    def call(self, request: Query[T]) -> T:
         return self.request(request).result()
 
     def receive(self, on_event: _Handler) -> OSError:
@@ -90,8 +91,8 @@ class CoordinatorClient(Client):
         super().__init__(self.channel)
         self._events: queue.SimpleQueue[Message | _Handler | None] = queue.SimpleQueue()
         _open_clients.add(self)
-        network.start_thread(self._listen)
-        network.start_thread(self._dispatch)
+        start_thread(self._listen)
+        start_thread(self._dispatch)
 
     def subscribe(self, kind: type[T], handler: Callable[[T], object]) -> None:
         """`handler` gets each such event in order, earlier ones included, and may make requests."""

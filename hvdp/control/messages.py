@@ -3,8 +3,8 @@
 from typing import Literal
 
 from hvdp.control.environment import Placement
-from hvdp.control.net.codec import Message, Request
-from hvdp.control.stalls import Snapshot
+from hvdp.control.net.codec import Message, Query
+from hvdp.control.stalls import RankSnapshot
 from hvdp.control.timeouts import Timeouts
 
 
@@ -13,7 +13,9 @@ class Welcome(Message):
     address: str  # at which the coordinator sees this rank's host
 
 
-class Join(Request[Welcome]):
+class JoinGroup(Query[Welcome], op="join"):
+    """Every version of hvdp knows this `op`, so that it can name a rank of another version."""
+
     ranks: tuple[int, ...]  # the whole group; these and `rank` are the launcher's numbers
     rank: int
     host: str
@@ -23,12 +25,12 @@ class Join(Request[Welcome]):
     machine: str = ""  # if given, this tells the hosts apart, whatever their names
 
 
-class Put(Request[None]):
+class Put(Query[None]):
     key: str
     body: bytes
 
 
-class Get(Request[bytes]):
+class Get(Query[bytes]):
     key: str
     source: int | None = None  # the rank that would put it
 
@@ -52,7 +54,7 @@ class Goodbye(Message):
     causes: dict[str, str]  # why some of those had failed already
 
 
-class Leave(Request[None]):
+class Leave(Query[None]):
     error: RankError | None  # the exception that is being handled, if any
     fatal: bool = False  # the process ends with it, so this is a death and no goodbye
     loss: Loss | None = None
@@ -83,10 +85,10 @@ class HeartbeatReply(Message):
     start_probe_on: str = ""
 
 
-class Heartbeat(Request[HeartbeatReply]):
+class Heartbeat(Query[HeartbeatReply]):
     address: str
     dump: StackDump | None
-    snapshot: Snapshot | None
+    snapshot: RankSnapshot | None
     unanswered: list[str] | None  # addresses that ignore its packets; None if it did not look
     stack: list[str] | None
     held_up_by: tuple[str, ...] = ()  # the threads that keep it alive after the script's exit
@@ -102,7 +104,7 @@ class ProcessState(Message):
     out_of_memory: bool = False
 
 
-class Inspect(Request[ProcessState]):
+class Inspect(Query[ProcessState]):
     pid: int | None  # None asks only whether memory ran out
     dump: StackDump | None = None
     children: bool = False  # a stopped child counts too, since the process may be a shell
@@ -131,12 +133,12 @@ class Verdict(Message):
     writes_last_commit: bool = False
 
 
-class Ready(Request[Verdict]):
+class Ready(Query[Verdict]):
     worker: int
     commit: int
 
 
-class Progress(Request[bool]):
+class Progress(Query[bool]):
     worker: int
     stage: Literal["synced", "finished", "giving up", "pre-empted"]
 

@@ -4,10 +4,10 @@ Ranks are numbered as `hvd.rank()` numbers them.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hvdp.log import printable
+from hvdp.log import name_ranks, printable
 
 _NAMES_PER_RANK = 6
 _MOST_LINES = 16
@@ -19,13 +19,6 @@ NEWCOMER_REMEDY = (
     "A rank that joins an elastic job runs the script's top alone, so no collective may come "
     "before the function under @hvd.elastic.run. That function already broadcasts the state."
 )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    ordered = sorted(ranks)
-    shown = ", ".join(map(str, ordered[:12]))
-    more = f" and {len(ordered) - 12} more" if len(ordered) > 12 else ""
-    return f"rank{'s' if len(ordered) > 1 else ''} {shown}{more}"
 
 
 @dataclass
@@ -47,7 +40,7 @@ class WaitState:
 
 
 @dataclass
-class Snapshot:
+class RankSnapshot:
     communicators: list[CommunicatorState]
     waits: list[WaitState]
     where: str  # the training thread is
@@ -76,7 +69,7 @@ class StallInspector:
     def __init__(
         self,
         hosts: Mapping[int, str],
-        snapshots: Mapping[int, Snapshot],
+        snapshots: Mapping[int, RankSnapshot],
         silent: set[int],
         oldest: float = math.inf,
     ) -> None:
@@ -150,7 +143,7 @@ class StallInspector:
             alike.setdefault(what, []).append(rank)
         return [f"{name_ranks(ranks)}: {what}" for what, ranks in alike.items()]
 
-    def _doing(self, snapshot: Snapshot) -> str:
+    def _doing(self, snapshot: RankSnapshot) -> str:
         parts = []
         for wait in snapshot.waits:
             stall = self.stalls.get((wait.set_id, wait.name))

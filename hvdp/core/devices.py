@@ -15,9 +15,9 @@ from typing import Any
 from hvdp.control.rank import elastic_client
 from hvdp.control.timeouts import Timeouts
 from hvdp.core.arrays import GPU
-from hvdp.core.request import Context, Request, name_ranks
+from hvdp.core.request import Context, Request
 from hvdp.environ import switch
-from hvdp.log import fatal, log, notice
+from hvdp.log import fatal, log, name_ranks, notice
 from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.nccl import NcclTransport

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from hvdp.control.messages import Goodbye, Loss
 from hvdp.control.net.network import LOOPBACK
-from hvdp.control.stalls import Snapshot
+from hvdp.control.stalls import RankSnapshot
 from hvdp.core import devices
 from hvdp.core.collectives import Join, Shadow
 from hvdp.core.communicator import Communicator, RankState
@@ -39,7 +39,7 @@ class Job(Membership, Protocol):
 
     def note_loss(self, loss: Loss) -> None: ...
 
-    def report_waits(self, sample: Callable[[], Snapshot | None]) -> None: ...
+    def report_waits(self, sample: Callable[[], RankSnapshot | None]) -> None: ...
 
     def close(self, goodbye: Goodbye | None = None) -> None: ...
 

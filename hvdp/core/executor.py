@@ -20,7 +20,7 @@ import numpy as np
 from hvdp.core import devices
 from hvdp.core.request import Context, Metadata, Request
 from hvdp.errors import MismatchError, PeerError
-from hvdp.transport.background import in_background
+from hvdp.threads import in_background
 from hvdp.transport.base import SLICE_SECONDS, Transport
 from hvdp.transport.scheduling import take_short_turns
 

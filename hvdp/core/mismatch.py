@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from hvdp.core.request import KINDS, Key, Signature, label, name_ranks
+from hvdp.core.request import KINDS, Key, Signature, label
+from hvdp.log import name_ranks
 
 _PROPERTIES = ((2, "name"), (0, "dtype"), (3, "axis order"), (1, "shape"), (4, "device"))
 

@@ -19,17 +19,8 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from hvdp.core import mismatch
-from hvdp.core.request import (
-    KINDS,
-    Context,
-    Key,
-    Metadata,
-    Request,
-    Signature,
-    label,
-    members,
-    name_ranks,
-)
+from hvdp.core.request import KINDS, Context, Key, Metadata, Request, Signature, label, members
+from hvdp.log import name_ranks
 from hvdp.transport.base import Transport
 from hvdp.transport.tree import Level
 

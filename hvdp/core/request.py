@@ -234,15 +234,3 @@ class Observer(Protocol):
 def label(key: Key) -> str:
     name, number = key
     return name if number < 0 else f"{name}.{number}"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1', or 'ranks 0-2, 5'."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and rank == runs[-1][1] + 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-    return f"rank {text}" if text.isdigit() else f"ranks {text}"

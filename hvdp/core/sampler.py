@@ -14,7 +14,7 @@ from time import perf_counter, sleep
 from types import CodeType, FrameType
 from typing import Literal
 
-from hvdp.control.process.stacks import Place, current_frames
+from hvdp.control.process.stacks import StackEntry, current_frames
 from hvdp.core.timeline import DATA, SCRIPT
 
 _PERIOD_SECONDS = 0.005
@@ -40,7 +40,7 @@ _Role = Literal["loader", "like a loader", "model", "hvdp", "other"]
 @cache
 def _role(module: str, file: str, function: str, is_generator: bool) -> tuple[_Role, bool]:
     """What a function is for, and whether the user wrote it."""
-    owner = Place(file, 0, function).owner
+    owner = StackEntry(file, 0, function).owner
     if _LOADERS.match(module):
         return "loader", False
     if _MODELS.match(module):

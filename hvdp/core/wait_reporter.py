@@ -13,8 +13,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from time import monotonic
 
-from hvdp.control.process.stacks import FRAMEWORKS, Place, call_site, current_stacks, is_exiting
-from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
+from hvdp.control.process.stacks import (
+    FRAMEWORKS,
+    StackEntry,
+    call_site,
+    current_stacks,
+    is_exiting,
+)
+from hvdp.control.stalls import CommunicatorState, RankSnapshot, WaitState
 from hvdp.core.communicator import Communicator
 from hvdp.core.negotiation import JOIN, Wait, WaitTracker
 from hvdp.core.request import Request, label
@@ -22,7 +28,7 @@ from hvdp.core.request import Request, label
 # A thread that runs nothing but these has no reason to start a collective.
 _BYSTANDERS = FRAMEWORKS | {"python", "hvdp", "tqdm", "tensorboard", "tensorboardX", "ray"}
 
-Stacks = Mapping[int, list[Place]]
+Stacks = Mapping[int, list[StackEntry]]
 
 
 class WaitReporter:
@@ -31,7 +37,7 @@ class WaitReporter:
         self._first_seen: weakref.WeakKeyDictionary[Request, float] = weakref.WeakKeyDictionary()
         self._cycles: dict[int, int] = {}
 
-    def __call__(self) -> Snapshot | None:
+    def __call__(self) -> RankSnapshot | None:
         """None unless some request has been pending since the last call."""
         tracker, now = self._tracker, monotonic()
         before = set(self._first_seen)
@@ -45,7 +51,7 @@ class WaitReporter:
         for thread, wait in sorted(waits.items(), key=lambda item: item[1].number):
             request, site = wait.request, call_site(stacks.get(thread, ())) or where
             states.append(WaitState(request.comm.set_id, label(request.key), wait.number, site))
-        return Snapshot(communicators, states, where, *_freedom(tracker, waits, stacks))
+        return RankSnapshot(communicators, states, where, *_freedom(tracker, waits, stacks))
 
     def _comm(self, comm: Communicator, now: float) -> CommunicatorState:
         cycles, executing, pending = comm.snapshot()
@@ -91,11 +97,11 @@ def _freedom(
     return blocked and not cancellable, sorted(others.values())
 
 
-def _is_foreign(thread: int, stack: list[Place], main: int | None) -> bool:
+def _is_foreign(thread: int, stack: list[StackEntry], main: int | None) -> bool:
     return thread != main and stack[0].file != threading.__file__
 
 
-def _might_submit(thread: threading.Thread | None, stack: list[Place]) -> bool:
+def _might_submit(thread: threading.Thread | None, stack: list[StackEntry]) -> bool:
     """For a thread that has submitted nothing so far."""
     if thread is None or thread.daemon:
         return False

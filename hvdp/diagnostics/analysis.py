@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvdp.diagnostics import units
-from hvdp.diagnostics.trace import Activity, Collective, Span, Trace
+from hvdp.diagnostics.trace import Activity, RecordedCollective, Span, Trace
 
 _WORTH_MENDING = 0.1  # of a step
 _MANY_CALLS = 10
@@ -58,7 +58,7 @@ class Analysis:
     """0 if no optimizer stepped; then the whole run counts as one step."""
     step_seconds: float
     typical: Span
-    collectives: list[Collective]
+    collectives: list[RecordedCollective]
     ranks: list[RankTime]
     transfer_seconds: float
     traffic: list[Traffic]
@@ -132,7 +132,7 @@ def _steps(trace: Trace) -> list[Span]:
     return [Span(*pair) for pair in pairwise(marks)]
 
 
-def _traffic(collectives: Sequence[Collective], steps: int) -> list[Traffic]:
+def _traffic(collectives: Sequence[RecordedCollective], steps: int) -> list[Traffic]:
     by_name = defaultdict(list)
     for each in collectives:
         by_name[re.sub(r"\.noname\.\d+", ".noname", each.name)].append(each)
@@ -147,7 +147,7 @@ def _traffic(collectives: Sequence[Collective], steps: int) -> list[Traffic]:
     ]
 
 
-def _lateness(collectives: Iterable[Collective]) -> dict[int, float]:
+def _lateness(collectives: Iterable[RecordedCollective]) -> dict[int, float]:
     late: dict[int, float] = defaultdict(float)
     for each in collectives:
         order = sorted(each.ready, key=each.ready.__getitem__)

@@ -15,9 +15,9 @@ from typing import Any
 from hvdp._version import __version__
 from hvdp.core import runtime
 from hvdp.core.engine import Engine
-from hvdp.core.request import name_ranks
 from hvdp.diagnostics.trials import LINK_FIGURES, Trials
 from hvdp.errors import HorovodInternalError
+from hvdp.log import name_ranks
 from hvdp.transport.cuda import driver_device, gpu_count
 from hvdp.transport.nccl_communicator import version_or_problem, version_text
 

@@ -19,7 +19,7 @@ class Span(NamedTuple):
     ended: float
 
 
-class Collective(NamedTuple):
+class RecordedCollective(NamedTuple):
     name: str
     ready: dict[int, float]
     span: Span
@@ -45,7 +45,7 @@ class Trace:
     hosts: list[str]
     transport: str
     is_sampled: bool = False
-    collectives: list[Collective] = field(default_factory=list)
+    collectives: list[RecordedCollective] = field(default_factory=list)
     waits: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
     activities: dict[int, list[Activity]] = field(default_factory=lambda: defaultdict(list))
     steps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -147,7 +147,7 @@ class _Reader:
             if when < began:
                 raise ValueError("a collective ends before it begins")
             self._groups[-1].collectives.append(
-                Collective(
+                RecordedCollective(
                     self._names.get(pid, f"row {pid}"),
                     self._ready.pop(pid, {}),
                     Span(began, when),

@@ -9,11 +9,11 @@ import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from hvdp.control.net.network import in_background
 from hvdp.control.rank import preemption
 from hvdp.core import devices
 from hvdp.elastic.folder import CommitFolder
 from hvdp.log import fatal, log
+from hvdp.threads import in_background
 
 
 class Commit(NamedTuple):
@@ -56,7 +56,7 @@ class CommitWriter:
         if not leads:
             return
         if self._thread is None:
-            self._thread = in_background(self._serve, self._due)
+            self._thread = in_background("hvdp-commit", self._serve, self._due)
             atexit.register(self._finish_at_exit)
             devices.before_ending.add(self._write_newest)
         if commit.number % self._every == 0 or preemption.is_asked():

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hvdp.core.request import ByRank, name_ranks
+from hvdp.core.request import ByRank
 from hvdp.gradients.buckets import Sparse, TensorSpec
-from hvdp.log import notice
+from hvdp.log import name_ranks, notice
 from hvdp.transport.device import DeviceArray
 from hvdp.transport.reduction import DType
 

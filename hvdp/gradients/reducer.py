@@ -33,7 +33,7 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.engine import Engine
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import ByRank, Key, Metadata, Observer, Request, Signature, label, name_ranks
+from hvdp.core.request import ByRank, Key, Metadata, Observer, Request, Signature, label
 from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.autotune import Autotuner
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
@@ -41,6 +41,7 @@ from hvdp.gradients.finite import Faults, FiniteCheck, find_faults
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.registry import Registry, registry
 from hvdp.gradients.replicas import ReplicaCheck
+from hvdp.log import name_ranks
 from hvdp.transport.base import Flat, Transport
 from hvdp.transport.device import Device, DeviceArray, on_host
 from hvdp.transport.reduction import Reduction, scale

@@ -12,11 +12,10 @@ from hvdp.core import runtime
 from hvdp.core.arrays import GPU, Array, contiguous, flat
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet
-from hvdp.core.request import name_ranks
 from hvdp.environ import switch
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.log import log, notice
+from hvdp.log import log, name_ranks, notice
 from hvdp.transport.base import as_bytes
 
 SAMPLED = 4

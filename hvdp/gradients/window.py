@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import Sum
-from hvdp.core.request import ByRank, name_ranks
+from hvdp.core.request import ByRank
 from hvdp.errors import MismatchError, StepAbortedError
 from hvdp.gradients.fingerprints import Fingerprint, match
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.log import name_ranks
 
 # What the user did to a reduced gradient.
 CLEARED, IN_PLACE, REPLACED = range(3)

@@ -11,13 +11,12 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control.coordinator.server import Coordinator, Event
+from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
 from hvdp.control.environment import place_ranks
 from hvdp.control.net import network
 from hvdp.control.net.codec import Message, T
 from hvdp.control.process import signals
 from hvdp.control.rank import preemption
-from hvdp.control.stalls import name_ranks
 from hvdp.launch import messages, mpirun, output
 from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.hosts.lists import is_local
@@ -25,6 +24,8 @@ from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.root_cause import Failure, Weight, describe_exit
 from hvdp.launch.workers import host_setup, variables
 from hvdp.launch.workers.pool import WorkerPool
+from hvdp.log import name_ranks
+from hvdp.threads import in_background, start_thread
 
 # After a failure, ranks get this long to fail by themselves and show which was first.
 _ROOT_CAUSE_SECONDS = 3.0
@@ -40,7 +41,7 @@ class Driver:
         self._spread = len(self._local) < len(plan.hosts)
         self._mpirun = mpirun.choose(plan)
         self._proxy_prefix = f"/tmp/hvdp-{secrets.token_hex(8)}-"
-        self.coordinator = Coordinator(lambda event: self._pool.post(self._on_report, event))
+        self.coordinator = CoordinatorServer(lambda event: self._pool.post(self._on_report, event))
         self._pool: WorkerPool = WorkerPool(plan, self.coordinator, self._on_event)
         self._failures = self._pool.failures
 
@@ -86,12 +87,12 @@ class Driver:
                 secret = self.coordinator.endpoint().secret
                 request = replace(request, interfaces=plan.interfaces, secret=secret)
             arguments = (name, request, local, [] if index else share)
-            setups[name] = network.in_background(self._pool.set_up_host, *arguments)
+            setups[name] = in_background("hvdp-host", self._pool.set_up_host, *arguments)
         hosts = self._gather(setups)
         if not self._spread:
             return hosts
         trials = {
-            name: network.in_background(host_setup.find_address, hosts[name], peer, plan)
+            name: in_background("hvdp-host", host_setup.find_address, hosts[name], peer, plan)
             for name, peer in host_setup.ring_of(hosts).items()
         }
         found = self._gather(trials)
@@ -138,7 +139,7 @@ class Driver:
             case messages.ProxyLost():
                 self._failures.add(Weight.INDIRECT, "mpirun ended it; see MPI's message above")
 
-    def _on_report(self, event: Event) -> None:
+    def _on_report(self, event: RankEvent) -> None:
         match event.kind:
             case "late":
                 output.say(event.text)
@@ -172,7 +173,7 @@ class Driver:
             stderr=subprocess.STDOUT,
         )
         pool.cleanup.callback(lambda: mpirun.stop(process, patient=pool.ended_cleanly))
-        network.start_thread(self._watch_mpirun, process)
+        start_thread(self._watch_mpirun, process)
 
     def _watch_mpirun(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdout is not None

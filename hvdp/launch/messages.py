@@ -1,6 +1,6 @@
 """What the driver and a host's agent say to each other."""
 
-from hvdp.control.net.codec import Message, Request
+from hvdp.control.net.codec import Message, Query
 from hvdp.control.net.network import Endpoint, Interface
 
 
@@ -12,7 +12,7 @@ class Machine(Message):
     spare_port: int  # kept free for torch.distributed's store
 
 
-class SetUp(Request[Machine]):
+class SetUp(Query[Machine]):
     cwd: str
     command: list[str]
     env: dict[str, str]
@@ -24,7 +24,7 @@ class SetUp(Request[Machine]):
     secret: bytes | None = None  # if given, other hosts may try those until a rank starts
 
 
-class Reach(Request[str]):
+class Reach(Query[str]):
     """Asks which of the endpoint's addresses works."""
 
     endpoint: Endpoint
@@ -44,14 +44,14 @@ class Signal(Message):
     rank: int | None = None
 
 
-class Stop(Message):
+class StopRanks(Message):
     """Passes on a signal that asks the whole job to end."""
 
     name: str
     joined: list[int]  # the ids of the host's processes that have called init()
 
 
-class FindStopped(Request[list[int]]):
+class FindStopped(Query[list[int]]):
     """Asks which ranks a signal or a debugger holds."""
 
 

@@ -20,7 +20,7 @@ _NOT_ELASTIC = (
 
 
 @dataclass
-class Settings:
+class RaySettings:
     timeout_s: float = 30
     placement_group_timeout_s: float = 100
     nics: Iterable[str] | None = None
@@ -40,9 +40,9 @@ class RayExecutor:
         ssh_str: str | None = None,
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
-    ) -> Settings:
+    ) -> RaySettings:
         """No ssh is used and a late rank is waited for, so only the last two have an effect."""
-        return Settings(timeout_s, placement_group_timeout_s, nics)
+        return RaySettings(timeout_s, placement_group_timeout_s, nics)
 
     def __init__(
         self,

@@ -6,13 +6,13 @@ from typing import Any
 import ray
 
 from hvdp.control import environment
-from hvdp.control.coordinator import server
+from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
 from hvdp.control.net import network
 from hvdp.log import announce
 from hvdp.ray.utils import detect_nics
 
 
-def _warn_of_late_ranks(event: server.Event) -> None:
+def _warn_of_late_ranks(event: RankEvent) -> None:
     if event.kind == "late":
         announce(event.text)
 
@@ -24,7 +24,7 @@ class Coordinator:
         self.settings = settings
         self._nodes: dict[int, str] = {}
         self._names: dict[str, str] = {}
-        self._server = server.Coordinator(_warn_of_late_ranks)  # it opens no port yet
+        self._server = CoordinatorServer(_warn_of_late_ranks)  # it opens no port yet
 
     @property
     def hostnames(self) -> list[str]:

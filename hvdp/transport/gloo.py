@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from hvdp.errors import PeerError
-from hvdp.transport.background import in_background
+from hvdp.threads import in_background
 from hvdp.transport.base import SLICE_SECONDS, as_bytes, split
 from hvdp.transport.network import CALL_BYTES, NetworkTransport
 from hvdp.transport.reduction import Array, Reduction, is_full_float, scale

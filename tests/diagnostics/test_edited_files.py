@@ -10,7 +10,7 @@ import pytest
 
 from hvdp.cli import main
 from hvdp.diagnostics import json_files
-from hvdp.diagnostics.trace import Collective, Span, Trace, main_group
+from hvdp.diagnostics.trace import RecordedCollective, Span, Trace, main_group
 
 RELEASE = Path(__file__).parents[1] / "release" / "41a8678"
 JUNK = [None, True, -1, 0, 7, 0.5, 1e-320, 1e17, 10**400, float("nan"), float("inf")]
@@ -123,7 +123,9 @@ def test_a_timeline_of_version_1_whose_job_grew_is_read(run):
 
 def test_the_group_that_is_reported_is_the_last_long_one_of_several_ranks():
     def group(size, seconds):
-        only = Collective("x", {}, Span(0, seconds), "ALLREDUCE", 4, size, "none", "float32")
+        only = RecordedCollective(
+            "x", {}, Span(0, seconds), "ALLREDUCE", 4, size, "none", "float32"
+        )
         return Trace(["a"] * size, "MPI", collectives=[only])
 
     groups = [group(2, 100), group(3, 20), group(4, 1), group(1, 5000)]

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from hvdp._version import __version__
 from hvdp.control.client import CoordinatorClient
-from hvdp.control.coordinator.server import Coordinator
-from hvdp.control.messages import Join
+from hvdp.control.coordinator.server import CoordinatorServer
+from hvdp.control.messages import JoinGroup
 from hvdp.control.process.oom import OomKills
-from hvdp.control.process.stacks import Place, call_site
-from hvdp.control.rank.job import Job
-from hvdp.control.stalls import CommunicatorState, Snapshot, StallInspector, WaitState
+from hvdp.control.process.stacks import StackEntry, call_site
+from hvdp.control.rank.job import JoinedJob
+from hvdp.control.stalls import CommunicatorState, RankSnapshot, StallInspector, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.core import calls
 from hvdp.core.collectives import Gather
@@ -29,7 +29,7 @@ from tests.launch.support import wait_until
 
 def waiting_for(*names, cycles=0, moving=True, executing=False, age=9.0):
     comm = CommunicatorState(0, None, cycles, moving, executing, dict.fromkeys(names, age))
-    return Snapshot([comm], [WaitState(0, names[0], 1, "train.py:7")], "train.py:7", True, [])
+    return RankSnapshot([comm], [WaitState(0, names[0], 1, "train.py:7")], "train.py:7", True, [])
 
 
 def inspect(*snapshots, silent=()):
@@ -78,7 +78,9 @@ def test_a_wait_counts_only_from_the_end_of_a_pause():
 def test_a_large_job_gets_a_short_report():
     lines = inspect(*[waiting_for("a")] * 499, waiting_for("b")).waiting_lines()
     assert len(lines) == 2
-    assert "and 487 more: waits for 'a' at train.py:7 (missing: rank 499)" in lines[0]
+    assert "ranks 0-498: waits for 'a' at train.py:7 (missing: rank 499)" in lines[0]
+    even, _ = inspect(*[waiting_for("a"), waiting_for("b")] * 250).waiting_lines()
+    assert even.startswith("ranks 0, 2, 4, ") and "20, 22 and 238 more: waits for 'a'" in even
 
 
 @pytest.mark.parametrize(
@@ -95,20 +97,25 @@ def test_a_shutdown_time_is_ignored_only_below_a_given_warning_time(
 
 
 def test_the_call_site_is_the_users_line_even_inside_other_libraries():
-    stack = [Place("/jobs/train.py", 7, "main"), Place("/v/site-packages/fit/loop.py", 3, "run")]
-    stack.append(Place("/v/site-packages/torch/optim.py", 9, "step"))
+    stack = [
+        StackEntry("/jobs/train.py", 7, "main"),
+        StackEntry("/v/site-packages/fit/loop.py", 3, "run"),
+    ]
+    stack.append(StackEntry("/v/site-packages/torch/optim.py", 9, "step"))
     assert call_site(stack) == "/jobs/train.py:7"
-    assert call_site([Place("/v/bin/fit", 8, "<module>"), *stack[1:]]).endswith("fit/loop.py:3")
+    assert call_site([StackEntry("/v/bin/fit", 8, "<module>"), *stack[1:]]).endswith(
+        "fit/loop.py:3"
+    )
 
 
 @contextlib.contextmanager
 def joined(timeouts, pids, **options):
     events = queue.SimpleQueue()
-    with contextlib.closing(Coordinator(events.put, **options)) as coordinator:
+    with contextlib.closing(CoordinatorServer(events.put, **options)) as coordinator:
         clients = [CoordinatorClient(coordinator.endpoint()) for _ in pids]
         ranks = tuple(range(len(pids)))
         asked = [
-            clients[r].request(Join(ranks, r, "here", pids[r], __version__, timeouts))
+            clients[r].request(JoinGroup(ranks, r, "here", pids[r], __version__, timeouts))
             for r in ranks
         ]
         for welcome in asked:
@@ -135,7 +142,7 @@ def test_the_stall_check_can_be_turned_off(check):
     timeouts, beats = Timeouts(check=check, warning=0.4), threading.Semaphore(0)
     with joined(timeouts, [1, 1]) as (clients, events):
         jobs = [
-            Job(r, ["here"] * 2, client=client, timeouts=timeouts)
+            JoinedJob(r, ["here"] * 2, client=client, timeouts=timeouts)
             for r, client in enumerate(clients)
         ]
         for job, name in zip(jobs, "ab", strict=True):
@@ -159,7 +166,7 @@ def test_a_bug_in_the_monitor_does_not_end_the_watch(monkeypatch):
     monkeypatch.setattr(StallInspector, "remedy", faulty)
     timeouts = Timeouts(warning=0.4)
     with joined(timeouts, [1, 1]) as (clients, events):
-        jobs = [Job(r, ["here"] * 2, client=clients[r], timeouts=timeouts) for r in range(2)]
+        jobs = [JoinedJob(r, ["here"] * 2, client=clients[r], timeouts=timeouts) for r in range(2)]
         for job, name in zip(jobs, "ab", strict=True):
             job.report_waits(lambda name=name: waiting_for(name))
         assert events.get(timeout=60).text.startswith("deadlock") and not faults

@@ -11,7 +11,7 @@ from hvdp.diagnostics import units
 from hvdp.diagnostics.analysis import advise, analyse
 from hvdp.diagnostics.cost_model import COMPRESSORS, CostModel
 from hvdp.diagnostics.json_files import read_json
-from hvdp.diagnostics.trace import Collective, Span, Trace, parse_groups
+from hvdp.diagnostics.trace import RecordedCollective, Span, Trace, parse_groups
 from tests.harness import horovodrun, run_command
 from tests.hosts.cluster import Cluster
 
@@ -85,7 +85,7 @@ def made_up(waits, moving, hosts=("a", "a"), calls=1):
         for rank, seconds in enumerate(waits):
             trace.waits[rank].append(Span(end - seconds, end))
         ready = {rank: end - seconds for rank, seconds in enumerate(waits)}
-        one = Collective(
+        one = RecordedCollective(
             "x", ready, Span(end - moving, end), "ALLREDUCE", 1000, 2, "none", "float32"
         )
         trace.collectives += [one] * calls

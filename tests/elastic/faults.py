@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import hvdp.core.engine
-from hvdp.control.rank.job import Job
+from hvdp.control.rank.job import JoinedJob
 from hvdp.core import runtime
 
 FOLDER = Path(os.environ["TEST_FOLDER"])
@@ -93,5 +93,5 @@ def may_stop(step):
 
 before(hvdp.core.engine, "connect_with_tree", "init")
 # Its address is out, and the others are about to wait for its connection.
-_get = Job.get
-Job.get = lambda job, key, *rest: ("/gloo/" in key and phase("gloo")) or _get(job, key, *rest)
+_get = JoinedJob.get
+JoinedJob.get = lambda job, key, *rest: ("/gloo/" in key and phase("gloo")) or _get(job, key, *rest)

@@ -176,4 +176,4 @@ def test_remote_ranks_end_with_the_launcher_or_its_link(cluster, victim):
         os.kill(launcher.pid if victim == "launcher" else ssh.pid, signal.SIGKILL)
         wait_until_empty(cluster)
         if victim == "ssh":
-            assert "host host1 (ranks 1, 2): the ssh link ended" in launcher.stderr.read()
+            assert "host host1 (ranks 1-2): the ssh link ended" in launcher.stderr.read()

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 from hvdp._version import __version__
 from hvdp.control.client import CoordinatorClient
-from hvdp.control.coordinator.server import Coordinator
+from hvdp.control.coordinator.server import CoordinatorServer
 from hvdp.control.environment import get_env_rank_and_size, place_ranks
 from hvdp.control.messages import (
     Goodbye,
     Heartbeat,
-    Join,
+    JoinGroup,
     Leave,
     Loss,
     Put,
@@ -29,8 +29,8 @@ from hvdp.control.messages import (
 )
 from hvdp.control.net import codec, network, wire
 from hvdp.control.process import exits
-from hvdp.control.rank.job import Job, join_job
-from hvdp.control.stalls import CommunicatorState, Snapshot, WaitState
+from hvdp.control.rank.job import JoinedJob, join_job
+from hvdp.control.stalls import CommunicatorState, RankSnapshot, WaitState
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 from hvdp.launch.messages import Reach
@@ -43,13 +43,13 @@ def events():
 
 @pytest.fixture
 def coordinator(events):
-    with contextlib.closing(Coordinator(events.put)) as server:
+    with contextlib.closing(CoordinatorServer(events.put)) as server:
         yield server
 
 
 def ask_to_join(coordinator, rank, size, version=__version__, warning=30):
     client = CoordinatorClient(coordinator.endpoint())
-    join = Join(tuple(range(size)), rank, "here", 1, version, Timeouts(warning=warning))
+    join = JoinGroup(tuple(range(size)), rank, "here", 1, version, Timeouts(warning=warning))
     return client, client.request(join)
 
 
@@ -57,7 +57,7 @@ def ask_to_join(coordinator, rank, size, version=__version__, warning=30):
 def jobs_of(coordinator, size):
     asked = [ask_to_join(coordinator, rank, size) for rank in range(size)]
     jobs = [
-        Job(rank, welcome.result().hosts, client=client)
+        JoinedJob(rank, welcome.result().hosts, client=client)
         for rank, (client, welcome) in enumerate(asked)
     ]
     yield jobs
@@ -147,7 +147,7 @@ def test_a_job_forms_and_ends_in_a_linear_number_of_messages(coordinator, size, 
         wire.connect(network.LOOPBACK, endpoint.port, endpoint.secret, 60) for _ in range(size)
     ]
     for rank, channel in enumerate(ranks):
-        channel.send(Join(tuple(range(size)), rank, "here", 1, __version__))
+        channel.send(JoinGroup(tuple(range(size)), rank, "here", 1, __version__))
     for rank, channel in enumerate(ranks):
         assert len(channel.receive().result["hosts"]) == size
         # Only the first goodbye tells anything, and that of the rank that stopped a cycle sooner.
@@ -190,10 +190,10 @@ def test_the_refusal_of_another_version_survives_other_fields(coordinator):
 
 def test_messages_keep_their_types():
     comm = CommunicatorState(1, [0, 2], 5, True, False, {"é": 1.5})
-    snapshot = Snapshot([comm], [WaitState(1, "é", 3, "a.py:1")], "a.py:1", True, ["main"])
+    snapshot = RankSnapshot([comm], [WaitState(1, "é", 3, "a.py:1")], "a.py:1", True, ["main"])
     for message in (
         Heartbeat("::1", StackDump(3, "dump", 4, 5), snapshot, None, [], id=7),
-        Join((1, 0), 0, "here", 1, "1.0", Timeouts(silence=2.0)),
+        JoinGroup((1, 0), 0, "here", 1, "1.0", Timeouts(silence=2.0)),
         Put("key", bytes(range(256))),
         Reach(network.Endpoint(("a", "b"), 1, b"\xff\0"), 1.0, hold=True),
     ):
@@ -202,7 +202,7 @@ def test_messages_keep_their_types():
 
 def test_a_bug_in_a_handler_is_not_a_death(coordinator, events, monkeypatch):
     with jobs_of(coordinator, 2) as jobs:
-        monkeypatch.setattr("hvdp.control.coordinator.server._Group.put", lambda *_: {}["oops"])
+        monkeypatch.setattr("hvdp.control.coordinator.server._RankGroup.put", lambda *_: {}["oops"])
         for call in (lambda: jobs[0].put("key", b""), lambda: jobs[1].get("key")):
             with pytest.raises(PeerError, match=r"(?s)a bug in hvdp.*KeyError: 'oops'"):
                 call()

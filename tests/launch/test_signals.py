@@ -50,7 +50,7 @@ def test_a_long_save_survives_repeated_sigterm_and_the_death_of_its_shell(releas
     command = horovodrun("-np", 2, "sh", "-c", '"$@"; true', "sh", PYTHON, RANK, "save")
     with idle_job(command, 2) as (launcher, _):
         launcher.terminate()
-        assert "waiting up to 30 s for ranks 0, 1" in launcher.stderr.readline()
+        assert "waiting up to 30 s for ranks 0-1" in launcher.stderr.readline()
         launcher.terminate()
         time.sleep(4)  # which outlasts what a rank gets after a failure
         release.touch()

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdp.control.stalls import CommunicatorState, Snapshot, StallInspector, WaitState
+from hvdp.control.stalls import CommunicatorState, RankSnapshot, StallInspector, WaitState
 from hvdp.launch import output
 from hvdp.launch.errors import LaunchError
 from hvdp.launch.hosts.discovery import HostDiscoveryScript
@@ -96,7 +96,7 @@ def test_only_control_characters_are_escaped(text):
 def test_a_name_cannot_steer_the_terminal(capsys):
     name = "größe\x1b[2J\r\n\x9b"
     pending = CommunicatorState(0, None, 0, True, False, {name: 9.0})
-    waiting = Snapshot([pending], [WaitState(0, name, 1, "")], "", True, [])
+    waiting = RankSnapshot([pending], [WaitState(0, name, 1, "")], "", True, [])
     stalls = StallInspector({0: "host\x07", 1: "b"}, {0: waiting}, set())
     report = "\n".join([*stalls.missing_lines(1, 0), *stalls.waiting_lines()])
     notice(report)

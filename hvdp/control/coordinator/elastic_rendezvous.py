@@ -5,14 +5,14 @@ from typing import Any
 from hvdp.control.coordinator.server import Peer
 from hvdp.control.environment import MAIN_GUARD_ADVICE
 from hvdp.control.messages import GroupOutdated, Progress, Ready, Verdict
-from hvdp.control.net.codec import Request
+from hvdp.control.net.codec import Query
 
 
 class ElasticRendezvous:
     """Keeps each worker's connection and latest request. Only the driver's thread uses it."""
 
     def __init__(self) -> None:
-        self._latest: dict[int, tuple[Peer, Request[Any]]] = {}
+        self._latest: dict[int, tuple[Peer, Query[Any]]] = {}
 
     def accept(self, peer: Peer, request: Ready | Progress, *, wanted: bool) -> bool:
         """Either refuses the request, or keeps it for `answer`."""

@@ -12,11 +12,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, Join, ProcessState
-from hvdp.control.net import network
+from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, JoinGroup, ProcessState
 from hvdp.control.process import exits
 from hvdp.control.process.probe import RUNNING, STOPPED, Probes
-from hvdp.control.stalls import StallInspector, name_ranks
+from hvdp.control.stalls import StallInspector
+from hvdp.log import name_ranks
+from hvdp.threads import start_thread
 
 _SILENT_BEATS = 3
 _STEADY_BEATS = 2
@@ -99,7 +100,7 @@ class Monitor:
 
     def __init__(
         self,
-        members: Sequence[Join],
+        members: Sequence[JoinGroup],
         lock: threading.Condition,
         probes: Probes,
         conclude: Callable[[Finding, list[int], str], None],
@@ -118,7 +119,7 @@ class Monitor:
         self._warned_of_threads = self._warned_of_bug = False
         self._collecting_since: float | None = None
         """When stacks were asked for, for a report that is due."""
-        network.start_thread(self._run, lock)
+        start_thread(self._run, lock)
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:

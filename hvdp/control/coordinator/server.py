@@ -19,11 +19,11 @@ from hvdp.control import messages
 from hvdp.control.coordinator.monitor import Finding, Monitor
 from hvdp.control.environment import MAIN_GUARD_ADVICE
 from hvdp.control.net import network, wire
-from hvdp.control.net.codec import Message, Request
+from hvdp.control.net.codec import Message, Query
 from hvdp.control.process.probe import Probes
-from hvdp.control.stalls import name_ranks
 from hvdp.control.timeouts import Timeouts
-from hvdp.log import printable
+from hvdp.log import name_ranks, printable
+from hvdp.threads import start_thread
 
 EventKind = Literal[
     Finding,
@@ -40,7 +40,7 @@ EventKind = Literal[
 
 
 @dataclass(frozen=True)
-class Event:
+class RankEvent:
     """What the coordinator tells its owner about a rank, which the launcher's number names."""
 
     kind: EventKind
@@ -65,7 +65,7 @@ class Peer:
         self.is_open = True
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self.send: Callable[[Message], None] = self._outbox.put
-        network.start_thread(self._drain)
+        start_thread(self._drain)
 
     def close(self) -> None:
         self.is_open = False
@@ -78,22 +78,22 @@ class Peer:
 
 
 @dataclass(eq=False)
-class _Group:
+class _RankGroup:
     """The ranks of one `init()`, which have the launcher's numbers here."""
 
     ranks: tuple[int, ...]
-    members: dict[Peer, messages.Join] = field(default_factory=dict)
-    by_rank: dict[int, messages.Join] = field(default_factory=dict)  # the same members
+    members: dict[Peer, messages.JoinGroup] = field(default_factory=dict)
+    by_rank: dict[int, messages.JoinGroup] = field(default_factory=dict)  # the same members
     values: dict[str, bytes] = field(default_factory=dict)
     waiting: dict[str, list[tuple[Peer, messages.Get]]] = field(default_factory=dict)
     monitor: Monitor | None = None
     failure: str | None = None
-    first_death: Event | None = None
+    first_death: RankEvent | None = None
     left: dict[int, str] = field(default_factory=dict)  # the hosts of those that said goodbye
     errors: dict[int, str] = field(default_factory=dict)  # what some of those had just raised
     cycles: dict[str, int] = field(default_factory=dict)  # the least of any goodbye, by its key
 
-    def admit(self, peer: Peer, join: messages.Join) -> None:
+    def admit(self, peer: Peer, join: messages.JoinGroup) -> None:
         self.members[peer] = self.by_rank[join.rank] = join
 
     def watch_with(self, monitor: Monitor) -> None:
@@ -128,7 +128,7 @@ class _Group:
 
     def note_death(self, rank: int, text: str) -> None:
         if not self.failure:
-            self.first_death = Event("left-early", rank, text)
+            self.first_death = RankEvent("left-early", rank, text)
 
     def see_off(self, peer: Peer, leave: messages.Leave) -> None:
         """The others hear of it only if it limits what they can finish, so a job's end is linear.
@@ -165,7 +165,7 @@ class _Group:
             peer, join = self.members.popitem()
             peer.send(join.refuse(text))
 
-    def blame_leaver(self, victim: int, leave: messages.Leave, kind: EventKind) -> Event:
+    def blame_leaver(self, victim: int, leave: messages.Leave, kind: EventKind) -> RankEvent:
         """Blames the rank that the victim lost, or else the first that left."""
         loss, where = leave.loss or messages.Loss(), leave.error.where if leave.error else ""
         rank = min(self.left, key=lambda rank: self.ranks.index(rank) != loss.peer)
@@ -175,10 +175,10 @@ class _Group:
             f"{where and f' at {where}'}. If it ran out of data, call hvd.join() on "
             "every rank after the last batch."
         )
-        return Event(kind, rank, f"rank {rank} on {self.left[rank]} {deed}")
+        return RankEvent(kind, rank, f"rank {rank} on {self.left[rank]} {deed}")
 
 
-class Coordinator:
+class CoordinatorServer:
     """Each connection and each group's monitor has a thread, and one lock guards all state.
 
     The callbacks run on those threads with the lock held, so they must not block. `elastic` gets
@@ -187,18 +187,18 @@ class Coordinator:
 
     def __init__(
         self,
-        report: Callable[[Event], None],
+        report: Callable[[RankEvent], None],
         elastic: Callable[[Peer, messages.Ready | messages.Progress], None] | None = None,
         secret: bytes = b"",
     ) -> None:
         self._report, self._elastic = report, elastic
         self._lock = threading.Condition()
-        self._shared = _Group(())
-        self._forming: dict[tuple[int, ...], _Group] = {}
-        self._groups: dict[Peer, _Group] = {}  # of every open connection
-        self._live: weakref.WeakSet[_Group] = weakref.WeakSet()
+        self._shared = _RankGroup(())
+        self._forming: dict[tuple[int, ...], _RankGroup] = {}
+        self._groups: dict[Peer, _RankGroup] = {}  # of every open connection
+        self._live: weakref.WeakSet[_RankGroup] = weakref.WeakSet()
         self._ended: dict[int, str] = {}
-        self._dead: dict[int, messages.Join] = {}
+        self._dead: dict[int, messages.JoinGroup] = {}
         self._victims: set[int] = set()
         self._pids: dict[int, int] = {}
         self._probes = Probes()
@@ -310,13 +310,13 @@ class Coordinator:
         except Exception:
             text = f"hvdp's coordinator failed, which is a bug in hvdp:\n{traceback.format_exc()}"
             group = self._groups[peer]
-            self._report(Event("bug", -1, text))
-            if isinstance(message, Request):
+            self._report(RankEvent("bug", -1, text))
+            if isinstance(message, Query):
                 peer.send(message.refuse(text))
             if group is not self._shared:
                 self._fail_group(group, text)
 
-    def _handle(self, peer: Peer, group: _Group, message: Message) -> None:
+    def _handle(self, peer: Peer, group: _RankGroup, message: Message) -> None:
         join = group.members.get(peer)
         match message:
             case messages.Put(key, value):
@@ -328,7 +328,7 @@ class Coordinator:
                 peer.send(message.reply(group.monitor.hear(group.ranks.index(join.rank), message)))
             case messages.Heartbeat():
                 peer.send(message.reply(messages.HeartbeatReply()))
-            case messages.Join():
+            case messages.JoinGroup():
                 host = self._names.of(message.machine, message.host)
                 self._join(peer, replace(message, host=host))
             case messages.Leave():
@@ -340,11 +340,11 @@ class Coordinator:
             case _:
                 raise TypeError(f"unexpected message {type(message).__name__}")
 
-    def _join(self, peer: Peer, join: messages.Join) -> None:
+    def _join(self, peer: Peer, join: messages.JoinGroup) -> None:
         if refusal := self._refusal(join):
             peer.send(join.refuse(refusal))
             return
-        group = self._groups[peer] = self._forming.setdefault(join.ranks, _Group(join.ranks))
+        group = self._groups[peer] = self._forming.setdefault(join.ranks, _RankGroup(join.ranks))
         group.admit(peer, join)
         self._live.add(group)
         self._victims.discard(join.rank)
@@ -353,9 +353,9 @@ class Coordinator:
         if len(group.members) == len(group.ranks):
             self._start(group)
         elif not self._refuse_if_stranded(group) and len(group.members) == 1:
-            network.start_thread(self._warn_of_late_ranks, group, join.timeouts)
+            start_thread(self._warn_of_late_ranks, group, join.timeouts)
 
-    def _refusal(self, join: messages.Join) -> str | None:
+    def _refusal(self, join: messages.JoinGroup) -> str | None:
         if join.version != __version__:
             return (
                 f"rank {join.rank} on {join.host} runs hvdp {join.version}, but the job was "
@@ -370,7 +370,7 @@ class Coordinator:
                 )
         return None
 
-    def _start(self, group: _Group) -> None:
+    def _start(self, group: _RankGroup) -> None:
         del self._forming[group.ranks]
         self._lock.notify_all()
         by_rank = {join.rank: peer for peer, join in group.members.items()}
@@ -388,7 +388,7 @@ class Coordinator:
         elastic, is_debugged = bool(self._elastic), self._is_debugged
         group.watch_with(Monitor(joins, self._lock, self._probes, conclude, elastic, is_debugged))
 
-    def _refuse_if_stranded(self, group: _Group) -> bool:
+    def _refuse_if_stranded(self, group: _RankGroup) -> bool:
         gone = [rank for rank in group.ranks if rank in self._ended] if self._ended else []
         if gone:
             waiting = name_ranks(join.rank for join in group.members.values())
@@ -396,11 +396,11 @@ class Coordinator:
                 f"{self._ended[gone[0]]} while {waiting} waited for it in hvd.init(). Every rank "
                 "must call init()."
             )
-            self._report(Event("stranded", gone[0], text))
+            self._report(RankEvent("stranded", gone[0], text))
             self._fail_group(group, text)
         return bool(gone)
 
-    def _warn_of_late_ranks(self, group: _Group, timeouts: Timeouts) -> None:
+    def _warn_of_late_ranks(self, group: _RankGroup, timeouts: Timeouts) -> None:
         waited, seconds = 0.0, timeouts.warning or 1.0
         with self._lock:
             while timeouts.check and not self._lock.wait_for(
@@ -410,10 +410,12 @@ class Coordinator:
                     continue
                 late = set(group.ranks) - {join.rank for join in group.members.values()}
                 text = f"{name_ranks(late)} not in hvd.init() after {seconds:g} s; still waiting."
-                self._report(Event("late", min(late), text))
+                self._report(RankEvent("late", min(late), text))
                 waited, seconds = seconds, 2 * seconds
 
-    def _leave(self, peer: Peer, group: _Group, join: messages.Join, leave: messages.Leave) -> None:
+    def _leave(
+        self, peer: Peer, group: _RankGroup, join: messages.JoinGroup, leave: messages.Leave
+    ) -> None:
         error, name = leave.error, f"rank {join.rank} on {join.host}"
         after_peer = error is not None and error.after_peer
         if after_peer or leave.loss:
@@ -427,11 +429,11 @@ class Coordinator:
             kind = "raised-after-peer" if after_peer else "raised"
             self._fail(peer, kind, f"{name} {error.text}", error.text)
         else:
-            self._report(Event("left", join.rank, f"{name} left the job."))
+            self._report(RankEvent("left", join.rank, f"{name} left the job."))
             group.see_off(peer, leave)
 
     def _conclude(
-        self, group: _Group, peers: list[Peer], kind: Finding, ranks: list[int], text: str
+        self, group: _RankGroup, peers: list[Peer], kind: Finding, ranks: list[int], text: str
     ) -> None:
         """Acts on what a monitor found. It numbers ranks by their place in the group."""
         if kind in ("cut", "frozen"):
@@ -440,17 +442,17 @@ class Coordinator:
                     peers[rank].send(messages.GroupFailed(text))
                 self._fail(peers[rank], kind, text)
             return
-        self._report(Event(kind, group.ranks[ranks[0]], text))
+        self._report(RankEvent(kind, group.ranks[ranks[0]], text))
         if kind == "stuck":
             group.fail(text)
 
     def _fail(self, peer: Peer, kind: EventKind, text: str, detail: str = "") -> None:
         group = self._groups[peer]
-        self._report(Event(kind, group.members[peer].rank, text, detail))
+        self._report(RankEvent(kind, group.members[peer].rank, text, detail))
         group.remove(peer)
         self._fail_group(group, text)
 
-    def _fail_group(self, group: _Group, text: str) -> None:
+    def _fail_group(self, group: _RankGroup, text: str) -> None:
         if self._forming.get(group.ranks) is group:
             del self._forming[group.ranks]
             self._lock.notify_all()

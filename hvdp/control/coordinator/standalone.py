@@ -18,9 +18,10 @@ from hvdp.control.process import signals
 from hvdp.control.process.oom import OUT_OF_MEMORY
 from hvdp.errors import HorovodInternalError
 from hvdp.log import announce
+from hvdp.threads import start_thread
 
 if TYPE_CHECKING:
-    from hvdp.control.coordinator.server import Coordinator, Event
+    from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
 
 _NO_CAUSES = ("late", "left", "raised-after-peer")
 _ENDS = ("raised", "raised-after-peer", "died", "unreachable", "left", "cut")
@@ -40,13 +41,13 @@ def start_coordinator(size: int, *, outside: bool, secret: bytes = b"") -> netwo
         process.stdin.write(secret)
     with process.stdout:
         lines = process.stdout.read().splitlines()
-    network.start_thread(process.wait)
+    start_thread(process.wait)
     if not lines:
         raise HorovodInternalError("The job's coordinator did not start; its error is above.")
     return codec.loads(network.Endpoint, lines[-1])
 
 
-def _explain(coordinator: Coordinator, cause: Event) -> None:
+def _explain(coordinator: CoordinatorServer, cause: RankEvent) -> None:
     """Names the first cause, after the tracebacks of the ranks that it brought down."""
     text, deadline = cause.text, time.monotonic() + _LAST_WORDS_SECONDS
     if cause.kind == "died" and coordinator.ran_out_of_memory(cause.rank, _LAST_WORDS_SECONDS):
@@ -59,14 +60,14 @@ def _explain(coordinator: Coordinator, cause: Event) -> None:
 
 def main() -> None:
     from hvdp.control.coordinator.server import (
-        Coordinator,  # only here, since every rank loads this file
+        CoordinatorServer,  # only here, since every rank loads this file
     )
 
     size, addresses = int(sys.argv[1]), sys.argv[2:]
     parent = os.getppid()
     network.allow_connections(size)
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    coordinator = Coordinator(events.put, secret=sys.stdin.buffer.read())
+    events: queue.SimpleQueue[RankEvent] = queue.SimpleQueue()
+    coordinator = CoordinatorServer(events.put, secret=sys.stdin.buffer.read())
     endpoint = coordinator.endpoint(addresses or [network.LOOPBACK], outside=bool(addresses))
     print(codec.dumps(endpoint).decode(), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -14,6 +14,7 @@ else:  # it only informs type checkers, and Python 3.10 lacks it
 
 T = TypeVar("T")
 _TYPES: dict[str, type["Message"]] = {}
+_OPS: dict[type, str] = {}
 _field_types = functools.cache(typing.get_type_hints)
 
 
@@ -25,9 +26,11 @@ class Message:
     those. A field named `body` travels as raw bytes, so it may be large.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, op: str = "") -> None:
+        """`op` names the class in a message's header. By default it follows the class's name."""
         super().__init_subclass__()
-        _TYPES[cls.__name__.lower()] = dataclasses.dataclass(frozen=True)(cls)
+        _OPS[cls] = op or cls.__name__.lower()
+        _TYPES[_OPS[cls]] = dataclasses.dataclass(frozen=True)(cls)
 
 
 class Reply(Message):
@@ -37,7 +40,7 @@ class Reply(Message):
     body: bytes = b""
 
 
-class Request(Message, Generic[T]):
+class Query(Message, Generic[T]):
     """A message that is answered with a `T`, or refused."""
 
     id: int = dataclasses.field(default=0, kw_only=True)
@@ -63,7 +66,7 @@ def loads(kind: type[T], data: bytes) -> T:
 
 def encode(message: Message) -> tuple[bytes, bytes]:
     """Returns the header and the body."""
-    fields = {"op": type(message).__name__.lower(), **vars(message)}
+    fields = {"op": _OPS[type(message)], **vars(message)}
     body = fields.pop("body", b"")
     return dumps(fields), body
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdp.control.net import wire
-from hvdp.control.net.codec import T
 from hvdp.environ import parse_list
+from hvdp.threads import in_background, start_thread
 
 try:
     import resource
@@ -26,26 +26,6 @@ LOOPBACK = "127.0.0.1"
 _MAX_STRANGERS = 256
 _HEAD_START_SECONDS = 0.3
 _ATTEMPTS = 3
-
-
-def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name="hvdp-control", daemon=True)
-    thread.start()
-    return thread
-
-
-def in_background(function: Callable[..., T], *args: object) -> Future[T]:
-    """Calls it on a daemon thread; those of an executor would hold up the process's exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*args))
-        except Exception as error:
-            future.set_exception(error)
-
-    start_thread(run)
-    return future
 
 
 def allow_connections(count: int) -> None:
@@ -164,7 +144,7 @@ class Endpoint:
         untried = list(self.addresses)
         while untried or running:
             if untried:
-                attempt = in_background(self._connect_to, untried[0], timeout)
+                attempt = in_background("hvdp-connect", self._connect_to, untried[0], timeout)
                 attempts[attempt] = untried.pop(0)
                 running.add(attempt)
             done, running = wait(running, _HEAD_START_SECONDS if untried else None, FIRST_COMPLETED)

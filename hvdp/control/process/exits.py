@@ -13,9 +13,9 @@ from types import FrameType
 from typing import NoReturn
 
 from hvdp.control.messages import Loss, RankError
-from hvdp.control.net import network
 from hvdp.control.process import hints, stacks
 from hvdp.errors import PeerError
+from hvdp.threads import start_thread
 
 # After a failing exit, the script's other threads get this long to end by themselves.
 THREAD_SECONDS = 2.0
@@ -29,7 +29,7 @@ def describe(error: BaseException, loss: Loss | None) -> RankError:
         text = f"{text[:1000]} ... {text[-1000:]}"
     text = f"raised {text}{hints.for_error(error)}"
     frames = traceback.extract_tb(error.__traceback__)
-    where = stacks.call_site(stacks.Place(f.filename, f.lineno or 0, f.name) for f in frames)
+    where = stacks.call_site(stacks.StackEntry(f.filename, f.lineno or 0, f.name) for f in frames)
     # TensorFlow and JAX drop a callback's exception, and raise one of their own in its place.
     after_peer = any(
         isinstance(link, PeerError)
@@ -111,7 +111,7 @@ def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
         if at_once:
             report(status)
         elif _lingering_threads():
-            network.start_thread(report_if_held_up, status)
+            start_thread(report_if_held_up, status)
 
     @functools.wraps(original)
     def exit_and_tell(status: object = None, /) -> NoReturn:

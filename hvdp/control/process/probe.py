@@ -25,6 +25,7 @@ from hvdp.control.net import codec, network, wire
 from hvdp.control.process import signals, stacks
 from hvdp.control.process.oom import OomKills
 from hvdp.errors import PeerError
+from hvdp.threads import in_background, start_thread
 
 RUNNING = ("running", "sleeping")
 STOPPED = ("stopped", "tracing-stop")
@@ -100,7 +101,7 @@ class Probes:
 
     def inspect(self, host: str, question: Inspect) -> futures.Future[ProcessState] | None:
         if not self.is_remote(host):
-            return network.in_background(self._own.inspect, question)
+            return in_background("hvdp-probe", self._own.inspect, question)
         client = self._remote.get(host)
         return client.request(question) if client else None
 
@@ -129,7 +130,7 @@ def _read_stack(pid: int, how: StackDump) -> list[str]:
                 break
             text += more
     block = text.partition(f"0x{how.thread:016x}")[2].partition("\n\n")[0]
-    found = [stacks.Place(name, int(line), call) for name, line, call in _FRAME.findall(block)]
+    found = [stacks.StackEntry(name, int(line), call) for name, line, call in _FRAME.findall(block)]
     return stacks.describe(found[::-1])
 
 
@@ -140,7 +141,7 @@ def start_probe(endpoint: network.Endpoint, host: str) -> None:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
-    network.start_thread(process.communicate, codec.dumps(endpoint))
+    start_thread(process.communicate, codec.dumps(endpoint))
 
 
 def main() -> None:

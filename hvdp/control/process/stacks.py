@@ -18,7 +18,7 @@ _SHOWN_FRAMES = 12
 FRAMEWORKS = frozenset({"torch", "tensorflow", "keras", "tf_keras", "jax", "jaxlib", "optax"})
 
 
-class Place(NamedTuple):
+class StackEntry(NamedTuple):
     file: str
     line: int
     function: str
@@ -35,7 +35,7 @@ class Place(NamedTuple):
         return "python" if self.file.startswith(_STANDARD) else ""
 
 
-def current_stacks() -> dict[int, list[Place]]:
+def current_stacks() -> dict[int, list[StackEntry]]:
     """Every thread's stack, outermost call first."""
     return {thread: _places(frame) for thread, frame in current_frames().items()}
 
@@ -55,17 +55,17 @@ def current_frames() -> dict[int, FrameType]:
     return frames
 
 
-def _places(frame: FrameType) -> list[Place]:
+def _places(frame: FrameType) -> list[StackEntry]:
     calls = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
-    return [Place(code.co_filename, line or 0, code.co_name) for code, line in reversed(calls)]
+    return [StackEntry(code.co_filename, line or 0, code.co_name) for code, line in reversed(calls)]
 
 
-def is_exiting(stack: Sequence[Place]) -> bool:
+def is_exiting(stack: Sequence[StackEntry]) -> bool:
     """Whether this is the main thread after the script's end, waiting for the other threads."""
     return not stack or (stack[0].file, stack[0].function) == (threading.__file__, "_shutdown")
 
 
-def call_site(stack: Iterable[Place]) -> str:
+def call_site(stack: Iterable[StackEntry]) -> str:
     """'file:line' of the innermost call that the user wrote, or '' if there is none."""
     candidates = [place for place in stack if place.owner not in {"hvdp", "python", *FRAMEWORKS}]
     # A console script is the user's file too, but then the program is an installed package.
@@ -74,7 +74,7 @@ def call_site(stack: Iterable[Place]) -> str:
     return f"{chosen[-1].file}:{chosen[-1].line}" if chosen else ""
 
 
-def describe(stack: Sequence[Place]) -> list[str]:
+def describe(stack: Sequence[StackEntry]) -> list[str]:
     """Lines as in a traceback. Of a deep stack, the user's calls and the innermost remain."""
     inner = max(len(stack) - _SHOWN_FRAMES // 2, 0)
     outer = [place for place in stack[:inner] if not place.owner or len(stack) <= _SHOWN_FRAMES]

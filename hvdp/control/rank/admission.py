@@ -16,8 +16,9 @@ from dataclasses import dataclass
 
 from hvdp.control.coordinator.standalone import start_coordinator
 from hvdp.control.net import wire
-from hvdp.control.net.network import Endpoint, start_thread
+from hvdp.control.net.network import Endpoint
 from hvdp.errors import HorovodInternalError
+from hvdp.threads import start_thread
 
 _VARIABLE = "HVDP_SECRET"
 _FILE = "~/.config/hvdp/secret"

@@ -21,7 +21,7 @@ _current = threading.local()
 _lacks_input = False
 
 
-class _Terminal(io.StringIO):
+class _PdbStream(io.StringIO):
     """pdb's input and output. What it writes goes to the launcher when it asks for a line."""
 
     def __init__(self, place: str) -> None:
@@ -69,7 +69,7 @@ def set_trace(*, header: str | None = None, **_: object) -> None:
         earlier.give_way()
     frame, rank = sys._getframe(1), os.environ.get("HOROVOD_RANK", "?")
     place = f"breakpoint() of rank {rank} at {frame.f_code.co_filename}:{frame.f_lineno}"
-    terminal = _current.terminal = _Terminal(place)
+    terminal = _current.terminal = _PdbStream(place)
     # Without `nosigint`, Ctrl-C would break into this rank for the rest of the job, and not end it.
     debugger = pdb.Pdb(stdin=terminal, stdout=terminal, nosigint=True)
     debugger.prompt = f"[{rank}] (Pdb) "

@@ -12,7 +12,7 @@ from concurrent import futures
 from hvdp.control import environment
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.messages import GroupOutdated, Progress, Ready
-from hvdp.control.net.codec import Request, T
+from hvdp.control.net.codec import Query, T
 from hvdp.control.rank import preemption
 from hvdp.errors import HorovodInternalError, PeerError
 
@@ -49,7 +49,7 @@ class ElasticClient:
     def _on_outdated(self, event: GroupOutdated) -> None:
         self._outdated = event.number
 
-    def _ask(self, request: Request[T]) -> T:
+    def _ask(self, request: Query[T]) -> T:
         """The launcher also hears of SIGTERM, before the request or while this worker waits."""
         try:
             self._tell_of_signal()

@@ -13,10 +13,11 @@ from hvdp.control.client import CoordinatorClient
 from hvdp.control.messages import Heartbeat, StackDump
 from hvdp.control.net import network
 from hvdp.control.process import exits, probe, stacks
-from hvdp.control.stalls import Snapshot
+from hvdp.control.stalls import RankSnapshot
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 from hvdp.log import notice
+from hvdp.threads import start_thread
 
 _FIRST_BEAT_SECONDS = 2.0
 _RETRANSMISSIONS = 3
@@ -27,7 +28,7 @@ def start_heartbeat(
     client: CoordinatorClient,
     timeouts: Timeouts,
     address: str,
-    sample: Callable[[], Snapshot | None],
+    sample: Callable[[], RankSnapshot | None],
 ) -> None:
     """Beats on a thread until the client closes. The calling thread is the one that trains."""
     thread, dump_file = threading.get_ident(), probe.allow_stack_dumps()
@@ -57,7 +58,7 @@ def start_heartbeat(
 
     # A little longer than the coordinator, which knows better whose link it was.
     client.channel.give_up_after(1.25 * timeouts.silence)
-    network.start_thread(beat)
+    start_thread(beat)
     # Once the script runs it may hold the GIL, and the first beat says how to look at it then.
     known.wait(_FIRST_BEAT_SECONDS)
 

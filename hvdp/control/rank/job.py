@@ -21,7 +21,7 @@ from hvdp.control.messages import (
     Get,
     Goodbye,
     GroupFailed,
-    Join,
+    JoinGroup,
     Leave,
     Loss,
     Put,
@@ -34,18 +34,18 @@ from hvdp.control.process import exits
 from hvdp.control.rank import admission, elastic_client, rendezvous
 from hvdp.control.rank.heartbeat import start_heartbeat
 from hvdp.control.rank.init_timer import init_timer
-from hvdp.control.stalls import Snapshot
+from hvdp.control.stalls import RankSnapshot
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 from hvdp.log import log
 
 _FAREWELL_SECONDS = 5.0
 _REFUSING_SECONDS = 3.0
-_open_jobs: list["Job"] = []
+_open_jobs: list["JoinedJob"] = []
 _hooked_pid: int | None = None
 
 
-class Job:
+class JoinedJob:
     """Who the ranks are, a key-value store among them, and word of their ends.
 
     Any thread may call its methods. The heartbeat and the callbacks run on threads of their own.
@@ -76,12 +76,12 @@ class Job:
         self._client = client
         self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
         self._pid = os.getpid()
-        self._sample: Callable[[], Snapshot | None] = lambda: None
+        self._sample: Callable[[], RankSnapshot | None] = lambda: None
         if client:
             start_heartbeat(client, timeouts or Timeouts(), address, lambda: self._sample())
             _open_jobs.append(self)
 
-    def report_waits(self, sample: Callable[[], Snapshot | None]) -> None:
+    def report_waits(self, sample: Callable[[], RankSnapshot | None]) -> None:
         """Has a background thread tell the job's monitor, about once a second, what this gives."""
         self._sample = sample
 
@@ -144,7 +144,7 @@ class Job:
                 self._client.request(farewell).result(_FAREWELL_SECONDS)
 
 
-def join_job(comm: Any = None) -> Job:
+def join_job(comm: Any = None) -> JoinedJob:
     """Blocks until every rank has called it. Each call gets a fresh key space.
 
     `comm` is a list of world ranks or an mpi4py communicator; those ranks alone call, and become
@@ -172,7 +172,7 @@ def join_job(comm: Any = None) -> Job:
         return mpi.communicator_of(ranks, mpi.start_world(launcher))
 
     if len(ranks) == 1 and launcher.kind != "horovodrun":
-        return Job(0, [socket.gethostname()], backend=backend, mpi_comm=mpi_comm())
+        return JoinedJob(0, [socket.gethostname()], backend=backend, mpi_comm=mpi_comm())
     # An alltoall connects every pair of ranks, and so does PyTorch before 2.8 for each Gloo group.
     network.allow_connections(8 * len(ranks))
     timeouts = Timeouts.from_environment()
@@ -181,7 +181,7 @@ def join_job(comm: Any = None) -> Job:
     if len(set(welcome.hosts)) > 1:
         address = os.environ.get(environment.OWN_ADDRESS) or welcome.address
         log("INFO", f"Rank {ranks.index(launcher.rank)} has the address {address}.")
-    return Job(
+    return JoinedJob(
         ranks.index(launcher.rank),
         welcome.hosts,
         backend=backend,
@@ -223,7 +223,7 @@ def _meet(
         client = CoordinatorClient(endpoint)
         try:
             pid = os.getpid()
-            join = Join(tuple(ranks), launcher.rank, host, pid, __version__, timeouts, machine)
+            join = JoinGroup(tuple(ranks), launcher.rank, host, pid, __version__, timeouts, machine)
             welcome = client.request(join)
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
-from hvdp.control.net.network import start_thread
+from hvdp.threads import start_thread
 
 EXIT_CODE = 128 + signal.SIGTERM
 """What a shell reports after SIGTERM. It is not 0, or a scheduler would take the job for done."""

@@ -18,13 +18,14 @@ from hvdp.control import environment
 from hvdp.control.coordinator.standalone import start_coordinator
 from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
 from hvdp.control.net import codec, wire
-from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, is_loopback, start_thread
+from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, is_loopback
 from hvdp.control.rank import admission
 from hvdp.control.rank.admission import Invitation
 from hvdp.control.timeouts import Timeouts
 from hvdp.environ import count
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import announce, log
+from hvdp.threads import start_thread
 
 _HOLDER = "HVDP_RANK_HOLDER"
 # These tell a job that a rank has started from the rank's own job.

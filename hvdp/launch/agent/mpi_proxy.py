@@ -16,9 +16,9 @@ from dataclasses import replace
 from hvdp.control.environment import MPI_VARIABLES
 from hvdp.control.net import wire
 from hvdp.control.net.codec import Message
-from hvdp.control.net.network import start_thread
 from hvdp.control.process import signals
 from hvdp.launch.messages import Exited, ProxyLost
+from hvdp.threads import start_thread
 
 _PMI_SOCKET = "PMI_FD"  # MPICH's ranks reach mpirun through an inherited descriptor
 

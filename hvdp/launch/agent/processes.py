@@ -17,10 +17,10 @@ import psutil
 
 from hvdp.control.messages import Inspect
 from hvdp.control.net.codec import Message
-from hvdp.control.net.network import start_thread
 from hvdp.control.process.probe import STOPPED, ProcessProbe
 from hvdp.launch.messages import Exited, Output, Started
 from hvdp.launch.root_cause import describe_exit
+from hvdp.threads import start_thread
 
 KILL_SECONDS = 5.0
 _DRAIN_SECONDS = 0.5
@@ -30,7 +30,7 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *argumen
 
 
 @dataclass
-class _Worker:
+class _RankProcess:
     """The process that the command became. It leads a group, which holds its descendants."""
 
     rank: int
@@ -48,7 +48,9 @@ class Processes:
     def __init__(self, report: Callable[[Message], None]) -> None:
         self._report = report
         self._changed = threading.Condition()
-        self._workers: dict[int, _Worker] = {}  # by process id, until the exit has been reported
+        self._workers: dict[
+            int, _RankProcess
+        ] = {}  # by process id, until the exit has been reported
         self._running: set[int] = set()
         self._awaited: dict[int, list[psutil.Process]] = {}  # after `stop`, in each one's group
         self._probe = ProcessProbe()
@@ -88,7 +90,7 @@ class Processes:
                 start_thread(self._relay, rank, stream, getattr(process, stream))
                 for stream in ("stdout", "stderr")
             ]
-            self._workers[process.pid] = _Worker(rank, process, relays)
+            self._workers[process.pid] = _RankProcess(rank, process, relays)
             self._running.add(process.pid)
             self._changed.notify_all()
 
@@ -161,7 +163,7 @@ class Processes:
                     self._running.remove(pid)
                     start_thread(self._report_exit, self._workers[pid], status)
 
-    def _report_exit(self, worker: _Worker, status: int) -> None:
+    def _report_exit(self, worker: _RankProcess, status: int) -> None:
         process, relays = worker.process, worker.relays
         process.returncode = os.waitstatus_to_exitcode(status)
         with self._changed:

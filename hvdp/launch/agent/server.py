@@ -17,11 +17,12 @@ from pathlib import Path
 
 from hvdp._version import __version__
 from hvdp.control.net import network, wire
-from hvdp.control.net.codec import Message, Request
+from hvdp.control.net.codec import Message, Query
 from hvdp.control.process import cgroups, signals
 from hvdp.launch import messages
 from hvdp.launch.agent.mpi_proxy import Identity, ProxyServer
 from hvdp.launch.agent.processes import KILL_SECONDS, Processes, fork_from_keeper
+from hvdp.threads import start_thread
 
 GREETING = b"hvdp agent "
 _GUARD = str(Path(__file__).parents[1] / "guard")
@@ -47,14 +48,14 @@ class Agent:
 
     def run(self, keeper: int) -> None:
         """The pipe `keeper` closes if the process that `fork_from_keeper` left is killed."""
-        network.start_thread(self._watch_keeper, keeper)
-        network.start_thread(self._receive, self._channel)
+        start_thread(self._watch_keeper, keeper)
+        start_thread(self._receive, self._channel)
         while True:
             message = self._inbox.get()
             try:
                 self._handle(message)
             except (OSError, ValueError) as error:
-                refuse = message.refuse if isinstance(message, Request) else messages.HostFailed
+                refuse = message.refuse if isinstance(message, Query) else messages.HostFailed
                 self._channel.post(refuse(str(error)))
             except Exception:
                 self._processes.end_all(sweep=True)
@@ -83,7 +84,7 @@ class Agent:
             case messages.Reach(endpoint, timeout, hold):
                 channel = endpoint.connect(timeout)
                 if hold:
-                    network.start_thread(self._receive, channel)
+                    start_thread(self._receive, channel)
                 else:
                     channel.close()
                 self._channel.post(message.reply(channel.remote_address))
@@ -98,7 +99,7 @@ class Agent:
                 self._start_as(message)
             case messages.Signal(name, only):
                 self._processes.send_signal(signal.Signals[name], only)
-            case messages.Stop(name, joined):
+            case messages.StopRanks(name, joined):
                 self._stopping = True
                 self._processes.stop(signal.Signals[name], joined)
             case messages.FindStopped():

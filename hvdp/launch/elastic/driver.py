@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from hvdp.control.coordinator.elastic_rendezvous import ElasticRendezvous
-from hvdp.control.coordinator.server import Coordinator, Event, Peer
+from hvdp.control.coordinator.server import CoordinatorServer, Peer, RankEvent
 from hvdp.control.environment import place_ranks
 from hvdp.control.messages import ElasticGroup, Progress, Ready, Verdict
 from hvdp.control.net import network
@@ -28,6 +28,7 @@ from hvdp.launch.workers import variables
 from hvdp.launch.workers.connection import Unreachable
 from hvdp.launch.workers.host_setup import Host
 from hvdp.launch.workers.pool import WorkerPool
+from hvdp.threads import in_background
 
 # A newcomer waits this long for others that are starting, so that one reset admits them all.
 _COMPANY_SECONDS = 10.0
@@ -60,7 +61,7 @@ class ElasticDriver:
     def __init__(self, plan: LaunchPlan, elastic: ElasticPlan) -> None:
         self._plan, self._elastic = plan, elastic
         self._silence = Timeouts.from_environment().silence
-        self.coordinator = Coordinator(
+        self.coordinator = CoordinatorServer(
             lambda event: self._pool.post(self._on_report, event, always=True),
             lambda peer, request: self._pool.post(self._on_request, peer, request, always=True),
         )
@@ -138,7 +139,7 @@ class ElasticDriver:
             self._losses.add(Weight.OWN_FAULT, text, worker.number)
         _say_banned(text, "its slot", self._table.ban((worker.host, worker.slot), time.monotonic()))
 
-    def _on_report(self, event: Event) -> None:
+    def _on_report(self, event: RankEvent) -> None:
         if event.kind == "bug":
             self._fail(event.text)
         if (worker := self._table.workers.get(event.rank)) is None:
@@ -193,7 +194,7 @@ class ElasticDriver:
             request = replace(request, interfaces=self._plan.interfaces or None)
             return self._pool.set_up_host(name, request, local)
 
-        self._setups[name] = network.in_background(set_up)
+        self._setups[name] = in_background("hvdp-host", set_up)
         self._pool.when_done(self._setups[name], self._on_set_up, name)
 
     def _fill_vacancies(self) -> None:

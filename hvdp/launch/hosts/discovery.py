@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from hvdp.control.net.network import start_thread
 from hvdp.control.process.signals import start_helper
 from hvdp.launch.errors import LaunchError
 from hvdp.launch.files import MAX_FILE_BYTES, decode
 from hvdp.launch.hosts.lists import MAX_RANKS_PER_HOST, parse_discovered
+from hvdp.threads import start_thread
 
 POLL_SECONDS = 1.0
 _SCRIPT_SECONDS = 60.0

@@ -16,8 +16,7 @@ from hvdp._version import __version__
 from hvdp.control.client import Client
 from hvdp.control.environment import python_command
 from hvdp.control.net import wire
-from hvdp.control.net.codec import Message, Request, T
-from hvdp.control.net.network import start_thread
+from hvdp.control.net.codec import Message, Query, T
 from hvdp.control.process import signals
 from hvdp.errors import PeerError
 from hvdp.launch import agent, output
@@ -26,6 +25,7 @@ from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.messages import HostFailed
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.workers import remote_shell
+from hvdp.threads import start_thread
 
 _SSH_FAILED = 255  # any other exit code is that of the remote command
 _REFUSALS = 3
@@ -98,7 +98,7 @@ class AgentConnection:
         self._stream = self._socket.makefile("rb")
         self._stderr_reader = start_thread(self._read_complaints)
 
-    def call(self, request: Request[T], explain: Callable[[str], str] | None = None) -> T:
+    def call(self, request: Query[T], explain: Callable[[str], str] | None = None) -> T:
         """Waits for the agent to start, and then for its answer. `explain` words a refusal."""
         try:
             if self._greeted.wait(self._seconds + 2):

@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.05
 _STDIN = 0
 
 
-class Console:
+class DebuggerConsole:
     """Each debugger's connection has a thread, and only the one that holds `_turn` reads input."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ These functions wait for agents, so the drivers call them on background threads.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from hvdp.control.coordinator.server import Coordinator
+from hvdp.control.coordinator.server import CoordinatorServer
 from hvdp.control.net import network
 from hvdp.launch.messages import Machine, Reach, SetUp
 from hvdp.launch.plan import LaunchPlan
@@ -26,7 +26,7 @@ class Host:
 
 
 def set_up(
-    agent: AgentConnection, request: SetUp, plan: LaunchPlan, coordinator: Coordinator
+    agent: AgentConnection, request: SetUp, plan: LaunchPlan, coordinator: CoordinatorServer
 ) -> Host:
     """Raises LaunchError, with the host's name in it."""
     machine, endpoint = agent.call(request), coordinator.endpoint()

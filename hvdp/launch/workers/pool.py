@@ -10,11 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
-from hvdp.control.coordinator.server import Coordinator
+from hvdp.control.coordinator.server import CoordinatorServer
 from hvdp.control.environment import Placement
 from hvdp.control.net.codec import Message, T
 from hvdp.control.rank import preemption
-from hvdp.control.stalls import name_ranks
 from hvdp.launch import messages, output
 from hvdp.launch.agent.processes import KILL_SECONDS
 from hvdp.launch.errors import Interrupted, JobFailed, LaunchError
@@ -22,7 +21,8 @@ from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.root_cause import Failure, Failures, exit_failure
 from hvdp.launch.workers import host_setup, variables
 from hvdp.launch.workers.connection import AgentConnection
-from hvdp.launch.workers.console import Console
+from hvdp.launch.workers.console import DebuggerConsole
+from hvdp.log import name_ranks
 
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _ENDING_SIGNALS = (*_KEYBOARD_SIGNALS, signal.SIGTERM, signal.SIGHUP)
@@ -39,7 +39,10 @@ class WorkerPool:
     """
 
     def __init__(
-        self, plan: LaunchPlan, coordinator: Coordinator, on_event: Callable[[str, Message], None]
+        self,
+        plan: LaunchPlan,
+        coordinator: CoordinatorServer,
+        on_event: Callable[[str, Message], None],
     ) -> None:
         self.failures = Failures()
         self.started: set[int] = set()
@@ -56,7 +59,7 @@ class WorkerPool:
         self._agents: dict[str, AgentConnection] = {}
         self._ending = self._stopped_by_ranks = self._lost_commit = False
         self._kill_at = math.inf
-        self._console = Console()
+        self._console = DebuggerConsole()
         coordinator.lend(self._console)
         self._lock = threading.Lock()  # so that no agent is added once the job is ending
 
@@ -231,7 +234,7 @@ class WorkerPool:
         self.interrupt, self._kill_at = number, time.monotonic() + self._plan.grace
         name = signal.Signals(number).name if number in _KEYBOARD_SIGNALS else "SIGTERM"
         for host, agent in list(self._agents.items()):
-            agent.post(messages.Stop(name, self._coordinator.pids_of(self.workers_on(host))))
+            agent.post(messages.StopRanks(name, self._coordinator.pids_of(self.workers_on(host))))
 
     def _suspend(self) -> None:
         """Ctrl-Z. The kernel would drop SIGTSTP for the ranks, which have sessions of their own."""

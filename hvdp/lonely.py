@@ -62,8 +62,8 @@ def refuse(problem: str) -> None:
         raise RuntimeError(f"{problem}. If the ranks train separate models, set {SWITCH}=0.")
 
 
-def _require_company(name: str, rank: int, size: int, remedy: str) -> None:
-    """A trainer that starts processes of its own has company, but takes itself for rank 0."""
+def _require_all_ranks(name: str, rank: int, size: int, remedy: str) -> None:
+    """A trainer that starts its own processes may have the right size, but here it has rank 0."""
     if _rank == 1 and (rank == 0 or size < _size):
         refuse(f"{name} does not know of this job's {_size} ranks, and would train alone. {remedy}")
 
@@ -82,14 +82,14 @@ def _fit(method: _Method, trainer: Any, *args: object, **kwargs: object) -> obje
     if getattr(sys.modules[method.__module__.partition(".")[0]], "__version__", "")[:2] == "1.":
         line = '`strategy="horovod"`'
     remedy = f"Add {line} to the Trainer's arguments"
-    _require_company("Lightning's Trainer", trainer.global_rank, trainer.world_size, remedy)
+    _require_all_ranks("Lightning's Trainer", trainer.global_rank, trainer.world_size, remedy)
     return method(trainer, *args, **kwargs)
 
 
 def _set_up_fabric(method: _Method, fabric: Any, *args: object, **kwargs: object) -> object:
     arguments = 'strategy="ddp", devices=hvd.local_size(), num_nodes=hvd.cross_size()'
     remedy = f"{_ADD_GROUP}, and use `Fabric({arguments})`, with `fabric.launch()`"
-    _require_company("Fabric", fabric.global_rank, fabric.world_size, remedy)
+    _require_all_ranks("Fabric", fabric.global_rank, fabric.world_size, remedy)
     return method(fabric, *args, **kwargs)
 
 
@@ -106,7 +106,7 @@ def _make_accelerator(method: _Method, made: Any, *args: object, **kwargs: objec
     late = "Make the group first, and on the CPU use `Accelerator(cpu=True)` or `use_cpu=True`"
     name = "Accelerate, on which the transformers Trainer runs too,"
     remedy = late if _has_group() else _ADD_GROUP
-    _require_company(name, made.process_index, made.num_processes, remedy)
+    _require_all_ranks(name, made.process_index, made.num_processes, remedy)
 
 
 def _training_step(

@@ -42,7 +42,7 @@ class RankError(Message):
 
 
 class Loss(Message):
-    """Something that a rank could not finish, because of another rank's end."""
+    """A call that a rank could not finish, because another rank had ended."""
 
     peer: int | None = None  # that rank, if it is known
     collective: str = ""
@@ -50,7 +50,7 @@ class Loss(Message):
 
 class Goodbye(Message):
     reason: str
-    cycles: dict[str, int]  # how many it saw through, for each of its communicators
+    cycles: dict[str, int]  # how many it finished, for each of its communicators
     causes: dict[str, str]  # why some of those had failed already
 
 
@@ -128,12 +128,12 @@ class ElasticGroup(Message):
     place: Placement
 
 
-class Verdict(Message):
+class NextGroup(Message):
     group: ElasticGroup | None  # None dismisses the worker
     writes_last_commit: bool = False
 
 
-class Ready(Query[Verdict]):
+class Ready(Query[NextGroup]):
     worker: int
     commit: int
 

@@ -43,12 +43,12 @@ class WaitState:
 class RankSnapshot:
     communicators: list[CommunicatorState]
     waits: list[WaitState]
-    where: str  # the training thread is
+    where: str  # the place in the script at which the training thread is
     blocked: bool  # whether that thread can do nothing until a wait ends
     others: list[str]  # threads that could still submit
 
-    def essence(self) -> object:
-        """What stays the same for as long as a rank gets nowhere."""
+    def without_times(self) -> object:
+        """The part that stays the same for as long as a rank makes no progress."""
         pending = [list(comm.pending) for comm in self.communicators]
         return self.blocked, self.others, [wait.number for wait in self.waits], pending
 
@@ -90,13 +90,13 @@ class StallInspector:
         for (set_id, name), by_rank in ages.items():
             members = self._states[set_id][0].ranks or sorted(hosts)
             here = by_rank.keys() | (ages.get((0, "join"), ()) if set_id == 0 else ())
-            absent = silent if self._in_transit(set_id) else hosts.keys() - here
+            absent = silent if self._is_cycle_unfinished(set_id) else hosts.keys() - here
             missing = [rank for rank in members if rank in absent]
             stall = Stall(name, members, set(by_rank), missing, max(by_rank.values()))
             self.stalls[set_id, name] = stall
 
-    def _in_transit(self, set_id: int) -> bool:
-        """Whether a cycle has begun everywhere, and some rank has not seen it through."""
+    def _is_cycle_unfinished(self, set_id: int) -> bool:
+        """Whether all ranks have begun a cycle, and some rank is stuck in it."""
         states = self._states[set_id]
         if any(comm.moving for comm in states):
             return False
@@ -135,7 +135,9 @@ class StallInspector:
 
     def waiting_lines(self) -> list[str]:
         """A line per rank. In a large job, ranks that would have the same line share it."""
-        doing = {rank: self._doing(self.snapshots[rank]) for rank in sorted(self.snapshots)}
+        doing = {
+            rank: self._describe_waits(self.snapshots[rank]) for rank in sorted(self.snapshots)
+        }
         if len(doing) <= _MOST_LINES:
             return [f"rank {rank} on {self.hosts[rank]} {what}" for rank, what in doing.items()]
         alike: dict[str, list[int]] = {}
@@ -143,7 +145,7 @@ class StallInspector:
             alike.setdefault(what, []).append(rank)
         return [f"{name_ranks(ranks)}: {what}" for what, ranks in alike.items()]
 
-    def _doing(self, snapshot: RankSnapshot) -> str:
+    def _describe_waits(self, snapshot: RankSnapshot) -> str:
         parts = []
         for wait in snapshot.waits:
             stall = self.stalls.get((wait.set_id, wait.name))

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
+from hvdp.control.coordinator.server import RankEvent
 from hvdp.control.environment import place_ranks
 from hvdp.control.net import network
 from hvdp.control.net.codec import Message, T
@@ -21,7 +21,7 @@ from hvdp.launch import messages, mpirun, output
 from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.hosts.lists import is_local
 from hvdp.launch.plan import LaunchPlan
-from hvdp.launch.root_cause import Failure, Weight, describe_exit
+from hvdp.launch.root_cause import Failure, Precedence, describe_exit
 from hvdp.launch.workers import host_setup, variables
 from hvdp.launch.workers.pool import WorkerPool
 from hvdp.log import name_ranks
@@ -41,16 +41,15 @@ class Driver:
         self._spread = len(self._local) < len(plan.hosts)
         self._mpirun = mpirun.choose(plan)
         self._proxy_prefix = f"/tmp/hvdp-{secrets.token_hex(8)}-"
-        self.coordinator = CoordinatorServer(lambda event: self._pool.post(self._on_report, event))
-        self._pool: WorkerPool = WorkerPool(plan, self.coordinator, self._on_event)
-        self._failures = self._pool.failures
+        self._pool = WorkerPool(plan, self._on_event, self._on_report)
+        self.coordinator, self._failures = self._pool.coordinator, self._pool.failures
 
     def run(self) -> list[int]:
         """Returns the ranks if all exit with 0, and raises LaunchError if not."""
         pool = self._pool
         with pool.running():
             self._start()
-            pool.wait(lambda: pool.is_troubled() or len(pool.ended) == self._plan.size)
+            pool.wait(lambda: pool.must_end() or len(pool.ended) == self._plan.size)
             pool.wait(lambda: pool.interrupt or self._knows_root_cause(), _ROOT_CAUSE_SECONDS)
         return list(range(self._plan.size))
 
@@ -58,7 +57,9 @@ class Driver:
         cause, ended = self._failures.root_cause(), self._pool.ended
         if cause is None or ended >= self._pool.started:
             return True
-        return cause.weight <= Weight.OWN_FAULT and (cause.rank is None or cause.rank in ended)
+        return cause.precedence <= Precedence.OWN_FAULT and (
+            cause.rank is None or cause.rank in ended
+        )
 
     def _start(self) -> None:
         names, stdin = self._plan.host_of_rank, None
@@ -80,14 +81,10 @@ class Driver:
         """The first host's agent inherits the descriptors `share`."""
         plan, setups = self._plan, {}
         for index, name in enumerate(host.hostname for host in plan.hosts):
-            local = name in self._local
             folder = f"{self._proxy_prefix}{index}" if self._mpirun else None
-            request = variables.for_host(plan, local, folder)
-            if self._spread:
-                secret = self.coordinator.endpoint().secret
-                request = replace(request, interfaces=plan.interfaces, secret=secret)
-            arguments = (name, request, local, [] if index else share)
-            setups[name] = in_background("hvdp-host", self._pool.set_up_host, *arguments)
+            setups[name] = self._pool.set_up_host(
+                name, folder, self._spread, () if index else share
+            )
         hosts = self._gather(setups)
         if not self._spread:
             return hosts
@@ -112,8 +109,8 @@ class Driver:
 
         for name, future in futures.items():
             self._pool.when_done(future, check, name)
-        self._pool.wait(lambda: self._pool.is_troubled() or not left)
-        self._pool.raise_if_troubled()
+        self._pool.wait(lambda: self._pool.must_end() or not left)
+        self._pool.raise_if_failed_or_stopped()
         if silent:
             raise LaunchError(
                 f"host {', '.join(sorted(silent))}: no answer in {self._plan.start_timeout:g} s. "
@@ -125,7 +122,7 @@ class Driver:
         match event:
             case messages.Exited(rank, code):
                 name = f"rank {rank} on {host}"
-                if code == preemption.EXIT_CODE and not self._pool.is_troubled():
+                if code == preemption.EXIT_CODE and not self._pool.must_end():
                     output.say(f"{name} exited with code {code}, as after SIGTERM")
                     self._pool.stop(signal.SIGTERM, by_ranks=True)
                 elif code:
@@ -135,27 +132,33 @@ class Driver:
                 if not (lost and self._pool.started):
                     raise LaunchError(f"host {host}: {text}")
                 if not (ranks := self._pool.workers_on(host)) <= self._pool.ended:
-                    self._failures.add(Weight.KILLED, f"host {host} ({name_ranks(ranks)}): {text}")
+                    self._failures.add(
+                        Precedence.KILLED, f"host {host} ({name_ranks(ranks)}): {text}"
+                    )
             case messages.ProxyLost():
-                self._failures.add(Weight.INDIRECT, "mpirun ended it; see MPI's message above")
+                self._failures.add(Precedence.INDIRECT, "mpirun ended it; see MPI's message above")
 
     def _on_report(self, event: RankEvent) -> None:
         match event.kind:
             case "late":
                 output.say(event.text)
             case "stranded" | "bug":
-                self._failures.add(Weight.OWN_FAULT, event.text)
+                self._failures.add(Precedence.OWN_FAULT, event.text)
             case "left-early":
-                self._failures.add(Weight.LEFT_EARLY, event.text, event.rank)
+                self._failures.add(Precedence.LEFT_EARLY, event.text, event.rank)
             case "stuck":
-                self._failures.add(Weight.KILLED, event.text, event.rank)
+                self._failures.add(Precedence.KILLED, event.text, event.rank)
             case "cut":
-                self._failures.add(Weight.KILLED, event.text)
+                self._failures.add(Precedence.KILLED, event.text)
                 if (host := self._plan.host_of_rank[event.rank]) not in self._local:
                     self._pool.release_host(host, 0)  # its agent ends the ranks there by itself
             case "raised" | "raised-after-peer":
-                weight = Weight.OWN_FAULT if event.kind == "raised" else Weight.AFTER_PEER
-                self._failures.add_for_rank(Failure(weight, event.text, event.rank), raised=True)
+                precedence = (
+                    Precedence.OWN_FAULT if event.kind == "raised" else Precedence.AFTER_PEER
+                )
+                self._failures.add_for_rank(
+                    Failure(precedence, event.text, event.rank), raised=True
+                )
 
     def _start_mpirun(self, program: mpirun.Mpirun, hosts: dict[str, host_setup.Host]) -> None:
         plan, pool, spread = self._plan, self._pool, []
@@ -190,4 +193,4 @@ class Driver:
     def _on_mpirun_exit(self, code: int) -> None:
         if code or len(self._pool.started) < self._plan.size:
             text = f"mpirun {describe_exit(code)}; see its message above"
-            self._failures.add(Weight.INDIRECT, text)
+            self._failures.add(Precedence.INDIRECT, text)

@@ -9,8 +9,8 @@ from hvdp.control.process.oom import OUT_OF_MEMORY
 from hvdp.launch.messages import Exited
 
 
-class Weight(enum.IntEnum):
-    """Lower is more telling. Among equals the earliest wins."""
+class Precedence(enum.IntEnum):
+    """The lowest is taken for the root cause, and among equals the earliest."""
 
     KILLED = 0  # no peer causes this, though a peer may notice it before the agent does
     OWN_FAULT = 1
@@ -21,14 +21,14 @@ class Weight(enum.IntEnum):
 
 @dataclass
 class Failure:
-    weight: Weight
+    precedence: Precedence
     text: str
     rank: int | None = None
 
 
 class Failures(dict[object, Failure]):
-    def add(self, weight: Weight, text: str, rank: int | None = None) -> None:
-        self[text] = Failure(weight, text, rank)
+    def add(self, precedence: Precedence, text: str, rank: int | None = None) -> None:
+        self[text] = Failure(precedence, text, rank)
 
     def add_for_rank(self, failure: Failure, *, raised: bool = False) -> None:
         """A rank's exception says more than its exit, whichever of them is reported first."""
@@ -36,7 +36,7 @@ class Failures(dict[object, Failure]):
             self[failure.rank] = failure
 
     def root_cause(self) -> Failure | None:
-        return min(self.values(), key=lambda failure: failure.weight, default=None)
+        return min(self.values(), key=lambda failure: failure.precedence, default=None)
 
 
 def exit_failure(name: str, event: Exited, last_words: str, is_victim: bool = False) -> Failure:
@@ -46,9 +46,9 @@ def exit_failure(name: str, event: Exited, last_words: str, is_victim: bool = Fa
         text += f"; {OUT_OF_MEMORY}"
     elif event.code > 0 and last_words:
         text += f"; its last words: {last_words}{hints.for_message(last_words)}"
-    weight = Weight.AFTER_PEER if is_victim else Weight.OWN_FAULT
+    precedence = Precedence.AFTER_PEER if is_victim else Precedence.OWN_FAULT
     killed = event.code < 0 or event.out_of_memory
-    return Failure(Weight.KILLED if killed else weight, text, event.rank)
+    return Failure(Precedence.KILLED if killed else precedence, text, event.rank)
 
 
 def describe_exit(code: int) -> str:

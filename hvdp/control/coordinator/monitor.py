@@ -52,10 +52,10 @@ class _Rank:
     stack: list[str] | None = None
     warnings: tuple[str, ...] = ()
 
-    def hear(self, beat: Heartbeat, now: float) -> tuple[str, ...]:
+    def record_heartbeat(self, beat: Heartbeat, now: float) -> tuple[str, ...]:
         """Returns the warnings that this rank is to log."""
         old, new = self.beat.snapshot, beat.snapshot
-        if (old and old.essence()) != (new and new.essence()):
+        if (old and old.without_times()) != (new and new.without_times()):
             self.changed = now
         self.beat, self.heard, self.inspection = beat, now, None
         self.state, self.stopped_since, self.named_as_frozen = "", math.inf, False
@@ -80,22 +80,11 @@ class _Rank:
         question = Inspect(self.pid, self.beat.dump if self.wants_stack else None)
         self.inspection, self.asked = probes.inspect(self.host, question), now
 
-    def ask_for_stack(self) -> None:
-        self.wants_stack, self.stack = True, None
-
-    def name_as_frozen(self) -> bool:
-        """Returns whether that is news."""
-        before, self.named_as_frozen = self.named_as_frozen, True
-        return not before
-
-    def warn(self, text: str) -> None:
-        self.warnings += (text,)
-
 
 class Monitor:
     """Reviews the ranks on a thread of its own, until none is left.
 
-    That thread, the callers of its methods and so `conclude` all hold the coordinator's lock.
+    The coordinator's lock is held in that thread, in every method and in `on_finding`.
     """
 
     def __init__(
@@ -103,15 +92,15 @@ class Monitor:
         members: Sequence[JoinGroup],
         lock: threading.Condition,
         probes: Probes,
-        conclude: Callable[[Finding, list[int], str], None],
+        on_finding: Callable[[Finding, list[int], str], None],
         retire_frozen: bool,
         is_debugged: Callable[[], bool],
     ) -> None:
         self._ranks = {number: _Rank(join.host, join.pid) for number, join in enumerate(members)}
         self._timeouts = members[0].timeouts
-        self._probes, self._conclude, self._retire_frozen = probes, conclude, retire_frozen
+        self._probes, self._on_finding, self._retire_frozen = probes, on_finding, retire_frozen
         self._now = 0.0
-        """Stands still while this process does, so that a suspended job is not taken for dead."""
+        """A clock that skips the time when this process is suspended, so no rank seems silent."""
         self._is_debugged = is_debugged
         self._resumed = -math.inf
         """When the job was last held by Ctrl-Z or a debugger. No wait counts from before that."""
@@ -125,11 +114,11 @@ class Monitor:
         for number in numbers:
             self._ranks.pop(number, None)
 
-    def hear(self, number: int, beat: Heartbeat) -> HeartbeatReply:
+    def record_heartbeat(self, number: int, beat: Heartbeat) -> HeartbeatReply:
         if (rank := self._ranks.get(number)) is None:
             return HeartbeatReply()
-        warnings = rank.hear(beat, self._now)
-        probe_host = rank.host if self._probes.claim(rank.host) else ""
+        warnings = rank.record_heartbeat(beat, self._now)
+        probe_host = rank.host if self._probes.needs_probe(rank.host) else ""
         return HeartbeatReply(rank.wants_stack, warnings, probe_host)
 
     def _run(self, lock: threading.Condition) -> None:
@@ -183,7 +172,7 @@ class Monitor:
                     "it is down, or the link to it is cut. Check that the host is up, and its "
                     "network and firewall."
                 )
-                self._conclude("cut", there, text)
+                self._on_finding("cut", there, text)
                 return True
         return False
 
@@ -202,7 +191,7 @@ class Monitor:
                         f"answer from {address} for {silence:g} s. Check the network and the "
                         "firewalls between them."
                     )
-                    self._conclude("cut", self._on_host(far if ends[0] > number else near), text)
+                    self._on_finding("cut", self._on_host(far if ends[0] > number else near), text)
                     return True
         return False
 
@@ -210,16 +199,20 @@ class Monitor:
         for number, rank in self._ranks.items():
             if self._now - rank.stopped_since < self._timeouts.silence / 4:
                 continue
-            text = _whereabouts(number, rank)
+            text = _describe_state(number, rank)
             if self._retire_frozen and self._now - rank.heard >= self._timeouts.silence:
-                self._conclude("frozen", [number], text)
+                self._on_finding("frozen", [number], text)
                 return True
-            if self._timeouts.check and rank.name_as_frozen():
+            if self._timeouts.check and not rank.named_as_frozen:
+                rank.named_as_frozen = True
                 self._warn(f"{text} `kill -CONT {rank.pid}` there resumes it.")
         return False
 
     def _find_held_up_exit(self, inspector: StallInspector) -> bool:
-        """Only a script that still runs counts as waiting, since threads may train on all ranks."""
+        """Finds a rank whose script has exited while a thread keeps its process alive.
+
+        That is no fault if the other ranks' scripts have exited too, and threads do the training.
+        """
         for stall in inspector.stalls.values():
             waiting = [n for n in stall.present if not self._ranks[n].beat.held_up_by]
             for number in stall.missing if waiting else ():
@@ -231,13 +224,13 @@ class Monitor:
                         f"while {name_ranks(waiting)} still needed it for {stall.name!r}. Stop "
                         "the thread before the exit, or start it with daemon=True."
                     )
-                    self._conclude("frozen" if self._retire_frozen else "stuck", [number], text)
+                    self._on_finding("frozen" if self._retire_frozen else "stuck", [number], text)
                     return True
         return False
 
     def _find_deadlock(self, inspector: StallInspector) -> None:
         ranks = self._ranks.values()
-        # The snapshots were taken at different times, so all must have lasted through one stretch.
+        # The snapshots date from different moments, so all the waits must overlap for a while.
         began = max(self._resumed, *(rank.changed for rank in ranks))
         overlap = min(rank.heard for rank in ranks) - began
         if overlap >= _STEADY_BEATS * self._timeouts.heartbeat and inspector.nothing_can_match():
@@ -245,7 +238,7 @@ class Monitor:
             lines = "\n".join([*inspector.waiting_lines(), *threads, inspector.remedy()])
             if not threads:
                 head = "deadlock: every rank waits, and none of the collectives can match."
-                self._conclude("stuck", list(self._ranks), f"{head}\n{lines}")
+                self._on_finding("stuck", list(self._ranks), f"{head}\n{lines}")
                 return
             if not self._warned_of_threads:
                 self._warned_of_threads = True
@@ -267,26 +260,27 @@ class Monitor:
         # A rank that itself waits explains less than one that is busy or silent.
         waiting = {number for number, snapshot in inspector.snapshots.items() if snapshot.waits}
         shown = {n: self._ranks[n] for n in sorted(missing - waiting)[:_MOST_STACKS]}
-        if not self._stacks_are_in(list(shown.values())):
+        if not self._collect_stacks(list(shown.values())):
             return
         lines = inspector.missing_lines(timeouts.warning, timeouts.shutdown if fatal else 0.0)
         lines += inspector.waiting_lines()
         for number, rank in shown.items():
-            lines += [_whereabouts(number, rank), *(rank.stack or ())]
+            lines += [_describe_state(number, rank), *(rank.stack or ())]
         if fatal:
             head = f"a collective waited longer than the stall limit of {timeouts.shutdown:g} s."
-            self._conclude("stuck", sorted(inspector.snapshots), "\n".join([head, *lines]))
+            self._on_finding("stuck", sorted(inspector.snapshots), "\n".join([head, *lines]))
         else:
             self._warned_at_age = max(age, timeouts.heartbeat)
             why = "for ranks that have not started it" if missing else "on the transfer"
             head = f"A collective has waited {age:.0f} s {why}; still waiting."
             self._warn("\n".join([head, *lines]), old[0].members)
 
-    def _stacks_are_in(self, ranks: Sequence[_Rank]) -> bool:
+    def _collect_stacks(self, ranks: Sequence[_Rank]) -> bool:
+        """Asks for them on the first call. Returns whether all have come, or the time is up."""
         if self._collecting_since is None:
             self._collecting_since = self._now
             for rank in ranks:
-                rank.ask_for_stack()
+                rank.wants_stack, rank.stack = True, None
         waited = self._now - self._collecting_since
         if any(rank.wants_stack for rank in ranks) and waited < _STACK_SECONDS:
             return False
@@ -297,12 +291,12 @@ class Monitor:
         """The first rank that answers logs it, so that it lands where that rank's output does."""
         for number in (*preferred, *self._ranks):
             if (rank := self._ranks.get(number)) and not self._is_silent(rank):
-                rank.warn(text)
+                rank.warnings += (text,)
                 return
-        self._conclude("late", list(self._ranks), text)
+        self._on_finding("late", list(self._ranks), text)
 
 
-def _whereabouts(number: int, rank: _Rank) -> str:
+def _describe_state(number: int, rank: _Rank) -> str:
     who = f"rank {number} on {rank.host}"
     if rank.state in STOPPED:
         return f"{who} is frozen: process {rank.pid} is stopped, by a signal or debugger."

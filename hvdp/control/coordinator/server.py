@@ -32,8 +32,8 @@ EventKind = Literal[
     "raised",
     "raised-after-peer",  # another rank's end caused the exception
     "left",
-    "left-early",  # its end made another rank fail
-    "explained",  # the same, but that rank's script may yet recover
+    "left-early",  # its exit made another rank fail
+    "left-early-but-caught",  # the same, but that rank's script may yet recover
     "stranded",  # others wait for it in init(), and it has ended
     "bug",  # in the coordinator itself
 ]
@@ -93,12 +93,6 @@ class _RankGroup:
     errors: dict[int, str] = field(default_factory=dict)  # what some of those had just raised
     cycles: dict[str, int] = field(default_factory=dict)  # the least of any goodbye, by its key
 
-    def admit(self, peer: Peer, join: messages.JoinGroup) -> None:
-        self.members[peer] = self.by_rank[join.rank] = join
-
-    def watch_with(self, monitor: Monitor) -> None:
-        self.monitor = monitor
-
     def put(self, key: str, value: bytes) -> None:
         self.values[key] = value
         for peer, request in self.waiting.pop(key, []):
@@ -126,14 +120,11 @@ class _RankGroup:
             for peer, request in waiters:
                 self.get(peer, request)
 
-    def note_death(self, rank: int, text: str) -> None:
-        if not self.failure:
-            self.first_death = RankEvent("left-early", rank, text)
+    def remove_leaver(self, peer: Peer, leave: messages.Leave) -> None:
+        """Removes a rank that has said goodbye.
 
-    def see_off(self, peer: Peer, leave: messages.Leave) -> None:
-        """The others hear of it only if it limits what they can finish, so a job's end is linear.
-
-        A communicator can finish as many cycles as the member did that saw the fewest through.
+        A communicator can finish only as many cycles as every member that left had finished. The
+        others are told only if this rank lowers that limit, which keeps the messages linear in N.
         """
         join, goodbye = self.members[peer], leave.goodbye
         self.remove(peer)
@@ -159,30 +150,24 @@ class _RankGroup:
             if self.monitor:
                 self.monitor.forget(range(len(self.ranks)))
 
-    def disband(self, text: str) -> None:
-        """Refuses the members, who still wait for the group to be complete."""
-        while self.members:
-            peer, join = self.members.popitem()
-            peer.send(join.refuse(text))
-
     def blame_leaver(self, victim: int, leave: messages.Leave, kind: EventKind) -> RankEvent:
         """Blames the rank that the victim lost, or else the first that left."""
         loss, where = leave.loss or messages.Loss(), leave.error.where if leave.error else ""
         rank = min(self.left, key=lambda rank: self.ranks.index(rank) != loss.peer)
-        deed = self.errors.get(rank) or (
+        what_it_did = self.errors.get(rank) or (
             f"exited early, or called shutdown(), while rank {victim} still needed it"
             f"{loss.collective and f' for {loss.collective!r}'}"
             f"{where and f' at {where}'}. If it ran out of data, call hvd.join() on "
             "every rank after the last batch."
         )
-        return RankEvent(kind, rank, f"rank {rank} on {self.left[rank]} {deed}")
+        return RankEvent(kind, rank, f"rank {rank} on {self.left[rank]} {what_it_did}")
 
 
 class CoordinatorServer:
     """Each connection and each group's monitor has a thread, and one lock guards all state.
 
     The callbacks run on those threads with the lock held, so they must not block. `elastic` gets
-    the requests of an elastic job's workers, and giving it has frozen ranks given up.
+    the requests of an elastic job's workers. In such a job a frozen rank counts as failed.
     """
 
     def __init__(
@@ -203,7 +188,7 @@ class CoordinatorServer:
         self._pids: dict[int, int] = {}
         self._probes = Probes()
         self._names = network.HostNames()
-        self._terminal: Terminal | None = None
+        self.terminal: Terminal | None = None
         self._secret = secret or wire.make_secret()
         self._listeners: dict[bool, network.Listener] = {}
 
@@ -224,17 +209,14 @@ class CoordinatorServer:
     def peek(self, key: str) -> bytes | None:
         return self._shared.values.get(key)
 
-    def lend(self, terminal: Terminal) -> None:
-        self._terminal = terminal
-
     def _is_debugged(self) -> bool:
-        return self._terminal is not None and self._terminal.is_in_use()
+        return self.terminal is not None and self.terminal.is_in_use()
 
     def is_forming(self) -> bool:
         return bool(self._forming)
 
     def is_victim(self, rank: int) -> bool:
-        """Whether another rank's end has failed the latest `init()` or collectives of this one."""
+        """Whether its latest `init()`, or a collective, failed because another rank ended."""
         return rank in self._victims
 
     def pids_of(self, ranks: Iterable[int]) -> list[int]:
@@ -258,7 +240,7 @@ class CoordinatorServer:
             for group in set(self._groups.values()) - {self._shared}:
                 self._fail_group(group, text)
 
-    def wait_until_deserted(self, timeout: float) -> bool:
+    def wait_until_all_disconnect(self, timeout: float) -> bool:
         """Whether every connection closed in time."""
         with self._lock:
             return self._lock.wait_for(lambda: not self._groups, timeout)
@@ -285,8 +267,8 @@ class CoordinatorServer:
             self._disconnect(peer)
             if isinstance(message, messages.ProbeReady):
                 self._probes.serve(message.host, channel)
-            elif self._terminal:
-                self._terminal.serve(channel, message)
+            elif self.terminal:
+                self.terminal.serve(channel, message)
         except OSError as error:
             self._disconnect(peer, timed_out=not isinstance(error, ConnectionError))
         finally:
@@ -299,7 +281,8 @@ class CoordinatorServer:
                 self._dead[join.rank] = join
                 how = "cannot be reached any more" if timed_out else "died"
                 text = f"rank {join.rank} on {join.host} {how}."
-                group.note_death(join.rank, text)
+                if not group.failure:
+                    group.first_death = RankEvent("left-early", join.rank, text)
                 self._fail(peer, "unreachable" if timed_out else "died", text)
             del self._groups[peer]
             self._lock.notify_all()
@@ -325,7 +308,11 @@ class CoordinatorServer:
             case messages.Get():
                 group.get(peer, message)
             case messages.Heartbeat() if join and group.monitor:
-                peer.send(message.reply(group.monitor.hear(group.ranks.index(join.rank), message)))
+                peer.send(
+                    message.reply(
+                        group.monitor.record_heartbeat(group.ranks.index(join.rank), message)
+                    )
+                )
             case messages.Heartbeat():
                 peer.send(message.reply(messages.HeartbeatReply()))
             case messages.JoinGroup():
@@ -345,7 +332,7 @@ class CoordinatorServer:
             peer.send(join.refuse(refusal))
             return
         group = self._groups[peer] = self._forming.setdefault(join.ranks, _RankGroup(join.ranks))
-        group.admit(peer, join)
+        group.members[peer] = group.by_rank[join.rank] = join
         self._live.add(group)
         self._victims.discard(join.rank)
         self._pids[join.rank] = join.pid
@@ -384,9 +371,9 @@ class CoordinatorServer:
         for peer, join in zip(peers, joins, strict=True):
             address = peer.channel.remote_address if peer in remote else here
             peer.send(join.reply(messages.Welcome(hosts, address.removeprefix("::ffff:"))))
-        conclude = functools.partial(self._conclude, group, peers)
+        on_finding = functools.partial(self._act_on_finding, group, peers)
         elastic, is_debugged = bool(self._elastic), self._is_debugged
-        group.watch_with(Monitor(joins, self._lock, self._probes, conclude, elastic, is_debugged))
+        group.monitor = Monitor(joins, self._lock, self._probes, on_finding, elastic, is_debugged)
 
     def _refuse_if_stranded(self, group: _RankGroup) -> bool:
         gone = [rank for rank in group.ranks if rank in self._ended] if self._ended else []
@@ -421,7 +408,7 @@ class CoordinatorServer:
         if after_peer or leave.loss:
             self._victims.add(join.rank)
         if after_peer and group.left and not group.failure:
-            kind: EventKind = "left-early" if leave.fatal else "explained"
+            kind: EventKind = "left-early" if leave.fatal else "left-early-but-caught"
             self._report(group.blame_leaver(join.rank, leave, kind))
         elif after_peer and leave.fatal and group.first_death:
             self._report(group.first_death)  # it may have had exit code 0
@@ -430,9 +417,9 @@ class CoordinatorServer:
             self._fail(peer, kind, f"{name} {error.text}", error.text)
         else:
             self._report(RankEvent("left", join.rank, f"{name} left the job."))
-            group.see_off(peer, leave)
+            group.remove_leaver(peer, leave)
 
-    def _conclude(
+    def _act_on_finding(
         self, group: _RankGroup, peers: list[Peer], kind: Finding, ranks: list[int], text: str
     ) -> None:
         """Acts on what a monitor found. It numbers ranks by their place in the group."""
@@ -457,5 +444,7 @@ class CoordinatorServer:
             del self._forming[group.ranks]
             self._lock.notify_all()
             self._victims.update(join.rank for join in group.members.values())
-            group.disband(text)
+            while group.members:
+                peer, join = group.members.popitem()
+                peer.send(join.refuse(text))
         group.fail(text)

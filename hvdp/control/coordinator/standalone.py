@@ -23,7 +23,7 @@ from hvdp.threads import start_thread
 if TYPE_CHECKING:
     from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
 
-_NO_CAUSES = ("late", "left", "raised-after-peer")
+_NOT_ROOT_CAUSES = ("late", "left", "raised-after-peer")
 _ENDS = ("raised", "raised-after-peer", "died", "unreachable", "left", "cut")
 _LAST_WORDS_SECONDS = 0.5
 
@@ -54,14 +54,13 @@ def _explain(coordinator: CoordinatorServer, cause: RankEvent) -> None:
         text = f"{text.removesuffix('.')}; {OUT_OF_MEMORY}."
     elif cause.kind == "died":
         text += " It raised no exception; the launcher's own message gives the signal or exit code."
-    coordinator.wait_until_deserted(max(deadline - time.monotonic(), 0))
+    coordinator.wait_until_all_disconnect(max(deadline - time.monotonic(), 0))
     announce(f"the job failed: {text}")
 
 
 def main() -> None:
-    from hvdp.control.coordinator.server import (
-        CoordinatorServer,  # only here, since every rank loads this file
-    )
+    # Every rank loads this file, but only this process needs the server.
+    from hvdp.control.coordinator.server import CoordinatorServer
 
     size, addresses = int(sys.argv[1]), sys.argv[2:]
     parent = os.getppid()
@@ -77,15 +76,15 @@ def main() -> None:
         try:
             event = events.get(timeout=1.0)
         except queue.Empty:
-            if (gone or os.getppid() != parent) and coordinator.wait_until_deserted(0):
+            if (gone or os.getppid() != parent) and coordinator.wait_until_all_disconnect(0):
                 break
             continue
         if event.kind == "late":
             announce(event.text)
-        elif event.kind not in _NO_CAUSES and not explained:
+        elif event.kind not in _NOT_ROOT_CAUSES and not explained:
             explained = True
             _explain(coordinator, event)
         if event.kind in _ENDS:
             gone.add(event.rank)
             coordinator.rank_ended(event.rank, f"rank {event.rank} ended")
-    coordinator.wait_until_deserted(1.0)
+    coordinator.wait_until_all_disconnect(1.0)

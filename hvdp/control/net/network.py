@@ -118,10 +118,10 @@ def offered_addresses() -> list[str]:
     if names := interface_names():
         return list(candidate_addresses(names))
     known = candidate_addresses()
-    # This one may have been left at "lo", or at another cluster's name, so it is only a wish.
+    # This one may have been left at "lo", or at another cluster's name, so it may match nothing.
     names = parse_list(os.environ.get("GLOO_SOCKET_IFNAME", ""))
-    if wished := [at for name in names for at in known if known[at].name == name]:
-        return wished
+    if preferred := [at for name in names for at in known if known[at].name == name]:
+        return preferred
     masters = set()
     with contextlib.suppress(KeyError, OSError, UnicodeError):
         found = socket.getaddrinfo(os.environ["MASTER_ADDR"].strip("[]"), None)

@@ -23,7 +23,7 @@ _script: list[FrameType] = []  # the main thread's outermost frame, once it is k
 
 
 def describe(error: BaseException, loss: Loss | None) -> RankError:
-    """`loss` is the first collective of this rank's that another rank's end has failed."""
+    """`loss` is this rank's first collective that failed because another rank had ended."""
     text = "".join(traceback.format_exception_only(error)).strip()
     if len(text) > 2000:  # frameworks put the original error last
         text = f"{text[:1000]} ... {text[-1000:]}"
@@ -60,8 +60,8 @@ def flush_streams() -> None:
             stream.flush()
 
 
-class _Witness:
-    """Travels with a SystemExit, and is freed with it."""
+class _ExitWatcher:
+    """Is attached to a SystemExit, and tells from where it is freed whether that was caught."""
 
     def __init__(self, status: object, report: Callable[[object], None]) -> None:
         self._status, self._report = status, report
@@ -119,7 +119,7 @@ def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
             original(status)  # type: ignore[arg-type]
         except SystemExit as error:
             if status not in (None, 0) and threading.current_thread() is threading.main_thread():
-                vars(error)["_hvdp_witness"] = _Witness(status, on_exit)
+                vars(error)["_hvdp_exit_watcher"] = _ExitWatcher(status, on_exit)
             raise
 
     sys.exit = exit_and_tell

@@ -40,7 +40,7 @@ _DROPPED_MODULE_NAMES = (
 )
 _KERAS_MODULE = r"'(tensorflow\.)?keras(\.[\w.]+)?'"
 # These messages can only come from Keras 3.
-_TELLING = re.compile(
+_ONLY_FROM_KERAS_3 = re.compile(
     rf"module {_KERAS_MODULE} has no attribute '({_DROPPED_MODULE_NAMES})'"
     rf"|cannot import name '({_DROPPED_MODULE_NAMES})' from {_KERAS_MODULE}"
     r"|No module named 'tensorflow\.keras\.(layers\.|optimizers\.)?experimental"
@@ -53,7 +53,7 @@ _TELLING = re.compile(
     r"|Invalid filepath extension for saving"
 )
 # Other libraries could give these too.
-_LIKELY = re.compile(
+_LIKELY_FROM_KERAS_3 = re.compile(
     r"Trainer\.(compile|fit|predict)\(\) got an unexpected keyword argument "
     r"'(max_queue_size|sample_weight_mode|use_multiprocessing|workers)'"
     r"|ModelCheckpoint\.__init__\(\) got an unexpected keyword argument 'period'"
@@ -77,7 +77,7 @@ def for_message(text: str) -> str:
         return _WITHOUT_MPI if is_installed else f" -- {EXTRAS_ADVICE}."
     if text.strip() == "bdb.BdbQuit":
         return _DEBUGGER
-    return _KERAS_2 if _TELLING.search(text) else ""
+    return _KERAS_2 if _ONLY_FROM_KERAS_3.search(text) else ""
 
 
 def for_error(error: BaseException) -> str:
@@ -89,7 +89,11 @@ def for_error(error: BaseException) -> str:
         return for_message(text)
     if keras.backend.backend() != "tensorflow":
         return for_message(text).removesuffix(_KERAS_2)  # it is no remedy on another backend
-    if _LIKELY.search(text) or _lacks_attribute(error, text, keras) or _misfired(error, text):
+    if (
+        _LIKELY_FROM_KERAS_3.search(text)
+        or _lacks_attribute(error, text, keras)
+        or _is_changed_call(error, text)
+    ):
         return _KERAS_2
     return for_message(text)
 
@@ -111,7 +115,7 @@ def _descendants(kind: type[object]) -> Iterator[type[object]]:
         yield from _descendants(child)
 
 
-def _misfired(error: BaseException, text: str) -> bool:
+def _is_changed_call(error: BaseException, text: str) -> bool:
     """Two calls that still exist fail with a message that says nothing of Keras."""
     frames = traceback.extract_tb(error.__traceback__)
     # A tf.function quotes the failing line in its message.

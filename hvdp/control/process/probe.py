@@ -86,8 +86,8 @@ class Probes:
     def is_remote(self, host: str) -> bool:
         return host not in self._local_hosts
 
-    def claim(self, host: str) -> bool:
-        """Whether the host lacks a probe. The caller then has one started."""
+    def needs_probe(self, host: str) -> bool:
+        """True only once for a remote host, so the caller must then have its probe started."""
         if lacking := self.is_remote(host) and host not in self._remote:
             self._remote[host] = None
         return lacking

@@ -55,8 +55,8 @@ class _PdbStream(io.StringIO):
                 return answer
         return Typed(None)
 
-    def give_way(self) -> None:
-        """Gives the turn to another rank. A forked child closes only its own copy of the socket."""
+    def release_terminal(self) -> None:
+        """Lets another rank have it. A forked child closes only its own copy of the socket."""
         if self._channel:
             self._channel.socket.close()
             self._channel = None
@@ -66,7 +66,7 @@ def set_trace(*, header: str | None = None, **_: object) -> None:
     if _lacks_input:
         return
     if earlier := getattr(_current, "terminal", None):
-        earlier.give_way()
+        earlier.release_terminal()
     frame, rank = sys._getframe(1), os.environ.get("HOROVOD_RANK", "?")
     place = f"breakpoint() of rank {rank} at {frame.f_code.co_filename}:{frame.f_lineno}"
     terminal = _current.terminal = _PdbStream(place)

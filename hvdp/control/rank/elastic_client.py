@@ -67,9 +67,9 @@ class ElasticClient:
 
     def next_group(self) -> environment.Placement:
         """Waits for the launcher to form one. Exits if this worker is not needed any more."""
-        verdict = self._ask(Ready(self.worker, self.commit))
-        if (group := verdict.group) is None:
-            self.writes_last_commit = verdict.writes_last_commit
+        answer = self._ask(Ready(self.worker, self.commit))
+        if (group := answer.group) is None:
+            self.writes_last_commit = answer.writes_last_commit
             raise SystemExit(preemption.EXIT_CODE if preemption.is_asked() else 0)
         self.workers, self._group = group.workers, group.number
         os.environ.update(group.place.variables())

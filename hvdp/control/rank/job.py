@@ -122,11 +122,11 @@ class JoinedJob:
             self._client.subscribe(GroupFailed, handle)
 
     def note_loss(self, loss: Loss) -> None:
-        """The first goes to the launcher when this rank ends, so that it blames the right one."""
+        """The first is reported when this rank ends, so that the launcher blames the right one."""
         self.loss = self.loss or loss
 
     def on_leave(self, callback: Callable[[int, Goodbye | None], None]) -> None:
-        """Calls back with the ranks that leave or have left, but for goodbyes with no news."""
+        """Calls back for ranks that leave or have left, if that limits what the others can finish."""
         if self._client:
             self._client.subscribe(RankLeft, lambda event: callback(event.rank, event.goodbye))
 
@@ -209,17 +209,11 @@ def _meet(
     launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], timeouts: Timeouts
 ) -> tuple[CoordinatorClient, Welcome]:
     host, machine = _identify_host(launcher)
-    refusal: futures.Future[Any] = futures.Future()
-
-    def give_up() -> None:
-        with contextlib.suppress(futures.InvalidStateError):
-            refusal.set_result(None)
-
+    wake_up = threading.Event()
+    meeting = rendezvous.Meeting(launcher, ranks, machine, timeouts, wake_up.set)
     with contextlib.ExitStack() as stack:
         with init_timer(launcher, ranks, timeouts):
-            endpoint = stack.enter_context(
-                rendezvous.find_coordinator(launcher, ranks, machine, mpi_comm, timeouts, give_up)
-            )
+            endpoint = stack.enter_context(rendezvous.find_coordinator(meeting, mpi_comm))
         client = CoordinatorClient(endpoint)
         try:
             pid = os.getpid()
@@ -227,8 +221,10 @@ def _meet(
             welcome = client.request(join)
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()
-            futures.wait([welcome, refusal], return_when=futures.FIRST_COMPLETED)
-            # The other ranks get time to hear the same, or to show that it was a stranger.
+            welcome.add_done_callback(lambda _: wake_up.set())
+            wake_up.wait()
+            # After `give_up`, the others get time to be refused too. If the job forms meanwhile,
+            # the process without a secret was not one of its ranks.
             if not futures.wait([welcome], _REFUSING_SECONDS).done:
                 raise admission.OtherHostError(f"{admission.NO_SECRET} This rank has none.")
             return client, welcome.result()
@@ -243,7 +239,7 @@ def _identify_host(launcher: Launcher) -> tuple[str, str]:
     if launcher.kind == "horovodrun":
         return os.environ.get("HOROVOD_HOSTNAME", name), ""
     stack = network.stack_id()
-    # These two give GPUs to a node, even if each task has a container with a name of its own.
+    # srun and mpirun share a node's GPUs among its tasks, even if each is in its own container.
     return name, stack if stack and launcher.kind in ("srun", "mpirun") else f"{name} {stack}"
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,11 @@ from hvdp.log import announce, log
 from hvdp.threads import start_thread
 
 _HOLDER = "HVDP_RANK_HOLDER"
-# These tell a job that a rank has started from the rank's own job.
+# These differ between a rank's own job and another job that the rank starts.
 _JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_FD")
 _ATTEMPT_SECONDS = 5.0
 _POLL_SECONDS = 0.02
-# This only tells hvdp from another program on MASTER_PORT, where nothing secret is said.
+# This key is no secret. It only shows that the program on MASTER_PORT is hvdp.
 _KEY = b"hvdp env://"
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
@@ -46,30 +47,37 @@ class _Announcement(codec.Message):
     invitation: Invitation
 
 
-def find_coordinator(
-    launcher: Launcher,
-    ranks: list[int],
-    host: str,
-    mpi_comm: Callable[[], Any],
-    timeouts: Timeouts,
-    give_up: Callable[[], object],
-) -> AbstractContextManager[Endpoint]:
-    """The first of `ranks` starts one where needed. Leave the block once all have joined.
+@dataclass(frozen=True)
+class Meeting:
+    """One call of `init()`."""
 
-    On that rank, a thread calls `give_up` if ranks on other hosts cannot join for lack of a secret.
-    """
-    if launcher.kind == "horovodrun":
+    launcher: Launcher
+    ranks: list[int]
+    host: str
+    timeouts: Timeouts
+    give_up: Callable[[], object]
+    """Called on the first rank, if ranks on other hosts cannot join for lack of a secret."""
+
+    @property
+    def is_first(self) -> bool:
+        return self.launcher.rank == self.ranks[0]
+
+
+def find_coordinator(
+    meeting: Meeting, mpi_comm: Callable[[], Any]
+) -> AbstractContextManager[Endpoint]:
+    """The first rank starts one where needed. Leave the block once all have joined."""
+    kind = meeting.launcher.kind
+    if kind == "horovodrun":
         return contextlib.nullcontext(environment.read_endpoint())
-    _hold_rank(launcher)
-    if launcher.kind == _LENT:
-        return _through_lent_store(launcher, ranks, host, give_up)
+    _hold_rank(meeting.launcher)
+    if kind == _LENT:
+        return _through_lent_store(meeting)
     if (comm := mpi_comm()) is not None:
-        return contextlib.nullcontext(_through_mpi(comm, host))
-    if launcher.kind == "torchrun":
-        return _through_torch_store(launcher, ranks, give_up)
-    if launcher.kind == environment.ENV_LAUNCHER:
-        return _through_master(launcher, ranks, timeouts, give_up)
-    return _through_file(launcher, ranks, timeouts)
+        return contextlib.nullcontext(_through_mpi(comm, meeting.host))
+    if kind == "torchrun" or (kind == environment.ENV_LAUNCHER and _torch_has_port(meeting)):
+        return _through_torch_store(meeting)
+    return _through_master(meeting) if kind == environment.ENV_LAUNCHER else _through_file(meeting)
 
 
 @contextlib.contextmanager
@@ -92,15 +100,12 @@ def find_launcher() -> Launcher | None:
     return environment.detect_launcher()
 
 
-def _through_lent_store(
-    launcher: Launcher, ranks: list[int], host: str, give_up: Callable[[], object]
-) -> AbstractContextManager[Endpoint]:
-    store, key = _lent[-1][1], _meeting_name(ranks)
-    store.set(f"{key}/host/{launcher.rank}", host)
-    if launcher.rank != ranks[0]:
-        return contextlib.nullcontext(_ask_store(store, key))
-    outside = any(store.get(f"{key}/host/{rank}") != host.encode() for rank in ranks)
-    return _answering(store, key, len(ranks), outside, give_up)
+def _through_lent_store(meeting: Meeting) -> AbstractContextManager[Endpoint]:
+    store, key, host = _lent[-1][1], _meeting_name(meeting.ranks), meeting.host
+    store.set(f"{key}/host/{meeting.launcher.rank}", host)
+    hosts = (store.get(f"{key}/host/{rank}") for rank in meeting.ranks)
+    outside = meeting.is_first and any(each != host.encode() for each in hosts)
+    return _through_store(meeting, store, key, outside)
 
 
 def _ask_store(store: Any, key: str) -> Endpoint:
@@ -116,10 +121,11 @@ def _ask_store(store: Any, key: str) -> Endpoint:
 
 
 @contextlib.contextmanager
-def _answering(
-    store: Any, key: str, size: int, outside: bool, give_up: Callable[[], object]
-) -> Iterator[Endpoint]:
-    """Inside, a thread answers `_ask_store`."""
+def _through_store(meeting: Meeting, store: Any, key: str, outside: bool) -> Iterator[Endpoint]:
+    """On the first rank, a thread answers the others' `_ask_store` until the block ends."""
+    if not meeting.is_first:
+        yield _ask_store(store, key)
+        return
     done = threading.Event()
 
     def answer() -> None:
@@ -129,9 +135,9 @@ def _answering(
                 answered += 1
                 store.set(f"{key}/{answered}", codec.dumps(invitation))
             if not invitation.proof and store.add(f"{key}/other hosts", 0):
-                give_up()
+                meeting.give_up()
 
-    with admission.inviting(size, outside=outside) as (endpoint, invitation):
+    with admission.inviting(len(meeting.ranks), outside=outside) as (endpoint, invitation):
         thread = start_thread(answer)
         try:
             yield endpoint
@@ -163,59 +169,55 @@ def _meeting_name(ranks: list[int], *variables: str) -> str:
     return f"hvdp-{name}-{_meetings[name]}"
 
 
-def _through_torch_store(
-    launcher: Launcher, ranks: list[int], give_up: Callable[[], object]
-) -> AbstractContextManager[Endpoint]:
+def _torch_has_port(meeting: Meeting) -> bool:
+    """Whether a store of torch.distributed listens at MASTER_PORT already."""
+    dist = sys.modules.get("torch.distributed")
+    started = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size()
+    return bool(_torch_stores) or started == meeting.launcher.size
+
+
+def _through_torch_store(meeting: Meeting) -> AbstractContextManager[Endpoint]:
     import torch.distributed
 
+    launcher = meeting.launcher
     if not _torch_stores:
         patience = datetime.timedelta(days=7)
         _torch_stores.append(next(torch.distributed.rendezvous("env://", timeout=patience))[0])
     if restarts := count("TORCHELASTIC_RESTART_COUNT"):
         log("INFO", f"Rank {launcher.rank} starts again, after {restarts} failure(s) on its node.")
-    store, key = _torch_stores[0], _meeting_name(ranks, "TORCHELASTIC_RUN_ID")
-    if launcher.rank != ranks[0]:
-        return contextlib.nullcontext(_ask_store(store, key))
+    key = _meeting_name(meeting.ranks, "TORCHELASTIC_RUN_ID")
     outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
     outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
-    return _answering(store, key, len(ranks), outside, give_up)
+    return _through_store(meeting, _torch_stores[0], key, outside)
 
 
 @contextlib.contextmanager
-def _through_master(
-    launcher: Launcher, ranks: list[int], timeouts: Timeouts, give_up: Callable[[], object]
-) -> Iterator[Endpoint]:
+def _through_master(meeting: Meeting) -> Iterator[Endpoint]:
     """Rank 0 listens at MASTER_PORT only until all have joined, so torch.distributed can too."""
+    launcher, ranks = meeting.launcher, meeting.ranks
     address, port = environment.read_master()
-    dist = sys.modules.get("torch.distributed")
-    started = dist and dist.is_available() and dist.is_initialized() and dist.get_world_size()
-    if _torch_stores or started == launcher.size:
-        with _through_torch_store(launcher, ranks, give_up) as endpoint:  # it has the port already
-            yield endpoint
-        return
     if 0 not in ranks:
         raise ValueError(
             f"init(comm={ranks}) leaves out rank 0, at whose MASTER_ADDR the ranks meet. Include "
             "it, use a process set, or start the job with horovodrun."
         )
-    meeting, outside = _meeting_name(ranks), not _master_is_on_loopback()
+    name, outside = _meeting_name(ranks), not _master_is_on_loopback()
     if launcher.rank != 0:
         yield _retry(
-            lambda: _ask_master(address if outside else LOOPBACK, port, launcher, meeting),
-            launcher.rank,
+            lambda: _ask_master(address if outside else LOOPBACK, port, launcher, name),
+            meeting,
             f"for rank 0 to call hvd.init() and listen at {address}:{port}",
             "Every rank needs the same MASTER_PORT, and rank 0's host as MASTER_ADDR.",
-            timeouts,
         )
         return
 
     def answer(asker: wire.SignedChannel) -> None:
-        asker.post(_Announcement(launcher.size, meeting, invitation))
+        asker.post(_Announcement(launcher.size, name, invitation))
         # Anyone may be asking, so no message is read. One byte says that it is on another host.
         asker.socket.settimeout(wire.HANDSHAKE_SECONDS)
         with contextlib.suppress(OSError):
             if outside and not invitation.proof and asker.socket.recv(1):
-                give_up()
+                meeting.give_up()
 
     with admission.inviting(len(ranks), outside=outside) as (endpoint, invitation):
         try:
@@ -274,23 +276,23 @@ def release_rank() -> None:
 
 
 @contextlib.contextmanager
-def _through_file(launcher: Launcher, ranks: list[int], timeouts: Timeouts) -> Iterator[Endpoint]:
+def _through_file(meeting: Meeting) -> Iterator[Endpoint]:
     """srun without MPI offers no channel, but Slurm's nodes nearly always share a home folder."""
     folder = Path(os.environ.get("HVDP_RENDEZVOUS_DIR") or Path.home() / ".cache" / "hvdp")
     step = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
-    path = folder / _meeting_name(ranks, *step, "SLURM_RESTART_COUNT")
-    if launcher.rank != ranks[0]:
+    path = folder / _meeting_name(meeting.ranks, *step, "SLURM_RESTART_COUNT")
+    if not meeting.is_first:
         yield _retry(
             lambda: _read_file(path),
-            launcher.rank,
+            meeting,
             f"for the first rank to write {path}",
             "If the nodes do not share that folder, set HVDP_RENDEZVOUS_DIR to one they do, or "
             "install MPI and use `srun --mpi=pmix`.",
-            timeouts,
             FileNotFoundError,
         )
         return
-    endpoint = start_coordinator(len(ranks), outside=os.environ.get("SLURM_STEP_NUM_NODES") != "1")
+    outside = os.environ.get("SLURM_STEP_NUM_NODES") != "1"
+    endpoint = start_coordinator(len(meeting.ranks), outside=outside)
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     draft = path.with_suffix(f".{os.getpid()}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -311,13 +313,13 @@ def _read_file(path: Path) -> Endpoint:
 
 def _retry(
     attempt: Callable[[], Endpoint],
-    rank: int,
+    meeting: Meeting,
     awaited: str,
     advice: str,
-    timeouts: Timeouts,
     not_yet: type[OSError] = OSError,
 ) -> Endpoint:
     """No coordinator exists yet that could warn of the delay or end it, so each rank does."""
+    rank, timeouts = meeting.launcher.rank, meeting.timeouts
     start, warn_after = time.monotonic(), timeouts.warning or 1.0
     while True:
         try:

@@ -109,7 +109,7 @@ class Processes:
                     _signal_group(pid, signal.SIGCONT)
 
     def stop(self, number: int, joined: Collection[int]) -> None:
-        """Passes on an outside signal, so that it meets each script as it would one run alone.
+        """Passes on an outside signal, with the effect that it has on a script that runs alone.
 
         A terminal signals a whole group. `kill` does not, so SIGTERM spares the children of the
         `joined` processes: PyTorch raises an error in a script whose data-loading workers it kills.
@@ -167,7 +167,7 @@ class Processes:
         process, relays = worker.process, worker.relays
         process.returncode = os.waitstatus_to_exitcode(status)
         with self._changed:
-            # If every process was signalled, the launcher's word of it is still on its way.
+            # If every process was signalled, the launcher's StopRanks is still on its way.
             if process.returncode == -signal.SIGTERM and _signal_group(process.pid, 0):
                 self._changed.wait_for(lambda: process.pid in self._awaited, _DRAIN_SECONDS)
             awaited = self._awaited.pop(process.pid, [])
@@ -183,8 +183,8 @@ class Processes:
                 relay.join()  # only a slow reader of the launcher's output holds it up
         # A shell around the rank turns the signal into an exit code.
         killed = process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        starved = killed and self._probe.inspect(Inspect(None)).out_of_memory
-        self._report(Exited(worker.rank, process.returncode, starved))
+        out_of_memory = killed and self._probe.inspect(Inspect(None)).out_of_memory
+        self._report(Exited(worker.rank, process.returncode, out_of_memory))
         with self._changed:
             del self._workers[process.pid]
             self._changed.notify_all()

@@ -26,7 +26,7 @@ from hvdp.threads import start_thread
 
 GREETING = b"hvdp agent "
 _GUARD = str(Path(__file__).parents[1] / "guard")
-# mpirun's daemons get these from a bare ssh login, or add to them.
+# The launcher's values of these stand, since mpirun's daemons have those of a bare ssh login.
 _NOT_FROM_MPIRUN = ("PATH", "LD_LIBRARY_PATH", "PWD", "SHLVL", "_")
 
 
@@ -42,7 +42,7 @@ class Agent:
         self._proxies: ProxyServer | None = None
         self._awaited: dict[int, messages.Start] = {}
         self._listener: network.Listener | None = None
-        self._spare = socket.socket()
+        self._port_holder = socket.socket()
         self._grace = KILL_SECONDS
         self._stopping = False
 
@@ -134,11 +134,11 @@ class Agent:
 
     def _reserve_port(self) -> int:
         """Linux gives a bound port to no connection, but lets a rank that names it listen there."""
-        self._spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._spare.bind(("", 0))
-        port: int = self._spare.getsockname()[1]
+        self._port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port_holder.bind(("", 0))
+        port: int = self._port_holder.getsockname()[1]
         if sys.platform != "linux":
-            self._spare.close()
+            self._port_holder.close()
         return port
 
     def _start(self, start: messages.Start, identity: Identity | None = None) -> None:
@@ -182,13 +182,12 @@ def _check_command(command: list[str], env: dict[str, str]) -> None:
 def main() -> None:
     signals.block()
     keeper = fork_from_keeper()
-    output = os.dup(1)
+    output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the messages
 
     def write(data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            view = view[os.write(output, view) :]
+        output.write(data)
+        output.flush()
 
     write(b"\n" + GREETING + f"{__version__} {sys.executable}\n".encode(errors="replace"))
     Agent(wire.Channel(functools.partial(os.read, 0), write)).run(keeper)

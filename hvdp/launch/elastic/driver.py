@@ -5,12 +5,11 @@ import math
 import signal
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-from hvdp.control.coordinator.elastic_rendezvous import ElasticRendezvous
-from hvdp.control.coordinator.server import CoordinatorServer, Peer, RankEvent
-from hvdp.control.environment import place_ranks
-from hvdp.control.messages import ElasticGroup, Progress, Ready, Verdict
+from hvdp.control.coordinator.server import Peer, RankEvent
+from hvdp.control.environment import MAIN_GUARD_ADVICE, place_ranks
+from hvdp.control.messages import ElasticGroup, GroupOutdated, NextGroup, Progress, Ready
 from hvdp.control.net import network
 from hvdp.control.net.codec import Message
 from hvdp.control.rank.elastic_client import NO_STATE
@@ -18,20 +17,18 @@ from hvdp.control.timeouts import WARNING_SECONDS, Timeouts
 from hvdp.launch import messages, output
 from hvdp.launch.agent.processes import KILL_SECONDS
 from hvdp.launch.driver import Driver
-from hvdp.launch.elastic.slot_table import SlotTable, Worker
+from hvdp.launch.elastic.slot_table import SlotTable
+from hvdp.launch.elastic.worker import Worker
 from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.hosts.discovery import DiscoveryPoller, FixedHosts
-from hvdp.launch.hosts.lists import is_local
 from hvdp.launch.plan import ElasticPlan, LaunchPlan
-from hvdp.launch.root_cause import Failures, Weight
-from hvdp.launch.workers import variables
+from hvdp.launch.root_cause import Failures, Precedence
 from hvdp.launch.workers.connection import Unreachable
 from hvdp.launch.workers.host_setup import Host
 from hvdp.launch.workers.pool import WorkerPool
-from hvdp.threads import in_background
 
 # A newcomer waits this long for others that are starting, so that one reset admits them all.
-_COMPANY_SECONDS = 10.0
+_ADMISSION_SECONDS = 10.0
 # How often a worker or a host is probed within the silence limit, while others wait.
 _PROBES = 4
 _NO_STORE = (
@@ -45,11 +42,14 @@ def driver_for(plan: LaunchPlan) -> "Driver | ElasticDriver":
     return ElasticDriver(plan, plan.elastic) if plan.elastic else Driver(plan)
 
 
-@dataclass(frozen=True)
-class _Retirement:
-    kill_at: float
-    cause: str | None = None  # if it is known already
-    dismissed: bool = False  # then however it ends is no failure
+@dataclass
+class _Regrouping:
+    """What has happened since the latest group was formed."""
+
+    losses: Failures = field(default_factory=Failures)
+    is_announced: bool = False  # the group has been told to regroup at its next commit
+    waiting_since: float | None = None
+    printed: set[str] = field(default_factory=set)
 
 
 class ElasticDriver:
@@ -61,29 +61,20 @@ class ElasticDriver:
     def __init__(self, plan: LaunchPlan, elastic: ElasticPlan) -> None:
         self._plan, self._elastic = plan, elastic
         self._silence = Timeouts.from_environment().silence
-        self.coordinator = CoordinatorServer(
-            lambda event: self._pool.post(self._on_report, event, always=True),
-            lambda peer, request: self._pool.post(self._on_request, peer, request, always=True),
-        )
-        self._pool: WorkerPool = WorkerPool(plan, self.coordinator, self._on_event)
+        self._pool = WorkerPool(plan, self._on_event, self._on_report, self._on_request)
+        self.coordinator = self._pool.coordinator
         self._table = SlotTable(elastic.max_size, elastic.cooldown)
-        self._rendezvous = ElasticRendezvous()
         self._setups: dict[str, Future[Host]] = {}
         self._hosts: dict[str, Host] = {}
-        self._has_discovered = self._has_begun = self._has_state = self._outdated = False
+        self._has_discovered = self._has_begun = self._has_state = self._has_last_writer = False
         self._group: list[Worker] = []  # the latest in rank order, with those that failed since
         self._group_number = 0
-        self._losses = Failures()  # what has gone wrong since that group was formed
+        self._regrouping = _Regrouping()
         self._closing: str | None = None  # why no more groups will be formed
         self._ready: dict[Worker, float] = {}  # since when each has waited for the next group
         self._finishing: set[Worker] = set()
         self._giving_up: set[Worker] = set()
-        self._retiring: dict[Worker, _Retirement] = {}
-        self._held_since: float | None = None
-        self._has_last_writer = False
-        self._said: set[str] = set()
         self._next_probe = 0.0
-        self._seen_stopped: collections.Counter[Worker] = collections.Counter()
         self._unanswered: collections.Counter[str] = collections.Counter()
 
     def run(self) -> list[int]:
@@ -92,8 +83,8 @@ class ElasticDriver:
         with pool.running(self._wind_down):
             poller = DiscoveryPoller(discovery, lambda found: pool.post(self._on_found, found))
             pool.cleanup.callback(poller.close)
-            pool.wait(lambda: pool.is_troubled() or self._has_discovered)
-            pool.wait(lambda: pool.is_troubled() or self._review() or pool.is_troubled())
+            pool.wait(lambda: pool.must_end() or self._has_discovered)
+            pool.wait(lambda: pool.must_end() or self._review() or pool.must_end())
         return [worker.number for worker in self._group[: self._elastic.min_size]]
 
     # Events
@@ -101,7 +92,7 @@ class ElasticDriver:
     def _on_found(self, found: dict[str, int] | str) -> None:
         if not isinstance(found, str):
             self._has_discovered = True
-            self._table.offer(found)
+            self._table.offered = found
         elif self._has_discovered:
             output.say(f"{found}; the hosts stay as they are until it works again")
         else:
@@ -122,21 +113,20 @@ class ElasticDriver:
             self._on_exit(self._table.workers[event.rank], event)
 
     def _on_exit(self, worker: Worker, event: messages.Exited) -> None:
-        retirement = self._retiring.get(worker, _Retirement(math.inf))
-        text = retirement.cause or self._pool.explain_exit(self._name(worker), event).text
+        text = worker.cause or self._pool.explain_exit(self._name(worker), event).text
         if "MASTER_ADDR" in text:
             text += f". {_NO_STORE}"
-        if retirement.dismissed and worker.preempted:
+        if worker.dismissed and worker.preempted:
             text = f"worker {worker.number} on {worker.host} has left after SIGTERM"
         self._forget(worker, text)
-        if retirement.dismissed and not worker.preempted:
+        if worker.dismissed and not worker.preempted:
             return
-        counts = (worker in self._group or not self._group) and not retirement.dismissed
+        counts = (worker in self._group or not self._group) and not worker.dismissed
         if counts and not event.code:
             self._closing = self._closing or text
             return
         if counts:
-            self._losses.add(Weight.OWN_FAULT, text, worker.number)
+            self._regrouping.losses.add(Precedence.OWN_FAULT, text, worker.number)
         _say_banned(text, "its slot", self._table.ban((worker.host, worker.slot), time.monotonic()))
 
     def _on_report(self, event: RankEvent) -> None:
@@ -148,7 +138,7 @@ class ElasticDriver:
             case "late":
                 output.say(event.text)
             case "stuck":
-                self._pool.failures.add(Weight.KILLED, event.text)
+                self._pool.failures.add(Precedence.KILLED, event.text)
             case "cut" if not self._hosts[worker.host].agent.local:
                 self._lose_host(worker.host, event.text)
             case "cut" | "frozen":
@@ -163,15 +153,21 @@ class ElasticDriver:
         if isinstance(request, Progress) and request.stage == "pre-empted":
             # This may come while another request is open, and must not take its place.
             if worker:
-                worker.preempt()
+                worker.preempted = True
             peer.send(request.reply(True))
             return
-        wanted = worker is not None and not worker.gone
-        if not self._rendezvous.accept(peer, request, wanted=wanted) or worker is None:
+        if worker and worker.peer and worker.peer is not peer and worker.peer.is_open:
+            peer.send(
+                request.refuse(f"another process is this worker already. {MAIN_GUARD_ADVICE}")
+            )
             return
+        if worker is None or worker.gone:
+            peer.send(request.refuse("the launcher has given up on this worker."))
+            return
+        worker.peer, worker.request = peer, request
         self._giving_up.discard(worker)
         if isinstance(request, Ready):
-            worker.record_commit(request.commit)
+            worker.commit = request.commit
             self._ready[worker] = time.monotonic()
         elif request.stage == "finished":
             self._finishing.add(worker)
@@ -179,7 +175,7 @@ class ElasticDriver:
             self._has_state |= request.stage == "synced"
             if request.stage == "giving up":
                 self._giving_up.add(worker)
-            self._rendezvous.answer(worker.number, True)
+            worker.answer(True)
 
     # Hosts and workers
 
@@ -187,23 +183,14 @@ class ElasticDriver:
         rank = f" (rank {self._group.index(worker)})" if worker in self._group else ""
         return f"worker {worker.number}{rank} on {worker.host}"
 
-    def _set_up(self, name: str) -> None:
-        def set_up() -> Host:
-            local = is_local(name)  # which may wait for a name server
-            request = variables.for_host(self._plan, local)
-            request = replace(request, interfaces=self._plan.interfaces or None)
-            return self._pool.set_up_host(name, request, local)
-
-        self._setups[name] = in_background("hvdp-host", set_up)
-        self._pool.when_done(self._setups[name], self._on_set_up, name)
-
     def _fill_vacancies(self) -> None:
         table = self._table
         slots = table.vacancies(time.monotonic())
         for name, _ in slots:
             if name not in self._hosts and name not in self._setups:
                 network.allow_connections(4 * len(table.workers) + 4 * len(slots))
-                self._set_up(name)
+                self._setups[name] = self._pool.set_up_host(name)
+                self._pool.when_done(self._setups[name], self._on_set_up, name)
         slots = [slot for slot in slots if slot[0] in self._hosts]
         # The first workers start together, so that their numbers are their ranks.
         if not slots or (self._setups and not self._has_begun):
@@ -229,33 +216,30 @@ class ElasticDriver:
         for worker in workers:
             self._forget(worker, text)
         if not self._group or any(worker in self._group for worker in workers):
-            self._losses.add(Weight.KILLED, text)
+            self._regrouping.losses.add(Precedence.KILLED, text)
         slots, now = range(self._table.offered.get(name, 0)), time.monotonic()
         bans = [self._table.ban((name, slot), now, unreached) for slot in slots]
         _say_banned(text, "the host", min(bans, default=math.inf))
 
     def _forget(self, worker: Worker, text: str) -> None:
-        self._table.remove(worker)
-        self._retiring.pop(worker, None)
+        self._table.workers.pop(worker.number).gone = True
         self.coordinator.rank_ended(worker.number, text)
 
     def _retire(self, worker: Worker, cause: str | None, grace: float = 2 * KILL_SECONDS) -> None:
-        """Nobody waits for it any more, and it is killed unless it ends in time."""
-        worker.give_up()
-        retirement = self._retiring.setdefault(worker, _Retirement(time.monotonic() + grace))
+        worker.retire(grace)
         if cause:
-            self._retiring[worker] = replace(retirement, cause=retirement.cause or cause)
+            worker.cause = worker.cause or cause
             self.coordinator.rank_ended(worker.number, cause)
 
     def _dismiss(self, worker: Worker, writes_last_commit: bool = False) -> None:
         # One that has the state may have a commit to write.
         grace = self._plan.grace if worker.commit != NO_STATE else 0
-        self._retire(worker, None, max(grace, 2 * KILL_SECONDS))
-        self._retiring[worker] = replace(self._retiring[worker], dismissed=True)
+        worker.retire(max(grace, 2 * KILL_SECONDS))
+        worker.dismissed = True
         if self._ready.pop(worker, None) is None:
             self._signal(worker, "SIGTERM")
         else:
-            self._rendezvous.answer(worker.number, Verdict(None, writes_last_commit))
+            worker.answer(NextGroup(None, writes_last_commit))
 
     def _signal(self, worker: Worker, name: str) -> None:
         self._hosts[worker.host].agent.post(messages.Signal(name, worker.number))
@@ -266,7 +250,8 @@ class ElasticDriver:
             return
         self._next_probe = time.monotonic() + self._silence / _PROBES
         if not held_up:
-            self._seen_stopped.clear()
+            for worker in self._table.present:
+                worker.times_seen_stopped = 0
             self._unanswered.clear()
             return
         for name, host in list(self._hosts.items()):
@@ -283,8 +268,8 @@ class ElasticDriver:
         self._unanswered.pop(name, None)
         for worker in (worker for worker in self._table.present if worker.host == name):
             stopped = worker.number in answer.result()
-            self._seen_stopped[worker] = self._seen_stopped[worker] + 1 if stopped else 0
-            if self._seen_stopped[worker] >= _PROBES:
+            worker.times_seen_stopped = worker.times_seen_stopped + 1 if stopped else 0
+            if worker.times_seen_stopped >= _PROBES:
                 self._retire(worker, f"{self._name(worker)} is frozen: it is stopped", 0)
 
     # Groups
@@ -293,9 +278,9 @@ class ElasticDriver:
         """Returns whether the job is over."""
         table, group = self._table, self._group
         self._ready = {worker: since for worker, since in self._ready.items() if not worker.gone}
-        for worker, retirement in self._retiring.items():
-            if retirement.kill_at <= time.monotonic():
-                self._retiring[worker] = replace(retirement, kill_at=math.inf)
+        for worker in table.workers.values():
+            if worker.kill_at <= time.monotonic():
+                worker.kill_at = math.inf
                 self._signal(worker, "SIGKILL")
         self._answer_finishing()
         if self._giving_up:
@@ -311,15 +296,17 @@ class ElasticDriver:
         for name in self._hosts.keys() - {worker.host for worker in table.workers.values()}:
             if not table.offered.get(name):
                 self._release(name, KILL_SECONDS)
-        veterans = [worker for worker in group if not worker.gone]
+        survivors = [worker for worker in group if not worker.gone]
         held_up = not group or any(worker.gone or worker in self._ready for worker in group)
         self._probe_hosts(held_up or self.coordinator.is_forming())
         if held_up:
-            self._held_since = self._held_since or time.monotonic()
-            self._regroup(veterans if group else table.present)
-        elif not self._outdated and self._wants_change(veterans):
-            self._outdated = True
-            self._rendezvous.announce_outdated(self._group_number)
+            self._regrouping.waiting_since = self._regrouping.waiting_since or time.monotonic()
+            self._regroup(survivors if group else table.present)
+        elif not self._regrouping.is_announced and self._wants_change(survivors):
+            self._regrouping.is_announced = True
+            for worker in table.workers.values():
+                if worker.peer:
+                    worker.peer.send(GroupOutdated(self._group_number))
         return False
 
     def _wind_down(self) -> None:
@@ -343,20 +330,20 @@ class ElasticDriver:
 
     def _fail(self, text: str) -> None:
         """The job ends for the reason `text`, which an earlier failure may have led to."""
-        if cause := self._losses.root_cause():
+        if cause := self._regrouping.losses.root_cause():
             text = f"{text}. Before that, {cause.text}" if text else cause.text
         if text:
-            self._pool.failures.add(Weight.OWN_FAULT, text, cause.rank if cause else None)
+            self._pool.failures.add(Precedence.OWN_FAULT, text, cause.rank if cause else None)
 
     def _fail_once_explained(self, text: str) -> None:
         """A worker's connection closes before its exit is reported, and the exit tells why."""
-        if all(retirement.dismissed for retirement in self._retiring.values()):
+        if all(worker.dismissed for worker in self._table.workers.values() if worker.gone):
             self._fail(text)
 
     def _usable(self) -> int:
         return len(self._table.usable_slots(time.monotonic()))
 
-    def _counts(self, worker: Worker) -> bool:
+    def _is_needed(self, worker: Worker) -> bool:
         """Whether the job depends on it, as it does not on a newcomer to a running job."""
         return worker.seniority is not None or not self._group
 
@@ -364,16 +351,17 @@ class ElasticDriver:
         granted = all(worker in self._finishing and not worker.gone for worker in self._group)
         if granted or any(worker.gone or worker in self._ready for worker in self._group):
             while self._finishing:
-                self._rendezvous.answer(self._finishing.pop().number, granted)
+                self._finishing.pop().answer(granted)
 
     def _await_fatal_error(self) -> None:
+        """A worker that gives up is about to raise, and its exit gives the job's cause."""
         if ended := [worker for worker in self._giving_up if worker.number in self._pool.ended]:
             self._giving_up.remove(ended[0])
             self._fail("")
 
     def _close(self) -> bool:
         for worker in self._table.present:
-            if not self._counts(worker):
+            if not self._is_needed(worker):
                 self._dismiss(worker)
         if self._ready:
             self._fail(
@@ -384,12 +372,12 @@ class ElasticDriver:
             self._fail("")
         return not self._table.workers
 
-    def _wants_change(self, veterans: list[Worker]) -> bool:
-        if any(map(self._table.is_leaving, veterans)):
+    def _wants_change(self, survivors: list[Worker]) -> bool:
+        if any(map(self._table.is_leaving, survivors)):
             return True
         since = min(self._ready.values(), default=None)
-        starting = len(self._table.present) > len(veterans) + len(self._ready)
-        return since is not None and (not starting or time.monotonic() - since > _COMPANY_SECONDS)
+        starting = len(self._table.present) > len(survivors) + len(self._ready)
+        return since is not None and (not starting or time.monotonic() - since > _ADMISSION_SECONDS)
 
     def _regroup(self, awaited: list[Worker]) -> None:
         table, limit = self._table, self._elastic.reset_limit
@@ -421,19 +409,19 @@ class ElasticDriver:
                 self._form(chosen)
 
     def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self._regrouping.printed:
+            self._regrouping.printed.add(text)
             output.say(text)
 
     def _wait_for_workers(self, late: list[Worker]) -> None:
         """Those that have not come to `init()` may be busy, and hear of it at their next call."""
         now = time.monotonic()
-        waited = now - min((t for w, t in self._ready.items() if self._counts(w)), default=now)
+        waited = now - min((t for w, t in self._ready.items() if self._is_needed(w)), default=now)
         for worker in late:
             if waited > self._elastic.timeout:
                 text = f"{self._name(worker)} kept the others waiting for over --elastic-timeout"
                 self._retire(worker, text, 0)
-                self._held_since = None
+                self._regrouping.waiting_since = None
             elif waited > WARNING_SECONDS:
                 self._say_once(f"the other workers are waiting for {self._name(worker)}")
 
@@ -443,7 +431,7 @@ class ElasticDriver:
             short = f"{have} of the {elastic.min_size} workers that --min-np asks for are left"
         else:
             short = f"{self._usable()} of the {elastic.start_size} slots to start with are there"
-        if now - (self._held_since or now) > elastic.timeout:
+        if now - (self._regrouping.waiting_since or now) > elastic.timeout:
             self._fail(f"only {short}, after {elastic.timeout:g} s (--elastic-timeout)")
         elif self._setups or len(self._table.workers) > len(self._ready):
             return  # more are on their way
@@ -459,13 +447,12 @@ class ElasticDriver:
         if self._group:
             commit = f", from commit {group[0].commit}" if group[0].commit != NO_STATE else ""
             output.say(f"going on with {len(group)} rank{'s' * (len(group) > 1)}{commit}")
-        self._group, self._group_number, self._losses = group, self._group_number + 1, Failures()
-        self._outdated, self._held_since, self._said = False, None, set()
+        self._group, self._regrouping = group, _Regrouping()
+        self._group_number += 1
         numbers = [worker.number for worker in group]
         for worker, place in zip(group, self._table.admit(group), strict=True):
             del self._ready[worker]
-            verdict = Verdict(ElasticGroup(self._group_number, numbers, place))
-            self._rendezvous.answer(worker.number, verdict)
+            worker.answer(NextGroup(ElasticGroup(self._group_number, numbers, place)))
         for worker in list(self._ready):  # over --max-np, since a slot came back
             self._dismiss(worker)
 

@@ -8,41 +8,14 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hvdp.control.environment import Placement, place_ranks
 from hvdp.control.rank.elastic_client import NO_STATE
+from hvdp.launch.elastic.worker import Worker
 
 Slot = tuple[str, int]
 _BOOT_COOLDOWN = (5, 300)
-
-
-@dataclass(eq=False)
-class Worker:
-    number: int
-    host: str
-    slot: int
-    commit: int = NO_STATE
-    seniority: int | None = None
-    """Counts the workers that were in a group earlier; None for a newcomer."""
-    seat: int | None = None
-    """The local rank that it had in its first group, by which it may have chosen a GPU."""
-    gone: bool = False
-    """It has failed or was dismissed, although its process may not have ended yet."""
-    preempted: bool = False
-    """It has had SIGTERM, and so leaves at the next regrouping."""
-
-    def record_commit(self, commit: int) -> None:
-        self.commit = commit
-
-    def take_seat(self, seat: int, seniority: int) -> None:
-        self.seat, self.seniority = seat, seniority
-
-    def give_up(self) -> None:
-        self.gone = True
-
-    def preempt(self) -> None:
-        self.preempted = True
 
 
 def ban_seconds(failures: int, cooldown: tuple[int, int] | None) -> float:
@@ -66,9 +39,6 @@ class SlotTable:
     def present(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.gone]
 
-    def offer(self, hosts: dict[str, int]) -> None:
-        self.offered = hosts
-
     def is_leaving(self, worker: Worker) -> bool:
         return worker.preempted or worker.slot >= self.offered.get(worker.host, 0)
 
@@ -86,9 +56,6 @@ class SlotTable:
         worker = Worker(next(self._numbers), *slot)
         self.workers[worker.number] = worker
         return worker
-
-    def remove(self, worker: Worker) -> None:
-        self.workers.pop(worker.number).give_up()
 
     def ban(self, slot: Slot, now: float, unreached: bool = False) -> float:
         """Returns for how long. An `unreached` host may be booting, so its ban always ends."""
@@ -115,26 +82,24 @@ class SlotTable:
         return sorted(chosen, key=lambda worker: hosts[worker.host])
 
     def admit(self, group: Sequence[Worker]) -> list[Placement]:
-        """Places the group. Scripts choose a GPU by their first local rank, which `seat` keeps.
+        """Places the group. A script chooses its GPU by the first local rank that it gets.
 
         So a newcomer gets a local rank that no worker on its host began with.
         """
-        seats: dict[str, list[int]] = collections.defaultdict(list)
-        for worker in group:
-            if worker.seat is not None:
-                seats[worker.host].append(worker.seat)
-        for worker in group:
-            if worker.seat is None:
-                taken = seats[worker.host]
-                taken.append(min(set(range(len(taken) + 1)).difference(taken)))
-                worker.take_seat(taken[-1], next(self._seniorities))
-        by_seat = {host: iter(sorted(taken)) for host, taken in seats.items()}
+        used: dict[str, list[int]] = collections.defaultdict(list)
+        for worker in sorted(group, key=lambda worker: worker.first_local_rank is None):
+            taken = used[worker.host]
+            if worker.first_local_rank is None:
+                worker.first_local_rank = min(set(range(len(taken) + 1)).difference(taken))
+                worker.seniority = next(self._seniorities)
+            taken.append(worker.first_local_rank)
+        in_order = {host: iter(sorted(taken)) for host, taken in used.items()}
         hosts = [worker.host for worker in group]
         places = {
-            (host, next(by_seat[host])): place
+            (host, next(in_order[host])): place
             for host, place in zip(hosts, place_ranks(hosts), strict=True)
         }
         return [
-            replace(places[worker.host, worker.seat or 0], rank=rank)
+            replace(places[worker.host, worker.first_local_rank or 0], rank=rank)
             for rank, worker in enumerate(group)
         ]

@@ -1,7 +1,6 @@
 """From what the user asked for, as flags or as arguments of `run()`, to a plan."""
 
 import argparse
-import dataclasses
 import os
 import re
 import shlex
@@ -45,28 +44,34 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         raise UsageError(f"--ssh-port: {port} is not from 1 to 65535")
     if key is not None and not os.path.isfile(key := os.path.abspath(os.path.expanduser(key))):
         raise UsageError(f"--ssh-identity-file: {key} does not exist")
+    try:
+        backend = options.backend or read_backend({**os.environ, **variables})
+        grace = options.grace_seconds  # which may be 0, unlike a timeout
+        grace = environ.number("HVDP_GRACE_SECONDS", 30.0) if grace is None else grace
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if backend == "jsrun" or (backend == "auto" and mpi_args):
+        backend = "mpi"
+    if elastic and backend == "mpi":
+        raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
     plan = LaunchPlan(
         command=command,
         hosts=taken,
-        backend=_choose_backend(options.backend, variables, wants_mpirun=bool(mpi_args)),
+        # In an elastic job --gloo says only "not MPI", and one host needs no Gloo.
+        backend="auto" if elastic else backend,
         variables=variables,
         interfaces=list(options.nics or interface_names()),
         mpi_args=mpi_args,
         ssh_port=port,
         ssh_identity_file=key,
         start_timeout=_seconds(options.start_timeout, "HOROVOD_START_TIMEOUT", 30.0),
-        grace=_grace(options.grace_seconds),
+        grace=grace,
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=bool(options.verbose),
         elastic=elastic,
     )
-    if elastic and plan.backend == "mpi":
-        raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
-    if elastic:
-        # --gloo says only "not MPI", and one host needs no Gloo.
-        plan = dataclasses.replace(plan, backend="auto")
-    _name_idle_options(options, plan)
+    _warn_of_unused_options(options, plan)
     return plan
 
 
@@ -153,14 +158,6 @@ def _split(text: str | None, flag: str) -> list[str]:
         raise UsageError(f"{flag}: {str(error).lower()}") from None
 
 
-def _choose_backend(flag: str | None, variables: dict[str, str], *, wants_mpirun: bool) -> str:
-    try:
-        backend = flag or read_backend({**os.environ, **variables})
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    return "mpi" if backend == "jsrun" or (backend == "auto" and wants_mpirun) else backend
-
-
 def _seconds(given: float | None, variable: str, default: float) -> float:
     try:
         return given or number(os.environ.get(variable) or "0") or default
@@ -168,15 +165,7 @@ def _seconds(given: float | None, variable: str, default: float) -> float:
         raise UsageError(f"{variable}: {error}") from None
 
 
-def _grace(given: float | None) -> float:
-    """Unlike a timeout, it may be 0."""
-    try:
-        return environ.number("HVDP_GRACE_SECONDS", 30.0) if given is None else given
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-
-
-def _name_idle_options(options: argparse.Namespace, plan: LaunchPlan) -> None:
+def _warn_of_unused_options(options: argparse.Namespace, plan: LaunchPlan) -> None:
     for setting in SETTINGS:
         value = getattr(options, setting.name)
         if setting.ignored and value is not None and value is not False:

@@ -80,7 +80,7 @@ class AgentConnection:
 
     def _start(self, share: Sequence[int] = ()) -> None:
         command, host = self._command, self.host
-        self._complaints: collections.deque[str] = collections.deque(maxlen=3)
+        self._stderr_lines: collections.deque[str] = collections.deque(maxlen=3)
         self._socket, theirs = socket.socketpair()
         try:
             self._process = signals.start_helper(
@@ -96,7 +96,7 @@ class AgentConnection:
         finally:
             theirs.close()
         self._stream = self._socket.makefile("rb")
-        self._stderr_reader = start_thread(self._read_complaints)
+        self._stderr_reader = start_thread(self._read_stderr_lines)
 
     def call(self, request: Query[T], explain: Callable[[str], str] | None = None) -> T:
         """Waits for the agent to start, and then for its answer. `explain` words a refusal."""
@@ -124,12 +124,12 @@ class AgentConnection:
         self._reader.join(1.0)
         self._socket.close()
 
-    def _read_complaints(self) -> None:
+    def _read_stderr_lines(self) -> None:
         assert self._process.stderr is not None
         with self._process.stderr as lines:
             for line in lines:
                 if text := line.decode(errors="replace").strip():
-                    self._complaints.append(text[:300])
+                    self._stderr_lines.append(text[:300])
 
     def _read(self) -> None:
         words = self._await_greeting().removeprefix(GREETING).decode(errors="replace")
@@ -172,7 +172,7 @@ class AgentConnection:
             if refusals == _REFUSALS:
                 return b""
             if not (refusals or has_said):
-                has_said, said = True, " ".join(self._complaints)
+                has_said, said = True, " ".join(self._stderr_lines)
                 output.say(f"host {self.host}: ssh failed ({said}); trying for {left:.0f} s more")
             self._closing.wait(min(pause := min(2 * pause, 8.0), left))
             with self._lock:
@@ -183,7 +183,7 @@ class AgentConnection:
                 self._start()
 
     def _explain_loss(self, greeted: bool) -> str:
-        said = self._complaints[-1] if self._complaints else "it gave no reason"
+        said = self._stderr_lines[-1] if self._stderr_lines else "it gave no reason"
         if greeted:
             return f"the {'agent' if self.local else 'ssh link'} ended ({said})"
         if "No module named" in said or "python3" in said:
@@ -193,6 +193,6 @@ class AgentConnection:
         if self.local:
             return f"the agent did not start ({said})"
         return (
-            f"ssh failed ({' '.join(self._complaints) or said}). "
+            f"ssh failed ({' '.join(self._stderr_lines) or said}). "
             f"Check that `ssh {self.host} true` works without a prompt; see also -p and -i"
         )

@@ -10,19 +10,22 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
-from hvdp.control.coordinator.server import CoordinatorServer
+from hvdp.control.coordinator.server import CoordinatorServer, Peer, RankEvent
 from hvdp.control.environment import Placement
+from hvdp.control.messages import Progress, Ready
 from hvdp.control.net.codec import Message, T
 from hvdp.control.rank import preemption
 from hvdp.launch import messages, output
 from hvdp.launch.agent.processes import KILL_SECONDS
 from hvdp.launch.errors import Interrupted, JobFailed, LaunchError
+from hvdp.launch.hosts.lists import is_local
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.root_cause import Failure, Failures, exit_failure
 from hvdp.launch.workers import host_setup, variables
 from hvdp.launch.workers.connection import AgentConnection
 from hvdp.launch.workers.console import DebuggerConsole
 from hvdp.log import name_ranks
+from hvdp.threads import in_background
 
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _ENDING_SIGNALS = (*_KEYBOARD_SIGNALS, signal.SIGTERM, signal.SIGHUP)
@@ -34,16 +37,23 @@ _PROMPT_END_SECONDS = 2.0
 class WorkerPool:
     """The thread that calls `wait` owns all state, and runs `on_event` and whatever is posted.
 
-    Other threads call only `post`, `set_up_host` and `_receive`. Agents and the coordinator call
-    a worker's number its rank, which in an elastic job it is not.
+    Other threads call only `post` and `_receive`, and add agents under the lock. In messages,
+    `rank` is a worker's number. In an elastic job that differs from its `hvd.rank()`.
     """
 
     def __init__(
         self,
         plan: LaunchPlan,
-        coordinator: CoordinatorServer,
         on_event: Callable[[str, Message], None],
+        on_report: Callable[[RankEvent], None],
+        on_request: Callable[[Peer, Ready | Progress], None] | None = None,
     ) -> None:
+        """The callbacks hear from the agents, from the coordinator, and from elastic workers."""
+        # An elastic driver goes on answering while the job ends, so that a commit is written.
+        post = functools.partial(self.post, always=bool(plan.elastic))
+        self.coordinator = CoordinatorServer(
+            functools.partial(post, on_report), on_request and functools.partial(post, on_request)
+        )
         self.failures = Failures()
         self.started: set[int] = set()
         self.ended: set[int] = set()
@@ -51,8 +61,8 @@ class WorkerPool:
         self.interrupt: int | None = None
         self.cleanup = contextlib.ExitStack()
         """Unwinds once all processes have ended, while signals are still caught."""
-        self.cleanup.callback(coordinator.close)
-        self._plan, self._coordinator, self._on_event = plan, coordinator, on_event
+        self.cleanup.callback(self.coordinator.close)
+        self._plan, self._on_event = plan, on_event
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outputs = {rank: output.open_outputs(rank, plan) for rank in range(plan.size)}
         self._host_of = dict(enumerate(plan.host_of_rank))
@@ -60,7 +70,7 @@ class WorkerPool:
         self._ending = self._stopped_by_ranks = self._lost_commit = False
         self._kill_at = math.inf
         self._console = DebuggerConsole()
-        coordinator.lend(self._console)
+        self.coordinator.terminal = self._console
         self._lock = threading.Lock()  # so that no agent is added once the job is ending
 
     @contextlib.contextmanager
@@ -74,7 +84,7 @@ class WorkerPool:
                 yield
             finally:
                 self._end(wind_down)
-        self.raise_if_troubled()
+        self.raise_if_failed_or_stopped()
 
     def post(self, handler: Callable[..., object], *args: object, always: bool = False) -> None:
         """Has `wait` make this call. Once the job is ending, it does so only if `always`."""
@@ -93,10 +103,10 @@ class WorkerPool:
             with contextlib.suppress(queue.Empty):
                 self._tasks.get(timeout=min(left, 0.5))()
 
-    def is_troubled(self) -> bool:
+    def must_end(self) -> bool:
         return bool(self.failures) or self.interrupt is not None
 
-    def raise_if_troubled(self) -> None:
+    def raise_if_failed_or_stopped(self) -> None:
         if self._lost_commit:
             raise JobFailed("its last commit could not be written; see the message above", None)
         if self.interrupt is not None:
@@ -105,15 +115,29 @@ class WorkerPool:
             raise JobFailed(cause.text, cause.rank)
 
     def set_up_host(
-        self, name: str, request: messages.SetUp, local: bool, share: Sequence[int] = ()
-    ) -> host_setup.Host:
-        """Starts the host's agent, which inherits the descriptors `share`, and waits for it."""
-        with self._lock:
-            if self._ending:
-                raise LaunchError("the job has ended")
-            agent = AgentConnection(name, self._plan, self._receive, local=local, share=share)
-            self._agents[name] = agent
-        return host_setup.set_up(agent, request, self._plan, self._coordinator)
+        self,
+        name: str,
+        proxy_folder: str | None = None,
+        listen: bool = False,
+        share: Sequence[int] = (),
+    ) -> Future[host_setup.Host]:
+        """Starts the host's agent, which inherits the descriptors `share`.
+
+        With `listen` it opens a port, on which other hosts try its addresses.
+        """
+
+        def set_up() -> host_setup.Host:
+            plan, local = self._plan, is_local(name)  # which may wait for a name server
+            secret = self.coordinator.endpoint().secret if listen else None
+            with self._lock:
+                if self._ending:
+                    raise LaunchError("the job has ended")
+                agent = AgentConnection(name, plan, self._receive, local=local, share=share)
+                self._agents[name] = agent
+            request = variables.for_host(plan, local, proxy_folder, secret)
+            return host_setup.set_up(agent, request, plan, self.coordinator)
+
+        return in_background("hvdp-host", set_up)
 
     def release_host(self, name: str, patience: float) -> None:
         """Its workers count as ended, and nothing more is heard of them but their output."""
@@ -144,7 +168,7 @@ class WorkerPool:
 
     def explain_exit(self, name: str, event: messages.Exited) -> Failure:
         last_words = self._outputs[event.rank]["stderr"].last_line
-        return exit_failure(name, event, last_words, self._coordinator.is_victim(event.rank))
+        return exit_failure(name, event, last_words, self.coordinator.is_victim(event.rank))
 
     def _receive(self, agent: AgentConnection, event: Message) -> None:
         # Output bypasses the queue, so that a slow reader slows the rank and fills no memory.
@@ -154,7 +178,7 @@ class WorkerPool:
             if self.interrupt and preemption.UNWRITTEN.encode() in event.body:
                 self._lost_commit = True
             if stream.lacks_reader:
-                self.post(lambda: None if self.is_troubled() else self.stop(signal.SIGPIPE))
+                self.post(lambda: None if self.must_end() else self.stop(signal.SIGPIPE))
             return
         if isinstance(event, messages.Exited):
             for stream in self._outputs[event.rank].values():
@@ -180,7 +204,7 @@ class WorkerPool:
         with self._lock:
             self._ending = True
         self._console.close()
-        self.ended_cleanly = not self.is_troubled() and len(self.ended) == self._plan.size
+        self.ended_cleanly = not self.must_end() and len(self.ended) == self._plan.size
         if self.interrupt is None:
             self._signal_all("SIGTERM")
             self._kill_at = time.monotonic() + KILL_SECONDS
@@ -222,7 +246,7 @@ class WorkerPool:
         elif number == signal.SIGINT and self._console.interrupt():
             output.is_stopping.clear()
         elif number in _KEYBOARD_SIGNALS and (self._ending or self.interrupt):
-            # Only a person is impatient. `timeout` and schedulers send SIGTERM more than once.
+            # A second Ctrl-C kills at once. SIGTERM does not, since schedulers repeat it.
             self._kill_at = 0.0
         elif self.interrupt is None and (self.started - self.ended or not self._ending):
             # The job may be ending already, if the signal went to every process and killed a rank.
@@ -234,7 +258,7 @@ class WorkerPool:
         self.interrupt, self._kill_at = number, time.monotonic() + self._plan.grace
         name = signal.Signals(number).name if number in _KEYBOARD_SIGNALS else "SIGTERM"
         for host, agent in list(self._agents.items()):
-            agent.post(messages.StopRanks(name, self._coordinator.pids_of(self.workers_on(host))))
+            agent.post(messages.StopRanks(name, self.coordinator.pids_of(self.workers_on(host))))
 
     def _suspend(self) -> None:
         """Ctrl-Z. The kernel would drop SIGTSTP for the ranks, which have sessions of their own."""

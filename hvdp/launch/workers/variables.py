@@ -23,7 +23,7 @@ _ENCLOSING = (
     "HVDP_STARTED_",
     "TORCHELASTIC_",
 )
-_OWN = (
+_SET_PER_RANK = (
     *(environment.SECRET, environment.OWN_ADDRESS, elastic_client.WORKER, "HOROVOD_ELASTIC"),
     *lonely.PLACE,
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
@@ -33,10 +33,10 @@ _DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONBREAKPOINT": "hvdp.control.rank.deb
 
 
 def _is_stale(name: str) -> bool:
-    return name.startswith(_ENCLOSING) or name in _OWN
+    return name.startswith(_ENCLOSING) or name in _SET_PER_RANK
 
 
-def _stays_here(name: str) -> bool:
+def _is_for_this_host_only(name: str) -> bool:
     return (
         name.startswith(("BASH_FUNC_", "SSH_"))
         or name in ("OLDPWD", "HOSTNAME")
@@ -48,11 +48,13 @@ def _inherited(*, local: bool) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not _is_stale(name) and (local or not _stays_here(name))
+        if not _is_stale(name) and (local or not _is_for_this_host_only(name))
     }
 
 
-def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> SetUp:
+def for_host(
+    plan: LaunchPlan, local: bool, proxy_folder: str | None, secret: bytes | None
+) -> SetUp:
     env = {**_DEFAULTS, **_inherited(local=local), **plan.variables}
     if plan.backend != "auto":
         env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
@@ -64,7 +66,18 @@ def for_host(plan: LaunchPlan, local: bool, proxy_folder: str | None = None) -> 
         env[_WITHOUT_MPI] = str(plan.size)
     unset = list(filter(_is_stale, os.environ))
     refuse_mpi = _WITHOUT_MPI in env
-    return SetUp(os.getcwd(), plan.command, env, unset, refuse_mpi, proxy_folder, plan.grace)
+    interfaces = plan.interfaces if secret or (plan.elastic and plan.interfaces) else None
+    return SetUp(
+        os.getcwd(),
+        plan.command,
+        env,
+        unset,
+        refuse_mpi,
+        proxy_folder,
+        plan.grace,
+        interfaces,
+        secret,
+    )
 
 
 def as_torchrun(plan: LaunchPlan, hosts: Mapping[str, Host]) -> Iterator[dict[str, str]]:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control.coordinator.server import RankEvent
+from hvdp.control.coordinator.events import Blame, RankEvent
 from hvdp.control.environment import place_ranks
 from hvdp.control.net import network
 from hvdp.control.net.codec import Message, T
@@ -21,7 +21,7 @@ from hvdp.launch import messages, mpirun, output
 from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.hosts.lists import is_local
 from hvdp.launch.plan import LaunchPlan
-from hvdp.launch.root_cause import Failure, Precedence, describe_exit
+from hvdp.launch.root_cause import describe_exit
 from hvdp.launch.workers import host_setup, variables
 from hvdp.launch.workers.pool import WorkerPool
 from hvdp.log import name_ranks
@@ -57,9 +57,7 @@ class Driver:
         cause, ended = self._failures.root_cause(), self._pool.ended
         if cause is None or ended >= self._pool.started:
             return True
-        return cause.precedence <= Precedence.OWN_FAULT and (
-            cause.rank is None or cause.rank in ended
-        )
+        return cause.blame <= Blame.OWN_FAULT and (cause.rank is None or cause.rank in ended)
 
     def _start(self) -> None:
         names, stdin = self._plan.host_of_rank, None
@@ -79,12 +77,10 @@ class Driver:
 
     def _set_up_hosts(self, share: list[int]) -> dict[str, host_setup.Host]:
         """The first host's agent inherits the descriptors `share`."""
-        plan, setups = self._plan, {}
+        plan, pool, setups = self._plan, self._pool, {}
         for index, name in enumerate(host.hostname for host in plan.hosts):
             folder = f"{self._proxy_prefix}{index}" if self._mpirun else None
-            setups[name] = self._pool.set_up_host(
-                name, folder, self._spread, () if index else share
-            )
+            setups[name] = pool.set_up_host(name, folder, self._spread, () if index else share)
         hosts = self._gather(setups)
         if not self._spread:
             return hosts
@@ -126,39 +122,22 @@ class Driver:
                     output.say(f"{name} exited with code {code}, as after SIGTERM")
                     self._pool.stop(signal.SIGTERM, by_ranks=True)
                 elif code:
-                    self._failures.add_for_rank(self._pool.explain_exit(name, event))
+                    self._failures.add_exit(self._pool.explain_exit(name, event))
                 self.coordinator.rank_ended(rank, f"{name} {describe_exit(code)}")
             case messages.HostFailed(text, lost):
                 if not (lost and self._pool.started):
                     raise LaunchError(f"host {host}: {text}")
                 if not (ranks := self._pool.workers_on(host)) <= self._pool.ended:
-                    self._failures.add(
-                        Precedence.KILLED, f"host {host} ({name_ranks(ranks)}): {text}"
-                    )
+                    self._failures.add(Blame.KILLED, f"host {host} ({name_ranks(ranks)}): {text}")
             case messages.ProxyLost():
-                self._failures.add(Precedence.INDIRECT, "mpirun ended it; see MPI's message above")
+                self._failures.add(Blame.INDIRECT, "mpirun ended it; see MPI's message above")
 
     def _on_report(self, event: RankEvent) -> None:
-        match event.kind:
-            case "late":
-                output.say(event.text)
-            case "stranded" | "bug":
-                self._failures.add(Precedence.OWN_FAULT, event.text)
-            case "left-early":
-                self._failures.add(Precedence.LEFT_EARLY, event.text, event.rank)
-            case "stuck":
-                self._failures.add(Precedence.KILLED, event.text, event.rank)
-            case "cut":
-                self._failures.add(Precedence.KILLED, event.text)
-                if (host := self._plan.host_of_rank[event.rank]) not in self._local:
-                    self._pool.release_host(host, 0)  # its agent ends the ranks there by itself
-            case "raised" | "raised-after-peer":
-                precedence = (
-                    Precedence.OWN_FAULT if event.kind == "raised" else Precedence.AFTER_PEER
-                )
-                self._failures.add_for_rank(
-                    Failure(precedence, event.text, event.rank), raised=True
-                )
+        self._failures.add_report(event)
+        if event.kind == "late":
+            output.say(event.text)
+        if event.kind == "cut" and (host := self._plan.host_of_rank[event.rank]) not in self._local:
+            self._pool.release_host(host, 0)  # its agent ends the ranks there by itself
 
     def _start_mpirun(self, program: mpirun.Mpirun, hosts: dict[str, host_setup.Host]) -> None:
         plan, pool, spread = self._plan, self._pool, []
@@ -193,4 +172,4 @@ class Driver:
     def _on_mpirun_exit(self, code: int) -> None:
         if code or len(self._pool.started) < self._plan.size:
             text = f"mpirun {describe_exit(code)}; see its message above"
-            self._failures.add(Precedence.INDIRECT, text)
+            self._failures.add(Blame.INDIRECT, text)

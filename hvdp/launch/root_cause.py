@@ -1,42 +1,38 @@
 """Which of a job's many failures was the cause."""
 
-import enum
 import signal
 from dataclasses import dataclass
 
+from hvdp.control.coordinator.events import Blame, RankEvent
 from hvdp.control.process import hints
 from hvdp.control.process.oom import OUT_OF_MEMORY
 from hvdp.launch.messages import Exited
 
 
-class Precedence(enum.IntEnum):
-    """The lowest is taken for the root cause, and among equals the earliest."""
-
-    KILLED = 0  # no peer causes this, though a peer may notice it before the agent does
-    OWN_FAULT = 1
-    LEFT_EARLY = 2
-    INDIRECT = 3
-    AFTER_PEER = 4
-
-
 @dataclass
 class Failure:
-    precedence: Precedence
+    blame: Blame
     text: str
     rank: int | None = None
 
 
 class Failures(dict[object, Failure]):
-    def add(self, precedence: Precedence, text: str, rank: int | None = None) -> None:
-        self[text] = Failure(precedence, text, rank)
+    def add(self, blame: Blame, text: str, rank: int | None = None) -> None:
+        self[text] = Failure(blame, text, rank)
 
-    def add_for_rank(self, failure: Failure, *, raised: bool = False) -> None:
+    def add_report(self, event: RankEvent) -> None:
+        """A death is left to the rank's agent, which reports it with the exit code."""
+        if event.blame is None or event.kind in ("died", "unreachable", "left-early-but-caught"):
+            return
+        rank = None if event.kind in ("cut", "stranded", "bug") else event.rank
+        self[rank if event.detail else event.text] = Failure(event.blame, event.text, rank)
+
+    def add_exit(self, failure: Failure) -> None:
         """A rank's exception says more than its exit, whichever of them is reported first."""
-        if raised or failure.rank not in self:
-            self[failure.rank] = failure
+        self.setdefault(failure.rank, failure)
 
     def root_cause(self) -> Failure | None:
-        return min(self.values(), key=lambda failure: failure.precedence, default=None)
+        return min(self.values(), key=lambda failure: failure.blame, default=None)
 
 
 def exit_failure(name: str, event: Exited, last_words: str, is_victim: bool = False) -> Failure:
@@ -46,9 +42,9 @@ def exit_failure(name: str, event: Exited, last_words: str, is_victim: bool = Fa
         text += f"; {OUT_OF_MEMORY}"
     elif event.code > 0 and last_words:
         text += f"; its last words: {last_words}{hints.for_message(last_words)}"
-    precedence = Precedence.AFTER_PEER if is_victim else Precedence.OWN_FAULT
+    blame = Blame.AFTER_PEER if is_victim else Blame.OWN_FAULT
     killed = event.code < 0 or event.out_of_memory
-    return Failure(Precedence.KILLED if killed else precedence, text, event.rank)
+    return Failure(Blame.KILLED if killed else blame, text, event.rank)
 
 
 def describe_exit(code: int) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 import ray
 
 from hvdp.control import environment
-from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
+from hvdp.control.coordinator.events import RankEvent
+from hvdp.control.coordinator.server import CoordinatorServer
 from hvdp.control.net import network
 from hvdp.log import announce
 from hvdp.ray.utils import detect_nics

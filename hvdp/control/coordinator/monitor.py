@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal
 
+from hvdp.control.coordinator.events import EventKind
 from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, JoinGroup, ProcessState
 from hvdp.control.process import exits
 from hvdp.control.process.probe import RUNNING, STOPPED, Probes
@@ -25,13 +25,6 @@ _STACK_SECONDS = 3.0
 _MOST_STACKS = 3
 _SUSPENSION_SECONDS = 2.0
 _NO_BEAT = Heartbeat("", None, None, None, None)
-
-Finding = Literal[
-    "late",  # only a warning
-    "stuck",  # a deadlock, or the stall limit
-    "frozen",  # its process is stopped, or cannot exit
-    "cut",  # its host cannot be reached
-]
 
 
 @dataclass(eq=False)
@@ -92,7 +85,7 @@ class Monitor:
         members: Sequence[JoinGroup],
         lock: threading.Condition,
         probes: Probes,
-        on_finding: Callable[[Finding, list[int], str], None],
+        on_finding: Callable[[EventKind, list[int], str], None],
         retire_frozen: bool,
         is_debugged: Callable[[], bool],
     ) -> None:

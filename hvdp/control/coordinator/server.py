@@ -12,11 +12,12 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Protocol
 
 from hvdp._version import __version__
 from hvdp.control import messages
-from hvdp.control.coordinator.monitor import Finding, Monitor
+from hvdp.control.coordinator.events import EventKind, RankEvent
+from hvdp.control.coordinator.monitor import Monitor
 from hvdp.control.environment import MAIN_GUARD_ADVICE
 from hvdp.control.net import network, wire
 from hvdp.control.net.codec import Message, Query
@@ -24,29 +25,6 @@ from hvdp.control.process.probe import Probes
 from hvdp.control.timeouts import Timeouts
 from hvdp.log import name_ranks, printable
 from hvdp.threads import start_thread
-
-EventKind = Literal[
-    Finding,
-    "died",
-    "unreachable",  # its connection timed out
-    "raised",
-    "raised-after-peer",  # another rank's end caused the exception
-    "left",
-    "left-early",  # its exit made another rank fail
-    "left-early-but-caught",  # the same, but that rank's script may yet recover
-    "stranded",  # others wait for it in init(), and it has ended
-    "bug",  # in the coordinator itself
-]
-
-
-@dataclass(frozen=True)
-class RankEvent:
-    """What the coordinator tells its owner about a rank, which the launcher's number names."""
-
-    kind: EventKind
-    rank: int
-    text: str
-    detail: str = ""  # for an exception: `text` without the rank's name
 
 
 class Terminal(Protocol):
@@ -420,7 +398,7 @@ class CoordinatorServer:
             group.remove_leaver(peer, leave)
 
     def _act_on_finding(
-        self, group: _RankGroup, peers: list[Peer], kind: Finding, ranks: list[int], text: str
+        self, group: _RankGroup, peers: list[Peer], kind: EventKind, ranks: list[int], text: str
     ) -> None:
         """Acts on what a monitor found. It numbers ranks by their place in the group."""
         if kind in ("cut", "frozen"):

@@ -12,6 +12,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from hvdp.control.coordinator.events import Blame, RankEvent
 from hvdp.control.environment import python_command
 from hvdp.control.net import codec, network
 from hvdp.control.process import signals
@@ -21,9 +22,8 @@ from hvdp.log import announce
 from hvdp.threads import start_thread
 
 if TYPE_CHECKING:
-    from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
+    from hvdp.control.coordinator.server import CoordinatorServer
 
-_NOT_ROOT_CAUSES = ("late", "left", "raised-after-peer")
 _ENDS = ("raised", "raised-after-peer", "died", "unreachable", "left", "cut")
 _LAST_WORDS_SECONDS = 0.5
 
@@ -81,7 +81,7 @@ def main() -> None:
             continue
         if event.kind == "late":
             announce(event.text)
-        elif event.kind not in _NOT_ROOT_CAUSES and not explained:
+        elif event.blame not in (None, Blame.AFTER_PEER) and not explained:
             explained = True
             _explain(coordinator, event)
         if event.kind in _ENDS:

@@ -126,7 +126,7 @@ class JoinedJob:
         self.loss = self.loss or loss
 
     def on_leave(self, callback: Callable[[int, Goodbye | None], None]) -> None:
-        """Calls back for ranks that leave or have left, if that limits what the others can finish."""
+        """Calls back for ranks that leave or have left, if that limits what others can finish."""
         if self._client:
             self._client.subscribe(RankLeft, lambda event: callback(event.rank, event.goodbye))
 

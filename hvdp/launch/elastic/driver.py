@@ -7,7 +7,8 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from hvdp.control.coordinator.server import Peer, RankEvent
+from hvdp.control.coordinator.events import Blame, RankEvent
+from hvdp.control.coordinator.server import Peer
 from hvdp.control.environment import MAIN_GUARD_ADVICE, place_ranks
 from hvdp.control.messages import ElasticGroup, GroupOutdated, NextGroup, Progress, Ready
 from hvdp.control.net import network
@@ -22,7 +23,7 @@ from hvdp.launch.elastic.worker import Worker
 from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.hosts.discovery import DiscoveryPoller, FixedHosts
 from hvdp.launch.plan import ElasticPlan, LaunchPlan
-from hvdp.launch.root_cause import Failures, Precedence
+from hvdp.launch.root_cause import Failures
 from hvdp.launch.workers.connection import Unreachable
 from hvdp.launch.workers.host_setup import Host
 from hvdp.launch.workers.pool import WorkerPool
@@ -31,6 +32,7 @@ from hvdp.launch.workers.pool import WorkerPool
 _ADMISSION_SECONDS = 10.0
 # How often a worker or a host is probed within the silence limit, while others wait.
 _PROBES = 4
+_TAKEN = f"another process is this worker already. {MAIN_GUARD_ADVICE}"
 _NO_STORE = (
     "An elastic job has no MASTER_ADDR, since torch.distributed does not survive a change of "
     "ranks. Use hvd.DistributedOptimizer under @hvd.elastic.run, or start the job without "
@@ -126,7 +128,7 @@ class ElasticDriver:
             self._closing = self._closing or text
             return
         if counts:
-            self._regrouping.losses.add(Precedence.OWN_FAULT, text, worker.number)
+            self._regrouping.losses.add(Blame.OWN_FAULT, text, worker.number)
         _say_banned(text, "its slot", self._table.ban((worker.host, worker.slot), time.monotonic()))
 
     def _on_report(self, event: RankEvent) -> None:
@@ -138,7 +140,7 @@ class ElasticDriver:
             case "late":
                 output.say(event.text)
             case "stuck":
-                self._pool.failures.add(Precedence.KILLED, event.text)
+                self._pool.failures.add(Blame.KILLED, event.text)
             case "cut" if not self._hosts[worker.host].agent.local:
                 self._lose_host(worker.host, event.text)
             case "cut" | "frozen":
@@ -157,9 +159,7 @@ class ElasticDriver:
             peer.send(request.reply(True))
             return
         if worker and worker.peer and worker.peer is not peer and worker.peer.is_open:
-            peer.send(
-                request.refuse(f"another process is this worker already. {MAIN_GUARD_ADVICE}")
-            )
+            peer.send(request.refuse(_TAKEN))
             return
         if worker is None or worker.gone:
             peer.send(request.refuse("the launcher has given up on this worker."))
@@ -216,7 +216,7 @@ class ElasticDriver:
         for worker in workers:
             self._forget(worker, text)
         if not self._group or any(worker in self._group for worker in workers):
-            self._regrouping.losses.add(Precedence.KILLED, text)
+            self._regrouping.losses.add(Blame.KILLED, text)
         slots, now = range(self._table.offered.get(name, 0)), time.monotonic()
         bans = [self._table.ban((name, slot), now, unreached) for slot in slots]
         _say_banned(text, "the host", min(bans, default=math.inf))
@@ -333,7 +333,7 @@ class ElasticDriver:
         if cause := self._regrouping.losses.root_cause():
             text = f"{text}. Before that, {cause.text}" if text else cause.text
         if text:
-            self._pool.failures.add(Precedence.OWN_FAULT, text, cause.rank if cause else None)
+            self._pool.failures.add(Blame.OWN_FAULT, text, cause.rank if cause else None)
 
     def _fail_once_explained(self, text: str) -> None:
         """A worker's connection closes before its exit is reported, and the exit tells why."""

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
-from hvdp.control.coordinator.server import CoordinatorServer, Peer, RankEvent
+from hvdp.control.coordinator.events import RankEvent
+from hvdp.control.coordinator.server import CoordinatorServer, Peer
 from hvdp.control.environment import Placement
 from hvdp.control.messages import Progress, Ready
 from hvdp.control.net.codec import Message, T

@@ -1,5 +1,7 @@
 """The exceptions that every layer shares. The names are Horovod's, because scripts catch them."""
 
+from collections.abc import Iterator
+
 __all__ = [
     "HorovodInternalError",
     "HorovodVersionMismatchError",
@@ -50,3 +52,12 @@ class HorovodVersionMismatchError(ImportError):
         self.name = name
         self.version = version
         self.installed_version = installed_version
+
+
+def causes(error: BaseException | None, *, with_context: bool = False) -> Iterator[BaseException]:
+    """The error and those it was raised from; `with_context` adds those it was raised during."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (error.__context__ if with_context else None)

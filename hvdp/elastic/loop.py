@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hvdp.control.rank import elastic_client
@@ -15,6 +15,7 @@ from hvdp.errors import (
     MismatchError,
     NotInitializedError,
     PeerError,
+    causes,
 )
 from hvdp.gradients.registry import registry
 from hvdp.log import log
@@ -117,18 +118,10 @@ class _Attempts:
         return True
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__
-
-
 def _is_caused_by(error: Exception, kind: type[Exception]) -> bool:
     """A graph of TensorFlow or JAX passes on only the text of what its callback raised."""
     names = [f"{each.__name__}: " for each in (kind, *kind.__subclasses__())]
-    for link in _chain(error):
+    for link in causes(error):
         from_graph = type(link).__module__.startswith(("tensorflow", "jax"))
         if isinstance(link, kind) or (from_graph and any(name in str(link) for name in names)):
             return True

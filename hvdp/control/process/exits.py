@@ -8,13 +8,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
 from hvdp.control.messages import Loss, RankError
 from hvdp.control.process import hints, stacks
-from hvdp.errors import PeerError
+from hvdp.errors import PeerError, causes
 from hvdp.threads import start_thread
 
 # After a failing exit, the script's other threads get this long to end by themselves.
@@ -34,17 +34,9 @@ def describe(error: BaseException, loss: Loss | None) -> RankError:
     after_peer = any(
         isinstance(link, PeerError)
         or (loss is not None and type(link).__module__.startswith(("tensorflow", "jax")))
-        for link in _chain(error)
+        for link in causes(error, with_context=True)
     )
     return RankError(text, where, after_peer)
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def error_in_flight(loss: Loss | None) -> RankError | None:

@@ -26,7 +26,8 @@ import torch
 import hvdp.torch as hvd
 from benchmarks import timing
 from hvdp.core import devices, engine, runtime
-from hvdp.torch import compat, device, device_shares, sharding
+from hvdp.torch import compat, device
+from hvdp.torch.sharding import shares
 from hvdp.transport import nccl_communicator
 from hvdp.transport.base import SoloTransport
 from hvdp.transport.tree import Level
@@ -82,9 +83,8 @@ def stubs() -> Iterator[None]:
         (compat.foreach, {"copy_": nothing}),
         (torch.Tensor, {"is_cpu": False, "record_stream": nothing, "mul_": nothing}),
         (torch.optim.SGD, {"step": nothing}),
-        (sharding, {"_SPLIT_FROM_ELEMENTS": sharding._SPLIT_FROM_ELEMENTS // SCALE}),
-        (sharding, {"_TENSOR_COST_ELEMENTS": sharding._TENSOR_COST_ELEMENTS // SCALE}),
-        (device_shares, {"_STAGING_BYTES": device_shares._STAGING_BYTES // SCALE}),
+        (shares, {"_SPLIT_FROM_ELEMENTS": shares._SPLIT_FROM_ELEMENTS // SCALE}),
+        (shares, {"_TENSOR_COST_ELEMENTS": shares._TENSOR_COST_ELEMENTS // SCALE}),
         (nccl, dict.fromkeys([*calls.split(), "comm_finalize", "comm_destroy"], nothing)),
         (nccl, {"get_unique_id": bytes, "comm_init_rank_config": lambda *_: 1}),
         (nccl, {"get_version": lambda: 22809}),

@@ -25,7 +25,7 @@ import cloudpickle
 
 from hvdp.core import runtime
 from hvdp.core.engine import Engine
-from hvdp.errors import PeerError
+from hvdp.errors import MismatchError, PeerError
 
 ROOT = Path(__file__).resolve().parent.parent
 _KEPT_POOLS = 10
@@ -183,7 +183,10 @@ def _serve(address):
             result = function(*args)
         except BaseException:
             failure = traceback.format_exc()
-        runtime.shutdown()
+        try:
+            runtime.shutdown()
+        except MismatchError:  # the replicas differ
+            failure = failure or traceback.format_exc()
         faulthandler.cancel_dump_traceback_later()
         for stream in (sys.stdout, sys.stderr):
             print(_END_OF_CALL, file=stream, flush=True)

@@ -27,10 +27,10 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
 from hvdp.core.ops import OP_NAMES, Adasum, Average, Max, Min, Product, Sum, choose_op
 from hvdp.core.process_sets import ProcessSet, global_process_set
-from hvdp.core.request import KINDS, Request
+from hvdp.core.request import KINDS, Metadata, Request, members
 from hvdp.log import name_ranks
-from hvdp.transport.base import Flat, Transport, even_counts
+from hvdp.transport.base import Flat, Transport, even_counts, split
 from hvdp.transport.cuda import DriverDevice, driver_device, gpu_count
 from hvdp.transport.device import Device, DeviceArray, DType
 from hvdp.transport.reduction import Reduction, is_full_float, is_integral, register_cast_kernel
-from hvdp.transport.staged import DeviceState
+from hvdp.transport.staged import DeviceState, StreamOrder

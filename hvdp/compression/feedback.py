@@ -66,7 +66,6 @@ class CodecHook(CommHook):
     The thread that runs a bucket owns it during `reduce`, and the training thread between rounds.
     """
 
-    lossless = False
     keeps_state = True
     bucket_factor = 8
     suspended = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,21 +14,16 @@ from hvdp.core.arrays import GPU, Array, dtype_named, flat
 from hvdp.core.mismatch import who_sent
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.hook import CommHook
+from hvdp.gradients.hook import WIDE, CommHook
 from hvdp.transport.base import Transport, fusion_groups
 from hvdp.transport.device import Device
 from hvdp.transport.reduction import Reduction
 
 _PACK_ELEMENTS = 2 << 20
-_GPU_PACK_ELEMENTS = 32 << 20
-WIDE = ("float32", "float64")
 
 
 class CastHook(CommHook):
     """Sends float32 and float64 in a 16-bit type. Sums are taken in float32."""
-
-    lossless = False
-    reentrant = True
 
     def __init__(self, dtype: str) -> None:
         self.description = dtype
@@ -48,7 +44,7 @@ class CastHook(CommHook):
         rest = [at for at, spec in enumerate(specs) if spec.dtype not in WIDE]
         transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], reduction)
         # On the host, pieces stay in the cache. On a GPU each would cost launches.
-        most = _GPU_PACK_ELEMENTS if any(s.device == GPU for s in specs) else _PACK_ELEMENTS
+        most = sys.maxsize if any(s.device == GPU for s in specs) else _PACK_ELEMENTS
         pieces = [
             (source[start : start + most], out[start : start + most])
             for spec, source, out in zip(specs, sources, outs, strict=True)
@@ -66,8 +62,6 @@ class CastHook(CommHook):
 
 class PairHook(CommHook):
     """Runs a user's `compress` and `decompress` around the allreduce."""
-
-    lossless = False
 
     def __init__(
         self, pair: Any, to_tensor: Callable[[Array], Any], to_array: Callable[[Any], Array]

@@ -92,7 +92,6 @@ def _chunks(
 
 class Int8Hook(CommHook):
     description = "int8"
-    lossless = False
     reentrant = True
 
     def __init__(self) -> None:

@@ -30,6 +30,13 @@ class Put(Query[None]):
     body: bytes
 
 
+class PutFirst(Query[bytes]):
+    """Puts a value unless the key has one, and gets the one that it has then."""
+
+    key: str
+    body: bytes
+
+
 class Get(Query[bytes]):
     key: str
     source: int | None = None  # the rank that would put it

@@ -150,7 +150,10 @@ class Allreduce(Request):
             for array in arrays:
                 scale(flat(array), self._own_factor)
         if nbytes * comm.size <= _INLINE_BYTES and op != ops.Adasum:
-            self.metadata, self.is_light = tuple(map(np.ndarray.tobytes, arrays)), True
+            self.metadata, self.fits_in_negotiation_message = (
+                tuple(map(np.ndarray.tobytes, arrays)),
+                True,
+            )
         elif nbytes < comm.settings.bucket_bytes:
             self.fusion = self._reduction
 
@@ -353,8 +356,8 @@ class Reducescatter(Request):
 class Gather(Request):
     """Yields every rank's small plain value, and None for a joined rank. Also the barrier."""
 
-    kind = "gather"
-    joinable = is_light = True
+    kind, shown_as = "gather", "barrier"
+    joinable = fits_in_negotiation_message = True
     signature = ("gather",)
 
     def __init__(self, value: Any = None) -> None:

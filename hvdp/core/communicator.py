@@ -17,9 +17,10 @@ import numpy as np
 
 from hvdp.control.messages import Loss
 from hvdp.core.collectives import Gather, Join
-from hvdp.core.executor import Execution, Executor
+from hvdp.core.executor import Execution, execute
 from hvdp.core.negotiation import JOIN, Negotiator, Response, WaitTracker, merge
-from hvdp.core.request import Key, Metadata, Observer, Request, label
+from hvdp.core.request import NO_METADATA, Key, Metadata, Observer, Request, label
+from hvdp.core.senders import Senders
 from hvdp.core.settings import Settings
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, Transport
@@ -31,7 +32,6 @@ _LONGEST_NAP_SECONDS = 0.005
 _CLOSE_SECONDS = 5.0
 _LOOK_SECONDS = 0.05
 _LONGEST_HOLD_SECONDS = 2.0
-_NOTHING = Metadata([], 0)
 
 
 class RankState(NamedTuple):
@@ -55,7 +55,7 @@ class Communicator:
     """Any thread may submit, wait, cancel and fail.
 
     `_lock` guards the queues, `failure` and `_progressing`. The thread named in `_progressing`
-    owns the transport, the negotiator, the executor, `cycles` and `executing`. No other lock is
+    owns the transport, the negotiator, `senders`, `cycles` and `executing`. No other lock is
     taken under `_lock`, and `transport.abort`, which runs under it, never blocks.
     """
 
@@ -83,7 +83,7 @@ class Communicator:
         self.forked = False
         """Whether this is the copy in a forked child, which shares its parent's connections."""
         self._negotiator = Negotiator(self.ranks, self.rank, self.settings.cache_capacity)
-        self._executor = Executor(self, connect, self._complete, self._notify)
+        self.senders = Senders(self, connect)
         self._pending: dict[Key, Request] = {}
         self._unsent: list[Request] = []
         self._cancellations: list[Request] = []
@@ -158,7 +158,10 @@ class Communicator:
         return request.result
 
     def block(
-        self, request: Request, cancellable: Sequence[Request] = (), yields_first: bool = False
+        self,
+        request: Request,
+        cancellable: Sequence[Request] = (),
+        is_cancelled_first: bool = False,
     ) -> None:
         """Return when `request` is done, successfully or not.
 
@@ -166,7 +169,7 @@ class Communicator:
         """
         if self.forked:
             self.refuse_forked_child()
-        self.waits.begin(request, cancellable, yields_first)
+        self.waits.begin(request, cancellable, is_cancelled_first)
         try:
             if self._take_over_progress(request):
                 self._progress(request)
@@ -226,10 +229,6 @@ class Communicator:
         finally:
             self._sleepers -= 1
 
-    def _notify(self) -> None:
-        with self._lock:
-            self._changed.notify_all()
-
     def _has_work(self) -> bool:
         return self.failure is None and (bool(self._pending) or self.waits.is_long())
 
@@ -243,7 +242,7 @@ class Communicator:
         self._work_arrived.notify()
 
     def _serve(self) -> None:
-        if self.transport.wants_pool:
+        if self.transport.overlaps:
             take_short_turns()
         while True:
             with self._lock:
@@ -272,11 +271,14 @@ class Communicator:
     def _progress(self, until: Request | None) -> None:
         self._set_spinning(until is not None)
         try:
-            if until is not None and until.is_light and self.transport.processor_bound:
+            if (
+                until is not None
+                and until.fits_in_negotiation_message
+                and self.transport.processor_bound
+            ):
                 self._try_shortcut(until)
             while self._has_work() if until is None else not until.done:
-                while self._cycle():
-                    pass
+                self._cycle()
             if self._last_cycle is not None and self.cycles >= self._last_cycle[0]:
                 # The rank that left during this cycle may be waiting for this one to release NCCL.
                 self.fail(self._last_cycle[1])
@@ -288,8 +290,6 @@ class Communicator:
             if until is not None:
                 raise
         finally:
-            if self._executor.pooled:
-                self._executor.close()  # the job has failed, but the pool may still be writing
             with self._lock:
                 self._progressing = None
                 if self.failure is not None:
@@ -314,8 +314,7 @@ class Communicator:
                 self._cancellations.remove(request)
             request.mark_done(result, None)
 
-    def _cycle(self) -> bool:
-        """Returns whether the pool is still at work. Then all ranks go on to another cycle."""
+    def _cycle(self) -> None:
         with self._lock:
             if self._quiet_since is not None and not (self._unsent or self._cancellations):
                 # Every rank waits for something else, and only a new submission can help.
@@ -336,34 +335,23 @@ class Communicator:
         for key, absent in outcome.cancelled.items():
             request = self._pending[key]
             request.mark_cancelled(absent)
-            self._complete(Execution(request, _NOTHING))
-        if outcome.news or self.executing:
+            self._complete(Execution(request, NO_METADATA))
+        if outcome.news:
             self._quiet_since, self.executing = None, True
-            self.executing = self._execute(outcome.responses)
+            self._execute(outcome.responses)
+            self.executing = False
         else:
             self._quiet_since = self._quiet_since or monotonic()
             self.waits.quiet_cycle(self, outcome.blocked, self._quiet_since)
         self.cycles += 1
-        return self.executing
 
-    def _execute(self, responses: list[Response]) -> bool:
-        """Returns whether all of it went to the pool, where it may still be running."""
+    def _execute(self, responses: list[Response]) -> None:
         joining = [responses.pop()] if responses and responses[-1].key == JOIN else None
-        executor, before = self._executor, len(self._executor.pooled)
-        executor.run(self._match(responses))
-        if responses and not joining and len(executor.pooled) == before + len(responses):
-            self._await_pool(or_more_work=True)
-            return True
-        # Pooled requests complete together. A rank that got its results sooner could leave,
-        # while the others still need it in the next cycle.
-        if executor.pooled:
-            self._await_pool()
-            executor.complete_pooled()
+        execute(self.transport, self._match(responses), self._complete)
         if joining:  # last, since nothing may be left running once join() returns
             with self._lock:
                 self._unnamed.clear()  # the ranks have made different numbers of calls
-            executor.run(self._match(joining))
-        return False
+            execute(self.transport, self._match(joining), self._complete)
 
     def _match(self, responses: list[Response]) -> Iterator[Execution]:
         """Pair each response with this rank's request or, if the rank has joined, a shadow.
@@ -378,7 +366,7 @@ class Communicator:
             request = mine.get(key)
             if error is not None:
                 if request is not None:
-                    self._complete(Execution(request, _NOTHING, error=MismatchError(error)))
+                    self._complete(Execution(request, NO_METADATA, error=MismatchError(error)))
                 continue
             if request is None:
                 join = self._pending[JOIN]
@@ -386,19 +374,6 @@ class Communicator:
                 request = join.shadow_for(key, signature)
                 request.attach(self, key)
             yield Execution(request, metadata)
-
-    def _await_pool(self, or_more_work: bool = False) -> None:
-        executor = self._executor
-        while True:
-            with self._lock:
-                if self.failure is not None:
-                    raise PeerError(self.failure)
-                started = {execution.request for execution in executor.pooled}
-                has_more = not started.issuperset(self._pending.values())
-                if executor.is_pool_idle() or (or_more_work and has_more):
-                    return
-                self._sleep(SLICE_SECONDS)
-            self.waits.tick()
 
     def _complete(self, execution: Execution) -> None:
         request = execution.request
@@ -457,7 +432,7 @@ class Communicator:
                 self._sleep(SLICE_SECONDS)
             idle = self._progressing is None
         if idle:
-            self._executor.close()
+            self.senders.close()
             self.transport.close()
             if self._thread is not None:
                 self._thread.join()

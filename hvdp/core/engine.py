@@ -37,6 +37,8 @@ class Job(Membership, Protocol):
 
     def on_leave(self, callback: Callable[[int, Goodbye | None], None]) -> None: ...
 
+    def put_first(self, key: str, value: bytes) -> bytes: ...
+
     def note_loss(self, loss: Loss) -> None: ...
 
     def report_waits(self, sample: Callable[[], RankSnapshot | None]) -> None: ...
@@ -66,7 +68,7 @@ class Engine:
         self.oversubscribed = not has_spare_core(job.local_size)
         self._set_keys: dict[int, str] = {}
         self._opened = 0
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._left: dict[int, Goodbye] = {}
         self._goodbye_lock = threading.Lock()
         self._said_goodbye = False
@@ -178,16 +180,16 @@ class Engine:
             shared,
         )
         comm.observe(self.tracer)
-        if self._failure is not None:
-            comm.fail(self._failure)
+        if self.failure is not None:
+            comm.fail(self.failure)
         for rank in list(self._left):
             self._apply_goodbye(rank)
 
     def fail(self, reason: str) -> None:
         """Fail every pending and later collective. Any thread may call this."""
-        self._failure = self._failure or reason
+        self.failure = self.failure or reason
         for comm in list(self.communicators.values()):
-            comm.fail(self._failure)
+            comm.fail(self.failure)
 
     def abandon(self, error: BaseException) -> None:
         """This rank stopped in the middle of a collective, so its peers must not wait for it."""

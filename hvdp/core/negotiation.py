@@ -33,7 +33,7 @@ _STABLE_SECONDS = 0.5
 
 Status = tuple[int, bool, bool] | None
 """The process set that a rank is blocked in, whether its last message told of the same wait, and
-that wait's `yields_first`. It has nothing of the rank's own, so that equal messages can merge."""
+that wait's `is_cancelled_first`. It has nothing of the rank's own, so equal messages can merge."""
 
 Merged = dict[bytes, tuple[int, list[int]]]
 """For each distinct message, the mask of the ranks that sent it and the sums of their counts."""
@@ -269,7 +269,7 @@ class Wait:
     """What to cancel if no rank can move."""
     number: int
     since: float
-    yields_first: bool
+    is_cancelled_first: bool
     """Whether it is cancelled while the other ranks' cancellable waits go on."""
 
 
@@ -303,9 +303,11 @@ class WaitTracker:
     def submitting(self) -> None:
         self.submitters.add(threading.get_ident())
 
-    def begin(self, request: Request, cancellable: Sequence[Request], yields_first: bool) -> None:
+    def begin(
+        self, request: Request, cancellable: Sequence[Request], is_cancelled_first: bool
+    ) -> None:
         self._count += 1
-        wait = Wait(request, cancellable, self._count, monotonic(), yields_first)
+        wait = Wait(request, cancellable, self._count, monotonic(), is_cancelled_first)
         self.by_thread[threading.get_ident()] = wait
 
     def end(self) -> Wait | None:
@@ -333,7 +335,7 @@ class WaitTracker:
             self._told[set_id] = 0
             return None
         told, self._told[set_id] = self._told.get(set_id), wait.number
-        return wait.request.comm.set_id, told == wait.number, wait.yields_first
+        return wait.request.comm.set_id, told == wait.number, wait.is_cancelled_first
 
     def is_long(self) -> bool:
         """Whether to take part in every set's cycles, just to say that this rank is blocked."""
@@ -358,6 +360,6 @@ class WaitTracker:
         wait = self.by_thread.get(self.training_thread)
         if not stuck or wait is None or wait.number != self._told[comm.set_id]:
             return
-        if wait.yields_first or not any(status and status[2] for status in statuses):
+        if wait.is_cancelled_first or not any(status and status[2] for status in statuses):
             for request in wait.cancellable:
                 request.comm.cancel(request)

@@ -65,6 +65,9 @@ class Metadata(Sequence[Any]):
         return self._each
 
 
+NO_METADATA = Metadata([], 0)
+
+
 class ByRank(Mapping[int, V]):
     """Values by global rank, kept as `Metadata` keeps them. Ranks in `join()` have none."""
 
@@ -112,7 +115,7 @@ class Request:
     values (None, numbers, strings, bytes and tuples).
 
     The caller owns a request until it submits it and once it is `done`. In between, only the
-    thread that makes progress on its communicator, or one of that thread's pool, may touch it.
+    thread that makes progress on its communicator, or the sender that runs it, may touch it.
     """
 
     kind: ClassVar[str]
@@ -130,7 +133,9 @@ class Request:
     """Set if it runs on the GPU. It is then `done` as soon as its work is on the side stream."""
     nbytes: int | None = None
     """What it moved, if the signature does not tell; for the timeline."""
-    is_light = False
+    shown_as = ""
+    """What the timeline calls it, if not its `kind`."""
+    fits_in_negotiation_message = False
     """Whether `run` needs nothing but the ranks' metadata, in any sequence, and cannot fail."""
     deferred = False
     """Whether it should stay out of the background while the rank is busy computing."""
@@ -169,13 +174,6 @@ class Request:
         none, and between collectives. Any other error ends the job.
         """
         raise NotImplementedError
-
-    def can_overlap(self, metadata: Metadata) -> bool:
-        """Whether to run it in the pool, so that the request expected next can start meanwhile.
-
-        All ranks must give the same answer.
-        """
-        return False
 
     @classmethod
     def run_fused(cls, transport: Transport, requests: Sequence[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,8 @@ from hvdp.core.engine import Engine
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.settings import Settings
 from hvdp.core.tracer import Tracer
-from hvdp.errors import NotInitializedError
+from hvdp.errors import MismatchError, NotInitializedError
+from hvdp.log import fatal
 
 _engine: Engine | None = None
 _forked = False
@@ -84,8 +86,8 @@ def _start(comm: Any, process_sets: Sequence[ProcessSet] | str | None) -> None:
         settings = replace(settings, dynamic_process_sets=True)
     _engine = Engine(join_job(comm), settings)
     # Registered last so that it runs first, before MPI and the job's link go away.
-    atexit.unregister(shutdown)
-    atexit.register(shutdown)
+    atexit.unregister(_shutdown_at_exit)
+    atexit.register(_shutdown_at_exit)
     lonely.joined(_engine.job)
     try:
         global_process_set._register(0, _engine.sets[0], _engine.job.rank)
@@ -139,11 +141,16 @@ def shutdown() -> None:
     with _lock:
         if _engine is None or _forked:
             return
-        try:
-            for finish in _before_shutdown:
-                finish()
-        finally:
-            _leave()
+        with ExitStack() as steps:  # which all run, the last first, even if one raises
+            for step in (_leave, *_before_shutdown):
+                steps.callback(step)
+
+
+def _shutdown_at_exit() -> None:
+    try:
+        shutdown()
+    except MismatchError as error:
+        fatal(str(error))
 
 
 def before_shutdown(finish: Callable[[], None]) -> None:

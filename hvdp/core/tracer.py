@@ -64,7 +64,7 @@ def clock() -> float:
 def _describe(request: Request) -> tuple[str, dict[str, Any]]:
     fields = dict(zip(request.fields, request.signature[1:], strict=False))
     tensors = fields.get("tensors", ())
-    kind = {"gradients": "allreduce", "gather": "barrier"}.get(request.kind, request.kind)
+    kind = request.shown_as or request.kind
     sizes = (
         math.prod(n for n in shape if n != "any") * dtype_named(dtype).itemsize
         for dtype, shape, *_ in tensors

@@ -51,7 +51,9 @@ class WaitReporter:
         for thread, wait in sorted(waits.items(), key=lambda item: item[1].number):
             request, site = wait.request, call_site(stacks.get(thread, ())) or where
             states.append(WaitState(request.comm.set_id, label(request.key), wait.number, site))
-        return RankSnapshot(communicators, states, where, *_freedom(tracker, waits, stacks))
+        return RankSnapshot(
+            communicators, states, where, *_is_blocked_and_who_could_submit(tracker, waits, stacks)
+        )
 
     def _comm(self, comm: Communicator, now: float) -> CommunicatorState:
         cycles, executing, pending = comm.snapshot()
@@ -66,7 +68,7 @@ class WaitReporter:
         return CommunicatorState(comm.set_id, ranks, cycles, moving, executing, ages)
 
 
-def _freedom(
+def _is_blocked_and_who_could_submit(
     tracker: WaitTracker, waits: Mapping[int, Wait], stacks: Stacks
 ) -> tuple[bool, list[str]]:
     """Whether the training thread is blocked, and which other threads could still submit."""

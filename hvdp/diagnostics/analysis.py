@@ -134,8 +134,11 @@ def _steps(trace: Trace) -> list[Span]:
 
 def _traffic(collectives: Sequence[RecordedCollective], steps: int) -> list[Traffic]:
     by_name = defaultdict(list)
+    with_data = {each.name for each in collectives if each.nbytes}
     for each in collectives:
-        by_name[re.sub(r"\.noname\.\d+", ".noname", each.name)].append(each)
+        # An optimizer's report in step() has the name of the one that its gradients travel with.
+        suffix = " (report)" if each.name in with_data and not each.nbytes else ""
+        by_name[re.sub(r"\.noname\.\d+", ".noname", each.name) + suffix].append(each)
     return [
         Traffic(
             name,

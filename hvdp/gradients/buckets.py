@@ -45,10 +45,6 @@ class TensorSpec(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.numpy_dtype.itemsize
 
-    @property
-    def is_plain(self) -> bool:
-        return self.axes is None and self.device == "cpu" and "complex" not in self.dtype
-
 
 def plan_buckets(
     specs: Sequence[TensorSpec],

@@ -1,4 +1,4 @@
-"""The memory of one bucket: its local gradients, and the place where the results go."""
+"""Packs gradients that are arrays, as every framework but PyTorch hands them over."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ import numpy as np
 
 from hvdp.core.arrays import Array, aligned_empty
 from hvdp.gradients.buckets import Sparse, TensorSpec
-from hvdp.transport.base import Flat, Transport, split
+from hvdp.gradients.plan import FlatLayout, mask_of
+from hvdp.gradients.protocol import ALL
+from hvdp.gradients.round import Outcome, Packing
+from hvdp.gradients.transfer import Packed
+from hvdp.transport.base import Flat, FusionBuffer, split
 from hvdp.transport.device import Device, DeviceArray
-from hvdp.transport.reduction import Reduction
 
 LARGE_BYTES = 128 << 10  # the allocator reuses smaller blocks by itself
 _SPARES = 2  # a framework may let go of one step's results only during the next
@@ -65,79 +68,72 @@ def concatenate(device: Device, specs: Sequence[TensorSpec], arrays: Sequence[Fl
     out = device.empty((sum(spec.size for spec in specs),), specs[0].numpy_dtype)
     if (whole := end_to_end(arrays)) is not None:
         out[...] = whole
-        return out
-    for part, array in zip(split_like(out, specs), arrays, strict=True):
-        part[...] = 0 if array is None else array
+    elif all(isinstance(array, DeviceArray) and array.size for array in arrays):
+        FusionBuffer(out).pack([array.ravel() for array in arrays])
+    else:
+        _copy_each(out, specs, arrays)
     return out
 
 
-class ArrayBuffers:
-    """Gradients given as arrays. Those at the `owned` positions may be reduced where they lie."""
+def _copy_each(out: Flat, specs: Sequence[TensorSpec], arrays: Sequence[Flat]) -> None:
+    for part, array in zip(split_like(out, specs), arrays, strict=True):
+        if isinstance(array, Sparse):
+            array, sparse = np.zeros(part.shape, part.dtype), array
+            np.add.at(array, tuple(sparse.indices.T), sparse.values)
+        part[...] = 0 if array is None else array.reshape(part.shape)
+
+
+class ArrayStore:
+    """A `GradientStore`. The gradients at the `owned` indices may be reduced where they lie."""
 
     def __init__(
         self,
-        specs: Sequence[TensorSpec],
-        gradients: Sequence[Gradient],
+        gradients: list[Gradient],
         device: Device | None = None,
         pool: BufferPool | None = None,
         owned: Container[int] = (),
     ) -> None:
-        """With a `device` the dense results are on that GPU, wherever the gradients were."""
         self.gradients, self.device = gradients, device
-        self.sparse = {at: each for at, each in enumerate(gradients) if isinstance(each, Sparse)}
-        self.used = sum(1 << at for at, each in enumerate(gradients) if each is not None)
-        self._specs, self._pool, self._owned = specs, pool or BufferPool(), owned
-        self._positions: Sequence[int] = ()
-        self._views: dict[int, DeviceArray] = {}
-        """Each position's part of the `flat_arrays`, if those were made."""
+        self._pool, self._owned = pool or BufferPool(), owned
 
-    def prepare(self, positions: Sequence[int], keep: bool) -> None:
-        self._positions = positions
-        if keep:
-            self._owned = ()
+    def describe(self) -> dict[str, object]:
+        """The fields of a `Report` that say which gradients there are."""
+        forms = set(map(type, self.gradients))
+        pairs = list(enumerate(self.gradients)) if forms & {Sparse, type(None)} else []
+        return {
+            "used": mask_of(i for i, each in pairs if each is not None) if pairs else ALL,
+            "sparse": tuple((i, *g.indices.shape) for i, g in pairs if isinstance(g, Sparse)),
+        }
 
-    def allreduce(self, transport: Transport, positions: Sequence[int], _: Reduction) -> bool:
-        return False
+    def pack(self, layout: FlatLayout, packing: Packing) -> Packed:
+        arrays: list[Any] = [
+            None if packing.is_blank else self.gradients[i] for i in layout.indices
+        ]
+        if layout.is_on_gpu and self.device is not None:
+            computed = self.device.record()
+            with self.device.side():
+                self.device.wait(computed)
+                out: Flat = concatenate(self.device, layout.specs, arrays)
+        elif not {np.ndarray}.issuperset(map(type, arrays)):
+            _copy_each(out := self._pool.take(layout.whole), layout.specs, arrays)
+        elif len(arrays) > 1:
+            out = np.concatenate(arrays, axis=None, out=self._pool.take(layout.whole))
+        else:
+            source = arrays[0].ravel()
+            is_ours = packing.in_place and layout.indices[0] in self._owned
+            out = source if is_ours and source.flags.writeable else self._pool.take(layout.whole)
+            return Packed(layout, source, out)
+        return Packed(layout, out, out)
 
-    def flat_arrays(self) -> list[DeviceArray]:
-        """Only for a device without kernels, whose transport would copy each gradient twice."""
-        if self.device is None or self.device.computes:
-            return []
-        groups: dict[str, list[int]] = {}
-        for at in self._positions:
-            groups.setdefault(self._specs[at].dtype, []).append(at)
-        flats = []
-        for group in groups.values():
-            specs = [self._specs[at] for at in group]
-            flats.append(concatenate(self.device, specs, [self.gradients[at] for at in group]))
-            self._views.update(zip(group, split_like(flats[-1], specs), strict=True))
-        return flats
+    def sparse(self, index: int) -> Sparse | None:
+        gradient = self.gradients[index]
+        return gradient if isinstance(gradient, Sparse) else None
 
-    def load(self, positions: Sequence[int]) -> tuple[list[Any], list[Any]]:
-        sources, outs = [], []
-        for at in positions:
-            spec, given = self._specs[at], self.gradients[at]
-            source: Any = None if given is None or isinstance(given, Sparse) else given.ravel()
-            if self.device is not None:
-                out: Any = self.device.empty((spec.size,), spec.numpy_dtype)
-            elif at in self._owned and source is not None and source.flags.writeable:
-                out = source
-            else:
-                out = self._pool.take(spec)
-            if source is None or type(source) is not type(out):
-                out[...] = 0 if source is None else source
-                source = out
-            sources.append(source)
-            outs.append(out)
-        return sources, outs
-
-    def results(self, positions: Sequence[int], outs: Sequence[Any]) -> list[Any]:
-        if self._views:
-            return list(map(self._views.get, range(len(self._specs))))
-        results: list[Any] = [None] * len(self._specs)
-        for at, out in zip(positions, outs, strict=True):
-            results[at] = out.reshape(self._specs[at].shape)
+    @staticmethod
+    def results(outcome: Outcome) -> dict[int, Gradient]:
+        """The reduced gradients by index. The dense ones are views of the flat arrays."""
+        used, results = outcome.verdict.used, dict[int, Gradient](outcome.gathered)
+        for layout, _, out, _ in outcome.flats:
+            pairs = zip(layout.indices, split_like(out, layout.specs), strict=True)
+            results.update(pair for pair in pairs if used >> pair[0] & 1)
         return results
-
-    def restore(self) -> None:
-        """A result that may be thrown away was never written over its source."""

@@ -1,7 +1,7 @@
 """`--check-finite`: names the rank and the tensor in which gradients first turn NaN or infinite.
 
 After a reduction all ranks have the NaN. So each looks at its own gradients before they leave, and
-says what it found in the bucket's metadata, which costs no further message.
+says what it found in its report, which costs no further message.
 """
 
 from __future__ import annotations
@@ -10,20 +10,19 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hvdp.core.request import ByRank
-from hvdp.gradients.buckets import Sparse, TensorSpec
+from hvdp.gradients.buckets import Sparse
+from hvdp.gradients.plan import Plan
+from hvdp.gradients.protocol import Report
 from hvdp.log import name_ranks, notice
 from hvdp.transport.device import DeviceArray
 from hvdp.transport.reduction import DType
-
-Faults = tuple[tuple[int, str], ...]
-"""Positions in a bucket, each with what is wrong with that gradient."""
 
 _FLOAT16_LIMIT = 65520  # the least that rounds to infinity
 _SCALER_PATIENCE = 200  # rounds; a scaler halves its scale in each step that overflows
@@ -35,31 +34,6 @@ _SCALERS = (
 )
 
 
-class Gradients(Protocol):
-    used: int
-    sparse: dict[int, Sparse]
-
-    @property
-    def gradients(self) -> Sequence[Any]: ...
-
-
-def find_faults(local: Gradients, wire: DType | None) -> Faults:
-    """Takes arrays and PyTorch's tensors, and waits for the GPU if that is where they are."""
-    faults = []
-    for at, gradient in enumerate(local.gradients):
-        values = local.sparse[at].values if at in local.sparse else gradient
-        if not local.used >> at & 1 or values is None or 0 in values.shape:
-            continue
-        with np.errstate(all="ignore"):
-            values = np.asarray(values) if isinstance(values, DeviceArray) else values
-            largest = abs(values).max().item()
-        if not math.isfinite(largest):
-            faults.append((at, "NaN" if math.isnan(largest) else "infinite"))
-        elif wire == np.float16 and largest >= _FLOAT16_LIMIT and at not in local.sparse:
-            faults.append((at, "too large for fp16 compression"))
-    return tuple(faults)
-
-
 class _Fault(NamedTuple):
     name: str
     problem: str
@@ -67,32 +41,46 @@ class _Fault(NamedTuple):
 
 
 class FiniteCheck:
-    """Any thread that runs a bucket may `add`. A round ends when none is running."""
-
     def __init__(self) -> None:
-        self._faults: set[_Fault] = set()
-        self._has_gradients = False
-        """Whether the present round has sent any. Some rounds only compare notes."""
         self._rounds = 0
         """How many in a row have had faults."""
         self._beginning = ""
         """Where those began, until that has been said."""
         self._scaler: weakref.ref[object] | None = None
 
-    def add(self, specs: Sequence[TensorSpec], sent: ByRank[Faults]) -> None:
-        """What the ranks found in one bucket."""
-        self._has_gradients = True
-        for rank in sent.where(bool):
-            self._faults.update([_Fault(specs[at].name, what, rank) for at, what in sent[rank]])
+    def find(self, gradients: Sequence[Any], wire: DType | None) -> tuple[tuple[int, str], ...]:
+        """Takes arrays and PyTorch's tensors, and waits for the GPU if that is where they are."""
+        faults = []
+        for index, gradient in enumerate(gradients):
+            values = gradient.values if isinstance(gradient, Sparse) else gradient
+            if values is None or 0 in values.shape:
+                continue
+            with np.errstate(all="ignore"):
+                values = np.asarray(values) if isinstance(values, DeviceArray) else values
+                largest = abs(values).max().item()
+            if not math.isfinite(largest):
+                faults.append((index, "NaN" if math.isnan(largest) else "infinite"))
+            elif (
+                wire == np.float16
+                and largest >= _FLOAT16_LIMIT
+                and not isinstance(gradient, Sparse)
+            ):
+                faults.append((index, "too large for fp16 compression"))
+        return tuple(faults)
 
-    def end_round(self, step: int, order: Iterable[str], ranks: Collection[int], me: int) -> None:
-        """`order` has the gradients' names as they appear. The first of the `ranks` speaks."""
-        if not self._has_gradients:
+    def judge(self, plan: Plan, reports: ByRank[Report], step: int, me: int) -> None:
+        """Gradients have been reduced. The first rank that took part speaks."""
+        if not any(each.used for each in reports.distinct):
             return
-        faults, self._faults, self._has_gradients = self._faults, set(), False
+        faults = {
+            _Fault(plan.tensors[index].name, problem, rank)
+            for rank in reports.where(lambda each: each.faults)
+            for index, problem in reports[rank].faults
+        }
         self._rounds = self._rounds + 1 if faults else 0
-        if self._rounds == 1 and me == min(ranks):
-            self._beginning = _describe(faults, step, order, len(ranks))
+        if self._rounds == 1 and me == min(reports):
+            order = (plan.tensors[index].name for index in plan.order)
+            self._beginning = _describe(faults, step, order, len(reports))
             if not self._is_scaling():
                 notice(self._beginning)
                 self._beginning = ""

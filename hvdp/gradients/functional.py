@@ -11,8 +11,8 @@ import math
 import re
 import threading
 import weakref
-import zlib
 from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, SupportsFloat
@@ -24,13 +24,17 @@ from hvdp.core import ops
 from hvdp.core.arrays import Array, aligned_empty, flat
 from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet, global_process_set
+from hvdp.errors import HorovodInternalError
+from hvdp.gradients import digest
 from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
-from hvdp.gradients.buffers import ArrayBuffers, BufferPool, Gradient
-from hvdp.gradients.fingerprints import fingerprint, match
+from hvdp.gradients.buffers import ArrayStore, BufferPool, Gradient
 from hvdp.gradients.hook import CommHook
-from hvdp.gradients.reducer import Bucket, BucketLayout, GradientReducer, ReductionRound
-from hvdp.transport.device import DeviceArray
+from hvdp.gradients.plan import mask_of
+from hvdp.gradients.protocol import ALL, RUNNING, STEP, Report
+from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.replicas import Replica
+from hvdp.gradients.round import Round
 from hvdp.transport.reduction import scale
 
 
@@ -112,7 +116,7 @@ class ReducerOptions:
         label, hook = self.label, self.make_hook()
         if specs and elastic_client.current():
             # A new rank starts in mid-training, and traces stores that the others only run.
-            label += f".{zlib.crc32(repr([(s.name, s.shape) for s in specs]).encode()):08x}"
+            label += f".{digest.of_value([(s.name, s.shape) for s in specs]) >> 32:08x}"
         return GradientReducer(label, self.process_set, self.op, self.predivide, hook)
 
     def store(
@@ -148,22 +152,34 @@ class _Pass:
     """By position, each gradient as it was given and later as it was reduced."""
     count: float | None
     """This rank's, over the step's passes so far."""
-    total: float | None = None
-    """That of all ranks, once a bucket has run."""
-    unsent: set[int] = field(default_factory=set)
-    """The reducer's indices of the gradients that are local."""
-    owned: set[int] = field(default_factory=set)
-    """The positions whose memory may be overwritten."""
+    store: ArrayStore
+    """The same gradients by the reducer's indices."""
+    owned: set[int]
+    """The indices of those whose memory may be overwritten."""
+    given: int = 0
+    """A bit for each index that has been handed over."""
+    unsent: list[int] = field(default_factory=list)
+    """The buckets that may yet leave early."""
     suspects: set[int] = field(default_factory=set)
     """The positions whose gradients a tape may have reduced already."""
 
 
+@dataclass
+class _Weights(Replica):
+    positions: dict[str, int]
+    read: Callable[[int], Array | None]
+
+    def digests(self) -> dict[str, int]:
+        weights = ((name, self.read(at)) for name, at in self.positions.items())
+        return {name: digest.of_array(each) for name, each in weights if each is not None}
+
+
 class FunctionalStore:
-    """The `GradientStore` for one list of variables. All members build theirs in one order.
+    """Reduces the gradients of one list of variables. All members build theirs in one order.
 
     A backward pass calls `begin`, then `start` for each of `parts`, in any order and from any
     threads, and then `finish`. `_lock` guards the round during that time. A pass that never
-    reaches `finish` has raised, and the next `begin` makes its round void.
+    reaches `finish` has raised, and the next `begin` votes against its buckets.
     """
 
     def __init__(
@@ -181,16 +197,17 @@ class FunctionalStore:
         self._order = tuple(self._index[at] for at in order if at not in local)
         shared, groups = [specs[at] for at in self._shared], self._groups()
         self.reducer = options.reducer(shared)
-        self.reducer.set_specs(shared, groups=groups)
+        self.reducer.set_specs(shared, groups)
         self.reducer.bind()
-        self.on_gpu = any(layout.on_gpu for layout in self.reducer.buckets)
+        self.on_gpu = self.reducer.plan.on_gpu
         order = self._order or range(len(shared))[::-1]
-        plan = plan_buckets(shared, order, self.reducer.bucket_bytes, groups)
+        plan = plan_buckets(shared, order, self.reducer.plan.bucket_bytes, groups)
         self.parts = [[self._shared[index] for index in bucket] for bucket in plan]
         """The positions that are handed over together, and last any that stay local. Traced
         functions rely on them, so they stay as they are when the buckets change."""
         self.parts += [sorted(local)] if local else []
-        self._round = ReductionRound(self.reducer, self)
+        self._round: Round | None = None
+        """One that was opened early, until it has been awaited."""
         self._pool = BufferPool()
         self._lock = threading.Lock()
         self._generation = self._passes = 0
@@ -205,10 +222,11 @@ class FunctionalStore:
         index = {self.keys[at]: number for at, number in self._index.items()}
         return [[index[key] for key in group if key in index] for group in self.options.groups]
 
-    def show_weights(self, read: Callable[[int], Any]) -> None:
-        """`read` gives the first values at a position, or None, for the check of the replicas."""
-        shared = self._shared
-        self.reducer.replica_check.read_with(lambda index: read(shared[index]))
+    def show_weights(self, read: Callable[[int], Array | None]) -> None:
+        """`read` gives the weight at a position, or None, for the check of the replicas."""
+        self.reducer.replicas.replica = _Weights(
+            {self.specs[at].name: at for at in self._shared}, read
+        )
 
     def use_options(self, options: ReducerOptions, hook: CommHook) -> None:
         """Serve another tape, whose settings differ only in the compressor's own attributes."""
@@ -238,23 +256,26 @@ class FunctionalStore:
         """
         comm, failed = self.reducer.bind(), self._pass
         if self._generation != self.reducer.generation:
-            self._generation, first = self.reducer.generation, True
-            self._round.forget()
+            self._generation, self._round, first = self.reducer.generation, None, True
         if first:
             self._passes, self._totals = 0, {}
-        if failed is not None and comm is not None:
-            self._round.fail(comm)
+        if self._round is not None:
+            self._round.abandon()
         if failed is not None and failed.release is not None:
             failed.release()
         items = self._count_with(count)
-        self.reducer.set_count(items)
+        if items is not None and self.options.op != ops.Average:
+            raise ValueError("A count makes the gradient a mean, so it needs op=Average.")
         adding = due is not None or self.options.passes > 1
         due = self._passes + 1 == self.options.passes if due is None else due
         if loss_scale is not None:
             self.reducer.hook.use_loss_scale(lambda: loss_scale)
         values: list[Any] = [None] * len(self.specs)
-        self._pass = _Pass(comm if due else None, final, adding, due, release, values, items)
-        if comm is not None and due and final and items is None:
+        owned = set[int]()
+        store = ArrayStore([None] * len(self._shared), None, self._pool, owned)
+        comm = comm if due else None
+        self._pass = _Pass(comm, final, adding, due, release, values, items, store, owned)
+        if comm is not None and final and items is None:
             self._pass.suspects = {
                 at for at, key in enumerate(self.keys) if key.is_reduced_on(comm)
             }
@@ -279,21 +300,45 @@ class FunctionalStore:
         Only the gradients at the `owned` positions within the part may be overwritten.
         """
         current, part = self._current, self.parts[number]
-        comm, summing = current.comm, current.adding and current.due
-        for index, (at, gradient) in enumerate(zip(part, gradients, strict=True)):
-            if at in self._index:
+        summing = current.adding and current.due
+        for place, (at, gradient) in enumerate(zip(part, gradients, strict=True)):
+            if (index := self._index.get(at)) is not None:
                 _require_size(self.specs[at], gradient)
             if summing:
-                gradient = self._total(at, gradient, index in owned)
+                gradient = self._total(at, gradient, place in owned)
             current.values[at] = gradient
-            if summing or index in owned:
-                current.owned.add(at)
-        with self._lock:
-            current.unsent.update(self._index[at] for at in part if at in self._index)
-            if comm is not None and early and not current.suspects:
-                for bucket, layout in enumerate(self.reducer.buckets[:-1]):
-                    if self._round.can_start(bucket) and current.unsent.issuperset(layout.indices):
-                        self._round.start_early(comm, bucket)
+            if index is not None:
+                current.store.gradients[index] = gradient
+                if summing or place in owned:
+                    current.owned.add(index)
+        if early and current.comm is not None and not current.suspects and self.reducer.overlaps:
+            with self._lock:
+                self._send_early(mask_of(self._index[at] for at in part if at in self._index))
+
+    def _send_early(self, arrived: int) -> None:
+        current, buckets = self._current, self.reducer.plan.buckets
+        if self._round is None:
+            self._round, current.unsent = self._open(RUNNING), list(range(len(buckets)))
+        current.given |= arrived
+        for number in current.unsent.copy():
+            if not any(layout.mask & ~current.given for layout in buckets[number]):
+                current.unsent.remove(number)
+                self._round.release(number)
+
+    def _report(self, at: int) -> Report:
+        current = self._current
+        held = {"used": ALL} if at == RUNNING else current.store.describe()
+        order = () if self.reducer.plan.order else self._order
+        fields = {"is_local": True, "has_count": current.count is not None, "order": order}
+        return self.reducer.report(at, lambda: current.store.gradients, **held, **fields)
+
+    def _open(self, at: int) -> Round:
+        current = self._current
+        # A framework may claim its GPU only as it hands over the first gradient.
+        current.store.device = current.comm.gpu.device if current.comm and self.on_gpu else None
+        opened = self.reducer.round(current.store)
+        opened.open(self._report(at), current.count, wake=at == RUNNING)
+        return opened
 
     def finish(self) -> tuple[list[Any], bool]:
         """The pass's gradients, and whether an update is due. If not, ignore them."""
@@ -301,14 +346,20 @@ class FunctionalStore:
         try:
             if current.adding:
                 self._count_pass()
+            divisor = None if current.count is None else current.count or 1
             if current.comm is not None:
                 for key in self.keys:
                     key.mark_reduced_on(None if current.final else current.comm)
-                self._reduce(current.comm)
-            if current.due:
-                self._divide_unreduced()
+                shared = self._reduce(current.comm)
+                divisor = shared if self.options.scale_local else divisor
+            if current.due and divisor is not None:
+                self._divide_unreduced(divisor)
         except BaseException:
-            self._round.cancel()  # or the next pass would get this one's results
+            if (opened := self._round) is not None:  # or the next pass would get its results
+                self._round = None
+                opened.abandon()
+                with suppress(HorovodInternalError):
+                    opened.wait()
             self.reducer.hook.discard()
             if current.release is not None:
                 current.release()
@@ -355,66 +406,49 @@ class FunctionalStore:
             elif gradient is not None:
                 self._totals[at] = _copy(gradient)
 
-    def _divide_unreduced(self) -> None:
+    def _divide_unreduced(self, divisor: float) -> None:
         """Local gradients are divided as the reduced ones were, and a lone rank's by its count."""
         current = self._current
-        divisor = None if current.count is None else current.count or 1
-        if current.comm is not None and self.options.scale_local:
-            divisor = current.total or current.comm.size
-        if divisor is not None and (current.comm is None or len(self._shared) < len(self.specs)):
+        if current.comm is None or len(self._shared) < len(self.specs):
             for at, gradient in enumerate(current.values):
                 if current.comm is None or at not in self._index:
                     current.values[at] = _divided(gradient, divisor)
 
-    def _reduce(self, comm: Communicator) -> None:
-        current = self._current
+    def _reduce(self, comm: Communicator) -> float:
+        """Returns the number of ranks that took part, or the sum of their counts."""
+        current, gradients = self._current, self._current.store.gradients
         if current.suspects:
-            equal = self._find_equal(comm)
-            current.unsent -= {self._index[at] for at in equal if at in self._index}
-            if not current.unsent and not self._round.is_under_way:
-                return
+            for at in self._index.keys() & (equal := self._find_equal(comm)):
+                gradients[self._index[at]] = None
+            if self._index.keys() <= set(equal):
+                return comm.size
         outcome = None
-        while outcome is None or outcome.void:
-            self._round.start_rest(comm)
-            outcome = self._round.finish(comm, patient=False)
+        while outcome is None or outcome.transfer is None:
+            opened = self._round = self._round or self._open(STEP)
+            if opened.is_running:
+                opened.vote(self._report(STEP))
+            try:
+                outcome = opened.wait()
+            except HorovodInternalError:
+                self._round = None
+                raise
+            self._round = None
+        self.reducer.conclude(outcome)
+        for index, result in current.store.results(outcome).items():
+            current.values[self._shared[index]] = result
         self.reducer.commit()
+        return outcome.transfer.total or len(outcome.reports)
 
     def _find_equal(self, comm: Communicator) -> list[int]:
         """A tape's result, however it was transformed since, is equal on all ranks."""
-        suspects = self._current.suspects
+        suspects, values = self._current.suspects, enumerate(self._current.values)
         mine = tuple(
-            fingerprint(_on_host(gradient)) if gradient is None or at in suspects else False
-            for at, gradient in enumerate(self._current.values)
+            _digest(each) if each is None or at in suspects else None for at, each in values
         )
         # A deadlock report quotes this name if only some ranks have changed a tape's gradients.
-        everyone = comm.gather(f"{self.reducer.name}.changed_after_tape", mine)
-        return [at for at, each in enumerate(zip(*everyone.values(), strict=True)) if match(each)]
-
-    def take(self, layout: BucketLayout, void: bool) -> ArrayBuffers:
-        current, comm = self._current, self.reducer.comm
-        unsent = set() if void else current.unsent
-        places = [self._shared[index] for index in layout.indices]
-        pairs = zip(layout.indices, places, strict=True)
-        gradients = [current.values[at] if index in unsent else None for index, at in pairs]
-        unsent.difference_update(layout.indices)
-        owned = {position for position, at in enumerate(places) if at in current.owned}
-        device = comm.gpu.device if comm and layout.on_gpu else None
-        return ArrayBuffers(layout.specs, gradients, device, self._pool, owned)
-
-    def take_back(self, bucket: Bucket[ArrayBuffers]) -> None:
-        pairs = zip(bucket.layout.indices, bucket.buffers.gradients, strict=True)
-        self._current.unsent.update(index for index, sent in pairs if sent is not None)
-
-    def install(self, bucket: Bucket[ArrayBuffers]) -> None:
-        self._current.total = bucket.total
-        for index, result in zip(bucket.layout.indices, bucket.result, strict=True):
-            if result is not None:
-                self._current.values[self._shared[index]] = result
-        if bucket.stream is not None:
-            bucket.stream.wait([each for each in bucket.result if isinstance(each, DeviceArray)])
-
-    def status(self, void: bool) -> tuple[Sequence[int], None]:
-        return () if self.reducer.learned else self._order, None
+        everyone = comm.gather(f"{self.reducer.name}.changed_after_tape", mine).values()
+        columns = enumerate(zip(*everyone, strict=True))
+        return [at for at, each in columns if each[0] is not None and len(set(each)) == 1]
 
 
 def _require_size(spec: TensorSpec, gradient: Gradient) -> None:
@@ -435,8 +469,9 @@ def require_shape(spec: TensorSpec, shape: Sequence[int]) -> None:
         )
 
 
-def _on_host(gradient: Any) -> Array | Sparse | None:
-    return np.asarray(gradient) if isinstance(gradient, DeviceArray) else gradient
+def _digest(gradient: Gradient) -> tuple[int, ...]:
+    arrays = () if gradient is None else gradient if isinstance(gradient, Sparse) else [gradient]
+    return tuple(digest.of_array(np.asarray(array)) for array in arrays)
 
 
 def _copy(array: Any) -> Array:

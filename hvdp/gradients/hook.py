@@ -11,14 +11,15 @@ from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.reduction import DType, Reduction
 
+WIDE = ("float32", "float64")
+"""The types that 16-bit compression narrows."""
+
 
 class CommHook:
     """The plain allreduce. One instance serves one optimizer or tape."""
 
     description = "none"
     """Must be equal on all ranks."""
-    lossless = True
-    """Whether averaging values that all ranks share leaves them as they are."""
     keeps_state = False
     """Whether it has `metadata` to send and anything to `commit`."""
     bucket_factor = 1
@@ -27,9 +28,9 @@ class CommHook:
     """Set if all that it does is to send float32 and float64 in this type."""
 
     @property
-    def reentrant(self) -> bool:
-        """Whether several threads may be in `reduce` at once, each with its own transport."""
-        return type(self) is CommHook
+    def is_elementwise(self) -> bool:
+        """Whether it takes a bucket as one array, and on several threads at once."""
+        return type(self) is CommHook or self.wire_dtype is not None
 
     def runs_on(self, device: Device) -> bool:
         """Whether `reduce` takes this GPU's arrays. If not, it gets copies on the host."""

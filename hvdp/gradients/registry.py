@@ -10,9 +10,27 @@ from hvdp.core.engine import Engine
 from hvdp.gradients.hook import CommHook
 
 
+class JoinPart:
+    """What `join()` needs of an optimizer. An adapter replaces this one, which does nothing."""
+
+    refusal = ""
+    """Why `join()` cannot be used with it, if it cannot."""
+
+    def before(self) -> None:
+        """Finish any round that a failed pass has left open."""
+
+    def catch_up(self, root_rank: int) -> None:
+        """All ranks call. Some have sat out steps, and take the model and state of the root."""
+
+
 class Member(Protocol):
     hook: CommHook
-    join_refusal: str
+    steps: int
+    joining: JoinPart
+
+
+class LastCheck(Protocol):
+    def finish(self) -> None: ...
 
 
 class Registry:
@@ -23,6 +41,11 @@ class Registry:
         """Grows after each `join()` in which some rank sat out steps."""
         self.members: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
         """The reducers of the global set by name, which are those that `join()` serves."""
+        self.last_checks: weakref.WeakValueDictionary[int, LastCheck] = (
+            weakref.WeakValueDictionary()
+        )
+        self.last_digests: dict[str, tuple[dict[str, int], str]] = {}
+        """What those have found, and what to say if another rank has found something else."""
         self.broadcast_to_come = False
         self.in_elastic_run = False
         self._names: set[tuple[int | None, str]] = set()
@@ -48,12 +71,14 @@ class Registry:
         return name
 
     def saw_shadow(self) -> None:
-        """A bucket has run without some rank. Every rank sees that before its `join()` ends."""
+        """A round has run without some rank. Every rank sees that before its `join()` ends."""
         self._saw_shadow = True
 
-    def joined(self) -> None:
-        self.generation += self._saw_shadow
-        self._saw_shadow = False
+    def joined(self) -> bool:
+        """Returns whether some rank has sat out a round."""
+        was_uneven, self._saw_shadow = self._saw_shadow, False
+        self.generation += was_uneven
+        return was_uneven
 
 
 _registries: weakref.WeakKeyDictionary[Engine, Registry] = weakref.WeakKeyDictionary()

@@ -2,191 +2,233 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from time import monotonic, perf_counter
 
 import numpy as np
 
 from hvdp.core import runtime
-from hvdp.core.arrays import GPU, Array, contiguous, flat
+from hvdp.core.arrays import Array
+from hvdp.core.communicator import Communicator
 from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet
+from hvdp.core.request import ByRank
 from hvdp.environ import switch
-from hvdp.errors import MismatchError
-from hvdp.gradients.buckets import TensorSpec
-from hvdp.log import log, name_ranks, notice
-from hvdp.transport.base import as_bytes
+from hvdp.errors import MismatchError, PeerError
+from hvdp.gradients import digest
+from hvdp.gradients.digest import sides
+from hvdp.gradients.protocol import STEP, Report
+from hvdp.gradients.registry import Registry, registry
+from hvdp.log import notice
 
-SAMPLED = 4
-"""How many values of each weight the automatic check compares."""
-_AFTER_STEPS = 2  # scripts may broadcast after the first
-_LONGEST_INTERVAL = 128
-_TOLERANCE = 1e-3
-_GPU_TOLERANCE = 1e-2  # a GPU may round an update differently on each rank, even to bfloat16
+_TIME_BETWEEN = 500
+"""Training goes on for so many times as long as the last comparison took, before the next."""
 _MOST_NAMED = 20
-_REMEDY = (
-    "Broadcast the weights from one rank at the start, after loading a checkpoint and after "
-    "join(): broadcast_parameters, broadcast_variables or BroadcastGlobalVariablesCallback."
+_BROADCAST = (
+    "Broadcast the weights from one rank at the start and after loading a checkpoint: "
+    "broadcast_parameters, broadcast_variables or BroadcastGlobalVariablesCallback."
 )
 _USUAL_CAUSES = (
-    "Something changes them on each rank's own data or random numbers: a gradient changed after it "
-    "was reduced, an update outside step(), a learning rate or optimizer state that differs, or a "
-    "checkpoint loaded on one rank and not broadcast."
+    "Something changes them on each rank's own data or random numbers: a forward pass (as with an "
+    "embedding's max_norm), a gradient changed after it was reduced, an update outside a wrapped "
+    "optimizer, optimizer state that differs, or a checkpoint loaded on one rank and not broadcast."
 )
 
 
 def compare(named: Iterable[tuple[str, Array]], process_set: ProcessSet) -> None:
     """Raises `MismatchError` on all members unless their arrays are the same, bit for bit."""
     comm = runtime.communicator(process_set)
-    mine = [(name, _digest(array)) for name, array in named]
+    mine = [(name, (a.dtype.name, a.shape, digest.of_array(a))) for name, a in named]
     if not mine:
         raise ValueError("check_replicas found no weights. Build the model first.")
-    whole = hashlib.sha256(b"".join(digest for _, digest in mine)).digest()[:16]
-    if len(set(comm.gather("check_replicas", whole).values())) == 1:
+    if not sides(comm.gather("check_replicas", digest.of_value([each for _, each in mine]))):
         return
     everyone = comm.gather("check_replicas.details", tuple(mine))
-    counts = {rank: len(each) for rank, each in everyone.items()}
-    if len(set(counts.values())) > 1:
+    if sides(counts := {rank: len(each) for rank, each in everyone.items()}):
         raise MismatchError(f"The replicas have different numbers of weights: {who_sent(counts)}.")
-    lines = []
-    for at, (name, _) in enumerate(next(iter(everyone.values()))):
-        sides: dict[bytes, list[int]] = {}
-        for rank, each in everyone.items():
-            sides.setdefault(each[at][1], []).append(rank)
-        if len(sides) > 1:
-            lines.append(f"  {name!r} differs between {_between(sides.values())}")
+    lines = [
+        f"  {name!r} differs between {ranks}"
+        for at, (name, _) in enumerate(next(iter(everyone.values())))
+        if (ranks := sides({rank: each[at][1] for rank, each in everyone.items()}))
+    ]
     head = f"The replicas differ in {len(lines)} of {len(mine)} weights:"
     more = [f"  and {len(lines) - _MOST_NAMED} more"] if len(lines) > _MOST_NAMED else []
-    raise MismatchError("\n".join([head, *lines[:_MOST_NAMED], *more, _REMEDY]))
+    raise MismatchError("\n".join([head, *lines[:_MOST_NAMED], *more, _BROADCAST]))
 
 
-def _digest(array: Array) -> bytes:
-    array = contiguous(array)
-    digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
-    digest.update(as_bytes(flat(array)).data)
-    return digest.digest()[:8]
+class Replica:
+    """What an adapter shows of this rank's model. This one shows nothing."""
 
+    def digests(self) -> dict[str, int]:
+        """Of whole tensors, by name. What some rank leaves out is not compared."""
+        return {}
 
-def _between(sides: Iterable[Sequence[int]]) -> str:
-    return " and ".join(map(name_ranks, sides))
+    def options(self) -> dict[str, Hashable]:
+        """The optimizer's settings, such as its learning rate."""
+        return {}
 
+    def summary(self) -> object:
+        """Plain values that are quick to find. If ranks differ in them, all is compared at once."""
+        return None
 
-def describe_difference(samples: Mapping[int, bytes], specs: Sequence[TensorSpec]) -> str:
-    """Which weights differ between which ranks, if any do. `samples` is by global rank."""
-    if {len(each) for each in samples.values()} != {4 * SAMPLED * len(specs)}:
-        return ""  # the buckets report models that differ in form
-    rows = np.stack([np.frombuffer(each, np.float32) for each in samples.values()])
-    values = rows.reshape(len(samples), len(specs), SAMPLED)
-    is_coarse = [spec.device == GPU or spec.dtype.endswith("16") for spec in specs]
-    tolerance = np.where(is_coarse, _GPU_TOLERANCE, _TOLERANCE)[:, None]
-    with np.errstate(all="ignore"):
-        size = np.fmax.reduce(np.abs(values), axis=(0, 2), keepdims=True)
-        apart = (np.abs(values - values[0]) > tolerance * size).any(axis=2)
-    names = [spec.name for spec, odd in zip(specs, apart.any(axis=0), strict=True) if odd]
-    if not names:
-        return ""
-    ranks = [rank for rank, odd in zip(samples, apart.any(axis=1), strict=True) if odd]
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    sides = _between([[min(samples)], ranks])
-    return f"{', '.join(map(repr, names[:3]))}{more} differ between {sides}"
+    def progress(self) -> Hashable:
+        """Before the first step, how far the optimizer had come when a checkpoint was saved."""
+        return None
 
+    def stepped(self) -> None:
+        """The optimizer has stepped."""
 
-def pack_sample(weights: Sequence[Any]) -> bytes:
-    """The first values of each weight, which is None or something that NumPy can read."""
-    values = np.full((len(weights), SAMPLED), np.nan, np.float32)
-    for row, weight in zip(values, weights, strict=True):
-        if weight is not None:
-            head = np.real(np.asarray(weight).flat[:SAMPLED])
-            row[: len(head)] = head
-    return values.tobytes()
+    def last_digests(self) -> dict[str, int]:
+        """`digests`, if the weights are certain to be those that the last step has left."""
+        return {}
 
 
 class ReplicaCheck:
-    """Compares a few values of an optimizer's weights, after steps 2, 4, ... 128, 256, 384, ...
+    """Compares whole tensors: before the second step, from time to time, and when the ranks leave.
 
-    They travel in the metadata of one bucket, so no collective is added. Replicas that were never
-    equal lack a broadcast, and get a warning. Replicas that were equal and part get an error.
-    `judge` runs on the thread that runs that bucket, while the training thread leaves this alone.
+    The first step is spared, since Horovod's recipe is to broadcast just after it.
     """
 
     def __init__(self) -> None:
-        self._read: Callable[[int], Any] | None = None
-        self._suspect = ""
-        self._warned = False
-        self.restart()
+        self.replica = Replica()
+        self.cause = ""
+        """What the loop has done that is likely to be the cause, if the replicas part."""
+        self._comm: Communicator | None = None
 
-    def read_with(self, read: Callable[[int], Any]) -> None:
-        """`read` gives at least the first `SAMPLED` values of the weight at an index, or None."""
-        self._read = read
+    def restart(self, comm: Communicator | None, name: str, known: Registry) -> None:
+        """Forget what was seen, since the ranks are no longer the same ones."""
+        self._comm, self._name, self._known, self._steps = comm, name, known, 0
+        self._key = f"replicas/{comm and comm.set_id}/{name}/{known.generation}"
+        self._due, self._were_equal, self._is_known_to_differ = 0.0, False, False
 
-    def suspect(self, cause: str) -> None:
-        """Say what the loop has done that is likely to be the cause, if the replicas part."""
-        self._suspect = cause
+    def report(self, steps: int) -> tuple[int, bool]:
+        """The `weights` and `compares` of a rank that is about to step."""
+        if not steps:
+            return digest.of_value(self.replica.progress()), False
+        if self._known.broadcast_to_come or type(self.replica) is Replica:
+            return 0, False
+        return digest.of_value(self.replica.summary()), monotonic() >= self._due
 
-    def restart(self) -> None:
-        """Forget what was seen, since the ranks or the weights are no longer the same ones."""
-        self.next_step = 0
-        """No sample is due before so many steps."""
-        self.has_samples = False
-        """Whether there are any to send. The first ones wait, since they only tell the cause."""
-        self.failure = ""
-        self._samples: list[list[Any]] = []
-        self._was_equal = False
+    def judge(self, reports: ByRank[Report], steps: int) -> None:
+        """All ranks call after each round."""
+        distinct = reports.distinct
+        differ = any(each.weights != distinct[0].weights for each in distinct)
+        if any(each.at != STEP for each in distinct):
+            if any(each.compares for each in distinct if each.at != STEP):
+                self._compare()
+        elif differ and not steps:
+            self._fail(
+                "The optimizers do not start from the same step on "
+                f"{sides({rank: each.weights for rank, each in reports.items()})}, so the first "
+                "step would mix in gradients of weights that were never restored. Load the "
+                "checkpoint on every rank, or broadcast the weights and the optimizer's state "
+                "before the first step."
+            )
+        elif differ or any(each.compares for each in distinct):
+            self._compare()
 
-    def excuse(self) -> None:
-        """The ranks have stepped on their own gradients on purpose, as in local SGD."""
-        self.restart()
-        self._warned = True
-
-    def take(self, steps: int, count: int, skip: bool = False) -> None:
-        """Sample `count` weights as they are after so many steps, unless they may differ now."""
-        if steps < self.next_step or self._read is None:
+    def _compare(self) -> None:
+        if self._is_known_to_differ and switch("HVDP_ALLOW_DIVERGENCE"):
             return
-        doubled = 1 << steps.bit_length()
-        self.next_step = min(doubled, (steps // _LONGEST_INTERVAL + 1) * _LONGEST_INTERVAL)
-        if skip or (steps & (steps - 1) and steps % _LONGEST_INTERVAL):
-            return
-        try:
-            weights = list(map(self._read, range(count)))
-        except Exception as error:  # a check must never be what stops the training
-            log("INFO", f"The replicas are not compared, since a weight is unreadable: {error}")
-            return
-        # An array may be a view of the weight, which is about to change.
-        self._samples.append([w.copy() if isinstance(w, np.ndarray) else w for w in weights])
-        self.has_samples = steps >= _AFTER_STEPS
+        comm, began = self._comm, perf_counter()
+        assert comm is not None
+        mine = self.replica.options(), self.replica.digests()
+        wait = (perf_counter() - began) * _TIME_BETWEEN * max(len(self._known.members), 1)
+        self._due = monotonic() + max(wait, 1.0)
+        if sides(comm.gather(f"{self._name}.replicas", digest.of_value(mine))):
+            everyone = comm.gather(f"{self._name}.weights", (*mine, self.cause))
+            self.cause = max(each[2] for each in everyone.values())
+            for name, values in _differing({rank: each[0] for rank, each in everyone.items()}):
+                return self._fail(
+                    f"The ranks' optimizers differ in the option {name}: {who_sent(values)}. Set "
+                    "options, and step or restore schedulers, alike on all ranks."
+                )
+            if text := _describe({rank: each[1] for rank, each in everyone.items()}):
+                return self._fail(self._explained(text))
+        self._were_equal, self._is_known_to_differ = True, False
 
-    def outgoing(self) -> tuple[bytes, ...]:
-        return tuple(map(pack_sample, self._samples))
-
-    def judge(
-        self, rank: int, sent: Mapping[int, Sequence[bytes]], specs: Sequence[TensorSpec]
-    ) -> None:
-        """`sent` has each `outgoing` by global rank, of which `rank` is this one."""
-        self._samples, self.has_samples = [], False
-        if len(sent) < 2 or len(set(map(len, sent.values()))) > 1:
-            return
-        *earlier, latest = (
-            describe_difference(dict(zip(sent, samples, strict=True)), specs)
-            for samples in zip(*sent.values(), strict=True)
+    def _explained(self, difference: str) -> str:
+        if self._were_equal or self.cause:
+            return f"The replicas have diverged: {difference}. {self.cause or _USUAL_CAUSES}"
+        return (
+            f"The ranks are training different models: {difference}. {_BROADCAST} If the script "
+            f"does so, they parted in the first step. {_USUAL_CAUSES}"
         )
-        parted = self._was_equal or not all(earlier)
-        self._was_equal = not latest
-        if not latest:
-            return
-        if parted:
-            text = f"The replicas were equal, and have diverged: {latest}. "
-            text += self._suspect or _USUAL_CAUSES
-            if not switch("HVDP_ALLOW_DIVERGENCE"):
-                self.failure = f"{text} If that is intended, set HVDP_ALLOW_DIVERGENCE=1."
-                self._warned = True
-                return
-        else:
-            text = f"The ranks are training different models: {latest}. {_REMEDY}"
-        if not self._warned and min(sent) == rank:
-            notice(f"{text} hvd.check_replicas(model) compares every value.")
-        self._warned = True
 
-    def take_failure(self) -> str:
-        failure, self.failure = self.failure, ""
-        return failure
+    def _fail(self, text: str) -> None:
+        self._is_known_to_differ = True
+        if not switch("HVDP_ALLOW_DIVERGENCE"):
+            self._due = 0.0
+            raise MismatchError(f"{text} If that is intended, set HVDP_ALLOW_DIVERGENCE=1.")
+        self._due = float("inf")
+        if self._comm is not None and self._comm.rank == 0:
+            notice(text)
+
+    def stepped(self, steps: int) -> None:
+        if self._comm is not None:
+            self._steps = steps
+            self.replica.stepped()
+            self._known.last_checks[id(self)] = self
+
+    def finish(self) -> None:
+        """Keep the digests of what the last step has left, for `compare_last_steps`."""
+        steps, self._steps = getattr(self, "_steps", 0), 0
+        if not steps or self._comm is None or self._is_known_to_differ or self._comm.forked:
+            return
+        if not switch("HVDP_ALLOW_DIVERGENCE") and (digests := self.replica.last_digests()):
+            self._known.last_digests[f"{self._key}/{steps}"] = digests, self._explained("{}")
+
+    def __del__(self) -> None:
+        """A script may drop its model, as on returning from `main()`, long before it ends."""
+        if runtime.current():
+            self.finish()
+
+
+def _differing(
+    everyone: Mapping[int, Mapping[str, Hashable]],
+) -> Iterable[tuple[str, dict[int, Hashable]]]:
+    for name in next(iter(everyone.values())):
+        values = {rank: each[name] for rank, each in everyone.items() if name in each}
+        if len(values) == len(everyone) and sides(values):
+            yield name, values
+
+
+def _describe(everyone: Mapping[int, Mapping[str, int]]) -> str:
+    """Which tensors differ between which ranks, if any do."""
+    if not (found := dict(_differing(everyone))):
+        return ""
+    more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+    ranks = sides({rank: tuple(each[rank] for each in found.values()) for rank in everyone})
+    verb = "differs" if len(found) == 1 else "differ"
+    return f"{', '.join(map(repr, list(found)[:3]))}{more} {verb} between {ranks}"
+
+
+def compare_last_steps() -> None:
+    """Ranks leave at different times, so each compares with what the first has left behind."""
+    engine = runtime.engine()
+    known, job = registry(engine), engine.job
+    if engine.failure is not None:
+        return
+    for check in list(known.last_checks.values()):
+        check.finish()
+    while known.last_digests:
+        key, (digests, text) = known.last_digests.popitem()
+        # The names tell the tensors apart, and would take many times the room.
+        mine = [job.rank, *(n for pair in digests.items() for n in (_number(pair[0]), pair[1]))]
+        with suppress(PeerError):
+            first, *rest = np.frombuffer(job.put_first(key, np.array(mine, "u8").tobytes()), "u8")
+            by_name = dict(zip(rest[::2], rest[1::2], strict=True))
+            theirs = {name: int(by_name.get(_number(name), own)) for name, own in digests.items()}
+            if difference := _describe({int(first): theirs, job.rank: digests}):
+                raise MismatchError(
+                    f"{text.replace('{}', difference + ' after the last step', 1)} If that is "
+                    "intended, set HVDP_ALLOW_DIVERGENCE=1."
+                )
+
+
+def _number(name: str) -> int:
+    return digest.of_bytes(name.encode())
+
+
+runtime.before_shutdown(compare_last_steps)

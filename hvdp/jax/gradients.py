@@ -16,11 +16,11 @@ from hvdp.adapter.packs import Pack, plan_packs
 from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions
-from hvdp.gradients.replicas import SAMPLED
 from hvdp.jax import device
 from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
 from hvdp.jax.operations import reduction
 
+SAMPLED = 4
 _MOST_SAMPLES = 16  # few, since a compiled step computes them at every call
 
 

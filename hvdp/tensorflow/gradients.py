@@ -26,7 +26,6 @@ from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.buffers import LARGE_BYTES
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions
-from hvdp.gradients.replicas import SAMPLED
 from hvdp.keras.sync_batch_norm import refuse_unsynchronized
 from hvdp.tensorflow import bridge, compat, device
 from hvdp.tensorflow.operations import FRAMEWORK, Tensors, dense
@@ -282,14 +281,14 @@ def _eagerly(
     return list(results.values()), due
 
 
-def _first_values(variables: Sequence[weakref.ref[tf.Variable]], position: int) -> Array | None:
+def _weight(variables: Sequence[weakref.ref[tf.Variable]], position: int) -> Array | None:
     """It reads eagerly even in a graph's callback, so the check of the replicas adds no op."""
     variable = variables[position]()
     if variable is None:
         return None
     with compat.eager_mode():
         value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-        return bridge.to_array(tf.reshape(value, [-1])[:SAMPLED])
+        return bridge.to_array(value)
 
 
 def _introduce(store: FunctionalStore, variables: Sequence[Any]) -> None:
@@ -298,7 +297,7 @@ def _introduce(store: FunctionalStore, variables: Sequence[Any]) -> None:
         refuse_unsynchronized(v for v in variables if key_of(v) not in store.options.local)
     if tf.compat.v1.executing_eagerly_outside_functions():  # or only a session could read them
         # A tape's store lives as long as its first variable, and must not keep the others.
-        store.show_weights(partial(_first_values, [weakref.ref(native(v)) for v in variables]))
+        store.show_weights(partial(_weight, [weakref.ref(native(v)) for v in variables]))
     known_stores.add(store)
 
 

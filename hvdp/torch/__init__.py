@@ -20,6 +20,7 @@ from hvdp.torch.functions import (
 )
 from hvdp.torch.handles import *
 from hvdp.torch.large_batch import LAMB, LARS, ScaledWarmup
+from hvdp.torch.model_state import keep_local
 from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.sync_batch_norm import SyncBatchNorm
 
@@ -39,6 +40,7 @@ __all__ = [
     "check_replicas",
     "elastic",
     "init_process_group",
+    "keep_local",
     "register_comm_hook",
 ]
 __all__ += basics.__all__

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from hvdp.gradients import digest
 from hvdp.torch.refusals import explain, start_of
-from hvdp.torch.tensors import span
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from hvdp.torch.tensors import span, to_array
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -37,12 +36,9 @@ def identity(tensor: Tensor) -> tuple[object, ...]:
     return place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
-def checksum(tensor: Tensor) -> int:
-    """A sum of the bits, which costs one read on the tensor's own device."""
-    values = tensor.detach().resolve_conj().resolve_neg()
-    values = torch.view_as_real(values) if values.is_complex() else values
-    integer = _INTEGERS[values.itemsize]
-    return int(values.view(integer).sum(dtype=integer))
+def digest_of(tensor: Tensor) -> int:
+    """Of a dense tensor's values, in whatever layout and on whatever device."""
+    return digest.of_array(to_array(tensor.detach()))
 
 
 def mark_changed(tensors: Iterable[Tensor]) -> None:

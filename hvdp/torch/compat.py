@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import CodeType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -125,6 +126,23 @@ def tensors_on_memory(tensor: Tensor) -> int:
     return int(storage_use_count(storage_identity(tensor.untyped_storage()))) - SOLE_USE_COUNT + 1
 
 
+def references(tensors: Sequence[Tensor]) -> int:
+    """A sum that grows with each further reference to any of them, from Python or from C++."""
+    return sum(map(sys.getrefcount, tensors)) + sum(map(holders, tensors))
+
+
+_probe.grad = torch.empty(1, device="cpu")
+REFERENCES_TO_GRAD = references([_probe.grad])
+"""That of a gradient which only its parameter has. It is measured, since versions differ."""
+
+_MODES = "noticing every read of a weight under shard_gradients"
+current_modes = _private("torch.overrides._get_current_function_mode_stack", _MODES)
+push_mode = _private("torch.overrides._push_mode", _MODES)
+pop_mode = _private("torch.overrides._pop_mode", _MODES)
+DeviceMode = _private("torch.utils._device:DeviceContext", _MODES)
+make_wrapper = _private("torch.Tensor._make_wrapper_subclass", _SHARDING)
+
+
 def has_compiled(or_else: Callable[..., None]) -> bool:
     """Whether `torch.compile` has been at work. If not, it calls `or_else` before it begins."""
     callbacks = _private("torch._dynamo:callback_handler.start_callbacks", _SHARDING)
@@ -145,7 +163,8 @@ def is_built(module: nn.Module) -> bool:
 
 def will_accumulate(param: Tensor) -> bool:
     """In a hook on `param`: whether this is `backward()`, rather than `autograd.grad()`."""
-    node = torch.autograd.graph.get_gradient_edge(param).node
+    # torch finds a parameter's node through a view, which a sparse one does not have.
+    node = current_node() if param.is_sparse else torch.autograd.graph.get_gradient_edge(param).node
     try:
         return bool(_will_execute(node))
     except RuntimeError:  # how it answers for a leaf under autograd.grad()

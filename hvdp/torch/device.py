@@ -59,14 +59,16 @@ class TorchDevice(Device):
                 modes.enter_context(torch.set_grad_enabled(False))
             yield
 
-    def record(self) -> Any:
-        # Every request begins here, on its caller's stream.
+    def refuse_capture(self) -> None:
         if self._api.is_current_stream_capturing():
             raise ValueError(
                 "A collective, or the reduction in backward(), cannot be captured in a CUDA graph, "
                 "since the ranks agree on each one on the host. Call collectives and step() "
                 "outside the capture, and capture a backward pass under `optimizer.no_sync()`."
             )
+
+    def record(self) -> Any:
+        self.refuse_capture()  # every request begins here, on its caller's stream
         return self._api.current_stream(self.where).record_event()
 
     def current_stream(self) -> int:

@@ -20,7 +20,7 @@ from hvdp.adapter import (
 from hvdp.torch import operations
 from hvdp.torch.nested import is_dense
 from hvdp.torch.parameters import broadcast_parameters, check_replicas
-from hvdp.torch.spread_state import whole
+from hvdp.torch.sharding.spread_state import whole
 
 __all__ = [
     "allgather_object",

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization.fake_quantize import FakeQuantizeBase
+from torch.ao.quantization.observer import ObserverBase
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from hvdp.adapter import Communicator, ProcessSet
 from hvdp.torch import compat
 from hvdp.torch.aliasing import write_back
 from hvdp.torch.live_modules import live
-from hvdp.torch.nested import digest, is_dense
+from hvdp.torch.nested import digest, is_dense, is_random
 from hvdp.torch.refusals import fault, start_of
 
 EXTRA = compat.EXTRA_STATE
 _owners: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 """Tried first, since a script may broadcast at every step and the search is slow."""
+_OBSERVERS = (compat.NormBase, ObserverBase, FakeQuantizeBase)
+_STATISTICS = {"running", "moving", "tracked", "mean", "var"}
+"""Words in the name of a buffer that each rank fills from its own batches."""
+_LOCAL = "_is_local_to_rank"
+_shown: WeakKeyDictionary[Communicator, WeakValueDictionary[int, nn.Module]] = WeakKeyDictionary()
+_numbers: WeakKeyDictionary[Communicator, Iterator[int]] = WeakKeyDictionary()
 
 
 class Slot(NamedTuple):
@@ -63,6 +74,64 @@ def slots(model: nn.Module) -> dict[str, Slot]:
                 )
                 found[prefix + key] = Slot(layer, key, "derived")
     return found
+
+
+def keep_local(*parts: Tensor | nn.Module) -> None:
+    """Declare that these tensors, or all of these modules, may differ between ranks.
+
+    hvdp then neither compares them nor shares their running statistics.
+    """
+    for part in parts:
+        if not isinstance(part, Tensor | nn.Module):
+            raise ValueError(f"keep_local takes tensors and modules, not {type(part).__name__}.")
+        inside = [*part.modules(), *part.parameters()] if isinstance(part, nn.Module) else [part]
+        for each in inside:
+            vars(each)[_LOCAL] = True
+
+
+def is_local(part: object) -> bool:
+    return _LOCAL in getattr(part, "__dict__", ())
+
+
+def is_statistic(slot: Slot, process_set: ProcessSet) -> bool:
+    """Whether each rank fills it from its own batches."""
+    layer, is_named_so = slot.layer, not _STATISTICS.isdisjoint(slot.key.split("_"))
+    is_shared = isinstance(layer, compat.NormBase) and vars(layer).get("process_set") is process_set
+    return not is_shared and (is_named_so or isinstance(layer, _OBSERVERS))
+
+
+def compared(model: nn.Module, process_set: ProcessSet) -> tuple[dict[str, Tensor], list[Slot]]:
+    """The parameters and saved buffers that must be equal on all ranks, and the statistics."""
+    state, statistics = dict[str, Tensor](model.named_parameters()), []
+    for name, slot in slots(model).items():
+        tensor = slot.get()
+        if slot.kind != "persistent" or is_local(slot.layer) or is_local(tensor):
+            continue
+        if is_statistic(slot, process_set):
+            statistics.append(slot)
+        elif tensor is not None and not is_random(tensor):
+            state[name] = tensor
+    return state, statistics
+
+
+def show(model: nn.Module, comm: Communicator) -> None:
+    """The ranks have made this model equal. They all call, so they give it the same number."""
+    models = _shown.setdefault(comm, WeakValueDictionary())
+    for number in [number for number, each in models.items() if each is model]:
+        del models[number]
+    models[next(_numbers.setdefault(comm, itertools.count(1)))] = model
+
+
+def shown_models(comm: Communicator | None) -> Mapping[int, nn.Module]:
+    return _shown.get(comm, {}) if comm else {}
+
+
+def module_behind(iterator: object) -> nn.Module | None:
+    """The module whose `parameters()` or `named_parameters()` this is, before it is used up."""
+    found = (
+        inspect.getgeneratorlocals(iterator).get("self") if inspect.isgenerator(iterator) else None
+    )
+    return found if isinstance(found, nn.Module) else None
 
 
 def attributes(model: nn.Module) -> dict[str, Tensor]:

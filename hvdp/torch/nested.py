@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import pickle
 import random
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvdp.gradients.digest import Digest
 from hvdp.torch.refusals import explain
 from hvdp.torch.tensors import to_array
 
@@ -122,13 +122,13 @@ def digest(value: object, name: str, is_tensor: bool = False) -> bytes:
 
     With `is_tensor`, it is a parameter or a buffer, and counts even if a generator would take it.
     """
-    whole = hashlib.sha256()
+    whole = Digest()
     found = [(name, value)] if is_tensor else leaves(value, name)
     for path, leaf in sorted(found, key=lambda pair: pair[0]):
         whole.update(path.encode())
         for content in _content(path, leaf) if is_tensor or not is_random(leaf) else ():
             whole.update(content)
-    return whole.digest()[:16]
+    return whole.digest()
 
 
 def pack(value: object, name: str, kept: Mapping[int, str]) -> tuple[bytes, dict[str, object]]:

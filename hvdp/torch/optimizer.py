@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -20,11 +21,16 @@ from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.checkpoints import consolidate
 from hvdp.gradients.arguments import checked_count, choose_groups, require_positive
+from hvdp.gradients.protocol import STEP, SYNCHRONIZE
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.registry import JoinPart
 from hvdp.torch import compat
-from hvdp.torch.feedback import attach
-from hvdp.torch.grads import GradHooks
-from hvdp.torch.sharding import ShardedUpdate
+from hvdp.torch.functions import allgather_object, broadcast_optimizer_state, broadcast_parameters
+from hvdp.torch.grads.feedback import attach
+from hvdp.torch.grads.sync import GradientSync, owners
+from hvdp.torch.model_state import module_behind
+from hvdp.torch.replica import TorchReplica
+from hvdp.torch.sharding.update import ShardedUpdate
 from hvdp.torch.sync_batch_norm import adopt_for, refuse_late_layers
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 from hvdp.torch.updates import AdasumUpdate, Update
@@ -33,60 +39,87 @@ __all__ = ["DistributedOptimizer"]
 
 
 class ParameterRegistry:
-    """Connects an optimizer's parameters, as they are now, with the hooks that own them."""
+    """Connects an optimizer's parameters, as they are now, with the syncs that own them."""
 
-    def __init__(self, hooks: GradHooks, names: dict[Tensor, str], update: Update | None) -> None:
-        self.hooks = hooks
-        self.update = update
-        self.op = Adasum if isinstance(update, AdasumUpdate) else hooks.reducer.op
-        self._has_stepped = False
+    def __init__(
+        self,
+        sync: GradientSync,
+        names: dict[Tensor, str],
+        replica: TorchReplica,
+        update: Update | None,
+    ) -> None:
+        self.sync, self.replica, self.update = sync, replica, update
+        self.op = Adasum if isinstance(update, AdasumUpdate) else sync.reducer.op
         self.skipping = 0
         """The depth of `skip_synchronize()`."""
-        self._given_names = names
+        self._has_stepped = self._has_scalars = False
+        self._names = names
         self._groups: list[list[Tensor]] = []
-        self._has_scalars = False
-        self._owners: list[GradHooks] = []
+        self._owners: list[GradientSync] = []
         self._transfers = -1
 
     def stepping(self, optimizer: Optimizer) -> None:
         if not self._has_stepped:
             self._has_stepped = True
-            if self.hooks.reducer.is_bound:
-                refuse_late_layers(optimizer, self.hooks.reducer.process_set)
+            if self.sync.reducer.is_bound:
+                refuse_late_layers(optimizer, self.sync.reducer.process_set)
 
-    def skip(self, levels: int) -> None:
-        self.skipping += levels
-
-    def _has_changed(self, optimizer: Optimizer) -> bool:
-        groups = [group["params"] for group in optimizer.param_groups]
+    def _keeps_known_groups(self, groups: list[list[Tensor]]) -> bool:
+        groups = groups[: len(self._groups)]
         if self._has_scalars:
-            return list(map(id, chain(*groups))) != list(map(id, chain(*self._groups)))
+            return list(map(id, chain(*groups))) == list(map(id, chain(*self._groups)))
         # Lists compare by identity first, at no cost. Only scalars could then be found equal.
         try:
-            return groups != self._groups
+            return groups == self._groups
         except (RuntimeError, ValueError):
-            return True
+            return False
 
-    def owners(self, optimizer: Optimizer) -> list[GradHooks]:
-        if self._has_changed(optimizer):
-            known = set(chain.from_iterable(self._groups))
-            self._groups = [list(group["params"]) for group in optimizer.param_groups]
-            self._has_scalars = any(
-                not is_lazy(param) and param.numel() == 1 for param in chain(*self._groups)
+    def follow(self, optimizer: Optimizer, has_only_added: bool = False) -> None:
+        """Catch up with the optimizer's groups."""
+        groups, known = optimizer.param_groups, set[Tensor]()
+        is_kept = has_only_added or self._keeps_known_groups([group["params"] for group in groups])
+        if is_kept and len(groups) == len(self._groups):
+            return
+        if not is_kept:
+            known, self._groups, self._has_scalars = set(chain(*self._groups)), [], False
+        names = parameter_names(groups, self._names, first=len(self._groups))
+        self._names |= names
+        self._groups += [list(group["params"]) for group in groups[len(self._groups) :]]
+        self._has_scalars |= any(not is_lazy(param) and param.numel() == 1 for param in names)
+        if is_kept:
+            self.sync.serve_also(
+                {p: name for p, name in names.items() if owners.of(p) is not self.sync}
             )
-            self._given_names = parameter_names(optimizer, self._given_names)
-            self.hooks.serve(
-                {
-                    param: name
-                    for param, name in self._given_names.items()
-                    if param not in known or GradHooks.owner(param) in (None, self.hooks)
-                }
-            )
-        if self._transfers != GradHooks.transfers:
-            self._transfers = GradHooks.transfers
-            owners = dict.fromkeys(map(GradHooks.owner, chain(*self._groups)))
-            self._owners = [owner for owner in owners if owner is not None and self.op != Adasum]
+            return
+        self._names = names
+        is_ours = (None, self.sync)
+        self.sync.serve(
+            {p: n for p, n in names.items() if p not in known or owners.of(p) in is_ours}
+        )
+
+    def owners(self, optimizer: Optimizer) -> list[GradientSync]:
+        self.follow(optimizer)
+        if self._transfers != owners.transfers:
+            self._transfers = owners.transfers
+            found = dict.fromkeys(map(owners.of, chain(*self._groups))) if self.op != Adasum else {}
+            self._owners = [each for each in {**found, self.sync: None} if each is not None]
         return self._owners
+
+
+class _Joining(JoinPart):
+    def __init__(self, optimizer: Optimizer, sync: GradientSync, replica: TorchReplica) -> None:
+        self._optimizer, self._sync, self._replica = weakref.ref(optimizer), sync, replica
+
+    def before(self) -> None:
+        with compat.without_subclasses():
+            self._sync.settle()
+
+    def catch_up(self, root_rank: int) -> None:
+        broadcast_parameters(self._replica.tensors(), root_rank)
+        optimizer = self._optimizer()
+        has_state = optimizer is not None and not isinstance(optimizer, torch.optim.LBFGS)
+        if all(allgather_object(has_state)) and optimizer is not None:
+            broadcast_optimizer_state(optimizer, root_rank)
 
 
 class _DistributedOptimizer(Optimizer):
@@ -95,14 +128,16 @@ class _DistributedOptimizer(Optimizer):
     _hvdp: ParameterRegistry
 
     op = property(lambda self: self._hvdp.op)
-    process_set = property(lambda self: self._hvdp.hooks.reducer.process_set)
-    sparse_as_dense = property(lambda self: self._hvdp.hooks.reducer.sparse_as_dense)
-    gradient_predivide_factor = property(lambda self: self._hvdp.hooks.reducer.predivide)
-    pending_count = property(lambda self: self._hvdp.hooks.pending_count)
+    process_set = property(lambda self: self._hvdp.sync.reducer.process_set)
+    sparse_as_dense = property(lambda self: self._hvdp.sync.reducer.plan.sparse_as_dense)
+    gradient_predivide_factor = property(
+        lambda self: self._hvdp.sync.reducer.plan.gradient_predivide_factor
+    )
+    pending_count = property(lambda self: self._hvdp.sync.exchange.counts.pending)
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._hvdp.hooks.passes_per_step
+        return self._hvdp.sync.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -111,8 +146,8 @@ class _DistributedOptimizer(Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Reduce in every `passes`-th backward pass, counting from now."""
         passes = require_positive("backward_passes_per_step", passes)
-        for hooks in {self._hvdp.hooks, *self._hvdp.owners(self)}:
-            hooks.count_passes_anew(passes)
+        for sync in self._hvdp.owners(self):
+            sync.passes_per_step, sync.passes = passes, 0
 
     @never_compiled
     def synchronize(self) -> None:
@@ -121,8 +156,8 @@ class _DistributedOptimizer(Optimizer):
         A rank needs this before it reads gradients only if it ran fewer backward passes than
         `backward_passes_per_step`, or none, or set the gradients by hand.
         """
-        for hooks in self._hvdp.owners(self):
-            hooks.synchronize()
+        for sync in self._hvdp.owners(self) if self.op != Adasum else ():
+            sync.close(SYNCHRONIZE, whole=True)
 
     @never_compiled
     def add_count(self, count: SupportsFloat) -> None:
@@ -134,19 +169,18 @@ class _DistributedOptimizer(Optimizer):
         if self.op != Average:
             raise ValueError("add_count() makes the gradient a mean, so it needs op=Average.")
         count = checked_count(count.detach() if isinstance(count, Tensor) else count)
-        for hooks in self._hvdp.owners(self):
-            hooks.add_count(count)
+        for sync in self._hvdp.owners(self):
+            sync.exchange.counts.add(count)
 
     @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the reduced gradients by their joint norm, and return that. All ranks call."""
         if not float(norm_type) > 0:
             raise ValueError(f"norm_type must be above 0, not {norm_type!r}.")
-        self._hvdp.owners(self)
-        scatter = self._hvdp.hooks.scatter
-        wish = f"clipping to {max_norm} in the norm {norm_type}"
-        if scatter and self._hvdp.hooks.agree(wish, None, stepping=False):
-            return scatter.clip(float(max_norm), float(norm_type))
+        update, syncs = self._hvdp.update, self._hvdp.owners(self)
+        scatter = update.scatter if isinstance(update, ShardedUpdate) and len(syncs) == 1 else None
+        if scatter and (norm := scatter.clip(float(max_norm), float(norm_type))) is not None:
+            return norm
         self.synchronize()
         params = dict.fromkeys(param for group in self.param_groups for param in group["params"])
         return torch.nn.utils.clip_grad_norm_(list(params), max_norm, norm_type)
@@ -162,60 +196,69 @@ class _DistributedOptimizer(Optimizer):
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Inside, `step()` takes the gradients as they are."""
-        self._hvdp.skip(1)
+        self._hvdp.skipping += 1
         try:
             yield
         finally:
-            self._hvdp.skip(-1)
+            self._hvdp.skipping -= 1
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Inside, backward passes only accumulate locally, so one rank may run them alone."""
-        owners = self._hvdp.owners(self)
-        for hooks in owners:
-            hooks.pause(1)
+        syncs = self._hvdp.owners(self)
+        for sync in syncs:
+            sync.pause(1)
         try:
             yield
         finally:
-            for hooks in owners:
-                hooks.pause(-1)
+            for sync in syncs:
+                sync.pause(-1)
 
     @never_compiled
-    def _reduce(self, owners: Sequence[GradHooks]) -> None:
-        for hooks in owners:
-            if hooks is self._hvdp.hooks and hooks.scatter and hooks.scatter.is_open:
-                continue  # the update finds out whether the shares will do
-            if not self._hvdp.skipping:
-                hooks.synchronize(stepping=True)
-            hooks.await_stragglers()
+    def _reduce(self, syncs: Sequence[GradientSync], loss: Any = None) -> Any:
+        """Returns the loss of all ranks, since a line search decides on it."""
+        self.wait_for_weights()
+        is_tensor = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
+        value = loss.item() if is_tensor else float(loss) if isinstance(loss, int | float) else None
+        own, outcome = self._hvdp.sync, None
+        for sync in syncs:
+            # A sharded update can use only the shares that it has dealt out itself.
+            found = sync.close(STEP, sync is not own, bool(self._hvdp.skipping), value)
+            outcome = found if sync is own else outcome
+        comm, total = own.reducer.comm, own.exchange.counts.total
+        if comm is not None and outcome is not None and len(outcome.reports) == comm.size:
+            self._hvdp.replica.share_statistics(comm, own.reducer.name)
+        if value is None or self.op == Adasum or not (outcome or total):
+            return loss
+        losses = [each.loss for each in outcome.reports.values()] if outcome else [value]
+        losses = [each for each in losses if each is not None]
+        value = sum(losses) / (total or (1 if self.op == Sum else len(losses)))
+        return torch.full_like(loss, value) if is_tensor else value
 
     @never_compiled
-    def _stepped(self, owners: Sequence[GradHooks], updated: bool = True) -> None:
-        for hooks in owners:
-            hooks.stepped(updated)
+    def _stepped(self, syncs: Sequence[GradientSync]) -> None:
+        for sync in syncs:
+            sync.stepped()
 
-    def _with_reduction(self, closure: Callable[[], Any], owners: Sequence[GradHooks]) -> Any:
+    def _with_reduction(self, closure: Callable[[], Any], syncs: Sequence[GradientSync]) -> Any:
         calls = 0
 
         def reduced_closure() -> Any:
             nonlocal calls
             if calls:
-                self._stepped(owners, updated=False)
+                self._stepped(syncs)
             calls += 1
-            loss = closure()
-            self._reduce(owners)
-            # A line search decides on the loss, and all ranks must decide alike.
-            return _reduced_loss(loss, owners[0]) if owners and not owners[0].paused else loss
+            return self._reduce(syncs, closure())
 
         return reduced_closure
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Finish the reduction and step. All ranks call it equally often."""
-        owners = self._hvdp.owners(self)
+        syncs = self._hvdp.owners(self)
         if callable(closure):
-            closure = self._with_reduction(closure, owners)
+            closure = self._with_reduction(closure, syncs)
         else:
-            self._reduce(owners)
+            self._reduce(syncs)
         self._hvdp.stepping(self)
         if self._hvdp.update is not None:
             result = self._step_with_update(closure)
@@ -223,7 +266,7 @@ class _DistributedOptimizer(Optimizer):
             result = super().step(closure, *args, **kwargs)
         else:
             result = super().step(**kwargs)
-        self._stepped(owners)
+        self._stepped(syncs)
         return result
 
     setattr(step, compat.RUNS_STEP_HOOKS, True)  # or torch would run the step hooks twice
@@ -248,13 +291,17 @@ class _DistributedOptimizer(Optimizer):
         return super().state_dict()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        for hooks in self._hvdp.owners(self):
-            hooks.clearing()
         super().zero_grad(*args, **kwargs)
+        self._cleared()
+
+    @never_compiled
+    def _cleared(self) -> None:
+        for sync in self._hvdp.owners(self):
+            sync.cleared(is_all=sync is self._hvdp.sync)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._hvdp.owners(self)
+        self._hvdp.follow(self, has_only_added=True)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Make `state_dict()` on rank `to` (None: on all) resume exactly. All ranks call.
@@ -264,11 +311,12 @@ class _DistributedOptimizer(Optimizer):
         """
         if self._hvdp.update is not None:
             self._hvdp.update.consolidate(self)
-        consolidate(self._hvdp.hooks.reducer, to)
+        consolidate(self._hvdp.sync.reducer, to)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for hooks in self._hvdp.owners(self):
-            hooks.drop_round()
+        for sync in self._hvdp.owners(self):
+            sync.settle()
+            sync.passes = 0
         super().load_state_dict(*args, **kwargs)
         if self._hvdp.update is not None:
             self._hvdp.update.forget()
@@ -280,17 +328,6 @@ class _DistributedOptimizer(Optimizer):
         state = {key: value for key, value in self.__getstate__().items() if key != "_hvdp"}
         state[lonely.WRAPPED_IN] = lonely.PROCESS  # so that another rank does not step it unwrapped
         return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
-
-
-@never_compiled
-def _reduced_loss(loss: Any, hooks: GradHooks) -> Any:
-    is_tensor = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
-    value = loss.item() if is_tensor else float(loss) if isinstance(loss, int | float) else None
-    losses, count = hooks.share_loss(value), hooks.total_count
-    if value is None or not (losses or count):
-        return loss
-    total = sum(losses or [value]) / (count or (1 if hooks.reducer.op == Sum else len(losses)))
-    return torch.full_like(loss, total) if is_tensor else total
 
 
 @functools.cache
@@ -314,11 +351,13 @@ def _follow_new_class(optimizer: Optimizer) -> None:
     vars(optimizer)["step"] = step
 
 
-def parameter_names(optimizer: Optimizer, given: dict[Tensor, str]) -> dict[Tensor, str]:
-    """A name for each parameter that can have a gradient."""
+def parameter_names(
+    groups: Sequence[dict[str, Any]], given: dict[Tensor, str], first: int = 0
+) -> dict[Tensor, str]:
+    """A name for each parameter that can have a gradient, from the `first` group on."""
     return {
         param: given.get(param, f"allreduce.noname.{number}.{index}")
-        for number, group in enumerate(optimizer.param_groups)
+        for number, group in enumerate(groups[first:], first)
         for index, param in enumerate(group["params"])
         if param.dtype.is_floating_point or param.dtype.is_complex
     }
@@ -382,7 +421,8 @@ def DistributedOptimizer(
         )
     passes = require_positive("backward_passes_per_step", backward_passes_per_step)
     groups = choose_groups(num_groups, groups, lambda member: isinstance(member, Tensor))
-    names = parameter_names(optimizer, given_names(optimizer, named_parameters))
+    model, given = module_behind(named_parameters), given_names(optimizer, named_parameters)
+    names = parameter_names(optimizer.param_groups, given)
     shard_optimizer = shard_optimizer or shard_gradients
     if op == Adasum and (shard_optimizer or gradient_predivide_factor != 1.0):
         raise ValueError(
@@ -396,13 +436,16 @@ def DistributedOptimizer(
         gradient_predivide_factor,
         make_hook(compression, to_tensor, to_array),
         sparse_as_dense,
+        tapers=shard_gradients,
     )
+    sync = GradientSync(reducer, groups, is_passive=op == Adasum)
+    replica = reducer.replicas.replica = TorchReplica(
+        optimizer, sync.params.names, given, model, reducer
+    )
+    reducer.joining, replica.is_gathered = _Joining(optimizer, sync, replica), shard_optimizer
     update: Update | None = AdasumUpdate(reducer, optimizer, compression) if op == Adasum else None
-    hooks = GradHooks(reducer, groups)
-    update = ShardedUpdate(hooks, optimizer, shard_gradients) if shard_optimizer else update
+    update = ShardedUpdate(sync, optimizer, shard_gradients) if shard_optimizer else update
     reducer.bind()
-    if op == Adasum:  # it reduces no gradients, and only keeps other optimizers off them
-        hooks.pause(1)
     if isinstance(optimizer, _DistributedOptimizer) and optimizer._hvdp.update is not None:
         optimizer._hvdp.update.consolidate(optimizer)
     attach(optimizer, reducer.hook)
@@ -410,7 +453,7 @@ def DistributedOptimizer(
         optimizer.__class__ = _distributed_class(type(optimizer))  # type: ignore[arg-type]
         _follow_new_class(optimizer)
     assert isinstance(optimizer, _DistributedOptimizer)
-    optimizer._hvdp = ParameterRegistry(hooks, names, update)
+    optimizer._hvdp = ParameterRegistry(sync, names, replica, update)
     optimizer.set_backward_passes_per_step(passes)
     adopt_for(optimizer, names, process_set)
     return optimizer

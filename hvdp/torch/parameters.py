@@ -7,8 +7,6 @@ from collections.abc import Iterable, Mapping, MutableMapping
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization.fake_quantize import FakeQuantizeBase
-from torch.ao.quantization.observer import ObserverBase
 from torch.nn.parameter import is_lazy
 
 from hvdp.adapter import (
@@ -22,7 +20,7 @@ from hvdp.adapter import (
 from hvdp.gradients import replicas
 from hvdp.log import notice
 from hvdp.torch import compat, model_state, nested, operations
-from hvdp.torch.aliasing import checksum, identity, mark_changed
+from hvdp.torch.aliasing import digest_of, identity, mark_changed
 from hvdp.torch.model_state import EXTRA
 from hvdp.torch.nested import digest, is_dense
 from hvdp.torch.refusals import explain, fault
@@ -34,9 +32,6 @@ Parameters = nn.Module | Mapping[str, object] | Iterable[Tensor] | Iterable[tupl
 Named = list[tuple[str, object]]
 
 _NAME = "broadcast_parameters"
-_OBSERVERS = (compat.NormBase, ObserverBase, FakeQuantizeBase)
-_STATISTICS = {"running", "moving", "tracked", "mean", "var"}
-"""Words in the name of a buffer that each rank fills from its own batches."""
 _mentioned: set[str] = set()
 
 
@@ -95,12 +90,12 @@ class _Broadcast:
         same_ties = not sides(gather(self.comm, f"{_NAME}.ties", ties))
         sent = [dense[at] for at in first.values()] if same_ties else dense
         names, tensors = [name for name, _ in sent], [tensor for _, tensor in sent]
-        before = [] if self.is_root else list(map(checksum, tensors))
+        before = [] if self.is_root else list(map(digest_of, tensors))
         with together(self.comm, f"{_NAME}.written"):
             send = operations.broadcast(tensors, self.root, self.process_set, True, names)
             send.run(_NAME, None)
         mine = tuple(
-            n for n, t, old in zip(names, tensors, before, strict=False) if checksum(t) != old
+            n for n, t, old in zip(names, tensors, before, strict=False) if digest_of(t) != old
         )
         changed = set().union(*gather(self.comm, f"{_NAME}.changed", mine).values())
         # In training, batch normalisation saves its running statistics and never uses them.
@@ -209,7 +204,7 @@ class _Broadcast:
         for name, slot in model_state.slots(model).items():
             if slot.kind not in kinds and (tensor := slot.get()) is not None and not fault(tensor):
                 rest[name] = tensor
-        mine = {name: checksum(t) for name, t in rest.items() if not nested.is_random(t)}
+        mine = {name: digest_of(t) for name, t in rest.items() if not nested.is_random(t)}
         everyone = gather(self.comm, f"{_NAME}.rest", mine).values()
         names = [
             n for n, value in mine.items() if any(each.get(n, value) != value for each in everyone)
@@ -262,12 +257,15 @@ def broadcast_parameters(
 
     A model's state dict stands for the model, except for its non-persistent buffers.
     """
+    behind = model_state.module_behind(params)
     named = [] if isinstance(params, nn.Module) else _named(params, _NAME)
     call = _Broadcast(root_rank, process_set)
     model = params if isinstance(params, nn.Module) else None
     if isinstance(params, Mapping) and call.comm.size > 1:
         model = model_state.owner_of(params)
     everyone = gather(call.comm, _NAME + ".form", (model is not None, model is params)).values()
+    if (shown := model if model is not None else behind) is not None:
+        model_state.show(shown, call.comm)
     if model is not None:
         adopt_in(model, process_set)
     else:
@@ -292,20 +290,16 @@ def _compared(model: nn.Module, process_set: ProcessSet) -> Named:
     """All that should be equal. Statistics of each rank's own batches need not be."""
     named: dict[str, object] = dict(model.named_parameters())
     slots = model_state.slots(model)
-    for name, (layer, key, kind) in slots.items():
-        is_statistic = isinstance(layer, _OBSERVERS) or _STATISTICS & set(key.split("_"))
-        is_shared = (
-            isinstance(layer, compat.NormBase) and vars(layer).get("process_set") is process_set
-        )
-        tensor = getattr(layer, key, None)
-        if kind != "derived" and (is_shared or not is_statistic) and not nested.is_random(tensor):
-            named[name] = tensor
+    for name, slot in slots.items():
+        is_own = model_state.is_statistic(slot, process_set) or model_state.is_local(slot.layer)
+        if slot.kind != "derived" and not is_own and not nested.is_random(slot.get()):
+            named[name] = slot.get()
     known = {*slots, *(name for name, _ in model.named_parameters(remove_duplicate=False))}
     places = {identity(t) for t in (*model.parameters(), *model.buffers()) if not fault(t)}
     for name, value in model.state_dict().items():
         if name not in known and (fault(value) or identity(value) not in places):
             named[name] = value
-    return list(named.items())
+    return [(name, value) for name, value in named.items() if not model_state.is_local(value)]
 
 
 @never_compiled

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import attrgetter, le
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 
 from hvdp.adapter import Array, DType, dtype_named, register_cast_kernel, view_at
+from hvdp.torch import compat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,33 +86,19 @@ def address(tensor: torch.Tensor) -> int:
     return start
 
 
-class Located(NamedTuple):
-    addresses: list[int]
-    storages: list[torch.UntypedStorage]
-    """They keep the memory alive, even if a tensor is given other memory meanwhile."""
-
-
-def locate(tensors: Sequence[Any], sizes: list[int]) -> Located | None:
-    """`address` for many contiguous host tensors of so many bytes. None if any is not that.
-
-    A model may have thousands of tensors, so no Python code runs for each.
-    """
+def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Unchecked, and 0 for a tensor that has none. Usually no Python code runs for each."""
     try:
-        if (
-            {torch.Tensor}.issuperset(map(type, tensors))
-            and all(map(attrgetter("is_cpu"), tensors))
-            and all(map(torch.Tensor.is_contiguous, tensors))
-            and list(map(attrgetter("nbytes"), tensors)) == sizes
-        ):
-            storages = list(map(torch.Tensor.untyped_storage, tensors))
-            if any(map(torch.Tensor.storage_offset, tensors)):
-                return Located(list(map(address, tensors)), storages)
-            addresses = list(map(torch.Tensor.data_ptr, tensors))
-            if all(addresses) and all(map(le, sizes, map(torch.UntypedStorage.nbytes, storages))):
-                return Located(addresses, storages)
-    except (RuntimeError, ValueError):  # sparse, or without memory
-        pass
-    return None
+        return list(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:
+        return [0] if len(tensors) == 1 else [addresses([tensor])[0] for tensor in tensors]
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(compat.version, tensors))
+    except RuntimeError:  # tensors made in inference mode have none
+        return [0 if tensor.is_inference() else compat.version(tensor) for tensor in tensors]
 
 
 def view(tensor: torch.Tensor) -> Array:
@@ -122,6 +108,16 @@ def view(tensor: torch.Tensor) -> Array:
     """
     dtype, start = numpy_dtype(tensor.dtype), address(tensor)
     return view_at(start, tensor.untyped_storage() if start else None, dtype, tensor.shape)
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Another tensor on the same memory. On the host, torch does not count it as a user of that."""
+    if not tensor.is_cpu or not tensor.numel():
+        return tensor.data
+    dtype, storage = numpy_dtype(tensor.dtype), tensor.untyped_storage()
+    with torch.inference_mode(False):
+        memory = to_tensor(view_at(address(tensor), storage, dtype, span(tensor)))
+        return memory.as_strided(tensor.shape, tensor.stride()).data
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from hvdp.adapter import Adasum, Communicator
@@ -16,7 +19,35 @@ from hvdp.compression.int8 import Int8Hook
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.torch import compat
 from hvdp.torch.collectives import grouped_allreduce
-from hvdp.torch.update_check import UpdateCheck, parameters_of
+from hvdp.torch.refusals import explain, fault
+from hvdp.torch.tensors import addresses
+from hvdp.torch.verdicts import gather, raise_problems
+
+_FORM = (id, attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
+_is_trained = attrgetter("requires_grad")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Each parameter once, except those that no step could change in their present form."""
+    listed = [param for group in optimizer.param_groups for param in group["params"]]
+    params = dict(zip(map(id, listed), listed, strict=True))
+    if {Parameter}.issuperset(map(type, listed)) and all(map(_is_trained, listed)):
+        return list(params.values())  # the usual case, with no Python code run for each
+    return [
+        param
+        for param in params.values()
+        if not is_lazy(param)
+        and (param.requires_grad or param.grad is not None or not fault(param))
+        and not param.is_inference()
+    ]
+
+
+def describe(optimizer: Optimizer, param: Tensor) -> str:
+    for number, group in enumerate(optimizer.param_groups):
+        for index, member in enumerate(group["params"]):
+            if member is param:
+                return f"parameter {index} of group {number}, of shape {tuple(param.shape)}"
+    return "a parameter that is in no group"
 
 
 class Update:
@@ -24,7 +55,26 @@ class Update:
 
     def __init__(self, reducer: GradientReducer) -> None:
         self.reducer = reducer
-        self.check = UpdateCheck()
+        self._memory: list[object] = []
+
+    def compare(
+        self, optimizer: Optimizer, comm: Communicator, is_edited: bool, note: bytes
+    ) -> tuple[bool, dict[int, bytes]]:
+        """Whether any rank has moved a parameter or `is_edited`, and the ranks' notes. All call."""
+        params, problem = parameters_of(optimizer), ""
+        memory: list[object] = [comm, found := addresses(params)]
+        memory += [list(map(read, params)) for read in (_FORM if all(found) else _FORM[:2])]
+        for param in filter(fault, params if memory != self._memory else ()):
+            problem = explain(f"The optimizer's {describe(optimizer, param)},", param) or ""
+        mine = problem, is_edited or memory != self._memory, note
+        everyone, self._memory = gather(comm, f"{self.reducer.name}.update", mine), []
+        raise_problems({rank: each[0] for rank, each in everyone.items()})
+        self._memory = memory
+        return any(each[1] for each in everyone.values()), {r: e[2] for r, e in everyone.items()}
+
+    def forget_parameters(self) -> None:
+        """The next `compare` reports a change again, since its caller has not caught up with it."""
+        self._memory = []
 
     def apply(
         self, optimizer: Optimizer, comm: Communicator | None, local_step: Callable[[], Any]
@@ -67,7 +117,7 @@ class AdasumUpdate(Update):
         params = parameters_of(optimizer)
         # A frozen parameter is stepped too, on a rank that has set its gradient by hand.
         mine = bytes([param.requires_grad or param.grad is not None for param in params])
-        _, notes = self.check.run(optimizer, comm, self.reducer.name, False, mine)
+        _, notes = self.compare(optimizer, comm, False, mine)
         moving = map(any, zip(*notes.values(), strict=True))
         params = list(itertools.compress(params, moving))
         before = [param.detach().clone() for param in params]
@@ -84,4 +134,3 @@ class AdasumUpdate(Update):
             )
             compat.foreach.add_(before, changes)
             compat.foreach.copy_(params, before)
-        self.check.updated()

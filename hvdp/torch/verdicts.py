@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from hvdp.adapter import Communicator, calls, name_ranks
 from hvdp.errors import HorovodInternalError
+from hvdp.gradients import digest
 
-gather = calls.gather
+gather, sides = calls.gather, digest.sides
 
 
 def raise_problems(problems: Mapping[int, str]) -> None:
@@ -32,11 +33,3 @@ def together(comm: Communicator, name: str) -> Iterator[None]:
         raise_problems(gather(comm, name, problem))
     except ValueError as error:
         raise error from cause
-
-
-def sides(values: Mapping[int, object]) -> str | None:
-    """'rank 0 and ranks 1-2', if the ranks' values differ."""
-    groups: dict[object, list[int]] = {}
-    for rank, value in values.items():
-        groups.setdefault(value, []).append(rank)
-    return " and ".join(map(name_ranks, groups.values())) if len(groups) > 1 else None

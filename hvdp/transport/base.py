@@ -27,8 +27,6 @@ SLICE_SECONDS = 0.1
 """The longest that a transport sleeps before it looks whether the wait was abandoned."""
 _SLOW_YIELD_SECONDS = 1e-3
 _ALIGNMENT = 64  # TensorFlow and JAX adopt an array without a copy only at this alignment
-_BY_ADDRESS_BELOW = 64 << 10
-_BY_ADDRESS_BYTES = 4 << 20
 _dtype, _dtype_and_nbytes = attrgetter("dtype"), attrgetter("dtype", "nbytes")
 
 
@@ -126,15 +124,6 @@ class FusionBuffer:
                 else:
                     cast(place, part)
 
-    def pack_at(self, starts: Sequence[int], sizes: Sequence[int]) -> None:
-        """`pack` for parts given as ranges of `MEMORY`. The places must be memoryviews."""
-        for start, size, place in zip(starts, sizes, self._places, strict=True):
-            place[:] = MEMORY[start : start + size]
-
-    def unpack_at(self, starts: Sequence[int], sizes: Sequence[int]) -> None:
-        for start, size, place in zip(starts, sizes, self._places, strict=True):
-            MEMORY[start : start + size] = place
-
     def _is_uniform(self, parts: Flats) -> bool:
         """Whether a single kernel can copy all of `parts`."""
         return not self._places and len(set(map(_dtype, parts))) == 1
@@ -153,8 +142,8 @@ class Transport(ABC):
     name: str
     processor_bound = False
     """Whether its time goes into copying, rather than into waiting for a wire or a device."""
-    wants_pool = False
-    """Whether buckets should take turns on further transports, to keep a wire busy."""
+    overlaps = False
+    """Whether gradients travel beside the backward pass, on further transports of this kind."""
     pack_below = 64 << 10
     """Arrays of fewer bytes are packed together; the others are reduced where they lie."""
     pack_bytes = 1 << 20
@@ -214,57 +203,10 @@ class Transport(ABC):
             self._allreduce(buffer.array, buffer.array, reduction, ordered)
             buffer.unpack([outs[index] for index in group])
 
-    def allreduce_at(
-        self,
-        specs: Sequence[Any],
-        positions: Sequence[int],
-        located: tuple[Sequence[int], Sequence[object]],
-        reduction: Reduction,
-        cache: dict[object, Any],
-    ) -> None:
-        """Reduce the host tensors at `positions` in place, without making an array for each.
-
-        A spec has `nbytes` and the name of its `dtype`. `located` has each tensor's address, which
-        the caller has checked, and an object that keeps that memory alive. The plan is kept in
-        `cache`, which must serve these `specs` only.
-        """
-        plan = cache.get(self)
-        if plan is None or plan[0] != positions:
-            plan = cache[self] = positions, *self._plan_addresses(specs, positions)
-        (_, large, fused), (addresses, owners) = plan, located
-        arrays = [view_at(addresses[at], owners[at], dtype, count) for at, dtype, count in large]
-        for members, sizes, buffer in fused:
-            # Numbers rather than views, of which so many would set off the garbage collector.
-            starts = [addresses[at] - FIRST_ADDRESS for at in members]
-            buffer.pack_at(starts, sizes)
-            arrays.append(buffer.array)  # the large tensors share the first call, to save a trip
-            self.allreduce(arrays, arrays, reduction)
-            buffer.unpack_at(starts, sizes)
-            arrays = []
-        if arrays:
-            self.allreduce(arrays, arrays, reduction)
-
-    def _plan_addresses(
-        self, specs: Sequence[Any], positions: Sequence[int]
-    ) -> tuple[list[tuple[int, DType, int]], list[tuple[list[int], list[int], FusionBuffer]]]:
-        """The large tensors, and the groups of small ones, which take turns in one buffer."""
-        memory = self.scratch("by address", _BY_ADDRESS_BYTES, dtype_named("uint8"))
-        items = [_dtype_and_nbytes(specs[at]) for at in positions]
-        large, fused = [], []
-        for group in sorted(fusion_groups(items, _BY_ADDRESS_BELOW, _BY_ADDRESS_BYTES)):
-            members, sizes = [positions[i] for i in group], [items[i][1] for i in group]
-            dtype = dtype_named(specs[members[0]].dtype)
-            if sizes[0] >= _BY_ADDRESS_BELOW:
-                large.append((members[0], dtype, sizes[0] // dtype.itemsize))
-            else:
-                array, places = memory[: sum(sizes)].view(dtype), split(memory.data, sizes)
-                fused.append((members, sizes, FusionBuffer(array, places)))
-        return large, fused
-
     def ring_reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        """`reducescatter` in the order that suits the links. Only a pooled request may call it."""
+        """`reducescatter` in the order that suits the links. Only a sender's thread may call it."""
         self.reducescatter(source, out, counts, reduction)
 
     def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:

@@ -94,7 +94,6 @@ def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
 
 class GlooTransport(NetworkTransport):
     name = "Gloo"
-    wants_pool = True
 
     def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)

@@ -16,7 +16,7 @@ class HierarchicalTransport(Transport):
         super().__init__(everyone.rank, everyone.size)
         self.name = f"shared memory + {everyone.name}"
         self.pack_below, self.pack_bytes = everyone.pack_below, everyone.pack_bytes
-        self.wants_pool = everyone.wants_pool
+        self.overlaps = everyone.overlaps
         self._everyone, self._local, self._leaders = everyone, local, leaders
         self._levels = [everyone, local] + ([leaders] if leaders else [])
         self.children.update((f"level {n}", level) for n, level in enumerate(self._levels))

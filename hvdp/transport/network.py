@@ -17,6 +17,7 @@ CALL_BYTES = 16 << 20  # bounds the scratch buffers, and keeps counts within 32 
 
 
 class NetworkTransport(ScatteringTransport):
+    overlaps = True
     pack_below = 4 << 20
     pack_bytes = 8 << 20
     has_sum = False

@@ -102,7 +102,7 @@ class DistributedOptimizer:
         names = list(weights)
         local = [contiguous(gradients[name]) for name in names]
         store = store_for(FRAMEWORK, self._options, local, names=names)
-        store.show_weights(lambda at: weights[names[at]].ravel()[: replicas.SAMPLED])
+        store.show_weights(lambda at: weights[names[at]])
         reduced, due = store.run(local)
         if due:
             self._update(weights, dict(zip(names, reduced, strict=True)))

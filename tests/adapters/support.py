@@ -4,12 +4,13 @@ import functools
 import importlib
 import os
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from hvdp.core import calls, runtime
-from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.transfer import Transfer
 from tests.harness import on_ranks
 
 # With one inter-op thread, a callback that blocked it would deadlock these tests.
@@ -118,15 +119,16 @@ def one_process(steps, factor=1.0, passes=1, clip=None, rate=0.1, momentum=0.9, 
 
 @contextmanager
 def sent_buckets():
-    """Collects the buckets that this rank sends."""
-    sent, start = [], GradientReducer.start
+    """Collects the buckets that this rank has sent."""
+    sent, send = [], Transfer.send
 
-    def record(reducer, comm, bucket, *args, **kwargs):
-        sent.append(bucket)
-        start(reducer, comm, bucket, *args, **kwargs)
+    def record(transfer, transport, flats):
+        nbytes = send(transfer, transport, flats)
+        specs = [spec for each in flats for spec in each.layout.specs]
+        sent.append(
+            SimpleNamespace(specs=specs, flats=flats, plan=transfer.plan, hook=transfer._hook)
+        )
+        return nbytes
 
-    GradientReducer.start = record
-    try:
+    with mock.patch.object(Transfer, "send", record):
         yield sent
-    finally:
-        GradientReducer.start = start

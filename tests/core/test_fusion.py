@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from hvdp.gradients.buckets import TensorSpec
-from hvdp.transport.base import FusionBuffer, SoloTransport, fusion_groups
-from hvdp.transport.reduction import Reduction
+from hvdp.transport.base import FusionBuffer, fusion_groups
 
 
 def test_small_items_of_one_kind_fill_a_group_in_order():
@@ -20,13 +18,3 @@ def test_parts_are_cast_on_the_way_in_and_out(dtypes):
     buffer.pack(parts)
     buffer.unpack(outs)
     assert buffer.array.tolist() == np.concatenate(outs).tolist() == list(range(2000))
-
-
-def test_tensors_are_reduced_by_address_and_only_at_the_given_positions():
-    kinds = [(3, "f4"), (0, "f4"), (20_000, "f4"), (5, "f8"), (7, "f4")]
-    arrays = [np.ones(*kind) for kind in kinds]
-    specs = [TensorSpec(array.dtype.name, array.shape, "") for array in arrays]
-    located, transport, cache = ([a.ctypes.data for a in arrays], arrays), SoloTransport(), {}
-    for positions in ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4], [2, 4]):
-        transport.allreduce_at(specs, positions, located, Reduction(postscale=2.0), cache)
-    assert [set(array.tolist()) for array in arrays] == [{4}, set(), {8}, {4}, {8}]

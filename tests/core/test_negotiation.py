@@ -14,8 +14,7 @@ from hvdp.core.collectives import Allgather, Allreduce, Broadcast
 from hvdp.core.settings import Settings
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.gradients.buckets import TensorSpec, plan_buckets
-from hvdp.gradients.buffers import ArrayBuffers
-from hvdp.gradients.reducer import Bucket, GradientReducer
+from tests.core.rounds import Trainer
 from tests.core.table import data, same
 from tests.harness import on_threads
 
@@ -123,25 +122,20 @@ def test_buckets_hold_each_slot_once_and_keep_to_their_size(sizes, limit, groups
 
 
 @pytest.mark.parametrize("size", [2, 8, 64])
-def test_steady_negotiation_is_one_small_exchange_per_bucket_whatever_the_size(size):
+def test_steady_negotiation_is_one_small_exchange_for_all_buckets_whatever_the_size(size):
     def rank_main(engine):
-        reducer = GradientReducer("model")
-        reducer.set_specs([TensorSpec("float32", (10,), f"layer{n}.weight") for n in range(400)])
-        comm, sent = reducer.bind(engine), []
+        trainer = Trainer(engine, [TensorSpec("float32", (10,), f"{n}.weight") for n in range(400)])
+        comm, sent = trainer.comm, []
         real = comm.transport.exchange
         comm.transport.exchange = lambda message: sent.append(len(message)) or real(message)
         for _ in range(3):
             sent.clear()
-            for layout in reducer.buckets:
-                values = [np.full(10, comm.rank, "f")] * len(layout.indices)
-                bucket = Bucket(reducer, layout, ArrayBuffers(layout.specs, values))
-                reducer.start(comm, bucket, wake=False)
-                same(calls.wait(bucket)[-1], np.full(10, (size - 1) / 2, "f"))
-            reducer.commit()
-        return len(reducer.buckets), len(sent), max(sent)
+            results = trainer.step([np.full(10, comm.rank, "f")] * 400)
+            same(results[399], np.full(10, (size - 1) / 2, "f"))
+        return len(trainer.reducer.plan.buckets), len(sent), max(sent)
 
     for buckets, exchanges, longest in on_threads(size, rank_main, Settings(bucket_bytes=8000)):
-        assert buckets == exchanges == 2 and longest < 100
+        assert (buckets, exchanges) == (2, 1) and longest < 100
 
 
 def test_a_repeated_blocking_call_skips_the_table_unless_a_rank_comes_another_way():

@@ -25,29 +25,18 @@ from hvdp.core.engine import Engine
 from hvdp.core.negotiation import merge
 from hvdp.errors import MismatchError, PeerError
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.buffers import ArrayBuffers
 from hvdp.gradients.join import join
-from hvdp.gradients.reducer import Bucket, GradientReducer
 from hvdp.transport.base import SoloTransport, Transport
 from hvdp.transport.tree import levels_between
 from tests.core import table
+from tests.core.rounds import Trainer
 from tests.harness import ThreadJob, on_threads
 
 SIZES, PER_HOST = (16, 64, 256, 1024), 8
 
 
-def bucket_of(reducer, comm, value, count):
-    reducer.set_count(count)
-    (layout,) = reducer.buckets
-    bucket = Bucket(reducer, layout, ArrayBuffers(layout.specs, [np.full(10, value, "f8")]))
-    reducer.start(comm, bucket, wake=False)
-    return bucket
-
-
-def reducer_on(engine):
-    reducer = GradientReducer("model")
-    reducer.set_specs([TensorSpec("float64", (10,), "weight")])
-    return reducer, reducer.bind(engine)
+def trainer_on(engine):
+    return Trainer(engine, [TensorSpec("float64", (10,), "weight")])
 
 
 class Costs(NamedTuple):
@@ -106,17 +95,15 @@ def simulated(rank, size, patch):
     patch.setattr(GlooTransport, "_run", lambda *_: None)
     patch.setattr(GlooTransport, "_allreduce", lambda *_: None)
     with closing(Engine(job)) as engine:
-        reducer, comm = reducer_on(engine)
+        trainer = trainer_on(engine)
         for step in range(3):
             hops.clear(), lengths.clear()
             sys.settrace(trace if step == 2 else None)
             try:
-                bucket = bucket_of(reducer, comm, 1, 3)
-                calls.wait(bucket)
+                trainer.step([np.ones(10)], 3)
             finally:
                 sys.settrace(None)
-            assert bucket.total == 3 * (1 if rank % PER_HOST else size)
-            reducer.commit()
+            assert trainer.outcome.transfer.total == 3 * (1 if rank % PER_HOST else size)
     longest = max(lengths, default=0)
     return Costs(sum(hops), longest, seen["lines"], seen["requests"], seen["sockets"])
 
@@ -251,10 +238,10 @@ def test_counts_add_up_exactly_whoever_is_late_or_takes_a_bucket_back_or_has_joi
     counts = [0.1 * rank for rank in range(size)]
 
     def rank_main(engine):
-        reducer, comm = reducer_on(engine)
-        delays = random.Random(comm.rank)
+        trainer, ones = trainer_on(engine), [np.ones(10)]
+        comm, delays = trainer.comm, random.Random(trainer.comm.rank)
         if comm.rank in (2, 5):
-            early = bucket_of(reducer, comm, 99, 1000 + comm.rank)
+            early = trainer.open([99 * ones[0]], 1000 + comm.rank).opening
         calls.run(comm, Gather(), "barrier", None)
         if comm.rank in (2, 5):
             comm.cancel(early)
@@ -265,14 +252,14 @@ def test_counts_add_up_exactly_whoever_is_late_or_takes_a_bucket_back_or_has_joi
             # Ranks that are not there yet take part in cycles all the same, for this request.
             other = calls.start(comm, Gather(), "other", None) if comm.rank % 3 else None
             time.sleep(delays.uniform(0, 0.02))
-            bucket = bucket_of(reducer, comm, 1, counts[comm.rank])
+            trainer.open(ones, counts[comm.rank])
             calls.wait(other or calls.start(comm, Gather(), "other", None))
-            calls.wait(bucket)
-            assert bucket.total == math.fsum(counts)
+            trainer.finish()
+            assert trainer.outcome.transfer.total == math.fsum(counts)
         with pytest.raises(MismatchError, match="none from rank 7"):
-            calls.wait(bucket_of(reducer, comm, 1, None if comm.rank == 7 else 3))
+            trainer.step(ones, None if comm.rank == 7 else 3)
         if comm.rank != 4:
-            assert np.allclose(calls.wait(bucket_of(reducer, comm, 1, 2))[0], 0.5)
+            assert np.allclose(trainer.step(ones, 2)[0], 0.5)
         join(engine)
 
     on_threads(size, rank_main, hosts=UNEVEN)

@@ -21,21 +21,18 @@ import sys, time, numpy as np
 from hvdp.adapter import basics as hvd
 from hvdp.core import calls
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.buffers import ArrayBuffers
-from hvdp.gradients.reducer import Bucket, GradientReducer
+from tests.core.rounds import Trainer
 hvd.init()
-reducer = GradientReducer({HOSTILE!r})
-reducer.set_specs([TensorSpec("float32", (750_000,), str(n)) for n in range(2)], groups=2)
-for step in range(5):
-    comm, buckets = reducer.bind(), []
-    for layout in reducer.buckets:
+specs = [TensorSpec("float32", (750_000,), str(n)) for n in range(2)]
+trainer, gradients = Trainer(None, specs, 2, {HOSTILE!r}), [np.ones(750_000, "float32")] * 2
+trainer.comm.transport.overlaps = True  # as on a network
+trainer.step(gradients)
+for step in range(4):
+    opened = trainer.open(gradients, early=True)
+    for number in range(2):
         time.sleep(0.2 if hvd.rank() == int(sys.argv[1]) else 0.02)
-        buffers = ArrayBuffers(layout.specs, [np.ones(750_000, "float32")])
-        buckets.append(Bucket(reducer, layout, buffers))
-        reducer.start(comm, buckets[-1])
-    for bucket in buckets:
-        calls.wait(bucket)
-    reducer.commit()
+        opened.release(number)
+    trainer.finish()
 """
 
 

@@ -15,8 +15,11 @@ from torch.utils.checkpoint import checkpoint
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from hvdp.core.settings import Settings
-from hvdp.torch import device_shares, grads, sharding
+from hvdp.gradients.round import Round
 from hvdp.torch.device import TorchDevice
+from hvdp.torch.grads import autograd
+from hvdp.torch.grads.exchange import Exchange
+from hvdp.torch.sharding import shares
 from tests.gpu import all_loops, streams
 from tests.gpu.test_torch import HOST_TRAFFIC, place, same
 from tests.torch import loops, test_shard_gradients
@@ -39,13 +42,17 @@ def test_gradients_that_share_memory_are_divided_once(gpus, bucket_bytes):
         all_loops.use_buckets(bucket_bytes)
         params = zeros(LARGE, LARGE)
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
-        for step, is_shared in enumerate([True, hvd.rank() == 1]):
-            optimizer.zero_grad()
-            first, second = (param.view(1, -1) for param in params)
+
+        def run_pass(pair, is_shared):
+            first, second = (param.view(1, -1) for param in pair)
             total = first + (second if is_shared else 4 * second)
             (total * torch.full_like(total, hvd.rank() + 1)).sum().backward()
-            if step == 0:
-                assert params[0].grad.data_ptr() == params[1].grad.data_ptr()
+
+        run_pass(plain := zeros(LARGE, LARGE), True)
+        assert plain[0].grad.data_ptr() == plain[1].grad.data_ptr()
+        for is_shared in (True, hvd.rank() == 1):
+            optimizer.zero_grad()
+            run_pass(params, is_shared)
             optimizer.step()
         return [param.detach().cpu().unique().tolist() for param in params]
 
@@ -68,7 +75,6 @@ def test_a_steady_step_launches_as_much_for_any_number_of_tensors(pretending, op
         params = zeros(*[LARGE, 5, 7] * tensors)
         with mock.patch.object(torch.optim.SGD, "step", lambda _: None):
             optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params), **options)
-            optimizer._hvdp.hooks.reducer.replica_check.read_with(lambda _: None)
             for pause in (contextlib.nullcontext, contextlib.nullcontext, streams.paused):
                 for param in params:
                     param.grad = None
@@ -77,10 +83,14 @@ def test_a_steady_step_launches_as_much_for_any_number_of_tensors(pretending, op
                 ones = torch.ones_like(loss)
                 streams.default.synchronize()
                 streams.counts.clear()
-                with pause(), mock.patch.object(TorchDevice, "empty", counted_empty):
+                with (
+                    pause(),
+                    mock.patch.object(TorchDevice, "empty", counted_empty),
+                    mock.patch("hvdp.gradients.replicas.monotonic", int),
+                ):
                     loss.backward(ones)
                     optimizer.step()
-        wanted = ("kernels", "ncclGroupEnd", "ncclAllReduce", "ncclAllGather", HOST_TRAFFIC)
+        wanted = ("kernels", "ncclGroupEnd", "ncclAllReduce", HOST_TRAFFIC)
         return {name: streams.counts[name] for name in (*wanted, "buffers")}
 
     def run():
@@ -89,7 +99,7 @@ def test_a_steady_step_launches_as_much_for_any_number_of_tensors(pretending, op
     for few, many in pretending(3, run):
         assert few == many and many["kernels"] <= 10 and not many[HOST_TRAFFIC]
         is_sharded = any(name.startswith("shard") for name in options)
-        assert (many["ncclGroupEnd"], many["ncclAllGather"]) == (1 + is_sharded, is_sharded)
+        assert many["ncclGroupEnd"] == 1 + is_sharded
         assert many["ncclAllReduce"] == ("shard_gradients" not in options)
         assert many["buffers"] == (len(options) == 2)  # a 16-bit share, before it is widened
 
@@ -134,7 +144,9 @@ def test_buckets_on_a_gpu_are_large_wherever_the_ranks_are(pretending):
         engine.settings = dataclasses.replace(settings, local_bucket_bytes=0)  # as between hosts
         models = nn.Linear(2, 2), nn.Linear(2, 2).to(place())
         optimizers = [hvd.DistributedOptimizer(loops.sgd(model)) for model in models]
-        return tuple(optimizer._hvdp.hooks.reducer.bucket_bytes for optimizer in optimizers)
+        for optimizer in optimizers:
+            optimizer.synchronize()
+        return tuple(optimizer._hvdp.sync.reducer.plan.bucket_bytes for optimizer in optimizers)
 
     def run():
         return sizes(), sizes(HOROVOD_ELASTIC="1"), sizes(HOROVOD_FUSION_THRESHOLD="1000")
@@ -152,7 +164,6 @@ def test_a_codec_reads_nothing_from_the_gpu_before_the_step(pretending, kind):
             **{"warmup_steps": 0} if kind != "int8" else {}
         )
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0), compression=compression)
-        optimizer._hvdp.hooks.reducer.replica_check.read_with(lambda _: None)
         history = []
         for step in range(3):
             optimizer.zero_grad()
@@ -220,9 +231,8 @@ def test_sharding_with_cut_tensors_clipping_and_a_loss_scale(gpus, option):
         optimizer = world.wrap(torch.optim.Adam(model.parameters(), 0.01, eps=1e-2), model)
         scaler = torch.amp.GradScaler(world.device.type, 16)
         with (
-            mock.patch.object(sharding, "_SPLIT_FROM_ELEMENTS", 100),
-            mock.patch.object(sharding, "_TENSOR_COST_ELEMENTS", 1),
-            mock.patch.object(device_shares, "_STAGING_BYTES", 3000),
+            mock.patch.object(shares, "_SPLIT_FROM_ELEMENTS", 100),
+            mock.patch.object(shares, "_TENSOR_COST_ELEMENTS", 1),
             test_shard_gradients.counting_rounds() as rounds,
         ):
             for step in range(4):
@@ -279,15 +289,21 @@ def test_buckets_leave_during_the_backward_pass(pretending):
         all_loops.use_buckets(600)
         model, started = loops.mlp().to(place()), []
         optimizer = hvd.DistributedOptimizer(loops.sgd(model))
-        store = optimizer._hvdp.hooks._store
-        for _ in range(2):
-            hidden = model[0](torch.ones(1, 6, dtype=torch.float64, device=place()))
-            hidden.register_hook(lambda _: started.append(sorted(store.round.open)))
-            model[1:](hidden).sum().backward()
-            optimizer.step()
-        return started[1], [sorted(bucket.indices) for bucket in store.reducer.buckets]
+        released, release = [], Round.release
 
-    assert pretending(3, run) == [([0], [[3, 4, 5], [1, 2], [0]])] * 3
+        def noted(opened, number, **named):
+            released.append(sorted(opened.plan.buckets[number][0].indices))
+            release(opened, number, **named)
+
+        model(torch.ones(1, 6, dtype=torch.float64, device=place())).sum().backward()
+        optimizer.step()
+        hidden = model[0](torch.ones(1, 6, dtype=torch.float64, device=place()))
+        hidden.register_hook(lambda _: started.extend(released))
+        with mock.patch.object(Round, "release", noted):
+            model[1:](hidden).sum().backward()
+        return started, released
+
+    assert pretending(3, run) == [([[3, 4, 5]], [[3, 4, 5], [1, 2], [0]])] * 3
 
 
 def test_clearing_is_noticed_although_the_failed_pass_is_let_go_of_later(gpus):
@@ -297,7 +313,7 @@ def test_clearing_is_noticed_although_the_failed_pass_is_let_go_of_later(gpus):
         x = torch.ones(1, 6, dtype=torch.float64, device=place())
 
         def fail(_):
-            held.extend(grads._passes.values())  # as autograd's thread does for a moment
+            held.extend(autograd._calls.values())  # as autograd's thread does for a moment
             raise MemoryError
 
         model(x).sum().backward()
@@ -320,26 +336,35 @@ def test_a_step_waits_for_the_thread_that_abandons_a_failed_pass(pretending):
         all_loops.use_buckets(1)
         model, held, began = loops.mlp().to(place()), [], threading.Event()
         optimizer = hvd.DistributedOptimizer(loops.sgd(model))
-        store, overlaps = optimizer._hvdp.hooks._store, []
+        overlaps, collecting, abandon, look = [], threading.Event(), Round.abandon, Exchange.look
+        x = torch.ones(1, 6, dtype=torch.float64, device=place())
+        model(x).sum().backward()
+        optimizer.step()
 
         def fail(_):
-            held.extend(grads._passes.values())
+            held.extend(autograd._calls.values())
             raise MemoryError
 
-        def slowly(comm, abandon=store.fail):
+        def slowly(opened):
             began.set()
             overlaps.append(collecting.wait(0.2))
-            abandon(comm)
+            abandon(opened)
 
-        hidden = model[0](torch.ones(1, 6, dtype=torch.float64, device=place()))
+        def looking(*arguments, **named):
+            collecting.set()
+            return look(*arguments, **named)
+
+        hidden = model[0](x)
         hidden.register_hook(fail)
         with pytest.raises(MemoryError):
             model[1:](hidden).sum().backward()
-        collecting, collect = threading.Event(), store.collect
-        store.fail, store.collect = slowly, lambda: (collecting.set(), collect())
-        threading.Thread(target=held.clear).start()
-        assert began.wait(60)
-        optimizer.step()
+        with (
+            mock.patch.object(Round, "abandon", slowly),
+            mock.patch.object(Exchange, "look", looking),
+        ):
+            threading.Thread(target=held.clear).start()
+            assert began.wait(60)
+            optimizer.step()
         return overlaps
 
     assert pretending(3, run) == [[False]] * 3

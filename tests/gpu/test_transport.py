@@ -17,14 +17,13 @@ from hvdp.core import calls, devices, ops, runtime
 from hvdp.core.collectives import Allreduce
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.gradients.buckets import Sparse, TensorSpec
-from hvdp.gradients.buffers import ArrayBuffers
 from hvdp.gradients.join import join
-from hvdp.gradients.reducer import Bucket, GradientReducer
 from hvdp.transport import nccl_communicator
 from hvdp.transport.base import SoloTransport
 from hvdp.transport.reduction import Reduction
 from hvdp.transport.staged import StagedTransport
 from tests.core import table
+from tests.core.rounds import Trainer
 from tests.gpu import ranks, stand_in, streams
 from tests.gpu.ranks import get, put, torch_gpu
 
@@ -127,18 +126,12 @@ def test_adasum_and_sparse_gradients_give_the_hosts_results(gpus):
         expected = table.run(comm, Allreduce(comm, [mine], op=ops.Adasum))[0]
         with ranks.table_on(gpu):
             table.same(table.run(comm, table.Allreduce(comm, [mine], op=ops.Adasum))[0], expected)
-        reducer = GradientReducer("tables", op=ops.Sum)
-        reducer.set_specs(
-            [TensorSpec("float64", (3, 2), name, None, "gpu") for name in "ab"], [0, 1]
-        )
-        reducer.bind()
+        specs = [TensorSpec("float64", (3, 2), name, None, "gpu") for name in "ab"]
         row = Sparse(np.array([[comm.rank]]), np.full((1, 2), comm.rank + 1.0))
         dense = put(gpu, np.full((3, 2), 10.0)) if comm.rank == 0 else None
-        (layout,) = reducer.buckets
-        buffers = ArrayBuffers(layout.specs, [row, row if dense is None else dense], gpu)
-        bucket = Bucket(reducer, layout, buffers)
-        reducer.start(comm, bucket)
-        gathered, mixed = calls.wait(bucket)
+        gradients = [row, row if dense is None else dense]
+        results = Trainer(None, specs, op=ops.Sum).step(gradients, device=gpu)
+        gathered, mixed = results[0], results[1]
         return gathered.indices.tolist(), gathered.values[:, 0].tolist(), get(mixed)[:, 0].tolist()
 
     assert gpus(3, run) == [([[0], [1], [2]], [1, 2, 3], [10, 12, 13])] * 3

@@ -71,7 +71,7 @@ def test_clipping_does_not_fetch_gradients_that_are_sharded():
     class Watching(tasks.Task):
         def configure_gradient_clipping(self, optimizer, **options):
             super().configure_gradient_clipping(optimizer, **options)
-            are_shares.append(optimizer._hvdp.hooks.scatter.is_open)
+            are_shares.append(optimizer._hvdp.sync.exchange.is_scattered)
 
     are_shares = []
     tasks.fit(Watching, tasks.HorovodStrategy(**SCATTERED), gradient_clip_val=0.1, max_epochs=1)

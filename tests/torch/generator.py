@@ -17,7 +17,7 @@ from torch import nn
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from tests.harness import on_ranks
-from tests.torch.loops import World, late_gathers
+from tests.torch.loops import World, late_gathers, overlap
 
 STEPS = 5
 JOBS = [(2, ()), (3, ()), (4, ()), (3, ("-H", "localhost:2,127.0.0.1:1"))]
@@ -165,7 +165,7 @@ def make_step(pick, plan, size):
         failures={},
         idle=set(),
         synchronize=pick.random() < 0.3,
-        edit=pick.choice(SHARED_EDITS + OWN_EDITS[(plan.op == hvd.Sum) * 2 :]),
+        edit=pick.choice(SHARED_EDITS + OWN_EDITS * (plan.op == hvd.Average)),
         state=pick.choice([""] * 8 + ["clear", "swap"]),
     )
     is_cleared = step.clear in CLEARS
@@ -184,13 +184,9 @@ def make_step(pick, plan, size):
             step.idle = set(some_ranks(0.15))
     if plan.op == hvd.Sum and step.clear == "halve":  # without a pass, that is refused as ambiguous
         step.idle = set()
-    step.synchronize |= plan.op == hvd.Sum and not is_cleared and "replace" in step.edit  # likewise
-    # A rank that is short of passes has unreduced gradients, unless it has none at all.
-    holds_some = step.preset or not is_cleared
-    is_short = any(each.then == "go on" for each in step.failures.values())
+    # A rank that is short of passes must get the reduced gradients before the loop changes them.
     is_odd = bool(step.idle or step.failures)
-    is_own = step.edit in OWN_EDITS or step.edit in ("drop one", "one element")
-    step.synchronize |= step.source in BY_HAND or is_short or (is_odd and (holds_some or is_own))
+    step.synchronize |= bool(step.edit) and (step.source in BY_HAND or is_odd)
     return step
 
 
@@ -375,7 +371,7 @@ class Loop:
 def on_one_rank(seed, scattered, place=None):
     """The weights after each step, or the error with which it was aborted."""
     plan, engine = make_plan(seed, hvd.size(), scattered, bool(place)), runtime.engine()
-    engine.oversubscribed = not plan.overlapped
+    overlap(plan.overlapped)
     engine.settings = dataclasses.replace(
         engine.settings, bucket_bytes=plan.bucket_bytes, local_bucket_bytes=0, gpu_bucket_bytes=0
     )

@@ -9,7 +9,8 @@ from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
-from hvdp.gradients.scatter import GatherBucket
+from hvdp.gradients.transfer import Transfer
+from hvdp.torch.sharding.gather import WeightFlat
 from tests.harness import on_ranks
 
 ROWS = 4  # in each rank's batch
@@ -73,10 +74,17 @@ def _values(result):
     return [torch.as_tensor(result).detach().cpu()]
 
 
+def overlap(is_on=True):
+    """Have shared memory send buckets beside the backward pass, as a network does."""
+    if (transport := runtime.communicator().transport).processor_bound:
+        transport.overlaps = is_on
+
+
 def with_buckets(bucket_bytes, function, *args):
     """Small buckets make even a tiny model's reductions overlap its backward pass."""
     with mock.patch.dict("os.environ", HOROVOD_FUSION_THRESHOLD=str(bucket_bytes)):
         hvd.init()
+    overlap(bucket_bytes < 1 << 20)
     return function(*args)
 
 
@@ -100,26 +108,24 @@ def check(loop, size=2, tolerance=1e-10, **options):
 @contextlib.contextmanager
 def late_gathers(seconds=0.005):
     """As on a slow link, each bucket of weights takes a while to arrive."""
-    run = GatherBucket.run
+    run = WeightFlat.gather
 
     def slowly(bucket, transport):
         time.sleep(0 if transport.processor_bound else seconds)
         return run(bucket, transport)
 
-    with mock.patch.object(GatherBucket, "run", slowly):
+    with mock.patch.object(WeightFlat, "gather", slowly):
         yield
 
 
 @contextlib.contextmanager
 def counting_elements():
-    """Yields a list of the sizes of the arrays that this rank's transport reduces."""
-    transport, counts = runtime.communicator().transport, []
-    allreduce = transport.allreduce
+    """Yields a list of the sizes of the arrays of gradients that this rank all-reduces."""
+    counts, send = [], Transfer.send
 
-    def counted(sources, *rest):
-        counts.extend(map(len, sources))
-        allreduce(sources, *rest)
+    def counted(transfer, transport, bucket):
+        counts.extend(len(each.source) for each in bucket if not each.counts)
+        return send(transfer, transport, bucket)
 
-    transport.allreduce = counted
-    yield counts
-    del transport.allreduce
+    with mock.patch.object(Transfer, "send", counted):
+        yield counts

@@ -1,8 +1,6 @@
 """Code that runs inside or around the backward pass, and the check that replicas stay equal."""
 
-import contextlib
 import io
-import os
 import pkgutil
 import threading
 import time
@@ -14,7 +12,9 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import hvdp.torch as hvd
-from hvdp.torch.grads import GradHooks
+from hvdp.torch.grads import sync
+from hvdp.torch.grads.autograd import notify_at_end
+from hvdp.torch.grads.parameters import Parameters
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, mlp, sgd, with_buckets
 
@@ -53,16 +53,21 @@ def test_updates_in_post_accumulate_hooks(by, hooks_first, op):
 
 
 @every_op
-def test_a_hook_whose_result_differs_between_ranks_gets_the_ranks_own_gradient(op):
+def test_a_hook_whose_result_differs_between_ranks_is_an_error_that_names_the_remedy(op):
     def loop(world):
-        model = mlp()
+        model, factor = mlp(), world.ranks[0] + 1 if world.distributed else 1
         optimizer = world.wrap(sgd(model), model, op=op)
 
         def weigh(param):
-            param.grad.mul_(hvd.rank() + 1)
+            param.grad.mul_(factor)
 
-        for param in model.parameters() if world.distributed else ():
-            param.register_post_accumulate_grad_hook(weigh)
+        if world.distributed:
+            hook = model[2].bias.register_post_accumulate_grad_hook(weigh)
+            with pytest.raises(hvd.HorovodInternalError, match=r"'2.bias'.*register_hook\(\)"):
+                world.loss(model, 0).backward()
+            hook.remove()
+        for param in model.parameters():
+            param.register_hook(lambda grad: grad * factor)
         for step in range(3):
 
             def loss_of(rank, step=step):
@@ -94,7 +99,7 @@ def test_updates_from_unreduced_gradients_are_an_error_on_every_rank(where):
             node.register_hook(update)
         elif hvd.rank() == 1:
             param.register_post_accumulate_grad_hook(update)
-        with pytest.raises(hvd.HorovodInternalError, match=r"updated inside backward.*'4\.bias'"):
+        with pytest.raises(hvd.HorovodInternalError, match=r"'4\.bias'.*updated inside backward"):
             world.loss(model, 0).backward()
 
     on_ranks(3, run)
@@ -190,94 +195,37 @@ def test_gradients_that_arrive_on_two_threads_at_once():
     def run():
         params = [nn.Parameter(torch.zeros(100)) for _ in range(4)]
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
-        prepare, errors = GradHooks.prepare, []
+        sum(params).sum().mul(0).backward()  # from which the ranks learn their buckets
+        optimizer.step()
+        optimizer.zero_grad()
+        follow, errors, (hook,) = Parameters.follow, [], params[2]._backward_hooks.values()
 
         def arrive():
             try:
+                hook(None)
                 params[2].grad = torch.full((100,), 2.0 * hvd.rank())
-                with mock.patch("hvdp.torch.grads.notify_at_end"):
-                    (hook,) = params[2]._post_accumulate_grad_hooks.values()
-                    hook(params[2])
             except Exception as error:
                 errors.append(error)
 
         second = threading.Thread(target=arrive)
 
-        def slowly(sync):
+        def slowly(parameters):
             if second.ident is None:
                 second.start()
                 time.sleep(0.1)
-            return prepare(sync)
+            return follow(parameters)
 
         hidden = params[0] * 1
         hidden.register_hook(lambda _: second.join())
-        with mock.patch.object(GradHooks, "prepare", slowly):
+        is_main = lambda: threading.current_thread() is not second  # noqa: E731
+        with (
+            mock.patch.object(Parameters, "follow", slowly),
+            mock.patch.object(
+                sync, "notify_at_end", lambda each: is_main() and notify_at_end(each)
+            ),
+        ):
             (hidden + params[3] * 1).sum().backward()
         optimizer.step()
         return errors, [param[0].item() for param in params]
 
     assert on_ranks(2, with_buckets, 200, run, init=False) == [([], [-1, 0, -1, -1])] * 2
-
-
-def drift(steps, begins_at, allowed="0"):
-    """From some step on, rank 1 has another learning rate. Returns the error and the warnings."""
-    world, model = World(3, hvd.rank()), mlp()
-    optimizer = world.wrap(sgd(model), model)
-    with (
-        mock.patch.dict(os.environ, HVDP_ALLOW_DIVERGENCE=allowed),
-        contextlib.redirect_stderr(io.StringIO()) as said,
-    ):
-        for step in range(steps):
-            if step == begins_at and hvd.rank() == 1:
-                optimizer.param_groups[0]["lr"] = 0.3
-            optimizer.zero_grad()
-            try:
-                world.loss(model, step).backward()
-            except hvd.HorovodInternalError as error:
-                return step, str(error)
-            optimizer.step()
-    return None, said.getvalue()
-
-
-@pytest.mark.parametrize(("begins_at", "found_at"), [(0, 2), (5, 8), (130, 256)])
-def test_replicas_that_part_are_an_error_that_blames_no_broadcast(begins_at, found_at):
-    for step, text in on_ranks(3, drift, 260, begins_at):
-        assert step == found_at and "between rank 0 and rank 1" in text
-        assert "have diverged" in text and "Broadcast the weights" not in text
-
-
-def test_divergence_may_be_allowed():
-    results = on_ranks(3, drift, 20, 3, "1")
-    assert [(step, text.count("have diverged")) for step, text in results] == [
-        (None, 1),
-        (None, 0),
-        (None, 0),
-    ]
-
-
-@pytest.mark.parametrize("kind", ["climbs on its own gradient", "takes local steps"])
-def test_replicas_that_part_on_purpose_are_not_blamed(kind):
-    def run():
-        world, model = World(3, hvd.rank()), mlp()
-        params = [param.data for param in model.parameters()]
-        optimizer = world.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            for step in range(10):
-                before = [param.clone() for param in params]
-                optimizer.zero_grad()
-                with optimizer.no_sync():
-                    world.loss(model, step).backward()
-                if kind == "takes local steps":
-                    with (
-                        optimizer.skip_synchronize() if step % 3 == 2 else contextlib.nullcontext()
-                    ):
-                        optimizer.step()
-                    continue
-                torch._foreach_add_(params, [param.grad for param in model.parameters()])
-                optimizer.zero_grad()
-                world.loss(model, step).backward()
-                torch._foreach_copy_(params, before)
-                optimizer.step()
-        return said.getvalue()
-
-    assert on_ranks(3, run) == [""] * 3

@@ -1,6 +1,7 @@
 """Gradients that the user sets, replaces, scales or clears, and gradients of unusual kinds."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 
@@ -61,7 +62,7 @@ def test_a_ranks_own_values_are_reduced_however_they_are_put_there(options, afte
             own = torch.full_like(weight, 4.0 + hvd.rank())
             own[1:] = 8 - hvd.rank()
             put(weight, own)
-            if summing and after_backward and "copy" in way:
+            if summing and after_backward:
                 with pytest.raises(hvd.HorovodInternalError, match=r"'w0'.*op=Sum.*cannot tell"):
                     optimizer.step()
                 assert weight[0, 0] == before
@@ -76,11 +77,11 @@ def test_a_ranks_own_values_are_reduced_however_they_are_put_there(options, afte
 
 @every_setting
 @pytest.mark.parametrize("deed", ["add", "clear", "replace", "zero_grad"])
-@pytest.mark.parametrize("last", [False, True], ids=["in mid-training", "in the last step"])
-def test_a_change_on_one_rank_is_an_error_that_names_it(options, deed, last):
+def test_a_change_on_one_rank_is_an_error_on_all_that_names_it(options, deed):
     def run():
         weights, optimizer = trained(options, 2)
         backward(weights, optimizer)
+        before = weights[1].clone()
         if hvd.rank() == 1:
             {
                 "add": lambda: weights[1].grad.add_(torch.rand(64, 64)),
@@ -88,31 +89,42 @@ def test_a_change_on_one_rank_is_an_error_that_names_it(options, deed, last):
                 "replace": lambda: setattr(weights[1], "grad", weights[1].grad * 2),
                 "zero_grad": optimizer.zero_grad,
             }[deed]()
-        try:
+        verb = "changed" if deed in ("add", "replace") else "cleared"
+        with pytest.raises(hvd.StepAbortedError, match=f"rank 1 alone {verb}"):
             optimizer.step()
-            if not last:
-                backward(weights, optimizer)
-            hvd.barrier()
-        except hvd.HorovodInternalError as error:
-            hvd.shutdown()
-            return str(error)
-
-    errors = on_ranks(3, run)
-    named = [
-        f"Rank 1 {'changed' if deed in ('add', 'replace') else 'cleared'}" in e for e in errors
-    ]
-    assert named[1] and (last or "shard_optimizer" in options or all(named)), errors
-
-
-def test_factors_that_differ_between_ranks_are_an_error():
-    def run():
-        weights, optimizer = trained({})
-        optimizer.zero_grad()
-        (weights[0] * torch.rand(64, 64)).sum().backward()
-        weights[0].grad.data.mul_(0.5 if hvd.rank() == 2 else 1)
+        assert weights[1].equal(before)
+        backward(weights, optimizer)
         optimizer.step()
-        with pytest.raises(hvd.HorovodInternalError, match=r"factors.*rank 2 sent 0\.5"):
-            backward(weights, optimizer)
+        hvd.check_replicas(weights)
+
+    on_ranks(3, run)
+
+
+@small_and_large
+def test_one_rank_may_find_the_norm_by_clipping_to_infinity(count):
+    def run():
+        weights, optimizer = trained({}, 2, (count,))
+        backward(weights, optimizer)
+        if hvd.rank() == 1:
+            nn.utils.clip_grad_norm_(weights, torch.inf)
+        optimizer.step()
+        return weights[1].unique().tolist()
+
+    assert on_ranks(3, run) == [[-4]] * 3
+
+
+@small_and_large
+@pytest.mark.parametrize("factors", [(2, 3, 2), (0.5, 0.5, 0.503)], ids=str)
+def test_factors_that_differ_between_ranks_are_an_error_before_the_step(factors, count):
+    def run():
+        for way in ("copy", "copy to data", "assign"):
+            weights, optimizer = trained({}, 2, (count,))
+            optimizer.zero_grad()
+            sum((weight * torch.rand(count)).sum() for weight in weights).backward()
+            WAYS[way](weights[1], weights[1].grad * factors[hvd.rank()])
+            with pytest.raises(hvd.HorovodInternalError, match=r"'w1' by different factors"):
+                optimizer.step()
+            assert weights[1].unique().tolist() == [-3]
 
     on_ranks(3, run)
 
@@ -125,7 +137,7 @@ def test_under_sum_a_doubtful_gradient_from_the_last_step_is_refused(how):
             weight.grad.fill_(hvd.rank() + 1)
         else:
             weight.grad = weight.grad * 0.5
-        with pytest.raises(hvd.HorovodInternalError, match=r"'w0'.*after the last step.*zero_grad"):
+        with pytest.raises(hvd.HorovodInternalError, match=r"'w0'.*op=Sum.*zero_grad"):
             weight.sum().backward()
 
     on_ranks(3, run)
@@ -143,16 +155,48 @@ def test_under_sum_equal_terms_are_not_taken_for_a_gradient_from_the_last_step()
     assert on_ranks(3, run) == [[-15]] * 3
 
 
-def test_clipping_before_the_reduction_is_announced_once(capsys):
-    def run():
-        weights, optimizer = trained({"backward_passes_per_step": 2})
-        for _ in range(2):
-            backward(weights, optimizer)
-            nn.utils.clip_grad_norm_(weights, 1)
-            optimizer.step()
+EARLY_CHANGES = {
+    "norm": lambda weights: nn.utils.clip_grad_norm_(weights, 1),
+    "through data": lambda weights: weights[0].grad.data.clamp_(-0.5, 0.5),
+    "replaced": lambda weights: setattr(weights[0], "grad", weights[0].grad / 2),
+}
 
-    on_ranks(2, run)
-    assert capsys.readouterr().out.count("changed on rank 1 before they were reduced") == 1
+
+@pytest.mark.parametrize(
+    ("when", "change"),
+    [
+        *itertools.product(["short window", "between passes", "after no_sync"], EARLY_CHANGES),
+        ("by hand", "norm"),
+    ],
+)
+def test_changing_gradients_before_their_reduction_is_an_error(when, change):
+    def run():
+        passes = 2 if when in ("short window", "between passes") else 1
+        weights, optimizer = trained({"backward_passes_per_step": passes})
+        if when == "by hand":
+            (weights[0].grad,) = torch.autograd.grad(weights[0].square().sum(), weights)
+        else:
+            with optimizer.no_sync() if when == "after no_sync" else contextlib.nullcontext():
+                backward(weights, optimizer)
+        if hvd.rank() == 1:
+            EARLY_CHANGES[change](weights)
+        with pytest.raises(hvd.HorovodInternalError, match=r"rank 1.*'w0'.*before its reduction"):
+            weights[0].sum().backward() if when == "between passes" else optimizer.step()
+        assert weights[0].unique().tolist() == [-3]
+
+    on_ranks(3, run)
+
+
+def test_under_no_sync_a_rank_may_change_its_own_gradients():
+    def run():
+        weights, optimizer = trained({})
+        with optimizer.no_sync():
+            backward(weights, optimizer)
+            weights[0].grad.mul_(hvd.rank() + 1)
+        optimizer.step()
+        return weights[0].unique().tolist()
+
+    assert on_ranks(3, run) == [[-5]] * 3
 
 
 ODD_GRADIENTS = {

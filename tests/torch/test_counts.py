@@ -163,7 +163,7 @@ def test_the_odd_thing_on_one_rank(then):
                     summed(model, (x, y)).backward()
             optimizer.step()
         if world.distributed and then == "join":
-            hvd.broadcast_parameters(model.state_dict(), hvd.join())
+            hvd.join()
         return model
 
     check(train, 3)
@@ -237,18 +237,19 @@ def test_a_line_search_sees_the_mean_loss():
     check(train, 3, tolerance=1e-8)
 
 
-def test_a_count_that_no_pass_has_used_is_dropped_or_pointed_out(capsys):
+def test_a_count_that_no_pass_has_used_is_dropped_or_refused():
     def run():
-        model, pending = mlp(), []
+        model = mlp()
         optimizer = hvd.DistributedOptimizer(sgd(model))
-        for clearer in (optimizer, optimizer, model):
-            clearer.zero_grad()
-            optimizer.add_count(2)
-            pending.append(optimizer.pending_count)
-        return pending
+        for count in (3, 2):
+            optimizer.zero_grad()
+            optimizer.add_count(count)
+        model.zero_grad()
+        with pytest.raises(ValueError, match=r"called twice.*optimizer\.zero_grad"):
+            optimizer.add_count(5)
+        return optimizer.pending_count
 
-    assert on_ranks(2, run) == [[2, 2, 4]] * 2
-    assert capsys.readouterr().out.count("add_count() was called twice") == 2
+    assert on_ranks(2, run) == [2] * 2
 
 
 def test_no_items_at_all_give_zeros():

@@ -9,9 +9,8 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import hvdp.torch as hvd
-from hvdp.core import runtime
 from tests.harness import on_ranks
-from tests.torch.loops import World, check, mlp, replicas, sgd, with_buckets
+from tests.torch.loops import World, check, mlp, overlap, replicas, sgd, with_buckets
 
 CULPRIT = 1
 both_ways = pytest.mark.parametrize("overlapped", [True, False], ids=["overlapped", "deferred"])
@@ -20,7 +19,7 @@ every_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average",
 
 def wrap(world, model, overlapped=True, **options):
     if world.distributed:
-        runtime.engine().oversubscribed = not overlapped
+        overlap(overlapped)
     return world.wrap(sgd(model), model, **options)
 
 
@@ -63,6 +62,8 @@ def test_what_the_rank_threw_away_reaches_no_weight(size, then, op, overlapped):
             loss = loss_without(world, model, step, CULPRIT if step and then == "skip" else None)
             if loss is not None:
                 (loss * share).backward()
+            if then == "skip":
+                optimizer.synchronize()
             clip_grad_norm_(model.parameters(), 0.05)
             optimizer.step()
         return model
@@ -160,12 +161,11 @@ def test_a_rank_may_join_after_its_last_batch_failed():
                 fail(model, world)
             for step in range(2) if world.ranks != [CULPRIT] else ():
                 optimizer.zero_grad()
-                loss_without(world, model, epoch + step, CULPRIT).backward()
+                loss = loss_without(world, model, epoch + step, CULPRIT)
+                (loss if world.distributed else loss * 3 / 2).backward()  # two ranks take part
                 optimizer.step()
             if world.distributed:
                 hvd.join()
-                hvd.broadcast_parameters(model.state_dict(), 0)
-                hvd.broadcast_optimizer_state(optimizer, 0)
             model.zero_grad()
         return model
 
@@ -178,9 +178,10 @@ def test_an_error_after_a_join_names_the_right_rank():
         world = World(3, hvd.rank())
         optimizer = wrap(world, model)
         if hvd.rank():
-            with pytest.raises(hvd.HorovodInternalError, match="rank 2 ran one more"):
-                for step in range(hvd.rank()):
-                    world.loss(model[0], step).backward()
+            world.loss(model[0], 0).backward()
+            if hvd.rank() == 2:
+                model[0][0].bias.grad.mul_(2)
+            with pytest.raises(hvd.HorovodInternalError, match="rank 2 alone changed"):
                 optimizer.step()
         hvd.join()
 

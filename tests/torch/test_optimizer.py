@@ -15,8 +15,11 @@ from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
+from hvdp.gradients.transfer import Transfer
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, counting_elements, mlp, replicas, sgd, with_buckets
+
+HOSTS = ("-H", "localhost:2,127.0.0.1:1")
 
 
 @pytest.fixture
@@ -139,7 +142,7 @@ def test_each_step_reduces_each_gradient_once_in_one_round(op, passes):
     def run():
         world, model, optimizer = wrapped(op=op, backward_passes_per_step=passes)
         rounds = runtime.communicator().cycles
-        with counting_elements() as counts:
+        with counting_elements() as counts, mock.patch("hvdp.gradients.replicas.monotonic", int):
             for step in range(3):
                 optimizer.zero_grad()
                 for _ in range(passes):
@@ -148,36 +151,43 @@ def test_each_step_reduces_each_gradient_once_in_one_round(op, passes):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.01)
                 optimizer.step()
         assert sum(counts) == 3 * sum(param.numel() for param in model.parameters())
-        assert runtime.communicator().cycles - rounds == 3
+        # The pass, synchronize() and step() each report, and the replicas are compared once.
+        assert runtime.communicator().cycles - rounds == 3 * 3 + 1
 
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "mpi"])
-def test_a_bucket_finishes_while_an_earlier_layers_backward_waits(flags):
+@pytest.mark.parametrize("flags", [HOSTS, ("--mpi",)], ids=["gloo", "mpi"])
+def test_buckets_finish_with_no_negotiation_while_an_earlier_layers_backward_waits(flags):
     def run():
-        _, model, _ = wrapped(nn.Sequential(nn.Linear(4, 2600), nn.Linear(2600, 2600, bias=False)))
-        seen = []
+        torch.manual_seed(0)
+        layers = [nn.Linear(4, 4, bias=False) for _ in range(4)]
+        _, model, optimizer = wrapped(nn.Sequential(*layers))
+        finished, send, seen = threading.Semaphore(0), Transfer.send, []
 
-        def wait_for_the_average(_):
-            deadline = time.monotonic() + 30
-            while time.monotonic() < deadline and not seen:
-                time.sleep(0.01)
-                if model[1].weight.grad is not None and (model[1].weight.grad == 1.5).all():
-                    seen.append(model[0].weight.grad)
+        def counted(*arguments):
+            send(*arguments)
+            finished.release()
 
-        hidden = model[0](torch.zeros(1, 4))
-        hidden.register_hook(wait_for_the_average)
-        model[1](hidden * 0 + hvd.rank() + 1).sum().backward()
-        return seen
+        def wait_for_three(_):
+            seen.append([finished.acquire(timeout=30) for _ in range(3)])
 
-    assert on_ranks(2, run, flags=flags) == [[None], [None]]
+        model(torch.ones(1, 4)).sum().backward()
+        optimizer.step()
+        cycles, hidden = runtime.communicator().cycles, model[0](torch.ones(1, 4))
+        hidden.register_hook(wait_for_three)
+        with mock.patch.object(Transfer, "send", counted):
+            model[1:](hidden).sum().backward()
+        return seen, runtime.communicator().cycles - cycles
+
+    results = on_ranks(3, with_buckets, 64, run, flags=flags, init=False)
+    assert results == [([[True] * 3], 2)] * 3  # the opening and the vote
 
 
 def test_an_extra_backward_pass_on_one_rank_is_an_error_that_names_no_sync():
     def run(unused):
         world, model, optimizer = wrapped(nn.ModuleList([mlp(), *[nn.Linear(1, 1)] * unused]))
-        with pytest.raises(hvd.HorovodInternalError, match=r"parted.*optimizer\.no_sync\(\)"):
+        with pytest.raises(hvd.HorovodInternalError, match=r"rank 0 alone.*no_sync\(\)"):
             if hvd.rank() == 0:
                 world.loss(model[0], 9).backward()
             train(world, model[0], optimizer, range(2))
@@ -196,7 +206,7 @@ def test_models_that_differ_are_named():
         return str(caught.value)
 
     for message in on_ranks(2, with_buckets, 200, run, init=False):
-        assert "shape of '4.bias'" in message and "rank 0 sent (2,); rank 1 sent (3,)" in message
+        assert "shape of '4.weight'" in message and "0 sent (2, 8); rank 1 sent (3, 8)" in message
 
 
 def test_backward_on_one_rank_returns_while_the_others_wait_elsewhere_or_have_left():
@@ -235,30 +245,6 @@ def test_a_slow_rank_with_a_blocked_side_thread_is_awaited():
         return [param.grad for param in model.parameters()]
 
     check(loop)
-
-
-@pytest.mark.parametrize("compression", [hvd.Compression.none, hvd.Compression.fp16])
-def test_uneven_batches_with_join(compression):
-    def loop(world):
-        model = mlp()
-        plain = torch.optim.SGD(model.parameters(), 0.1)
-        optimizer = world.wrap(plain, model, compression=compression)
-        for epoch in range(2):
-            for step in range(5 if 1 in world.ranks else 3 * epoch):
-
-                def loss_of(rank, step=step, epoch=epoch):
-                    x, y = world.shard(step, rank)
-                    return (model(x) - y).square().mean() if rank or step < 3 * epoch else None
-
-                optimizer.zero_grad()
-                world.mean(loss_of).backward()
-                optimizer.step()
-            if world.distributed:
-                assert hvd.join() == 1
-                hvd.broadcast_parameters(model.state_dict(), 1)
-        return model, world.average(torch.ones(1))
-
-    check(loop, tolerance=1e-10 if compression is hvd.Compression.none else 1e-3)
 
 
 def test_members_of_a_process_set_train_together_and_others_alone():
@@ -406,7 +392,9 @@ def test_autotune_changes_the_buckets_on_all_ranks_and_no_value(tmp_path):
         optimizer, layouts = world.wrap(torch.optim.SGD(model.parameters(), 0.01), model), set()
         for step in range(30):
             train(world, model, optimizer, [step])
-            layouts.add(len(optimizer._hvdp.hooks.reducer.buckets) if world.distributed else step)
+            layouts.add(
+                len(optimizer._hvdp.sync.reducer.plan.buckets) if world.distributed else step
+            )
         assert len(layouts) > 1
         return model
 
@@ -448,3 +436,18 @@ def test_more_small_gradients_than_the_packing_buffer_holds():
             optimizer.step()
 
     on_ranks(3, run)
+
+
+def test_adding_a_group_hooks_only_its_own_parameters():
+    def run():
+        params = [nn.Parameter(torch.zeros(2)) for _ in range(50)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params[:1], 1.0))
+        with mock.patch.object(
+            torch.Tensor, "register_hook", autospec=True, side_effect=torch.Tensor.register_hook
+        ) as hooked:
+            for param in params[1:]:
+                optimizer.add_param_group({"params": param})
+        (sum(params).sum() * hvd.rank()).backward()
+        return hooked.call_count, torch.cat([param.grad for param in params]).unique().tolist()
+
+    assert on_ranks(2, run) == [(49, [0.5])] * 2

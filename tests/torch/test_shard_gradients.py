@@ -18,10 +18,9 @@ from torch.nn.utils import clip_grad_norm_
 
 import hvdp.torch as hvd
 from hvdp.errors import MismatchError
-from hvdp.gradients.reducer import Bucket
-from hvdp.gradients.scatter import GatherBucket, ScatterBucket
-from hvdp.torch import compat
+from hvdp.gradients.transfer import Transfer
 from hvdp.torch.elastic.state import ModelStateHandler
+from hvdp.torch.sharding.gather import WeightFlat
 from tests.harness import on_ranks
 from tests.torch import catalogue, generator
 from tests.torch.loops import World, check, late_gathers, mlp, replicas, sgd, with_buckets
@@ -52,13 +51,13 @@ def scattered(loop, seconds=0.005):
 @contextlib.contextmanager
 def counting_rounds():
     """Yields a list with an entry for each round of all-reduces."""
-    rounds, run = [], Bucket.run
+    rounds, make = [], Transfer.__init__
 
-    def counted(bucket, *arguments):
-        rounds.extend([1] * bucket.layout.is_last)
-        return run(bucket, *arguments)
+    def counted(transfer, plan, hook, reports, verdict, sent):
+        rounds.extend([1] * (not verdict.scatters))
+        make(transfer, plan, hook, reports, verdict, sent)
 
-    with mock.patch.object(Bucket, "run", counted):
+    with mock.patch.object(Transfer, "__init__", counted):
         yield rounds
 
 
@@ -162,8 +161,8 @@ def test_a_rank_that_leaves_in_the_middle_is_an_error_on_the_others(where):
         model = mlp()
         optimizer = train_briefly(world, model)
         optimizer.wait_for_weights()
-        run = {"backward": ScatterBucket, "weights": GatherBucket}[where]
-        failure = mock.patch.object(run, "run", side_effect=OSError("unplugged"))
+        run = {"backward": (Transfer, "send"), "weights": (WeightFlat, "gather")}[where]
+        failure = mock.patch.object(*run, side_effect=OSError("unplugged"))
         with (
             failure if world.ranks == [2] else contextlib.nullcontext(),
             pytest.raises(hvd.HorovodInternalError, match="unplugged"),
@@ -280,10 +279,14 @@ def in_a_thread(model):
     return found
 
 
-def scripted(model):
+def quietly(function, argument):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return torch.jit.script(model)
+        return function(argument)
+
+
+def scripted(model):
+    return quietly(torch.jit.script, model)
 
 
 X = torch.ones(1, 6).double()
@@ -297,6 +300,10 @@ USES = {
     "foreach": lambda model: torch._foreach_mul(list(model.parameters()), 2),
     "keyword": lambda model: torch.add(X[0, :2], other=model[4].bias),
     "numpy": lambda model: model[4].weight.data.numpy().copy(),
+    "tensor": lambda model: quietly(torch.tensor, model[4].weight),
+    "as_tensor": lambda model: torch.as_tensor(model[4].weight, dtype=torch.float32),
+    "new_tensor": lambda model: quietly(X.new_tensor, model[4].weight),
+    "set data": lambda model: (setattr(x := X.clone(), "data", model[4].weight), x.clone())[1],
     "child": in_a_child,
     "thread": in_a_thread,
     "script": lambda model: scripted(model)(X),
@@ -320,7 +327,7 @@ def train_briefly(world, model, steps=range(3), **options):
 
 def as_it_lies(param):
     """Reads a parameter behind hvdp's back, as a C++ extension would."""
-    with compat.without_subclasses():
+    with torch._C.DisableTorchFunction():
         return param.detach().clone()
 
 
@@ -388,7 +395,7 @@ def test_a_pass_that_begins_to_read_a_weight_unseen_is_an_error():
     def train(world):
         model = mlp()
         train_briefly(world, model)
-        with compat.without_subclasses():
+        with torch._C.DisableTorchFunction():
             loss = model[4].bias.square().sum()
         with pytest.raises(RuntimeError, match=r"'4.bias'.*wait_for_weights"):
             loss.backward()
@@ -419,6 +426,41 @@ def test_reading_gradients_gives_whole_ones_or_an_error(who, when):
         return model if (who, when) == ("one", "after") else (model, norms)
 
     check(scattered(train), 3)
+
+
+@pytest.mark.parametrize("way", ["tensor", "new_tensor", "tolist"])
+def test_every_way_of_reading_a_gradient_gives_the_whole(way):
+    def train(world):
+        model = mlp()
+        optimizer = train_briefly(world, model)
+        optimizer.zero_grad()
+        world.loss(model, 3).backward()
+        read = {"tensor": torch.tensor, "new_tensor": X.new_tensor}.get(way, lambda g: g.tolist())
+        values = quietly(read, model[2].weight.grad)
+        optimizer.step()
+        return model, values
+
+    check(scattered(train), 3, tolerance=1e-7, flags=HOSTS)
+
+
+def test_a_branch_that_only_one_pass_of_one_rank_uses():
+    def train(world):
+        model = catalogue.heads(2)
+        optimizer = world.wrap(sgd(model), model)
+        for step in range(12):
+
+            def loss_of(rank, step=step):
+                return catalogue.head_loss(
+                    world, model, step, rank, 1 + (rank == step % 3 - 1 == 0)
+                )
+
+            world.mean(loss_of).backward()
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    check(scattered(train), 3, flags=HOSTS)
 
 
 def test_reading_gradients_while_the_others_wait_elsewhere_is_an_error():

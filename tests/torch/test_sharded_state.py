@@ -1,8 +1,6 @@
 """What a script does to the state, the options and the weights between sharded or Adasum steps."""
 
-import contextlib
 import copy
-import io
 from collections import defaultdict
 
 import pytest
@@ -198,7 +196,7 @@ def test_other_options_or_weights_on_one_rank_fail_on_all(options):
             train(world, model, optimizer, [2])
             if is_odd:
                 edit()
-            with pytest.raises(hvd.HorovodInternalError, match=r"\(257, 260\).* and rank 2"):
+            with pytest.raises(hvd.HorovodInternalError, match=r"'2.weight'.* and rank 2"):
                 optimizer.step()
             hvd.broadcast_parameters(model, 0)
         train(world, model, optimizer, [3])
@@ -230,13 +228,10 @@ def test_a_script_may_broadcast_after_its_first_step(options):
         model[2].weight.data.add_(hvd.rank())
         optimizer = world.wrap(adam(model), model, **options)
         optimizer.param_groups[0]["lr"] *= 1 + hvd.rank()
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            train(world, model, optimizer, range(2))
+        train(world, model, optimizer, range(1))
         hvd.broadcast_parameters(model, 0)
         hvd.broadcast_optimizer_state(optimizer, 0)
-        train(world, model, optimizer, range(2, 4))
+        train(world, model, optimizer, range(1, 4))
         hvd.check_replicas(model)
-        return said.getvalue()
 
-    said = on_ranks(3, run)[0]
-    assert said.count("hvd.broadcast_parameters()") == said.count("option 'lr'") == 1
+    on_ranks(3, run)

@@ -115,7 +115,11 @@ def test_a_checkpoint_loads_with_any_number_of_ranks_and_into_a_plain_optimizer(
             with pytest.raises(RuntimeError, match="consolidate_state_dict"):
                 save()
         held = [
-            state for share in optimizer._hvdp.update._shares for state in share.states if state
+            state
+            for entry in optimizer.state.values()
+            for share in entry.shares
+            for state in share.states
+            if state
         ]
         trained = sum(param.numel() for param in model.parameters() if param.grad is not None)
         assert sum(state["exp_avg"].numel() for state in held) < 1.1 * trained / hvd.size()

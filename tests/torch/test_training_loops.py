@@ -1,9 +1,7 @@
 """A loop that is right in one process gives the same weights on N ranks."""
 
 import contextlib
-import time
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +10,6 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 import hvdp.torch as hvd
-from hvdp.core import runtime
-from hvdp.gradients.reducer import Bucket
-from hvdp.transport import gloo
-from tests.harness import on_ranks
 from tests.torch.catalogue import LOOPS, STEPS, a_head_for_each_rank_and_one_for_nobody, gan, start
 from tests.torch.loops import check, mlp, replicas, sgd
 
@@ -34,34 +28,18 @@ def test_loop_matches_one_process_with_several_buckets_on_the_network_at_once(fu
 
 
 def test_gradients_on_one_memory_are_reduced_side_by_side():
-    def run():
-        def slowly(function, seconds):
-            return lambda *args: (time.sleep(seconds(*args)), function(*args))[1]
+    def train(world):
+        params = [nn.Parameter(torch.zeros(1 << 15).double()) for _ in range(2)]
+        optimizer = world.wrap(torch.optim.SGD(params, 1.0))
+        for step in range(3):
+            optimizer.zero_grad()
+            total = params[0].view(1, -1) + params[1].view(1, -1)
+            (total * torch.full_like(total, world.batch(step)[0].mean())).sum().backward()
+            optimizer.step()
+        return params
 
-        params = [nn.Parameter(torch.zeros(1 << 20)) for _ in range(2)]
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
-        # The first bucket reads its gradient while the last holds a sum that is not yet divided.
-        late_start = slowly(Bucket.run, lambda bucket, *_: 0.3 * bucket.layout.is_first)
-        late_division = slowly(gloo.scale, lambda *args: 0.6 * (len(args) == 3))
-        with (
-            mock.patch.object(Bucket, "run", late_start),
-            mock.patch.object(gloo, "scale", late_division),
-        ):
-            for _ in range(2):
-                optimizer.zero_grad()
-                total = params[0].view(1, -1) + params[1].view(1, -1)
-                (total * torch.full_like(total, hvd.rank() + 1)).sum().backward()
-                assert params[0].grad.data_ptr() == params[1].grad.data_ptr()
-                optimizer.step()
-        return [param.unique().tolist() for param in params]
-
-    def on_gloo():
-        with mock.patch.dict("os.environ", HOROVOD_CONTROLLER="gloo"):  # as `--gloo` does
-            hvd.init()
-        assert runtime.communicator().transport.name == "Gloo"
-        return run()
-
-    assert on_ranks(2, on_gloo, init=False) == [[[-3.0]] * 2] * 2
+    check(train, 3, flags=("-H", "localhost:2,127.0.0.1:1"))
+    check(train, 3, bucket_bytes=1 << 20)
 
 
 @pytest.mark.parametrize("flags", [(), ("--mpi",)], ids=["shm", "mpi"])

@@ -283,6 +283,8 @@ class CoordinatorServer:
             case messages.Put(key, value):
                 group.put(key, value)
                 peer.send(message.reply(None))
+            case messages.PutFirst(key, value):
+                peer.send(message.reply(group.values.setdefault(key, value)))
             case messages.Get():
                 group.get(peer, message)
             case messages.Heartbeat() if join and group.monitor:

@@ -25,6 +25,7 @@ from hvdp.control.messages import (
     Leave,
     Loss,
     Put,
+    PutFirst,
     RankError,
     RankLeft,
     Welcome,
@@ -90,6 +91,10 @@ class JoinedJob:
             self._client.call(Put(key, value))
         else:
             self._values[key] = value
+
+    def put_first(self, key: str, value: bytes) -> bytes:
+        """The value of whichever rank has called this first with the key."""
+        return self._client.call(PutFirst(key, value)) if self._client else value
 
     def get(self, key: str, source: int | None = None) -> bytes:
         """Waits for the key without limit; raises PeerError once it cannot come any more.

@@ -13,7 +13,6 @@ from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras.backends import KerasVariables
 from hvdp.torch import collectives
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
-from hvdp.torch.grads import first_values
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
 
@@ -41,7 +40,7 @@ def reduce_gradients(
     values = {name: keras.ops.convert_to_numpy(value).tolist() for name, value in settings.items()}
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=gpu is not None, narrow=False)
     given = given if gpu is None else placed(store, given)
-    store.show_weights(lambda at: first_values(variables[at].value))
+    store.show_weights(lambda at: to_array(variables[at].value.detach()))
     reduced, due = store.run(given, **values)
     results = [
         sent if after is before else _tensor(after).to(variable.value.device)

@@ -20,7 +20,7 @@ from hvdp.compression.feedback import CodecHook
 from hvdp.gradients.buckets import TensorSpec, plan_buckets
 from hvdp.torch import compat, device
 from hvdp.torch.distributed.staging import Staging, counts, layout
-from hvdp.torch.feedback import attach
+from hvdp.torch.grads.feedback import attach
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -37,17 +38,19 @@ class DdpWatch:
 
     def __init__(self) -> None:
         self._takes_ours: weakref.WeakKeyDictionary[Module, bool] = weakref.WeakKeyDictionary()
-        self._has_searched = self._is_paused = self._has_spoken = False
+        self._has_searched = self._has_spoken = False
 
-    def pause_levels(self, params: Sequence[Tensor]) -> int:
-        """At the start of a pass: 1 if a DDP has taken any of `params`, -1 if it is gone, or 0."""
+    def has_taken(self, params: Sequence[Tensor]) -> bool:
+        """Whether a DDP reduces the gradients of any of `params`."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return False
         older = [] if self._has_searched else live(DistributedDataParallel)
         self._has_searched = True
         for model in (*older, *_newcomers()):
             if model not in self._takes_ours:
                 self._takes_ours[model] = not set(params).isdisjoint(model.parameters())
-        was_paused, self._is_paused = self._is_paused, any(self._takes_ours.values())
-        if self._is_paused and not self._has_spoken and runtime.rank() == 0:
+        has_taken = any(self._takes_ours.values())
+        if has_taken and not self._has_spoken and runtime.rank() == 0:
             self._has_spoken = True
             notice(
                 "This model is in DistributedDataParallel and its optimizer in "
@@ -55,4 +58,4 @@ class DdpWatch:
                 "right, but a step takes longer: leave one of the two out. To compress under DDP, "
                 "use hvd.register_comm_hook(model, optimizer, compression)."
             )
-        return self._is_paused - was_paused
+        return has_taken

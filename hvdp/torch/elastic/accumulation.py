@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from hvdp.adapter import Adasum, ProcessSet, Sum, calls, global_process_set, runtime
 from hvdp.torch import compat, operations
-from hvdp.torch.grads import GradHooks
-from hvdp.torch.ledger import is_marked
+from hvdp.torch.grads.state import LOCAL, REDUCED
+from hvdp.torch.grads.sync import GradientSync
 
 Kept: TypeAlias = dict[str, tuple[list[Tensor | None], float | None]]
 """For each optimizer's name in the state, the gradients on the host, and their count if any."""
@@ -28,17 +28,17 @@ _Marks: TypeAlias = list[tuple[weakref.ref[Tensor], int]]
 _at_last_step: weakref.WeakKeyDictionary[Optimizer, _Marks | None] = weakref.WeakKeyDictionary()
 
 
-def _hooks(optimizer: Optimizer) -> GradHooks | None:
+def _sync(optimizer: Optimizer) -> GradientSync | None:
     """None for an optimizer whose gradients hvdp does not reduce, as under DDP or with Adasum."""
     is_reduced = hasattr(optimizer, "_hvdp") and getattr(optimizer, "op", None) != Adasum
-    return optimizer._hvdp.hooks if is_reduced else None  # type: ignore[attr-defined]
+    return optimizer._hvdp.sync if is_reduced else None  # type: ignore[attr-defined]
 
 
 def _has_begun(optimizer: Optimizer) -> bool:
     """False if it is known that no backward pass has run since the last step."""
-    hooks = _hooks(optimizer)
-    if hooks and hooks.reducer.comm:
-        return bool(hooks.passes or hooks._store.local or hooks._store.took_part)
+    if (sync := _sync(optimizer)) and sync.reducer.comm:
+        state = sync.exchange.state
+        return bool(sync.passes or state.has_failed or state.phase == REDUCED)
     if optimizer not in _at_last_step:
         optimizer.register_step_post_hook(_note_step)
     marks = _at_last_step.setdefault(optimizer, None)
@@ -46,30 +46,29 @@ def _has_begun(optimizer: Optimizer) -> bool:
 
 
 def _terms(
-    optimizer: Optimizer, grads: Sequence[Tensor | None], size: int, present: int
+    optimizer: Optimizer, grads: Sequence[Tensor | None], present: int
 ) -> tuple[list[float], float | None]:
     """The factors with which the ranks' gradients add up to the whole, and this rank's count.
 
-    Of the `size` ranks, those that are not `present` are in `join()`, and add nothing.
+    Ranks that are not `present` are in `join()`, and add nothing.
     """
-    store = hooks._store if (hooks := _hooks(optimizer)) else None
-    if store and (counts := store.counts) and counts.count is not None:
-        if counts.total is None:
-            return [1] * len(grads), counts.count
+    if (sync := _sync(optimizer)) is None:
+        return [1 / present] * len(grads), None
+    state, counts = sync.exchange.state, sync.exchange.counts
+    if counts.count is not None and state.phase == REDUCED and counts.total:
         return [counts.total / present] * len(grads), counts.total / present
-    if getattr(optimizer, "op", None) == Sum:
-        return [1 / present if is_marked(grad) else 1 for grad in grads], None
-    return [1 / (size if store and store.local else present)] * len(grads), None
+    if counts.count is not None:
+        return [1] * len(grads), counts.count
+    if sync.reducer.op == Sum:
+        sums = {id(sync.params.tensors[at].grad) for at in state.shared if state.phase != LOCAL}
+        return [1 / present if id(grad) in sums else 1 for grad in grads], None
+    return [1 / present] * len(grads), None
 
 
 def _go_on(optimizer: Optimizer, count: float | None) -> None:
     """Every further pass of this step reduces, since any of them may be the last."""
-    if hooks := _hooks(optimizer):
-        hooks.passes = hooks.passes_per_step - 1
-        if count is not None:
-            hooks.add_count(0)
-            assert hooks._store.counts is not None
-            hooks._store.counts.count = count
+    if sync := _sync(optimizer):
+        sync.passes, sync.exchange.counts.count = sync.passes_per_step - 1, count
 
 
 def _note_step(optimizer: Optimizer, *_: object) -> None:
@@ -107,7 +106,7 @@ def _added_up(optimizer: Optimizer) -> tuple[list[Tensor | None], float | None] 
     if not any(begun.values()):
         return None
     grads = [param.grad for param in params]
-    factors, count = _terms(optimizer, grads, comm.size, len(begun))
+    factors, count = _terms(optimizer, grads, len(begun))
     reports = calls.gather(comm, "elastic.forms", (tuple(map(_form, grads)), count)).values()
     forms = list(map(max, zip(*(each for each, _ in reports), strict=True)))
     used = [at for at, form in enumerate(forms) if form != _NONE]

@@ -22,7 +22,7 @@ from hvdp.torch.elastic.accumulation import UnusedGradients
 from hvdp.torch.elastic.pickling import reduce_tensor
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
-from hvdp.torch.late_weights import LateWeights
+from hvdp.torch.sharding.late_weights import LateWeights
 
 __all__ = [
     "ModelStateHandler",

@@ -1,25 +1,27 @@
 """Lets `step()` return while weights are still being gathered. A weight's first use waits for it.
 
 Until then the parameter has another class, whose `__torch_function__` torch calls for any use
-from Python, however the model reaches it. A parameter that could be read in another way is awaited
+from Python, however the model reaches it. The few calls that torch reports to no tensor, such as
+`torch.tensor(p)`, are seen by a mode. A parameter that could be read in another way is awaited
 in `step()`: one that shares its memory, or that no forward pass has been seen to use.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from hvdp.adapter import Communicator, runtime
+from hvdp.adapter import runtime
 from hvdp.errors import HorovodInternalError
-from hvdp.gradients.scatter import GatherBucket, GatherWeights
 from hvdp.torch import compat
+from hvdp.torch.sharding.gather import GatherWeights, WeightFlat
 
 _LOOK_SECONDS = 0.1
 _PATIENCE_SECONDS = 1.0
@@ -70,6 +72,36 @@ class _LateParameter(nn.Parameter):
         return self.__deepcopy__(memo)
 
 
+class _UnreportedReads(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if LateWeights.are_late() and _LateParameter not in types:
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) is _LateParameter and func not in READS_NO_VALUES:
+                    LateWeights.release(value)
+        return func(*args, **kwargs or {})
+
+
+_MODE = _UnreportedReads()
+
+
+def _use_mode(is_wanted: bool) -> None:
+    """It lies below the script's own modes, which are taken off in the order in which they came.
+
+    Only torch's mode for the default device insists on being lower still.
+    """
+    modes = compat.current_modes()
+    if (_MODE in modes) != is_wanted:
+        wanted = [mode for mode in modes if mode is not _MODE]
+        if is_wanted:
+            wanted.insert(bool(modes) and isinstance(modes[0], compat.DeviceMode), _MODE)
+        for _ in modes:
+            compat.pop_mode()
+        for mode in wanted:
+            compat.push_mode(mode)
+
+
 class LateWeights:
     """The gathers of one optimizer. The training thread owns it, but any thread may `release`."""
 
@@ -79,8 +111,8 @@ class LateWeights:
 
     def __init__(self) -> None:
         self._request: GatherWeights | None = None
-        self._gathers: list[GatherBucket] = []
-        self._waiting: dict[int, tuple[Tensor, GatherBucket]] = {}
+        self._gathers: list[WeightFlat] = []
+        self._waiting: dict[int, tuple[Tensor, WeightFlat]] = {}
         self._late: set[int] = set()
         """The ids of the parameters that the last step did not wait for."""
         self._unseen: set[int] = set()
@@ -89,27 +121,20 @@ class LateWeights:
         """The parameters whose use by a forward pass has been seen, and never been missed."""
         self._missed: set[int] = set()
 
-    def start(
-        self,
-        comm: Communicator,
-        name: str,
-        gathers: Mapping[GatherBucket, Sequence[Tensor]],
-        aliases: Callable[[Tensor], int] | None,
-    ) -> None:
-        """`aliases` counts hvdp's own tensors on a parameter's memory. Without it, wait for all."""
+    def start(self, request: GatherWeights, gathers: Sequence[WeightFlat], is_late: bool) -> None:
+        """`request` has been submitted. Unless `is_late`, this waits for all of it."""
         for other in [each for each in self._unfinished if each._request and each._request.done]:
             other.finish()  # or a model that has taken its last step would be kept for good
-        request = GatherWeights(list(gathers))
-        comm.submit(request, f"{name}.new weights", wake=False)
         self._request, self._gathers, self._unfinished[self] = request, list(gathers), None
-        if aliases is None or compat.has_compiled(or_else=_before_compiling):
+        if not is_late or compat.has_compiled(or_else=_before_compiling):
             self.finish()
             return
-        comm.wake()
+        request.comm.wake()
+        _use_mode(True)
         awaited = set()
-        for gather, params in gathers.items():
-            for param in params:
-                if _is_reachable_only_from_python(param, aliases(param)):
+        for gather in gathers:
+            for param in gather.params:
+                if _is_reachable_only_from_python(param):
                     self._waiting[id(param)], self._owners[id(param)] = (param, gather), self
                     set_class(param, _LateParameter)
                 if id(param) in self._waiting and id(param) in self._caught:
@@ -120,11 +145,11 @@ class LateWeights:
         for gather in awaited:
             self._await(gather)
 
-    def _await(self, gather: GatherBucket) -> None:
+    def _await(self, gather: WeightFlat) -> None:
         if not self._has_arrived(gather):
             self.finish()  # raises
 
-    def _has_arrived(self, gather: GatherBucket) -> bool:
+    def _has_arrived(self, gather: WeightFlat) -> bool:
         """Waits until it has, or until the job has failed."""
         request, since = self._request, monotonic()
         while request and not request.done and not gather.arrived.wait(_LOOK_SECONDS):
@@ -132,6 +157,10 @@ class LateWeights:
                 with suppress(HorovodInternalError):  # only this wait shows in deadlock reports
                     request.comm.wait(request)
         return gather.arrived.is_set()
+
+    @classmethod
+    def are_late(cls) -> bool:
+        return bool(cls._owners)
 
     @classmethod
     def await_before_fork(cls) -> None:
@@ -187,6 +216,10 @@ class LateWeights:
         for key, (param, _) in list(waiting.items()):
             self._owners.pop(key, None)
             set_class(param, nn.Parameter)
+        if not self._unfinished:
+            _use_mode(False)
+        if request.stream is not None and request.error is None:
+            request.stream.wait()
         if request.error is not None and not all(gather.arrived.is_set() for gather in gathers):
             raise request.error
 
@@ -198,10 +231,10 @@ class LateWeights:
                 cls.finish_all()
 
 
-def _is_reachable_only_from_python(param: Tensor, own_aliases: int) -> bool:
+def _is_reachable_only_from_python(param: Tensor) -> bool:
     if type(param) is not nn.Parameter or not param.requires_grad or param.is_shared():
         return False
-    if compat.tensors_on_memory(param) > 1 + own_aliases:
+    if compat.tensors_on_memory(param) > 1:
         return False
     if compat.holders(param) == 1:
         return True

@@ -9,36 +9,42 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from hvdp.adapter import Communicator, calls, even_counts
+from hvdp.adapter import Communicator
 from hvdp.errors import HorovodInternalError, MismatchError
-from hvdp.gradients.hook import CommHook
-from hvdp.log import notice
-from hvdp.torch import operations
-from hvdp.torch.aliasing import checksum, mark_changed, overlapping
+from hvdp.gradients.buckets import TensorSpec
+from hvdp.torch import compat
+from hvdp.torch.aliasing import digest_of, mark_changed, overlapping
 from hvdp.torch.functions import broadcast_states
-from hvdp.torch.grads import GradHooks
+from hvdp.torch.grads.flat import axes_of, spec_of
+from hvdp.torch.grads.sync import GradientSync
 from hvdp.torch.large_batch import LAMB, LARS
-from hvdp.torch.late_weights import LateWeights
 from hvdp.torch.nested import digest
 from hvdp.torch.refusals import fault, start_of
-from hvdp.torch.share_buckets import Gradients, ShareBuckets, can_travel
-from hvdp.torch.spread_state import Original, Share, SpreadState, State, refuse_access, whole
-from hvdp.torch.update_check import describe, parameters_of
-from hvdp.torch.updates import Update
+from hvdp.torch.sharding.gather import GatherWeights, WeightFlat, plan_gather
+from hvdp.torch.sharding.late_weights import LateWeights
+from hvdp.torch.sharding.scattered import GradientScatter, StandIn
+from hvdp.torch.sharding.shares import Traits, share_out
+from hvdp.torch.sharding.spread_state import (
+    Original,
+    Share,
+    SpreadState,
+    State,
+    refuse_access,
+    whole,
+)
+from hvdp.torch.tensors import alias
+from hvdp.torch.updates import Update, describe, parameters_of
 from hvdp.torch.verdicts import gather, sides
 
-_SPLIT_FROM_ELEMENTS = 1 << 16
-_PIECE_ELEMENTS = 1 << 18  # the optimizer's temporaries then stay in cache
-_CUT_ELEMENTS = 64  # a GPU's kernels are quicker on aligned pieces
-_TENSOR_COST_ELEMENTS = 1 << 12  # what stepping on a tensor costs before its size counts
+Gradients = dict[Tensor, list[Tensor]]
+"""For each parameter that is updated here, the gradient of each of its share's `views`."""
 
 _ELEMENTWISE = [
     "SGD",
@@ -86,63 +92,6 @@ def _part(tensor: Tensor, span: slice | None) -> Tensor:
     return tensor if span is None else tensor.reshape(-1)[span]
 
 
-class _Traits(NamedTuple):
-    """What holds for a parameter on every rank."""
-
-    may_split: bool
-    is_trained: bool
-    is_cpu: bool
-
-
-def _share_out(
-    params: Sequence[Tensor], size: int, traits: Sequence[_Traits], tied: Sequence[Sequence[int]]
-) -> list[list[Share]]:
-    """Each parameter's shares. Those on one memory go to one rank, so that their updates add up."""
-    plan: list[list[Share]] = [[] for _ in params]
-    loads, owners = [0] * size, dict[int, int]()
-    leaders = {at: members[0] for members in tied for at in members}
-    costs = [param.numel() + _TENSOR_COST_ELEMENTS for param in params]
-    trained = sum(cost for cost, each in zip(costs, traits, strict=True) if each.is_trained)
-    # Frozen parameters go last, so that they do not unbalance those that are trained.
-    for at in sorted(
-        range(len(params)), key=lambda i: (not traits[i].is_trained, -params[i].numel())
-    ):
-        param, count = params[at], params[at].numel()
-        is_split = count >= _SPLIT_FROM_ELEMENTS and traits[at].may_split and at not in leaders
-        if is_split and not traits[at].is_cpu:
-            total = trained if traits[at].is_trained else sum(costs)
-            plan[at] = _fill_up(param, loads, -(-total // size))
-        elif is_split:
-            counts = even_counts(count, size)
-            for owner, end in enumerate(accumulate(counts)):
-                span = slice(end - counts[owner], end)
-                starts = range(span.start, end, _PIECE_ELEMENTS)
-                pieces = [slice(low, min(low + _PIECE_ELEMENTS, end)) for low in starts]
-                plan[at].append(Share(param, owner, span, [*pieces]))
-        else:
-            owner = owners.setdefault(leaders.get(at, at), loads.index(min(loads)))
-            loads[owner] += costs[at]
-            plan[at].append(Share(param, owner, None, [None]))
-    return plan
-
-
-def _fill_up(param: Tensor, loads: list[int], limit: int) -> list[Share]:
-    """Give a tensor to the least loaded rank, and what exceeds its `limit` to the next.
-
-    On a GPU each piece costs host time in every step, and this cuts at most once for each rank.
-    """
-    shares, start, count = [], 0, param.numel()
-    while start < count:
-        owner = loads.index(min(loads))
-        room = max(limit - loads[owner], 1)
-        stop = min(start + room + -room % _CUT_ELEMENTS, count)
-        loads[owner] += stop - start + (0 if start else _TENSOR_COST_ELEMENTS)
-        span = None if stop - start == count else slice(start, stop)
-        shares.append(Share(param, owner, span, [span]))
-        start = stop
-    return shares
-
-
 def _is_per_element(value: object, shape: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and value.shape == shape
 
@@ -153,7 +102,7 @@ def _summary(entry: SpreadState | State | None) -> Hashable:
     if not isinstance(state, dict):
         return entry.number if isinstance(entry, SpreadState) else digest(state, "state")
     sums = {
-        key: (tuple(value.shape), checksum(value))
+        key: (tuple(value.shape), digest_of(value))
         if isinstance(value, Tensor) and not fault(value)
         else value
         for key, value in state.items()
@@ -174,19 +123,21 @@ def _spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
 
 
 class ShardedUpdate(Update):
-    def __init__(self, hooks: GradHooks, optimizer: Optimizer, shard_gradients: bool) -> None:
-        reducer = hooks.reducer
-        if shard_gradients and type(reducer.hook) is not CommHook and not reducer.hook.wire_dtype:
+    def __init__(self, sync: GradientSync, optimizer: Optimizer, shard_gradients: bool) -> None:
+        reducer = sync.reducer
+        if shard_gradients and not reducer.hook.is_elementwise:
             raise ValueError(
                 "shard_gradients=True takes Compression.none, .fp16 or .bf16, since other "
                 "compressors need whole gradients. With those, use shard_optimizer=True."
             )
         super().__init__(reducer)
-        self._hooks, self._weights = hooks, LateWeights()
-        self._scatter = hooks.scatter_gradients(self._weights) if shard_gradients else None
-        self._buckets: ShareBuckets | None = None
-        self._has_warned = self._can_travel = False
-        """Whether the shares can travel in the reducer's buckets, on every rank."""
+        self._params, self._weights = sync.params.tensors, LateWeights()
+        self.scatter = sync.exchange.store.scatter = (
+            GradientScatter(sync, self._weights) if shard_gradients else None
+        )
+        self._specs: dict[Tensor, TensorSpec] = {}
+        self._gather: tuple[object, list[WeightFlat], int] | None = None
+        """The ids of the weights that the last step updated, and how they travel."""
         self._may_split = _may_split_tensors(optimizer)
         reducer.refuse_join(
             f"join() cannot be used with shard_{'gradients' if shard_gradients else 'optimizer'}"
@@ -199,7 +150,6 @@ class ShardedUpdate(Update):
         self._entries: dict[Tensor, SpreadState] = {}
         self._unshown: set[Tensor] = set()
         """The parameters that have no state yet, and so no entry in `optimizer.state`."""
-        self._shares: list[Share] = []
         self._mine: dict[Tensor, Share] = {}
         self._copied: list[Original] = []
         """What the script still holds of the state from before it was spread."""
@@ -209,8 +159,9 @@ class ShardedUpdate(Update):
             refuse_access()
 
     def forget(self) -> None:
-        self._entries, self._shares, self._mine, self._copied = {}, [], {}, []
-        self._buckets = None
+        self._entries, self._mine, self._copied, self._gather = {}, {}, [], None
+        if self.scatter:
+            self.scatter.follow({})
 
     def wait_for_weights(self) -> None:
         self._weights.finish()
@@ -307,15 +258,21 @@ class ShardedUpdate(Update):
             for at in members
         )
         mine = [(p.is_contiguous() and self._may_split, p.requires_grad, p.is_cpu) for p in params]
-        everyone = gather(comm, f"{self.reducer.name}.plan", (ties, mine))
-        if ranks := sides({rank: each for rank, (each, _) in everyone.items()}):
+        axes = list(map(axes_of, params))
+        everyone = gather(comm, f"{self.reducer.name}.plan", (ties, mine, axes))
+        if ranks := sides({rank: each for rank, (each, *_) in everyone.items()}):
             raise MismatchError(
                 f"Which parameters share memory differs between {ranks}, so they cannot share a "
                 "step. With shard_optimizer=True, tie the same parameters on every rank."
             )
-        by_param = zip(*(traits for _, traits in everyone.values()), strict=True)
-        agreed = [_Traits(*map(all, zip(*traits, strict=True))) for traits in by_param]
-        return _share_out(params, comm.size, agreed, tied)
+        # The weights travel in the order in which they lie on the first rank.
+        self._specs = {
+            param: spec_of(param, "", param.dtype, order)
+            for param, order in zip(params, everyone[comm.ranks[0]][2], strict=True)
+        }
+        by_param = zip(*(traits for _, traits, _ in everyone.values()), strict=True)
+        agreed = [Traits(*map(all, zip(*traits, strict=True))) for traits in by_param]
+        return share_out(params, comm.size, agreed, tied)
 
     def _follow(self, optimizer: Optimizer, comm: Communicator) -> None:
         """Catch up with the state and the parameters, of which some rank has changed something."""
@@ -339,20 +296,13 @@ class ShardedUpdate(Update):
                 self._entries[param] = found
             else:
                 self._entries[param] = self._spread(optimizer, comm, shares, found or {})
-        self._shares = [share for entry in self._entries.values() for share in entry.shares]
-        self._mine = {share.param: share for share in self._shares if share.owner == comm.rank}
+        shares = (share for entry in self._entries.values() for share in entry.shares)
+        self._mine = {share.param: share for share in shares if share.owner == comm.rank}
         for share in self._mine.values():
-            share.views = [_part(share.param.detach(), span).detach() for span in share.pieces]
-        is_able = can_travel(self.reducer, list(self._hooks.names), self._entries)
-        mine = (is_able, digest(list(map(tuple, self.reducer.specs)), "specs"))
-        everyone = gather(comm, f"{self.reducer.name}.buckets", mine)
-        self._can_travel, self._buckets = is_able and not sides(everyone), None
-        if self._scatter and not self._can_travel and comm.rank == 0 and not self._has_warned:
-            self._has_warned = True
-            notice(
-                "shard_gradients=True works as shard_optimizer=True here, since it can scatter "
-                "only dense parameters that no other optimizer has, all on the CPU or on one GPU."
-            )
+            share.views = [_part(alias(share.param), span).detach() for span in share.pieces]
+        self._gather = None
+        if self.scatter:
+            self.scatter.follow(self._entries)
 
     def _spread(
         self, optimizer: Optimizer, comm: Communicator, shares: list[Share], state: State
@@ -378,124 +328,87 @@ class ShardedUpdate(Update):
             local_step()
             return
         self._weights.finish()
-        if not self._apply_to_scattered(optimizer, comm, local_step):
-            self._apply_to_whole(optimizer, comm, local_step)
+        with compat.without_subclasses():
+            grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
+            # 0 stands for no gradient, 1 for a dense one and 2 for any other.
+            kinds = bytes(
+                [0 if g is None else 1 if g.layout is torch.strided else 2 for g in grads]
+            )
+        if self._agree(optimizer, comm, kinds):
+            self._follow_or_forget(optimizer, comm)
+        with compat.without_subclasses():
+            updated = [param for param in self._entries if param.grad is not None]
+            for param in self._unshown.intersection(updated if self._unshown else ()):
+                optimizer.state[param] = self._entries[param]
+                self._unshown.remove(param)
+            gradients = self._gradients(_fused_scale(optimizer), updated)
+        self._step_on_pieces(optimizer, local_step, gradients)
+        self._gather_weights(comm, updated)
+        if self.scatter:
+            self.scatter.stepped()
 
-    def _apply_to_scattered(
-        self, optimizer: Optimizer, comm: Communicator, local_step: Callable[[], Any]
-    ) -> bool:
-        """False, with whole gradients in `.grad`, if the shares cannot be used."""
-        scatter, buckets = self._scatter, self._buckets
-        if scatter is None or not scatter.is_open:
-            return False
-        mine = self.check.message(optimizer, comm, self._is_edited(optimizer) or not buckets, b"")
-        everyone = self._hooks.agree("a step", mine)
-        if everyone and self.check.judge(optimizer, comm, self.reducer.name, everyone)[0]:
-            self.check.forget()
-            scatter.fall_back()
-        if not scatter.is_open:
-            self._hooks.synchronize(stepping=True)
-            self._hooks.await_stragglers()
-            return False
-        assert buckets is not None
-        updated = buckets.scattered(scatter.masks())
-        self._show(optimizer, updated if self._unshown else ())
-        self._step_on_pieces(optimizer, local_step, buckets.gradients(scatter.shares()))
-        scatter.stepped(_fused_scale(optimizer))
-        self._gather_in_buckets(comm, buckets, updated)
-        return True
-
-    def _apply_to_whole(
-        self, optimizer: Optimizer, comm: Communicator, local_step: Callable[[], Any]
-    ) -> None:
-        grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
-        # 0 stands for no gradient, 1 for a dense one and 2 for any other.
-        kinds = bytes([0 if g is None else 1 if g.layout is torch.strided else 2 for g in grads])
-        is_edited = self._is_edited(optimizer)
-        changed, notes = self.check.run(optimizer, comm, self.reducer.name, is_edited, kinds)
-        if changed:
-            try:
-                self._follow(optimizer, comm)
-            except BaseException:
-                self.check.forget()
-                raise
-            self._copied = [original for original in self._copied if original.is_held()]
+    def _agree(self, optimizer: Optimizer, comm: Communicator, kinds: bytes) -> bool:
+        """Returns whether some rank has changed its state or its parameters."""
+        changed, notes = self.compare(optimizer, comm, self._is_edited(optimizer), kinds)
         if ranks := sides(notes):
+            self.forget_parameters()
             raise MismatchError(
                 f"Which parameters have a dense gradient differs between {ranks}, so they cannot "
                 "share this step. Set or clear gradients alike on all ranks."
             )
         if 2 in kinds:
+            self.forget_parameters()
             raise ValueError(
                 "Sparse gradients cannot be sharded. Build the embedding with sparse=False, or "
                 "give it to another optimizer."
             )
-        self._show(optimizer, [param for param in self._unshown if param.grad is not None])
-        gradients = {
-            param: [_part(param.grad, span) for span in share.pieces]
-            for param, share in self._mine.items()
-            if param.grad is not None
-        }
-        if (scale := _fused_scale(optimizer)) is not None:
-            gradients = {p: [grad.clone() for grad in pieces] for p, pieces in gradients.items()}
-            for grad in grads:
-                if grad is not None:
-                    grad.detach().div_(scale.to(grad.device))
-        self._step_on_pieces(optimizer, local_step, gradients)
-        if buckets := self._current_buckets():
-            updated = [param for param in self._entries if param.grad is not None]
-            self._gather_in_buckets(comm, buckets, updated)
-            if self._scatter:
-                self._scatter.open(comm, buckets.layouts)
-        else:
-            with torch.no_grad():
-                self._broadcast_weights(comm)
-            self.check.updated()
+        return changed
 
-    def _show(self, optimizer: Optimizer, updated: Iterable[Tensor]) -> None:
-        for param in self._unshown.intersection(updated):
-            optimizer.state[param] = self._entries[param]
-            self._unshown.remove(param)
+    def _follow_or_forget(self, optimizer: Optimizer, comm: Communicator) -> None:
+        try:
+            if self.scatter and self.scatter.is_scattered:
+                self.scatter.make_whole()  # since the shares may be about to change
+            self._follow(optimizer, comm)
+        except BaseException:
+            self.forget_parameters()
+            raise
+        self._copied = [original for original in self._copied if original.is_held()]
 
-    def _current_buckets(self) -> ShareBuckets | None:
-        if self._buckets is None or self._buckets.buckets is not self.reducer.buckets:
-            params, self._buckets = list(self._hooks.names), None
-            if self._can_travel and can_travel(self.reducer, params, self._entries):
-                self._buckets = ShareBuckets(self.reducer, params, self._entries, self._mine)
-        return self._buckets
+    def _gradients(self, scale: Tensor | None, updated: Sequence[Tensor]) -> Gradients:
+        """A fused step divides them by `scale`, and the rest of a whole `.grad` must follow."""
+        gradients: Gradients = {}
+        for param in filter(self._mine.__contains__, updated):
+            share, grad = self._mine[param], param.grad
+            assert grad is not None
+            if isinstance(grad, StandIn):
+                part = grad.scatter.part(grad.index)
+                gradients[param] = (
+                    [part] if len(share.views) == 1 else [*part.split(len(share.views[0]))]
+                )
+            else:
+                pieces = [_part(grad, span) for span in share.pieces]
+                gradients[param] = pieces if scale is None else [each.clone() for each in pieces]
+        for param in updated if scale is not None else ():
+            if (grad := param.grad) is not None and not isinstance(grad, StandIn):
+                grad.detach().div_(scale.to(grad.device))
+        return gradients
 
-    def _gather_in_buckets(
-        self, comm: Communicator, buckets: ShareBuckets, updated: Sequence[Tensor]
-    ) -> None:
-        def own_aliases(param: Tensor) -> int:
-            views = self._mine[param].views if param in self._mine else ()
-            return len(views) + (param in self.check.probed)
-
-        if buckets.gpu:
-            buckets.gather_on_gpu(comm, self.reducer.name, updated)  # torch notes these writes
-            self.check.updated()
-            return
-        gathers = buckets.gathers(updated)
-        mark_changed(chain(*gathers.values()))
-        self.check.updated()
+    def _gather_weights(self, comm: Communicator, updated: Sequence[Tensor]) -> None:
+        plan = self.reducer.plan
+        key = list(map(id, updated)), plan.order, plan.bucket_bytes
+        if self._gather is None or self._gather[0] != key:
+            self._gather = None  # its memory may then serve the new one
+            # The forward pass needs first the weights whose gradients come last.
+            place = {self._params[index]: -at for at, index in enumerate(plan.order)}
+            specs = {p: self._specs[p] for p in sorted(updated, key=lambda p: place.get(p, 0))}
+            self._gather = key, *plan_gather(comm, plan, specs, self._entries)
+        _, flats, layout = self._gather
+        mark_changed(updated)
+        request = GatherWeights(comm, flats, layout)
+        comm.submit(request, f"{self.reducer.name}.new weights", wake=False)
         # Shared memory is all processor work, which a forward pass beside it would not hide.
-        is_late = self._scatter is not None and not comm.transport.processor_bound
-        self._weights.start(comm, self.reducer.name, gathers, own_aliases if is_late else None)
-
-    def _broadcast_weights(self, comm: Communicator) -> None:
-        """For weights that lie on several devices, or have gaps in their memory."""
-        used = [share for share in self._shares if share.param.grad is not None]
-        gathers = []
-        for owner, root in enumerate(comm.ranks):
-            tensors = [_part(s.param, s.span) for s in used if s.owner == owner]
-            send = operations.broadcast(
-                tensors, root, self.reducer.process_set, in_place=True, tied_alike=True
-            )
-            calls.start(comm, send.request, self.reducer.name, f"weights{owner}", wake=False)
-            gathers.append(send)
-        for send in gathers:
-            send.finish(calls.wait(send.request))
-        mark_changed(share.param for share in used if share.owner != comm.rank and not share.span)
+        is_late = self.scatter is not None and comm.transport.overlaps and request.stream is None
+        self._weights.start(request, flats, is_late)
 
     def _step_on_pieces(
         self, optimizer: Optimizer, local_step: Callable[[], Any], gradients: Gradients

@@ -1,0 +1,1 @@
+"""`shard_optimizer` and `shard_gradients`: each rank updates its share of the weights."""

@@ -14,7 +14,7 @@ from tests.backend import calls
 from tests.backend.calls import Case
 from tests.backend.support import on_group
 
-pytestmark = pytest.mark.xdist_group("trainers")
+pytestmark = pytest.mark.xdist_group("torch")
 
 
 def compare(call, group, judge, **options):

@@ -15,7 +15,7 @@ from hvdp.errors import MismatchError
 from tests.backend.support import Net, batch, loss_of, on_group, same_weights, sgd, train
 from tests.compression.support import CODECS
 
-pytestmark = pytest.mark.xdist_group("trainers")
+pytestmark = pytest.mark.xdist_group("torch")
 
 TOPK = CODECS["topk"]
 

@@ -16,7 +16,7 @@ from hvdp.core import runtime
 from hvdp.errors import MismatchError
 from tests.backend.support import Net, batch, loss_of, on_group, same_weights, sgd, train
 
-pytestmark = pytest.mark.xdist_group("trainers")
+pytestmark = pytest.mark.xdist_group("torch")
 
 
 def alone(steps, model=None, make=sgd):

@@ -12,7 +12,7 @@ from hvdp.transport.signing import Signer
 from tests.backend.support import on_group
 from tests.core.test_transports import Opened
 
-pytestmark = pytest.mark.xdist_group("trainers")
+pytestmark = pytest.mark.xdist_group("torch")
 
 
 def with_a_stranger():

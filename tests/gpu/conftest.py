@@ -11,8 +11,11 @@ from tests.gpu import cards, ranks, stand_in
 @pytest.fixture(scope="session")
 def pretending(tmp_path_factory):
     """`on_ranks` for ranks that each have a pretend GPU, and the stand-in as their NCCL."""
-    folder = tmp_path_factory.mktemp("stand-in")
-    stand_in.build(folder)
+    # Each file that imports this fixture gets its own. With one folder they still share ranks.
+    folder = tmp_path_factory.getbasetemp() / "stand-in"
+    if not folder.exists():
+        folder.mkdir()
+        stand_in.build(folder)
     run = functools.partial(ranks.on_pretend_gpus, folder)
     run.cards = 8
     return run

@@ -142,8 +142,9 @@ def train(optimizer, batches, wrap=jax.jit):
 @two_ranks
 def test_transformations_that_look_at_the_loss(make):
     result = train(hvd.DistributedOptimizer(make()), support.my_batches(4))
-    all_close(result, train(make(), support.joined_batches(4)), 1e-3)
     assert_identical(result)
+    if hvd.rank() == 0:
+        all_close(result, train(make(), support.joined_batches(4)), 1e-3)
 
 
 @two_ranks

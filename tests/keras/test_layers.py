@@ -33,6 +33,13 @@ def broadcast(root=0):
     return [hvd.callbacks.BroadcastGlobalVariablesCallback(root)]
 
 
+def fit_in_one_process(model, steps):
+    """Tracing takes most of a test's time, so one rank does this for all."""
+    if hvd.rank() == 0:
+        fit(model, support.joined_batches(steps))
+    model.set_weights(hvd.broadcast_object(model.get_weights()))
+
+
 def same_training(model, expected):
     got = variables.read(model.trainable_weights)
     all_close(got, variables.read(expected.trainable_weights), 1e-4)
@@ -78,7 +85,7 @@ def test_derived_and_stored_state_is_compared_and_broadcast(pool):
     fit(model, my_batches(1))
     model.optimizer.learning_rate = 0.1
     fit(model, my_batches(2), callbacks=broadcast(1))
-    fit(expected, support.joined_batches(2))
+    fit_in_one_process(expected, 2)
     same_training(model, expected)
     close(model.predict(x, verbose=0), expected.predict(x, verbose=0), 1e-4)
     assert model.layers[2].seed == hvd.rank()
@@ -221,7 +228,7 @@ def test_two_sync_batch_norms_without_names_train_and_are_saved(pool, tmp_path):
     model.save(path := str(tmp_path / f"{hvd.rank()}.keras"))
     model = hvd.load_model(path)
     fit(model, my_batches(3)[2:])
-    fit(expected, support.joined_batches(3))
+    fit_in_one_process(expected, 3)
     same_training(model, expected)
     all_close(model.get_weights(), expected.get_weights(), 1e-4)
 
@@ -322,5 +329,5 @@ def test_layers_that_are_recomputed_in_the_backward_pass(pool):
     model = compiled([dense(5), norm if pool == "jax" else Recomputed(norm), Recomputed(dense(2))])
     expected = compiled([dense(5), keras.layers.BatchNormalization(), dense(2)], False)
     fit(model, my_batches(2))
-    fit(expected, support.joined_batches(2))
+    fit_in_one_process(expected, 2)
     same_training(model, expected)

@@ -39,6 +39,11 @@ def trained(optimizer, batches, **options):
     return model
 
 
+def in_one_process(train, *arguments):
+    """The weights. Tracing takes most of a test's time, so one rank finds them for all."""
+    return hvd.broadcast_object(None if hvd.rank() else train(*arguments).get_weights())
+
+
 def check(model, expected, tolerance=1e-5):
     all_close(model.get_weights(), expected, tolerance)
     assert_identical(model.get_weights())
@@ -50,7 +55,7 @@ def test_adam_with_averaged_weights_and_several_steps_per_execution(pool):
         return keras.optimizers.AdamW(0.05, use_ema=True, ema_momentum=0.5, clipnorm=0.3)
 
     model = trained(hvd.DistributedOptimizer(adam()), my_batches(4), steps_per_execution=2)
-    check(model, trained(adam(), support.joined_batches(4)).get_weights(), 1e-4)
+    check(model, in_one_process(trained, adam(), support.joined_batches(4)), 1e-4)
     assert type(model.optimizer) is type(adam())
     if pool in ("tensorflow", "tf-keras"):
         assert len(model.optimizer.variables()) == len(model.optimizer.variables) > 8
@@ -148,7 +153,7 @@ def test_embeddings(pool):
         return model
 
     model = train(hvd.DistributedOptimizer(sgd()), range(2 * hvd.rank(), 2 * hvd.rank() + 2))
-    check(model, train(sgd(), range(2 * hvd.size())).get_weights())
+    check(model, in_one_process(train, sgd(), range(2 * hvd.size())))
 
 
 @keras_3

@@ -9,7 +9,7 @@ import pytest
 import hvdp.torch as hvd
 from tests.harness import on_ranks, run_example
 
-pytestmark = pytest.mark.xdist_group("torch")
+pytestmark = pytest.mark.xdist_group("trainers")
 
 finetune = functools.partial(run_example, "finetune_gpt2.py")
 

@@ -24,6 +24,13 @@ model.compile(opt, "mse")
 plain = keras.optimizers.Adam()  # as beside a tape; a wrapped one has variables() again
 x = np.ones((2, 2), "float32")
 """
+RANK_0_WAITS = """
+import os
+if os.environ["HOROVOD_RANK"] == "0":  # which spares it the import of TensorFlow
+    from hvdp.core import calls, runtime
+    runtime.init()
+    calls.barrier()
+"""
 IN_A_GRAPH = "@tf.function\ndef step():\n    {}\nstep()"
 KERAS_2 = [
     "list(plain.variables())",
@@ -86,7 +93,7 @@ def test_the_remedy_cures_each_of_them(tmp_path):
 
 def test_the_last_line_names_the_remedy(tmp_path):
     script = tmp_path / "train.py"
-    script.write_text(SETUP + IN_A_GRAPH.format("hvd.rank() == 1 and plain.variables()") + "\n")
+    script.write_text(RANK_0_WAITS + SETUP + IN_A_GRAPH.format("plain.variables()") + "\n")
     done = launch("-np", 2, sys.executable, script, env=POOLS["tensorflow"][1])
     assert done.returncode == 1 and REMEDY in last_line(done)
 

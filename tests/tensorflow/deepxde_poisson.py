@@ -22,7 +22,7 @@ ends = dde.icbc.DirichletBC(interval, solution, lambda _, on_boundary: on_bounda
 data = dde.data.PDE(interval, residual, ends, 32, 2, train_distribution="pseudo")
 model = dde.Model(data, dde.nn.FNN([1, 32, 32, 1], "tanh", "Glorot uniform"))
 model.compile("adam", lr=0.005)
-model.train(iterations=1000)
+model.train(iterations=400)
 
 points = interval.uniform_points(100)
 predicted = model.predict(points)

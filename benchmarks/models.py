@@ -100,10 +100,14 @@ def build(make: Callable[[], Workload]) -> Workload:
     return Workload(model, batch.roll(hvd.rank(), -1))
 
 
-def stepper(model: nn.Module, optimizer: Any, batch: torch.Tensor) -> Callable[[], None]:
+def stepper(
+    model: nn.Module, optimizer: Any, batch: torch.Tensor, clips: bool = False
+) -> Callable[[], None]:
     def step() -> None:
         optimizer.zero_grad()
         (model(batch) - 0.5).square().mean().backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         optimizer.step()
 
     return step

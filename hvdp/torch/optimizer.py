@@ -439,9 +439,7 @@ def DistributedOptimizer(
         tapers=shard_gradients,
     )
     sync = GradientSync(reducer, groups, is_passive=op == Adasum)
-    replica = reducer.replicas.replica = TorchReplica(
-        optimizer, sync.params.names, given, model, reducer
-    )
+    replica = reducer.replicas.replica = TorchReplica(optimizer, sync.params, given, model, reducer)
     reducer.joining, replica.is_gathered = _Joining(optimizer, sync, replica), shard_optimizer
     update: Update | None = AdasumUpdate(reducer, optimizer, compression) if op == Adasum else None
     update = ShardedUpdate(sync, optimizer, shard_gradients) if shard_optimizer else update

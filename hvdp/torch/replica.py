@@ -18,6 +18,7 @@ from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.replicas import Replica
 from hvdp.torch import compat, model_state, operations
 from hvdp.torch.aliasing import digest_of
+from hvdp.torch.grads.parameters import Parameters
 from hvdp.torch.model_state import Slot, is_local, shown_models
 from hvdp.torch.refusals import fault
 from hvdp.torch.tensors import addresses, versions
@@ -43,7 +44,6 @@ class _Ends:
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.addresses = addresses(tensors)
         readable = [
             t for t in tensors if not fault(t) and t.is_cpu and t.itemsize > 1 and t.numel()
         ]
@@ -68,7 +68,7 @@ class TorchReplica(Replica):
     def __init__(
         self,
         optimizer: Optimizer,
-        own: Mapping[Tensor, str],
+        own: Parameters,
         given: Mapping[Tensor, str],
         model: nn.Module | None,
         reducer: GradientReducer,
@@ -80,6 +80,7 @@ class TorchReplica(Replica):
         self._model, self._reducer, self._process_set = model, reducer, reducer.process_set
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
         self._statistics: list[Slot] = []
         self._others: dict[int, int] = {}
         """For each other model that was broadcast, the sum of its versions when first seen."""
@@ -88,8 +89,8 @@ class TorchReplica(Replica):
         self._as_stepped: tuple[int, bytes] | None = None
 
     def _find(self) -> bool:
-        """Returns whether the tensors are other ones than before."""
-        own, shown = self._own, shown_models(self._reducer.comm)
+        """Returns whether the tensors are other ones than before, or lie elsewhere."""
+        own, shown = self._own.names, shown_models(self._reducer.comm)
         models = [each for each in shown.values() if any(map(own.__contains__, each.parameters()))]
         models += [self._model] if self._model is not None and self._model not in models else []
         named, statistics = {**self._given, **own}, dict[tuple[int, str], Slot]()
@@ -101,19 +102,19 @@ class TorchReplica(Replica):
         for tensor, name in named.items():
             if not is_local(tensor):
                 unique[name if name not in unique else f"{name} ({len(unique)})"] = tensor
-        before, self._found_for = self._tensors, (len(own), max(shown, default=None))
+        before = self._tensors, self._addresses
         self._names, self._tensors = list(unique), list(unique.values())
-        self._statistics = list(statistics.values())
+        self._statistics, self._addresses = list(statistics.values()), addresses(self._tensors)
         for number, model in shown.items():
             if model not in models:
                 self._others.setdefault(number, sum(versions(list(model.parameters()))))
-        return len(before) != len(unique) or not all(map(is_, before, self._tensors))
+        return before[1] != self._addresses or not all(map(is_, before[0], self._tensors))
 
     def _follow(self) -> None:
-        if self._found_for != (len(self._own), max(shown_models(self._reducer.comm), default=None)):
+        now = self._own.moves, max(shown_models(self._reducer.comm), default=None)
+        if self._found_for != now:
             self._find()
-        if addresses(self._tensors) != self._ends.addresses:
-            self._ends = _Ends(self._tensors)
+            self._found_for, self._ends = now, _Ends(self._own.tensors)
 
     def digests(self) -> dict[str, int]:
         with compat.without_subclasses():
@@ -129,11 +130,7 @@ class TorchReplica(Replica):
 
     def last_digests(self) -> dict[str, int]:
         with compat.without_subclasses():
-            if (
-                self._as_stepped is None
-                or self._find()
-                or addresses(self._tensors) != self._ends.addresses
-            ):
+            if self._as_stepped is None or self._find():
                 return {}
             if self._as_stepped != (sum(versions(self._tensors)), self._ends.read()):
                 return {}

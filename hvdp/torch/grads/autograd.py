@@ -59,6 +59,11 @@ def uncompiled(function: Callable[P, None]) -> Callable[P, None]:
     return torch.compiler.disable(function)
 
 
+def is_autograd_compiled() -> bool:
+    compiler, is_compiled = _compiled_autograd()
+    return is_compiled(compiler)
+
+
 def _abandon(passes: Collection[Pass]) -> None:
     for each in passes:
         each.abandon()
@@ -99,8 +104,7 @@ class _BackwardCall:
 
     def __init__(self) -> None:
         self.passes: dict[Pass, None] = {}
-        compiler, is_compiled = _compiled_autograd()
-        end = _run_rounds if is_compiled(compiler) else _abandon
+        end = _run_rounds if is_autograd_compiled() else _abandon
         self._when_dropped = weakref.finalize(self, uncompiled(end), self.passes)
         self._when_dropped.atexit = False
 

@@ -14,7 +14,7 @@ from hvdp.gradients.protocol import ENDED, RUNNING
 from hvdp.gradients.round import Outcome
 from hvdp.log import notice
 from hvdp.torch import compat
-from hvdp.torch.grads.autograd import ParameterHooks
+from hvdp.torch.grads.autograd import ParameterHooks, is_autograd_compiled
 from hvdp.torch.grads.early import EarlyBuckets, Schedule
 from hvdp.torch.grads.exchange import Exchange
 from hvdp.torch.grads.in_backward import HookedGradients, SecondDerivatives
@@ -48,12 +48,15 @@ class BackwardPass:
         self._is_due, comm = is_due, reducer.comm if reducer.is_bound else None
         hooks.arrivals.clear()
         self.counts_arrivals = comm is not None and (comm.transport.overlaps or reducer.plan.on_gpu)
-        if comm is None or not is_due:
-            self._hooked.begin_pass(0)
+        self._hooked.begin_pass(0)
+        if comm is None:
             return
         store, with_others = exchange.store, hooks.with_others()
-        store.begin_pass()
-        store.may_replace &= not (with_others or self._creates_graph)
+        is_plain = not (with_others or self._creates_graph)
+        store.begin_pass(may_lend=is_plain and not (reducer.overlaps or is_autograd_compiled()))
+        store.may_replace &= is_plain
+        if not is_due:
+            return
         if store.scatter and store.may_replace:
             self._fields["shares"] = store.scatter.digest()
         if self._hooked.begin_pass(with_others):
@@ -87,6 +90,7 @@ class BackwardPass:
             if not self._has_ended:
                 self._has_ended = True
                 self._hooks.listen()
+                exchange.store.end_pass()
                 self._on_end()
                 if exchange.store.scatter:
                     exchange.store.scatter.trained(self._hooks.arrivals)
@@ -141,6 +145,7 @@ class BackwardPass:
         exchange = self._exchange
         self.is_over, exchange.store.may_replace = True, False
         with compat.without_subclasses():
+            exchange.store.end_pass()
             self._hooked.after()
             if outcome is not None:
                 self._hooked.learn(outcome.reports.distinct)

@@ -30,7 +30,7 @@ class Exchange:
         self.round: Round | None = None
         """One that has been opened, and not yet awaited."""
         self._sent_edits: dict[int, int] = {}
-        self._explains = False
+        self._explains = self._all_were_dense = False
 
     @property
     def is_scattered(self) -> bool:
@@ -60,9 +60,11 @@ class Exchange:
             fields["used"] = mask_of(
                 i for i, p in enumerate(self.params) if p.requires_grad or p.grad is not None
             )
+        elif not is_local and self.state.has_all_in_place and self._all_were_dense:
+            fields["used"] = ALL
         else:
             fields |= self.store.describe(plan.tensors)
-            if order and mask_of(set(order)) & ~plan.mask:
+            if len(plan.order) < len(self.params) and mask_of(set(order)) & ~plan.mask:
                 fields["order"] = tuple(dict.fromkeys(reversed(order)))[::-1]
         return self.reducer.report(at, self.store.values, **fields)
 
@@ -96,6 +98,7 @@ class Exchange:
                 self.reopen()  # which nothing has done if no rank has any gradient
                 self.store.install(outcome)
                 self.counts.total = transfer.total
+                self._all_were_dense = not outcome.verdict.sparse_dims
                 state.reduced(transfer.divisor / len(outcome.reports))
             if outcome.verdict.action not in (EXPLAIN, AGAIN):
                 self.reducer.conclude(outcome)

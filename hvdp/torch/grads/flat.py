@@ -93,6 +93,8 @@ class Flat:
     ) -> None:
         self.layout, self.memory, self.array = layout, memory, array_on(memory, gpu)
         self.pieces = pieces
+        self.is_staging = True
+        """Whether its views only ever hold copies, and never become `.grad`."""
         every = pieces or [Piece(0, at, 0, spec.size) for at, spec in enumerate(layout.specs)]
         self._positions = [piece.at for piece in every]
         self._cuts: list[tuple[int, slice]] = []
@@ -110,7 +112,7 @@ class Flat:
 
     def parts(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What each view stands for. `tensors` are in the layout's order."""
-        parts = list(map(tensors.__getitem__, self._positions))
+        parts = list(map(tensors.__getitem__, self._positions) if self.pieces else tensors)
         for row, span in self._cuts:
             parts[row] = parts[row].reshape(-1)[span]
         return parts

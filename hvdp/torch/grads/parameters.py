@@ -42,6 +42,8 @@ class Parameters:
     def __init__(self, reducer: GradientReducer, groups: TensorGroups) -> None:
         self.tensors: list[Tensor] = []
         self.names: dict[Tensor, str] = {}
+        self.moves = 0
+        """Grows whenever `follow` finds other tensors, or finds them in other memory."""
         self._reducer, self._groups = reducer, groups
         self._memory: list[object] | None = None
 
@@ -55,6 +57,11 @@ class Parameters:
         self.names.clear()
         self._memory = None
 
+    @property
+    def have_changed(self) -> bool:
+        """Whether some were added or removed since the last `follow`."""
+        return self._memory is None
+
     def follow(self) -> None:
         """Tell the reducer if a parameter has been added, converted, moved or materialised."""
         memory: list[object] = [*addresses(self.tensors)]
@@ -62,7 +69,7 @@ class Parameters:
             memory += [(param.dtype, param.device, param.size()) for param in self.tensors]
         if memory == self._memory:
             return
-        self._memory, specs = memory, []
+        self._memory, self.moves, specs = memory, self.moves + 1, []
         for param, name in self.names.items():
             dtype = getattr(param, "grad_dtype", None) if param.requires_grad else None
             # Autograd lays a gradient out like its parameter, channels_last included.

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from functools import cache
 from operator import attrgetter, is_
+from typing import Any
 
 import numpy as np
 import torch
@@ -101,9 +102,10 @@ class Snapshot:
         self, grads: Sequence[Tensor | None], specs: Sequence[TensorSpec], last: Snapshot | None
     ) -> None:
         """`last` is an earlier one, whose work serves again if the tensors are the same."""
-        present = [grad for grad in grads if grad is not None]
+        has_all = type(None) not in map(type, grads)
+        present: list[Any] = [*grads] if has_all else [g for g in grads if g is not None]
         self.indices: Sequence[int] = range(len(grads))
-        if len(present) < len(grads):
+        if not has_all:
             self.indices = [index for index, grad in enumerate(grads) if grad is not None]
         self._tensors = list(map(weakref.ref, present))
         self._versions, self._addresses = versions(present), addresses(present)

@@ -55,6 +55,8 @@ class GradientState:
     def forget(self) -> None:
         """Take whatever `.grad` holds for this rank's terms."""
         self.phase, self.is_local, self.has_failed = LOCAL, True, False
+        self.has_all_in_place = False
+        """Whether every parameter has the very tensor that the last round has left it."""
         self.shared: set[int] = set()
         """The gradients that hold something which all ranks have."""
         self.factor = 1.0
@@ -77,6 +79,7 @@ class GradientState:
         self.watch()
         assert self._snapshot is not None
         self.shared = set(self._snapshot.indices)
+        self.has_all_in_place = len(self.shared) == len(self._params)
 
     def stepped(self, is_counted: bool = False) -> None:
         """A mean that all ranks hold is a valid term as it is, so only sums need watching."""
@@ -107,6 +110,7 @@ class GradientState:
         new = self._snapshot = self._last = Snapshot(grads, self._reducer.plan.tensors, old)
         changed, replaced = new.changes_since(old)
         if len(new.indices) != len(old.indices) or replaced:
+            self.has_all_in_place = False
             self.is_local |= not set(new.indices).issubset(old.indices)
         if self.has_failed and self.phase == LOCAL:
             # On a GPU the script may have cleared them before hvdp heard of the failure.
@@ -181,7 +185,8 @@ class GradientState:
             make_terms([self._params[index] for index in self.shared], self.factor)
         if self.phase == SPENT:
             self.shared = set()
-        self.phase, self.is_local, self.factor, self._snapshot = LOCAL, True, 1.0, None
+        self.phase, self.is_local, self.has_all_in_place = LOCAL, True, False
+        self.factor, self._snapshot = 1.0, None
 
     def report(self, explains: bool, is_local: bool) -> dict[str, object]:
         """This part of a `Report`. With `explains`, the ranks' edits have turned out to differ."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import compress, count
 from operator import attrgetter, eq, gt, mul
 from typing import Protocol
 
@@ -21,11 +22,11 @@ from hvdp.gradients.transfer import Packed
 from hvdp.torch import compat
 from hvdp.torch.device import TorchDevice, copy_all, gpu_for
 from hvdp.torch.grads.flat import Flat, Piece, allocate, in_memory_order, lies_as
-from hvdp.torch.grads.snapshot import require_readable
+from hvdp.torch.grads.snapshot import has_values, require_readable
 from hvdp.torch.grads.state import grad_of
-from hvdp.torch.tensors import to_array, to_tensor, view
+from hvdp.torch.tensors import to_array, to_tensor, versions, view
 
-_requires_grad, _is_cpu = attrgetter("requires_grad"), attrgetter("is_cpu")
+_requires_grad = attrgetter("requires_grad")
 _set_grad = Tensor.grad.__set__  # type: ignore[attr-defined]
 
 
@@ -54,11 +55,16 @@ class Scatter(Protocol):
         """Make real terms of the scattered gradients. `factor` does so for whole ones."""
 
 
-def _are_usual(grads: Sequence[Tensor | None]) -> bool:
-    """Whether all are plain dense tensors that have memory. If not, some need a closer look."""
+def _are_usual(grads: Sequence[Tensor | None], are_new: bool = False) -> bool:
+    """Whether all are plain dense tensors that have memory. If not, some need a closer look.
+
+    Those that `are_new` come straight from autograd, so nobody has freed their memory.
+    """
     try:
         if not {Tensor}.issuperset(map(type, grads)):
             return False
+        if are_new:
+            return all(map(Tensor.data_ptr, grads))  # type: ignore[arg-type]
         # An address that equals the offset means that the storage was freed.
         offsets = map(mul, map(Tensor.storage_offset, grads), map(Tensor.element_size, grads))  # type: ignore[arg-type]
         return all(map(gt, map(Tensor.data_ptr, grads), offsets))  # type: ignore[arg-type]
@@ -85,19 +91,41 @@ class TensorStore:
         self._kept: dict[int, Flat] = {}
         self._in_use: dict[int, Flat] = {}
         """Both are by the first index of the layout."""
+        self._lent: list[tuple[list[Tensor], list[Tensor], list[int]]] = []
         self._is_counted = False
+        self._all_are_usual = False
+        """Whether the last `describe` of the present round has found all gradients so."""
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, may_lend: bool) -> None:
+        """With `may_lend`, autograd adds its gradients straight into the flat arrays.
+
+        For small tensors that is quicker than to copy them afterwards, and to replace them.
+        """
         present = [grad for grad in map(grad_of, self._params) if grad is not None]
+        for flat in self._kept.values() if may_lend and not present else ():
+            if self._plan is self._reducer.plan and not flat.is_staging and flat.is_free():
+                params = list(map(self._params.__getitem__, flat.layout.indices))
+                flat.array[...] = 0
+                deque(map(_set_grad, params, flat.views), maxlen=0)
+                self._lent.append((params, flat.views, versions(flat.views)))
         self.may_replace = not present or (
             _are_usual(present)
             and compat.references(present) <= compat.REFERENCES_TO_GRAD * len(present)
             and sum(map(compat.tensors_on_memory, present)) == len(present)
         )
 
+    def end_pass(self) -> None:
+        """A parameter that the pass has not reached must have None again."""
+        while self._lent:
+            params, views, before = self._lent.pop()
+            for at in compress(count(), map(eq, versions(views), before)):
+                if params[at].grad is views[at] and not has_values(views[at]):
+                    params[at].grad = None
+
     def prepare(self, plan: Plan, is_counted: bool) -> None:
         """Call before a round, on the stream that has made the gradients."""
-        self._is_counted, self.device, comm = is_counted, None, self._reducer.comm
+        self._is_counted, self._all_are_usual = is_counted, False
+        self.device, comm = None, self._reducer.comm
         if plan.on_gpu and comm is not None:
             gpu = comm.gpu.device or gpu_for(comm.gpu, self._params)
             if not isinstance(gpu, TorchDevice):
@@ -111,7 +139,8 @@ class TensorStore:
     def describe(self, specs: Sequence[TensorSpec]) -> dict[str, object]:
         """The fields of a `Report` that say which gradients there are. Refuses unreadable ones."""
         grads = list(map(grad_of, self._params))
-        if _are_usual(grads):
+        self._all_are_usual = _are_usual(grads, are_new=self.may_replace)
+        if self._all_are_usual:
             return {"used": ALL}
         present = {index: grad for index, grad in enumerate(grads) if grad is not None}
         sparse = []
@@ -167,12 +196,16 @@ class TensorStore:
         )
         if flat and flat.layout is layout and flat.pieces is pieces and flat.array.dtype == dtype:
             if packing.in_place and grads and flat.holds(grads):
-                return self._in_use.setdefault(layout.indices[0], flat)
-            flat = flat if gpu or scatter or flat.is_free() else None
+                self._kept[layout.indices[0]] = flat  # which leaves nothing to unpack
+                return flat
+            flat = flat if flat.is_staging or flat.is_free() else None
         else:
             flat = None  # its memory may then serve the new one
-        flat = flat or Flat(layout, allocate(layout.whole.size, dtype, gpu), gpu, pieces)
-        if grads and not _are_usual(grads):
+        if flat is None:
+            flat = Flat(layout, allocate(layout.whole.size, dtype, gpu), gpu, pieces)
+            is_on_host = all(self._params[index].is_cpu for index in layout.indices)
+            flat.is_staging = self.scatter is not None or not is_on_host
+        if grads and not ((packing.in_place and self._all_are_usual) or _are_usual(grads)):
             zero = flat.memory.new_zeros(())
             for at, (index, grad) in enumerate(zip(layout.indices, grads, strict=True)):
                 if grad is not None:
@@ -210,12 +243,10 @@ class TensorStore:
         params = list(map(self._params.__getitem__, layout.indices))
         if not layout.mask & ~verdict.used and not verdict.sparse_dims:
             # That saves a copy. A GPU copies quickly, and has no memory to spare.
-            if self.may_replace and not self.scatter and all(map(_is_cpu, params)):
+            if self.may_replace and not flat.is_staging:
                 deque(map(_set_grad, params, flat.views), maxlen=0)
                 return
             grads = self._grads(layout)
-            if flat.holds(grads):
-                return
             if _can_take(grads, flat.views, written):
                 with torch.inference_mode():
                     copy_all(grads, flat.views)
@@ -224,7 +255,7 @@ class TensorStore:
             *(layout[0], params, layout[1], flat.views), strict=True
         ):
             grad = param.grad
-            if not verdict.used >> index & 1 or grad is result:
+            if not verdict.used >> index & 1:
                 continue
             if (
                 grad is None

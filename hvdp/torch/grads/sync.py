@@ -72,7 +72,7 @@ class GradientSync:
             if not self._is_passive:
                 self._hooks.attach()
 
-    def _prepare(self) -> Communicator | None:
+    def _prepare(self, is_for_pass: bool = False) -> Communicator | None:
         """Catch up with the job and with the parameters, which may have moved or changed."""
         comm = self.reducer.bind()
         self._is_under_ddp = comm is not None and self._ddp.has_taken(self.params.tensors)
@@ -80,7 +80,8 @@ class GradientSync:
         if self._generation != self.reducer.generation or self._is_under_ddp:
             self._generation = self.reducer.generation
             self.exchange.forget()
-        self.params.follow()
+        if self.exchange.state.is_local or is_for_pass or self.params.have_changed:
+            self.params.follow()
         return comm
 
     def leave_pass(self) -> None:
@@ -117,7 +118,7 @@ class GradientSync:
         exchange, counts = self.exchange, self.exchange.counts
         self.settle()
         if self.reducer.is_bound or runtime.current():
-            self._prepare()
+            self._prepare(is_for_pass=True)
         if exchange.look(before_pass=True, is_own=bool(self._paused)):
             self.passes = 0  # the script has cleared them through the model
         if counts.pending is not None:
@@ -126,10 +127,9 @@ class GradientSync:
         exchange.reopen()
         self._pass = BackwardPass(exchange, self._hooks, self._hooked, self._lock, self._count_pass)
         notify_at_end(self._pass)
-        is_due = (
-            not (self._paused or self._is_under_ddp) and self.passes + 1 >= self.passes_per_step
-        )
-        self._pass.begin(is_due, self._current_schedule)
+        is_due = not self._paused and self.passes + 1 >= self.passes_per_step
+        if not self._is_under_ddp:
+            self._pass.begin(is_due, self._current_schedule)
 
     def _refuse_what_counts_cannot_do(self) -> None:
         state, params = self.exchange.state, self.params.tensors

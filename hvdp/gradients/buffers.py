@@ -78,8 +78,9 @@ def concatenate(device: Device, specs: Sequence[TensorSpec], arrays: Sequence[Fl
 def _copy_each(out: Flat, specs: Sequence[TensorSpec], arrays: Sequence[Flat]) -> None:
     for part, array in zip(split_like(out, specs), arrays, strict=True):
         if isinstance(array, Sparse):
-            array, sparse = np.zeros(part.shape, part.dtype), array
-            np.add.at(array, tuple(sparse.indices.T), sparse.values)
+            dense = np.zeros(part.shape, part.dtype)
+            np.add.at(dense, tuple(array.indices.T), array.values)
+            array = dense
         part[...] = 0 if array is None else array.reshape(part.shape)
 
 

@@ -148,7 +148,7 @@ class GradientReducer:
         return Round(self.comm, f"{self.name}.parameter{only}", plan, self.hook, store)
 
     def report(
-        self, at: int, gradients: Callable[[], Sequence[object]] = tuple, **fields: object
+        self, at: int, gradients: Callable[[], Sequence[object]] = tuple, /, **fields: object
     ) -> Report:
         """Adds to an adapter's `fields` what the checks and the comm hook have to say."""
         if at == STEP:

@@ -85,11 +85,11 @@ class _Meeting(Request):
         report: Report | None,
         met: Callable[[Transport, ByRank[Report], Metadata], None],
     ) -> None:
-        self.signature, self.metadata, self._met = signature, report and report.packed(), met
+        self.signature, self.metadata, self._met = signature, report and report.packed(), [met]
 
     def run(self, transport: Transport, metadata: Metadata) -> None:
         groups = [(Report(*each), ranks) for each, ranks in metadata.groups]
-        met, self._met = self._met, None  # a circle of references would keep gradients alive
+        met = self._met.pop()  # a circle of references would keep gradients alive
         met(transport, ByRank(groups, self.comm.ranks), metadata)
 
 

@@ -230,8 +230,8 @@ class _DistributedOptimizer(Optimizer):
             self._hvdp.replica.share_statistics(comm, own.reducer.name)
         if value is None or self.op == Adasum or not (outcome or total):
             return loss
-        losses = [each.loss for each in outcome.reports.values()] if outcome else [value]
-        losses = [each for each in losses if each is not None]
+        sent = [each.loss for each in outcome.reports.values()] if outcome else [value]
+        losses = [each for each in sent if each is not None]
         value = sum(losses) / (total or (1 if self.op == Sum else len(losses)))
         return torch.full_like(loss, value) if is_tensor else value
 

@@ -6,7 +6,7 @@ import marshal
 import numbers
 import weakref
 from collections.abc import Hashable, Mapping
-from operator import is_, itemgetter
+from operator import itemgetter
 
 import numpy as np
 from torch import Tensor, nn
@@ -44,9 +44,9 @@ class _Ends:
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        readable = [
-            t for t in tensors if not fault(t) and t.is_cpu and t.itemsize > 1 and t.numel()
-        ]
+        self.tensors = [tensor for tensor in tensors if not is_local(tensor) and not fault(tensor)]
+        self.addresses = addresses(self.tensors)
+        readable = [t for t in self.tensors if t.is_cpu and t.itemsize > 1 and t.numel()]
         self._storages = [tensor.untyped_storage() for tensor in readable]
         places = []
         for tensor in readable:
@@ -78,9 +78,7 @@ class TorchReplica(Replica):
         """Whether each step ends with the same weights on all ranks, whatever they were before."""
         self._optimizer, self._own, self._given = weakref.ref(optimizer), own, given
         self._model, self._reducer, self._process_set = model, reducer, reducer.process_set
-        self._names: list[str] = []
-        self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
+        self._named: dict[str, Tensor] = {}
         self._statistics: list[Slot] = []
         self._others: dict[int, int] = {}
         """For each other model that was broadcast, the sum of its versions when first seen."""
@@ -88,8 +86,7 @@ class TorchReplica(Replica):
         self._ends = _Ends([])
         self._as_stepped: tuple[int, bytes] | None = None
 
-    def _find(self) -> bool:
-        """Returns whether the tensors are other ones than before, or lie elsewhere."""
+    def _find(self) -> None:
         own, shown = self._own.names, shown_models(self._reducer.comm)
         models = [each for each in shown.values() if any(map(own.__contains__, each.parameters()))]
         models += [self._model] if self._model is not None and self._model not in models else []
@@ -102,16 +99,14 @@ class TorchReplica(Replica):
         for tensor, name in named.items():
             if not is_local(tensor):
                 unique[name if name not in unique else f"{name} ({len(unique)})"] = tensor
-        before = self._tensors, self._addresses
-        self._names, self._tensors = list(unique), list(unique.values())
-        self._statistics, self._addresses = list(statistics.values()), addresses(self._tensors)
+        self._named, self._statistics = unique, list(statistics.values())
         for number, model in shown.items():
             if model not in models:
                 self._others.setdefault(number, sum(versions(list(model.parameters()))))
-        return before[1] != self._addresses or not all(map(is_, before[0], self._tensors))
 
     def _follow(self) -> None:
-        now = self._own.moves, max(shown_models(self._reducer.comm), default=None)
+        shown = shown_models(self._reducer.comm)
+        now = self._own.moves, self._reducer.generation, max(shown, default=None)
         if self._found_for != now:
             self._find()
             self._found_for, self._ends = now, _Ends(self._own.tensors)
@@ -119,7 +114,7 @@ class TorchReplica(Replica):
     def digests(self) -> dict[str, int]:
         with compat.without_subclasses():
             self._find()
-            named = dict(zip(self._names, self._tensors, strict=True))
+            named = dict(self._named)
             # A model that every rank goes on changing is being trained, if not by this optimizer.
             for number, model in shown_models(self._reducer.comm).items():
                 if sum(versions(list(model.parameters()))) > self._others.get(number, np.inf):
@@ -129,20 +124,23 @@ class TorchReplica(Replica):
         return _digests(named)
 
     def last_digests(self) -> dict[str, int]:
+        """Only of the optimizer's own, since a script may merge them into frozen ones unseen."""
+        ends, names = self._ends, {tensor: name for name, tensor in self._named.items()}
         with compat.without_subclasses():
-            if self._as_stepped is None or self._find():
+            is_in_place = addresses(ends.tensors) == ends.addresses
+            if not is_in_place or self._as_stepped != (self._writes(), ends.read()):
                 return {}
-            if self._as_stepped != (sum(versions(self._tensors)), self._ends.read()):
-                return {}
-        return _digests(dict(zip(self._names, self._tensors, strict=True)))
+        return _digests({names[tensor]: tensor for tensor in ends.tensors if tensor in names})
+
+    def _writes(self) -> int:
+        return sum(versions([*self._named.values()]))
 
     def _groups(self) -> tuple[list[str], list[dict[str, object]]]:
         optimizer = self._optimizer()
         if optimizer is None:
             return [], []
-        return [
-            key for key in optimizer.defaults if key not in _HOW_NOT_WHAT
-        ], optimizer.param_groups
+        keys = [key for key in optimizer.defaults if key not in _HOW_NOT_WHAT]
+        return keys, optimizer.param_groups
 
     def options(self, reads_gpu: bool = True) -> dict[str, Hashable]:
         keys, groups = self._groups()
@@ -159,7 +157,7 @@ class TorchReplica(Replica):
         except (KeyError, TypeError, ValueError):  # there are tensors or other objects among them
             options = self.options(reads_gpu=False)
         self._follow()
-        writes = sum(versions(self._tensors)) - self._as_stepped[0] if self._as_stepped else 0
+        writes = self._writes() - self._as_stepped[0] if self._as_stepped else 0
         return options, writes, digest.of_bytes(self._ends.read())
 
     def progress(self) -> Hashable:
@@ -172,22 +170,26 @@ class TorchReplica(Replica):
             self._follow()
         # The ends are read only where they were found to lie before this step.
         ends = b"" if self.is_gathered else self._ends.read()
-        self._as_stepped = sum(versions(self._tensors)), ends
+        self._as_stepped = self._writes(), ends
 
     def tensors(self) -> dict[str, Tensor]:
         """All that the ranks keep the same."""
         with compat.without_subclasses():
             self._find()
-        named = dict(zip(self._names, self._tensors, strict=True))
-        named |= {f"statistic {at}": slot.get() for at, slot in enumerate(self._statistics)}
-        return {name: tensor for name, tensor in named.items() if not fault(tensor)}
+        statistics = {f"statistic {at}": each for at, each in enumerate(self._running_statistics())}
+        return {name: each for name, each in self._named.items() if not fault(each)} | statistics
+
+    def _running_statistics(self) -> list[Tensor]:
+        """Writes to these leave the versions that a graph has saved."""
+        found = (slot.get() for slot in self._statistics)
+        return [tensor.data for tensor in found if tensor is not None and not fault(tensor)]
 
     def share_statistics(self, comm: Communicator, name: str) -> None:
         """As under DDP, all ranks take the first one's, so they evaluate and save one model."""
         if self._found_for is None:
             with compat.without_subclasses():
                 self._follow()
-        if tensors := [t.data for slot in self._statistics if not fault(t := slot.get())]:
+        if tensors := self._running_statistics():
             send = operations.broadcast(tensors, comm.ranks[0], self._process_set, in_place=True)
             send.run(name, "running statistics")
 

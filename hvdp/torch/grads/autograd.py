@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import repeat
-from operator import setitem
+from operator import methodcaller, setitem
 from typing import ParamSpec, Protocol
 
 import torch
@@ -235,7 +235,7 @@ class ParameterHooks:
         if counts:
             deque(map(setitem, self._tables, repeat(_KEY), self._counting), maxlen=0)
         else:
-            deque(map(OrderedDict.pop, self._tables, repeat(_KEY), repeat(None)), maxlen=0)
+            deque(map(methodcaller("pop", _KEY, None), self._tables), maxlen=0)
 
     def with_others(self) -> int:
         """A bit for each parameter on which the script has a post-accumulate hook."""

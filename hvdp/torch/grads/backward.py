@@ -65,7 +65,7 @@ class BackwardPass:
         elif reducer.overlaps:
             hooks.tell_after(schedule().closers)
             with suppress(PeerError):  # step() reports it
-                exchange.open(RUNNING, True, **self._fields)
+                exchange.open(RUNNING, True, (), **self._fields)
                 assert exchange.round is not None
                 self._early = EarlyBuckets(schedule(), exchange.round, exchange.params)
         else:

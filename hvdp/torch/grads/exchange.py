@@ -68,7 +68,9 @@ class Exchange:
                 fields["order"] = tuple(dict.fromkeys(reversed(order)))[::-1]
         return self.reducer.report(at, self.store.values, **fields)
 
-    def open(self, at: int, is_local: bool, order: Sequence[int] = (), **fields: object) -> Request:
+    def open(
+        self, at: int, is_local: bool, order: Sequence[int] = (), /, **fields: object
+    ) -> Request:
         """Submit a report. `order` has the gradients as they have arrived in this pass."""
         self.store.prepare(self.reducer.plan, self.counts.count is not None)
         report, opened = self._report(at, is_local, order, fields), self.reducer.round(self.store)

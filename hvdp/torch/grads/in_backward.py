@@ -63,7 +63,10 @@ class HookedGradients:
         store.prepare(alone.plan, count is not None)
         fields = store.describe(alone.plan.tensors)
         alone.open(
-            reducer.report(ENDED, is_local=True, has_count=count is not None, **fields), count
+            reducer.report(
+                ENDED, store.values, is_local=True, has_count=count is not None, **fields
+            ),
+            count,
         )
         with alone.comm.waits.as_training_thread():
             outcome = alone.wait([alone.opening], is_first=True)

@@ -198,7 +198,9 @@ class GradientState:
             pairs = sorted(self.edits.items())
             fields["edits"] = digest.of_bytes(marshal.dumps(pairs, 2))
         if explains:
-            details = {index: (each, True) for index, each in self.edits.items()}
+            details: dict[int, tuple[object, ...]] = {
+                index: (each, True) for index, each in self.edits.items()
+            }
             for index in self.shared if self.phase == REDUCED else ():
                 if not fault(grad := self._params[index].grad) or grad is None or grad.is_sparse:
                     details[index] = tuple(describe(grad, tensors[index], index in self.edits))

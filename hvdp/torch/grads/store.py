@@ -27,7 +27,7 @@ from hvdp.torch.grads.state import grad_of
 from hvdp.torch.tensors import to_array, to_tensor, versions, view
 
 _requires_grad = attrgetter("requires_grad")
-_set_grad = Tensor.grad.__set__  # type: ignore[attr-defined]
+_set_grad = Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 class Scatter(Protocol):

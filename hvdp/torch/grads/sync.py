@@ -179,7 +179,7 @@ class GradientSync:
             comm, had_passes, self.passes = self._prepare(), self.passes, 0
             exchange.look(is_own=bool(self._paused))
             if exchange.counts.pending is not None:
-                grads = filter(lambda grad: grad is not None, state.grads())
+                grads = [grad for grad in state.grads() if grad is not None]
                 exchange.counts.begin_closing(state.phase == REDUCED, any(map(has_values, grads)))
             if comm is None:
                 exchange.divide_alone()

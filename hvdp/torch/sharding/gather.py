@@ -34,7 +34,8 @@ class WeightFlat:
         self.params = [entry.shares[0].param for entry in entries]
         self.is_on_gpu, self.arrived = layout.is_on_gpu, threading.Event()
         pieces, weights = pieces_of(entries), list(map(alias, self.params))
-        self._counts, self._copies = counts_of(pieces, comm.size), [([], []), ([], [])]
+        self._counts = counts_of(pieces, comm.size)
+        self._copies: list[tuple[list[Tensor], list[Tensor]]] = [([], []), ([], [])]
         """The outs and the sources of the copy before the gather, and of the one after it."""
         is_in_order = pieces == sorted(pieces, key=lambda piece: piece.start)
         is_here = weights[0].device == staging.device
@@ -109,7 +110,7 @@ class GatherWeights(Request):
     has_begun = False
 
     def __init__(self, comm: Communicator, flats: Sequence[WeightFlat], layout: int) -> None:
-        self.signature, self._flats, self._senders = (self.kind, layout), flats, comm.senders
+        self.signature, self._flats, self.communicator = (self.kind, layout), flats, comm
         self.stream = StreamOrder(comm.gpu.device) if any(f.is_on_gpu for f in flats) else None
         for flat in flats:
             flat.arrived.clear()
@@ -118,8 +119,9 @@ class GatherWeights(Request):
         self.has_begun, self.nbytes, host = True, 0, self.comm.transport
         on_host = [flat for flat in self._flats if not flat.is_on_gpu]
         if on_host and host.overlaps:
-            leased = self._senders.lease(1)
-            self._senders.finish(leased, [leased[0].send(lambda link: self._gather(link, on_host))])
+            senders = self.communicator.senders
+            leased = senders.lease(1)
+            senders.finish(leased, [leased[0].send(lambda link: self._gather(link, on_host))])
         else:
             self._gather(host, on_host)
         self._gather(transport, [flat for flat in self._flats if flat.is_on_gpu])

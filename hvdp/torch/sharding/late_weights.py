@@ -129,7 +129,7 @@ class LateWeights:
         if not is_late or compat.has_compiled(or_else=_before_compiling):
             self.finish()
             return
-        request.comm.wake()
+        request.communicator.wake()
         _use_mode(True)
         awaited = set()
         for gather in gathers:

@@ -46,12 +46,12 @@ _REMEDY = (
 
 
 class StandIn(Tensor):
-    """Stands for one gradient. `real` takes its place once there is one."""
+    """Stands for one gradient. `whole` takes its place once there is one."""
 
-    scatter: GradientScatter
+    owner: GradientScatter
     """A weak proxy, since the garbage collector cannot see from a parameter to its gradient."""
-    index: int
-    real: Tensor | None = None
+    number: int
+    whole: Tensor | None = None
     source: StandIn | None = None
     """The one from which this was converted, if it was."""
 
@@ -61,7 +61,7 @@ def _stand_in(like: Tensor, form: Tensor, scatter: GradientScatter, index: int) 
     made: StandIn = compat.make_wrapper(
         _stand_in_class(), like.shape, like.stride(), dtype=form.dtype, device=form.device
     )
-    made.scatter, made.index = scatter, index
+    made.owner, made.number = scatter, index
     return made
 
 
@@ -74,29 +74,30 @@ def _real(value: Any) -> Any:
         return value
     if value.source is not None:
         return _real(value.source).to(value.device, value.dtype)
-    if value.real is None:
-        value.scatter.fetch_whole(value)
-    return value.real
+    if value.whole is None:
+        value.owner.fetch_whole(value)
+    return value.whole
 
 
 def _use(_: type, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     """Clearing, unscaling, and moving a model after its last step need no whole gradient."""
-    kwargs, first = kwargs or {}, args[0] if args else None
+    kwargs = kwargs or {}
+    first: Any = args[0] if args else None
     with compat.without_subclasses():
         if func in _HARMLESS:
             return func(*args, **kwargs)
-        if isinstance(first, StandIn) and first.real is None:
+        if isinstance(first, StandIn) and first.whole is None:
             if func in _ALIASES:
                 return first
             if func is Tensor.zero_:
-                return first.scatter.clear(first)
-            if func in _CONVERSIONS and first.scatter.is_spent:
+                return first.owner.clear(first)
+            if func in _CONVERSIONS and first.owner.is_spent:
                 form = func(
                     torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs
                 )
                 if (form.dtype, form.device) == (first.dtype, first.device):
                     return first
-                converted = _stand_in(first, form, first.scatter, first.index)
+                converted = _stand_in(first, form, first.owner, first.number)
                 converted.source = first
                 return converted
             if func == _SET_DATA and isinstance(args[1], StandIn):
@@ -108,7 +109,7 @@ def _use(_: type, func: Any, types: object, args: Sequence[Any] = (), kwargs: An
         if (
             func is compat.unscale
             and isinstance(first[0], StandIn)
-            and first[0].scatter.unscale(*args)
+            and first[0].owner.unscale(*args)
         ):
             return None
     return func(*_real(args), **_real(kwargs))
@@ -125,7 +126,9 @@ def _dispatch(
 def _stand_in_class() -> type[StandIn]:
     """Made on first use, since keeping `torch.compile` out of it loads the compiler."""
     methods = {"__torch_function__": _use, "__torch_dispatch__": _dispatch}
-    namespace = {name: classmethod(torch.compiler.disable(each)) for name, each in methods.items()}
+    namespace: dict[str, object] = {
+        name: classmethod(torch.compiler.disable(each)) for name, each in methods.items()
+    }
     return type("ScatteredGradient", (StandIn,), namespace)
 
 
@@ -222,7 +225,7 @@ class GradientScatter:
         proxy, used = weakref.proxy(self), outcome.verdict.used
         for index in (i for layout, *_ in outcome.flats for i in members(layout.mask & used)):
             param, stand_in = self._params[index], kept.get(index)
-            if stand_in is None or stand_in.real is not None:
+            if stand_in is None or stand_in.whole is not None:
                 stand_in = _stand_in(
                     param, param if param.grad is None else param.grad, proxy, index
                 )
@@ -254,13 +257,13 @@ class GradientScatter:
 
     def clear(self, stand_in: StandIn) -> Tensor:
         """Put real zeros in its place."""
-        param = self._params[stand_in.index]
+        param = self._params[stand_in.number]
         with torch.inference_mode(False):
-            stand_in.real = torch.zeros_like(param, dtype=stand_in.dtype, device=stand_in.device)
+            stand_in.whole = torch.zeros_like(param, dtype=stand_in.dtype, device=stand_in.device)
         if param.grad is stand_in:
-            param.grad = stand_in.real
-            self._stand_ins.pop(stand_in.index, None)
-        return stand_in.real
+            param.grad = stand_in.whole
+            self._stand_ins.pop(stand_in.number, None)
+        return stand_in.whole
 
     @property
     def is_spent(self) -> bool:
@@ -269,12 +272,12 @@ class GradientScatter:
     def fetch_whole(self, stand_in: StandIn) -> None:
         """The script uses a gradient, perhaps on this rank alone."""
         with compat.without_subclasses():
-            is_held = self._params[stand_in.index].grad is stand_in
-            if not (is_held and self.stands_in(stand_in.index, stand_in)):
+            is_held = self._params[stand_in.number].grad is stand_in
+            if not (is_held and self.stands_in(stand_in.number, stand_in)):
                 raise RuntimeError(f"A gradient was kept from an earlier step. {_REMEDY}")
         is_spent = self.is_spent
         if self._sync.close(AFTER_STEP if is_spent else SYNCHRONIZE, whole=True) is None:
-            if stand_in.real is None:
+            if stand_in.whole is None:
                 raise RuntimeError(
                     f"This rank has used a gradient of {self.reducer.name!r} while the other ranks "
                     f"were not there to reduce it. {_REMEDY}"

@@ -296,8 +296,8 @@ class ShardedUpdate(Update):
                 self._entries[param] = found
             else:
                 self._entries[param] = self._spread(optimizer, comm, shares, found or {})
-        shares = (share for entry in self._entries.values() for share in entry.shares)
-        self._mine = {share.param: share for share in shares if share.owner == comm.rank}
+        every = (share for entry in self._entries.values() for share in entry.shares)
+        self._mine = {share.param: share for share in every if share.owner == comm.rank}
         for share in self._mine.values():
             share.views = [_part(alias(share.param), span).detach() for span in share.pieces]
         self._gather = None
@@ -381,7 +381,7 @@ class ShardedUpdate(Update):
             share, grad = self._mine[param], param.grad
             assert grad is not None
             if isinstance(grad, StandIn):
-                part = grad.scatter.part(grad.index)
+                part = grad.owner.part(grad.number)
                 gradients[param] = (
                     [part] if len(share.views) == 1 else [*part.split(len(share.views[0]))]
                 )
@@ -389,7 +389,7 @@ class ShardedUpdate(Update):
                 pieces = [_part(grad, span) for span in share.pieces]
                 gradients[param] = pieces if scale is None else [each.clone() for each in pieces]
         for param in updated if scale is not None else ():
-            if (grad := param.grad) is not None and not isinstance(grad, StandIn):
+            if scale is not None and (grad := param.grad) is not None and type(grad) is Tensor:
                 grad.detach().div_(scale.to(grad.device))
         return gradients
 

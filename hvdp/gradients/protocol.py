@@ -195,7 +195,10 @@ def _judge_edits(reports: ByRank[Report], plan: Plan) -> list[int]:
         if not editors or not sides({r: edits[r].digest if r in edits else None for r in details}):
             continue
         name = plan.tensors[index].name
-        if cleared := [rank for rank in editors if edits[rank].digest == CLEARED]:
+        cleared = [rank for rank in editors if edits[rank].digest == CLEARED]
+        edits = {rank: edit for rank, edit in edits.items() if rank not in cleared}
+        # Among ranks that all have values of their own, those of one may well be zeros.
+        if cleared and len({edit.digest for edit in edits.values()}) < 2:
             raise _aborted(reports, cleared, f"alone cleared the reduced gradient of {name!r}")
         if len(editors) < len(reports):
             raise _aborted(reports, editors, f"alone changed the reduced gradient of {name!r}")

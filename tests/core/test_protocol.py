@@ -62,6 +62,10 @@ VERDICTS = {
         [edited(5), edited(6, shape=(1.0, 0.4))],
         Verdict(REDUCE, unequal=[1]),
     ),
+    "one rank's own values are zeros": (
+        [edited(5), edited(6, shape=(1.0, 0.4)), edited(CLEARED)],
+        Verdict(REDUCE, unequal=[1]),
+    ),
     "each has its own constant": (
         [edited(5, shape=(1.0, 1.0)), edited(6, largest=2.0, shape=(1.0, 1.0))],
         Verdict(REDUCE, unequal=[1]),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import compress, count
+from itertools import compress
 from operator import attrgetter, eq, gt, mul
 from typing import Protocol
 
@@ -102,7 +102,8 @@ class TensorStore:
         For small tensors that is quicker than to copy them afterwards, and to replace them.
         """
         present = [grad for grad in map(grad_of, self._params) if grad is not None]
-        for flat in self._kept.values() if may_lend and not present else ():
+        may_lend &= not (present or self._reducer.plan.sparse_as_dense)
+        for flat in self._kept.values() if may_lend else ():
             if self._plan is self._reducer.plan and not flat.is_staging and flat.is_free():
                 params = list(map(self._params.__getitem__, flat.layout.indices))
                 flat.array[...] = 0
@@ -118,7 +119,7 @@ class TensorStore:
         """A parameter that the pass has not reached must have None again."""
         while self._lent:
             params, views, before = self._lent.pop()
-            for at in compress(count(), map(eq, versions(views), before)):
+            for at in compress(range(len(views)), map(eq, versions(views), before)):
                 if params[at].grad is views[at] and not has_values(views[at]):
                     params[at].grad = None
 

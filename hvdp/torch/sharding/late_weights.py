@@ -179,7 +179,7 @@ class LateWeights:
         self = cls._owners.get(id(param))
         if self is not None and (entry := self._waiting.get(id(param))):
             self._await(entry[1])
-            if not is_used or compat.current_task() < 0:
+            if compat.current_task() < 0:
                 self._unseen.discard(id(param))
                 if is_used and id(param) not in self._missed:
                     self._caught[id(param)] = param

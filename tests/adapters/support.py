@@ -118,8 +118,8 @@ def one_process(steps, factor=1.0, passes=1, clip=None, rate=0.1, momentum=0.9, 
 
 
 @contextmanager
-def sent_buckets():
-    """Collects the buckets that this rank has sent."""
+def sent_buckets(overlapping=False):
+    """Collects the buckets that this rank has sent. They may leave early, as on a network."""
     sent, send = [], Transfer.send
 
     def record(transfer, transport, flats):
@@ -130,5 +130,9 @@ def sent_buckets():
         )
         return nbytes
 
-    with mock.patch.object(Transfer, "send", record):
+    link = runtime.communicator().transport
+    with (
+        mock.patch.object(Transfer, "send", record),
+        mock.patch.object(link, "overlaps", overlapping or link.overlaps),
+    ):
         yield sent

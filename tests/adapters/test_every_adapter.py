@@ -48,7 +48,7 @@ def test_clipping_acts_on_the_average(pool, train):
 def test_a_sum_in_two_groups(pool, train):
     with support.sent_buckets() as sent:
         check(train(my_batches(3), op=Sum, groups=2), one_process(3, factor=runtime.size()))
-    assert [len(bucket.layout.specs) for bucket in sent] == [2] * 6
+    assert [len(bucket.specs) for bucket in sent] == [2] * 6
 
 
 @every_adapter
@@ -72,7 +72,7 @@ def test_float16_compression(pool, train):
 def test_a_compressor_keeps_its_state_between_steps(pool, train):
     with support.sent_buckets() as sent:
         assert_identical(train(my_batches(3), compression=Compression.onebit()))
-    assert len(sent) == 3 and len({id(bucket.reducer.hook) for bucket in sent}) == 1
+    assert len(sent) == 3 and len({id(bucket.hook) for bucket in sent}) == 1
 
 
 @every_adapter
@@ -113,8 +113,8 @@ def test_autotuning_changes_the_buckets_and_not_the_result(pool, train, tmp_path
         check(train(my_batches(16)), one_process(16))
     _, *rows = log.read_text().split()
     *tried, chosen = (int(row.split(",")[0]) for row in rows)
-    assert tried == [64, 256, 256, 64] and sent[-1].reducer.bucket_bytes == chosen
-    sizes = {len(bucket.layout.specs) for bucket in sent}
+    assert tried == [64, 256, 256, 64] and sent[-1].plan.bucket_bytes == chosen
+    sizes = {len(bucket.specs) for bucket in sent}
     assert 4 in sizes and min(sizes) == 1
 
 
@@ -139,10 +139,8 @@ def test_a_traced_tensorflow_step_learns_the_order_of_its_gradients():
     first = step(x)
     with support.sent_buckets() as sent:
         all_close(step(x), first)
-    # TensorFlow's scheduler decides which full bucket leaves first, so this looks at their layout.
-    names = [[spec.name for spec in layout.specs] for layout in sent[0].reducer.buckets]
+    names = [[spec.name for spec in bucket.specs] for bucket in sent]
     assert names == [["2.layer3"], ["0.layer2"], ["3.layer1"], ["1.layer0"]]
-    assert len(sent) == 4 and sent[-1].layout.specs[0].name == "1.layer0"
 
 
 @ranks

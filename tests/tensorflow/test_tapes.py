@@ -133,7 +133,7 @@ def test_options(run):
 
     with support.sent_buckets() as sent:
         all_close(run(gradients, [1.0, 1, 1], 1.0, 1.0), [4, [1, 2, 3], [2, 0, 0], 2, 2])
-    assert sorted(len(bucket.layout.specs) for bucket in sent) == [1, 1, 2]
+    assert sorted(len(bucket.specs) for bucket in sent) == [1, 1, 2]
     for wrong in ({"groups": -1}, {"op": hvd.Sum, "gradient_predivide_factor": 2}):
         with pytest.raises(ValueError, match=next(reversed(wrong))):
             hvd.DistributedGradientTape(tf.GradientTape(), **wrong)
@@ -224,20 +224,17 @@ def test_buckets_leave_during_the_backward_pass():
 
     def wait_for_a_bucket(gradient):
         for _ in range(3000):
-            if sent and sent[0].done:
+            if sent or not is_watching:
                 break
             time.sleep(0.01)
-        overlapped.append(
-            [slot.name for bucket in sent if bucket.done for slot in bucket.layout.specs]
-        )
+        overlapped.append([spec.name for bucket in sent for spec in bucket.specs])
         return [gradient]
 
-    with support.sent_buckets() as sent:
-        step = tf.function(
-            lambda: taped(lambda: watched(1 * first) * last, [first, last], groups=2)
-        )
-        all_close(step(), [2, 2])
-    assert overlapped == [["1.Variable"]]
+    step = tf.function(lambda: taped(lambda: watched(1 * first) * last, [first, last], groups=2))
+    for is_watching in (False, True):  # the ranks agree on the buckets in the first step
+        with support.sent_buckets(overlapping=is_watching) as sent:
+            all_close(step(), [2, 2])
+    assert overlapped == [[], ["1.Variable"]]
 
 
 @ranks

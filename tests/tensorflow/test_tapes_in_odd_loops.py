@@ -33,14 +33,16 @@ class Chain:
         if by_optimizer:
             hvd.DistributedOptimizer(self.optimizer, **self.options)
         self.step = tf.function(self._step, autograph=False)
+        for _ in range(options.get("backward_passes_per_step", 1)):
+            self.step(tf.constant(0.0))  # the ranks agree on the buckets in the first step
 
     def _gate(self, x, buckets):
         def maybe_fail(gradient):
             if self.fails_after == buckets:
                 deadline = time.monotonic() + self.patience
-                while sum(b.done for b in self.sent) < buckets and time.monotonic() < deadline:
+                while len(self.sent) < buckets and time.monotonic() < deadline:
                     time.sleep(0.005)
-                self.had_left = sum(bucket.done for bucket in self.sent)
+                self.had_left = len(self.sent)
                 raise MemoryError("out of memory")
             return [gradient]
 
@@ -72,7 +74,7 @@ class Chain:
 @pytest.mark.parametrize("by_optimizer", [False, True])
 @ranks
 def test_a_backward_pass_that_fails_after_buckets_have_left(by_optimizer):
-    with support.sent_buckets() as sent:
+    with support.sent_buckets(overlapping=True) as sent:
         chain = Chain(sent, by_optimizer)
         # For each step, after how many buckets the passes of each rank fail.
         for failures in [{1: [1]}, {}, {0: [2]}, {1: [1], 2: [2]}, {2: [2, 1]}, {}]:
@@ -90,19 +92,19 @@ def test_a_backward_pass_that_fails_after_buckets_have_left(by_optimizer):
 
 @ranks
 def test_a_rank_whose_last_pass_fails_may_join():
-    with support.sent_buckets() as sent:
+    with support.sent_buckets(overlapping=True) as sent:
         chain = Chain(sent)
         if hvd.rank() == 1:
             chain.fail(1000.0, 2)
         else:
             chain.step(tf.constant(3.0))
-            all_close(chain.weights, [-2, -4, -6])
         hvd.join()
+    chain.check(3)
 
 
 @ranks
 def test_failed_passes_do_not_count_among_those_of_a_step():
-    with support.sent_buckets() as sent:
+    with support.sent_buckets(overlapping=True) as sent:
         chain = Chain(sent, True, backward_passes_per_step=3)
         for number in range(6):
             if number % 3 == hvd.rank():
@@ -115,7 +117,7 @@ def test_failed_passes_do_not_count_among_those_of_a_step():
 def test_a_failed_pass_leaves_nothing_in_error_feedback():
     x = np.random.default_rng(hvd.rank()).normal(size=(3, *LARGE)).astype(np.float32)
     results = []
-    with support.sent_buckets() as sent:
+    with support.sent_buckets(overlapping=True) as sent:
         for failing in (False, True):
             codec = hvd.Compression.topk()
             chain = Chain(sent, compression=codec)
@@ -132,7 +134,8 @@ def test_large_gradients_are_reduced_in_place_once_no_pass_can_fail():
     weight = tf.Variable(tf.ones(LARGE))
     with support.sent_buckets() as sent:
         close(tf.function(lambda x: taped(lambda: weight * x, weight))(tf.ones(LARGE)), 2)
-    assert np.shares_memory(sent[0].buffers.gradients[0], sent[0].result[0])
+    (flat,) = sent[0].flats
+    assert np.shares_memory(flat.source, flat.out)
 
 
 class Quantize:

@@ -13,7 +13,9 @@ import numpy as np
 
 from hvdp.adapter.dlpack import NARROW_FLOATS, WIDE_FLOATS, stay_on_gpu
 from hvdp.adapter.framework import Framework
-from hvdp.core.arrays import GPU
+from hvdp.core import calls, ops
+from hvdp.core.arrays import GPU, Array
+from hvdp.core.collectives import Allreduce
 from hvdp.gradients.arguments import choose_groups
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, spec_name
@@ -72,6 +74,15 @@ def store_for(
 def _dtype_name(value: Any) -> str:
     """Keras gives a string, and a TensorFlow 1 variable gives a name such as float32_ref."""
     return getattr(value.dtype, "name", value.dtype).removesuffix("_ref")
+
+
+def mean_over_ranks(store: FunctionalStore, values: Array) -> Array:
+    """Of a flat array, over the store's members that have not joined. It keeps equal values."""
+    if (comm := store.reducer.comm) is None:
+        return values
+    request = Allreduce(comm, [np.append(values.astype(np.float64), 1)], op=ops.Sum)
+    (sums,) = calls.run(comm, request, "allreduce", f"{store.reducer.name}.running_statistics")
+    return (sums[:-1] / sums[-1]).astype(values.dtype)
 
 
 def placed(store: FunctionalStore, arrays: Sequence[Any]) -> list[Any]:

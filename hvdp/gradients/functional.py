@@ -162,6 +162,7 @@ class _Pass:
     """The buckets that may yet leave early."""
     suspects: set[int] = field(default_factory=set)
     """The positions whose gradients a tape may have reduced already."""
+    batch_size: int | None = None
 
 
 @dataclass
@@ -246,6 +247,7 @@ class FunctionalStore:
         first: bool = False,
         release: Callable[[], None] | None = None,
         count: SupportsFloat | None = None,
+        batch_size: int | None = None,
     ) -> None:
         """Start a pass. Unless it is `final`, an optimizer may be handed its results next.
 
@@ -253,6 +255,7 @@ class FunctionalStore:
         optimizer is at the start of a step, as it is after its state has been reset. `release`
         frees what the adapter holds for this pass, should it fail. With a `count` the gradients are
         sums over so many items, and the result is the mean over those of all ranks and passes.
+        With a `batch_size` they are the means of a step's only pass, and are weighted by it.
         """
         comm, failed = self.reducer.bind(), self._pass
         if self._generation != self.reducer.generation:
@@ -275,6 +278,7 @@ class FunctionalStore:
         store = ArrayStore([None] * len(self._shared), None, self._pool, owned)
         comm = comm if due else None
         self._pass = _Pass(comm, final, adding, due, release, values, items, store, owned)
+        self._pass.batch_size = batch_size
         if comm is not None and final and items is None:
             self._pass.suspects = {
                 at for at, key in enumerate(self.keys) if key.is_reduced_on(comm)
@@ -330,6 +334,7 @@ class FunctionalStore:
         held = {"used": ALL} if at == RUNNING else current.store.describe()
         order = () if self.reducer.plan.order else self._order
         fields = {"is_local": True, "has_count": current.count is not None, "order": order}
+        fields["batch_size"] = current.batch_size
         return self.reducer.report(at, lambda: current.store.gradients, **held, **fields)
 
     def _open(self, at: int) -> Round:
@@ -437,7 +442,8 @@ class FunctionalStore:
         for index, result in current.store.results(outcome).items():
             current.values[self._shared[index]] = result
         self.reducer.commit()
-        return outcome.transfer.total or len(outcome.reports)
+        divisor = outcome.transfer.total or len(outcome.reports)
+        return divisor / factor if (factor := outcome.transfer.factors[comm.rank]) else divisor
 
     def _find_equal(self, comm: Communicator) -> list[int]:
         """A tape's result, however it was transformed since, is equal on all ranks."""

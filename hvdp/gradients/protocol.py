@@ -59,6 +59,8 @@ class Report(NamedTuple):
     compares: bool = False
     """Whether that check asks to compare whole tensors."""
     has_count: bool = False
+    batch_size: int | None = None
+    """Set if the gradients are means over so many samples, by which they are then weighted."""
     sparse: tuple[tuple[int, int, int], ...] = ()
     """The index of each sparse gradient, and the shape of its indices."""
     order: tuple[int, ...] = ()

@@ -57,10 +57,18 @@ class Transfer:
         """Ranks in `join()` do not count, so that the others' steps keep their size."""
         self._weight = 1.0 if plan.op == "Sum" else size / self.divisor
         self._weighted = self._reduction._replace(postscale=predivide * self._weight)
+        self.factors: Sequence[float | None] = [None] * size
+        """By rank in the set, its batch's size over the mean size, if the sizes differ."""
+        if len(sizes := {each.batch_size for each in reports.distinct}) > 1 and None not in sizes:
+            mean = sum(each.batch_size or 0 for each in reports.values()) / len(reports)
+            groups = [((each.batch_size or 0) / mean, ranks) for each, ranks in reports.groups]
+            self.factors = Metadata(groups, size)
 
     def send(self, transport: Transport, bucket: Sequence[Packed]) -> int:
         """Reduce the arrays of one bucket, and return their bytes."""
         wanted = [each for each in bucket if each.layout.mask & self._used]
+        if (factor := self.factors[transport.rank]) is not None:
+            wanted = [p._replace(source=_scaled(p.source, p.out, factor)) for p in wanted]
         for each in wanted:
             if each.counts:
                 self._scatter(_link(transport, each.layout.whole), each)
@@ -120,6 +128,8 @@ class Transfer:
         spec = self.plan.tensors[index]
         shape = spec.shape if spec.axes is None else np.take(spec.shape, np.argsort(spec.axes))
         nothing = Sparse(np.empty((0, dims), np.int64), np.empty((0, *shape[dims:]), spec.dtype))
+        if mine is not None and (factor := self.factors[host.rank]) is not None:
+            mine = mine._replace(values=(mine.values * factor).astype(mine.values.dtype))
         indices, values = (gather_rows(host, array, rows) for array in mine or nothing)
         scale(flat(values), self._weight, self._reduction.divisor)
         return Sparse(indices, values)

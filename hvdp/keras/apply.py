@@ -44,7 +44,7 @@ def _reduce_ordinary(
     )
     if scaled:
         totals = _each(lambda g: g * ops.cast(scale, g.dtype), totals)
-    if count:  # the result is a mean already, and Keras will divide it
+    if "count" in count:  # the result is a mean already, and Keras will divide it
         totals = _each(lambda g: g * steps, totals)
     return _each(lambda g: ops.where(due, g, ops.zeros_like(g)), totals), True
 

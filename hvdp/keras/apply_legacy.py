@@ -13,24 +13,29 @@ from hvdp.keras import compat, hooks
 from hvdp.keras.backend import backend
 
 
-def _reduce_early(options: ReducerOptions, pairs: Any) -> list[Any]:
+def _reduce_early(options: ReducerOptions, optimizer: compat.Optimizer, pairs: Any) -> list[Any]:
     """Scripts may clip what `compute_gradients` returns, so it is reduced there, as in a tape."""
     pairs = list(pairs)
     if options.passes > 1 or options.weight_by_batch_size or not pairs:
         return pairs
     gradients, variables = zip(*pairs, strict=True)
-    reduced, _ = backend(tf_keras).reduce_gradients(options, gradients, variables, final=False)
+    sums, weight = hooks.counted(optimizer, gradients)
+    reduced, _ = backend(tf_keras).reduce_gradients(options, sums, variables, False, **weight)
     backend(tf_keras).mark_reduced(options, reduced)
     return list(zip(reduced, variables, strict=True))
 
 
-def _giving_pairs(options: ReducerOptions, _: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-    return _reduce_early(options, original(*args, **kwargs))
+def _giving_pairs(
+    options: ReducerOptions, optimizer: Any, original: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return _reduce_early(options, optimizer, original(*args, **kwargs))
 
 
-def _get_gradients(options: ReducerOptions, _: Any, original: Any, loss: Any, params: Any) -> Any:
+def _get_gradients(
+    options: ReducerOptions, optimizer: Any, original: Any, loss: Any, params: Any
+) -> Any:
     pairs = zip(original(loss, params), tf.nest.flatten(params), strict=True)
-    return [gradient for gradient, _ in _reduce_early(options, pairs)]
+    return [gradient for gradient, _ in _reduce_early(options, optimizer, pairs)]
 
 
 def _apply_gradients(

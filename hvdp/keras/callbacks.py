@@ -19,7 +19,7 @@ from hvdp.adapter.stopping import agree_to_stop
 from hvdp.control.rank import preemption
 from hvdp.gradients.functional import VariableKey
 from hvdp.gradients.registry import registry
-from hvdp.keras import compat, layer_state, resume, variables
+from hvdp.keras import compat, layer_state, replica, resume, variables
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.hooks import batches_per_update, options_of
 from hvdp.keras.train_function import has_builtin_step, synchronize_model
@@ -71,7 +71,8 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable of the model as it is on each rank."""
-        self._local.add(backend().FRAMEWORK.key_of(var))
+        self._local.add(key := backend().FRAMEWORK.key_of(var))
+        replica.declared_local.add(key)
 
     def _broadcast(self, with_optimizer: bool) -> None:
         model = self.model

@@ -9,7 +9,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -61,6 +61,12 @@ def own_weights(layer: Layer) -> list[Any]:
     noun = "variables" if is_keras_3(package_of(layer)) else "weights"
     names = (f"_trainable_{noun}", f"_non_trainable_{noun}")
     return [weight for name in names for weight in _private(layer, name, _LAYERS)]
+
+
+def key_of(variable: Any) -> VariableKey:
+    """On TensorFlow, a variable of Keras 3 shares its key with the one that it wraps."""
+    inner = vars(variable).get("_value")
+    return VariableKey.of(inner if hasattr(inner, "handle") else variable)
 
 
 def is_vocabulary(weight: object) -> bool:
@@ -159,6 +165,28 @@ def build(optimizer: Optimizer, variables: Iterable[Any]) -> None:
 def built_for(optimizer: Optimizer) -> list[Any]:
     """The variables that an optimizer of Keras 3 updates when it is given none."""
     return _private(optimizer, "_trainable_variables", _WRAPPING)
+
+
+def optimizers() -> list[Optimizer]:
+    """All that are in memory, without those that a loss scaler has inside."""
+    packages = [module for name in ("keras", "tf_keras") if (module := sys.modules.get(name))]
+    bases = [package.optimizers.Optimizer for package in packages]
+    if "tf_keras" in sys.modules:
+        bases += [packages[-1].optimizers.legacy.Optimizer, *loss_scaler_classes()]
+    # The constructor of one may have raised.
+    found = [each for each in instances(*bases) if hasattr(innermost(each), "iterations")]
+    inside = {id(innermost(each)) for each in found if innermost(each) is not each}
+    return [each for each in found if id(each) not in inside]
+
+
+def updated_by(optimizer: Optimizer, named: Mapping[str, Any]) -> list[str] | None:
+    """The names of those variables that the optimizer has state for, or None if it has none."""
+    inner = innermost(optimizer)
+    if is_keras_3(package_of(inner)):
+        keys = set(map(key_of, built_for(inner) if inner.built else ()))
+        return [name for name, v in named.items() if key_of(v) in keys] if keys else None
+    ids = getattr(inner, "_slots" if is_legacy(inner) else "_index_dict", None)
+    return [n for n, v in named.items() if getattr(v, "_unique_id", 0) in ids] if ids else None
 
 
 def call_counter(optimizer: Optimizer) -> Any:

@@ -12,8 +12,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from hvdp.adapter import Sum
 from hvdp.gradients.arguments import checked_count
 from hvdp.gradients.functional import ReducerOptions
+from hvdp.keras import replica
 from hvdp.keras.backend import backend, package_of, package_of_class
 from hvdp.keras.compat import Optimizer, innermost
 
@@ -29,7 +33,7 @@ class _Wrapping:
         self.count: Any = None
         """The `count=` of the call under way."""
         self.batch_size: Any = None
-        """That of the `train_step` under way, if the optimizer weights by it."""
+        """That of the `train_step` under way, if its loss is a mean over the batch."""
         self.in_hook = False
         """An optimizer's methods call each other, and only the outermost call may reduce."""
 
@@ -70,21 +74,34 @@ def with_batch_size(optimizer: Optimizer, size: Any, step: Hook, *args: Any) -> 
 
 
 def counted(optimizer: Optimizer, gradients: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The gradients as sums, if they have a count, and that as a setting of the store."""
+    """The gradients, and the settings of the store that say how much this rank's weigh."""
     wrapping = _wrapping_of(optimizer)
     assert wrapping is not None
+    options, size, adapter = wrapping.options, wrapping.batch_size, backend(package_of(optimizer))
+
+    def times(factor: Any) -> list[Any]:
+        return [None if g is None else adapter.FRAMEWORK.scale(g, factor) for g in gradients]
+
     if (count := wrapping.count) is not None:
         is_array = hasattr(count, "shape")  # whose value is checked when the step runs
         return gradients, {"count": count if is_array else checked_count(count)}
-    if not wrapping.options.weight_by_batch_size:
-        return gradients, {}
-    if (size := wrapping.batch_size) is None:
+    if options.weight_by_batch_size and size is None:
         raise ValueError(
             "weight_by_batch_size=True learns the batch's size from fit() or train_on_batch(). In "
             "a loop of your own, sum the loss over the batch and pass count= with the gradients."
         )
-    times = backend(package_of(optimizer)).FRAMEWORK.scale
-    return [None if each is None else times(each, size) for each in gradients], {"count": size}
+    if options.weight_by_batch_size:
+        return times(size), {"count": size}
+    if size is None or not options.process_set.included():
+        return gradients, {}
+    if batches_per_update(optimizer) == 1:
+        return gradients, {"batch_size": size}
+    # Passes add up before the ranks meet, so each pass has to learn its own weight.
+    mine = size * np.array([1, 0], np.int32) + np.array([0, 1], np.int32)
+    totals = adapter.collective(
+        "allreduce", mine, op=Sum, name="batch_size", process_set=options.process_set
+    )
+    return times(size * totals[1] / totals[0]), {}
 
 
 def update_if_due(
@@ -123,7 +140,8 @@ def hook_instance(optimizer: Optimizer, options: ReducerOptions, **hooks: Hook |
     Each of these methods then takes `count=`, and that is all that None does as a hook.
     """
     vars(optimizer)["_hvdp"] = _Wrapping(options)
-    for name, hook in hooks.items():
+    replica.wrapped[id(options)] = optimizer
+    for name, hook in {**hooks, "finalize_variable_values": replica.end_of_fit}.items():
         if hasattr(type(optimizer), name):
             vars(optimizer)[name] = _hooked(type(optimizer), name, hook).__get__(optimizer)
 

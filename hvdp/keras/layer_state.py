@@ -6,7 +6,6 @@ attribute may be meant to differ between ranks, as a share of the data or a rand
 
 from __future__ import annotations
 
-import hashlib
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 
 from hvdp.adapter import Array, ProcessSet, calls, global_process_set, root_index, runtime, who_sent
 from hvdp.errors import MismatchError
+from hvdp.gradients import digest
 from hvdp.keras import variables
 from hvdp.keras.backend import is_keras_3, package_of
 from hvdp.keras.compat import Layer, layers_of, own_weights
@@ -165,14 +165,13 @@ def _parts(layers: Iterable[Layer]) -> list[tuple[Layer, _Kind]]:
     return [(layer, kind) for layer in layers for kind in _KINDS if kind.applies(layer)]
 
 
-def _digest(state: State) -> bytes:
-    digest = hashlib.sha256()
-    for name, value in sorted(state.items()):
+def _digest(state: State) -> int:
+    def plain(value: Any) -> object:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            digest.update(f"{name}{value.dtype}{value.shape}".encode() + value.tobytes())
-        else:
-            digest.update(repr((name, getattr(value, "tolist", lambda v=value: v)())).encode())
-    return digest.digest()[:16]
+            return str(value.dtype), value.shape, digest.of_bytes(value.tobytes())
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    return digest.of_value([(name, plain(value)) for name, value in sorted(state.items())])
 
 
 def has_state(layers: Sequence[Layer]) -> bool:
@@ -248,15 +247,23 @@ def shared_weights(model: Layer) -> list[Any]:
     return [w for w in weights if id(w) not in own]
 
 
-def compared_weights(model: Layer) -> list[Any]:
-    """`shared_weights` without the statistics of batch normalisation that is not synchronised."""
-    local = {
-        id(weight)
-        for layer in layers_of(model)
+def running_statistics(layers: Iterable[Layer]) -> list[Any]:
+    """Those of batch normalisation that is being trained, and is not synchronised."""
+    return [
+        weight
+        for layer in layers
         if hasattr(layer, "moving_variance") and layer.trainable and not spans_ranks(layer)
         for weight in layer.non_trainable_weights
-    }
-    return [weight for weight in shared_weights(model) if id(weight) not in local]
+    ]
+
+
+def compared_weights(model: Layer) -> list[Any]:
+    """`shared_weights` without those that a forward pass sets from the rank's own data."""
+    layers = layers_of(model)
+    recurrent = (layer for layer in layers if getattr(layer, "stateful", False))
+    local = [weight for layer in recurrent for weight in own_weights(layer) if not weight.trainable]
+    skipped = set(map(id, local + running_statistics(layers)))
+    return [weight for weight in shared_weights(model) if id(weight) not in skipped]
 
 
 def named_digests(layers: Sequence[Layer]) -> Iterator[tuple[str, Array]]:
@@ -264,4 +271,4 @@ def named_digests(layers: Sequence[Layer]) -> Iterator[tuple[str, Array]]:
     for layer, kind in _parts(layers):
         state = kind.read(layer)
         state = {key: state[key] for key in state if not key.endswith(_BATCH_STATISTICS)}
-        yield f"{layer.name} ({kind.label})", np.frombuffer(_digest(state), np.uint8)
+        yield f"{layer.name} ({kind.label})", np.array([_digest(state)], np.uint64)

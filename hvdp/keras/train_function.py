@@ -12,10 +12,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hvdp.adapter import ProcessSet, global_process_set, runtime
-from hvdp.keras.backend import is_keras_3, keras, package_of
-from hvdp.keras.compat import Layer, layers_of, xla_off
+from hvdp.adapter import Average, ProcessSet, Sum, global_process_set, runtime
+from hvdp.gradients.functional import ReducerOptions
+from hvdp.keras import replica
+from hvdp.keras.backend import backend, is_keras_3, keras, package_of
+from hvdp.keras.compat import Layer, key_of, layers_of, trains_on_jax, xla_off
 from hvdp.keras.hooks import options_of, with_batch_size
+from hvdp.keras.layer_state import running_statistics
 from hvdp.keras.sync_batch_norm import synchronize, was_synchronized
 from hvdp.log import notice
 
@@ -106,21 +109,58 @@ def _batch_size(package: Any, data: Any) -> Any:
     return shape(next(each for each in flatten(data) if each is not None))[0]
 
 
+def _has_summed_loss(model: Layer) -> bool:
+    losses = model.loss.values() if isinstance(model.loss, dict) else model.loss
+    losses = losses if isinstance(losses, Collection) else [losses]
+    return any(getattr(loss, "reduction", None) == "sum" for loss in losses)
+
+
 def _weighted(model: Layer, step: Callable[..., Any]) -> Callable[..., Any]:
     """`step`, which now tells the optimizer how many samples its last argument has."""
     package = package_of(model)
-    losses = model.loss.values() if isinstance(model.loss, dict) else model.loss
-    for loss in losses if isinstance(losses, Collection) else [losses]:
-        if getattr(loss, "reduction", None) == "sum":
-            raise ValueError(
-                "weight_by_batch_size expects a loss that is a mean over the batch. Leave out "
-                "reduction='sum', or use op=hvd.Sum in place of the option."
-            )
+    if _has_summed_loss(model):
+        raise ValueError(
+            "weight_by_batch_size expects a loss that is a mean over the batch. Leave out "
+            "reduction='sum', or use op=hvd.Sum in place of the option."
+        )
 
     def weighted(*args: Any) -> Any:
         return with_batch_size(model.optimizer, _batch_size(package, args[-1]), step, *args)
 
     return weighted
+
+
+def _averaging_statistics(model: Layer, options: ReducerOptions, step: Callable[..., Any]) -> Any:
+    """On JAX the optimizer never sees the running statistics, so the step averages them."""
+    found = set(map(key_of, running_statistics(layers_of(model))))
+    found -= {*options.local, *replica.declared_local}
+    places = [at for at, v in enumerate(model.non_trainable_variables) if key_of(v) in found]
+    if not places or not options.process_set.included():
+        return step
+
+    def averaging(*args: Any) -> Any:
+        logs, (trainable, values, *rest) = step(*args)
+        # The last element counts the ranks that have not joined.
+        flat = keras.ops.concatenate([*(values[at].ravel() for at in places), keras.ops.ones(1)])
+        sums = backend().collective(
+            "allreduce", flat, op=Sum, name="running_statistics", process_set=options.process_set
+        )
+        values, means = list(values), sums / sums[-1]
+        for at in places:
+            old = values[at]
+            values[at] = means[: old.size].reshape(old.shape).astype(old.dtype)
+            means = means[old.size :]
+        return logs, (trainable, values, *rest)
+
+    return averaging
+
+
+def _around_step(model: Layer, options: ReducerOptions, step: Callable[..., Any]) -> Any:
+    # Nothing says whether the loss of a custom step is a mean or a sum.
+    is_mean = has_builtin_step(model) and options.op == Average and not _has_summed_loss(model)
+    if is_mean or options.weight_by_batch_size:
+        step = _weighted(model, step)
+    return _averaging_statistics(model, options, step) if trains_on_jax(model) else step
 
 
 def _calling_with(model: Layer, function: Callable[..., Any], **attributes: Any) -> Any:
@@ -142,12 +182,13 @@ def extend_models(package: Any) -> None:
             settings = (weakref.ref(options), len(options.local))
             if is_made or vars(model).get("_hvdp_traced") != settings:
                 synchronize_model(model)
+                replica.show([model] if model.built else [], options.process_set)
                 vars(model)["_hvdp_traced"], force, is_made = settings, True, True
         uses_xla = may_use_xla and is_made and model.jit_compile
         attributes = _around_xla(model, options is not None) if uses_xla else {}
-        if options and options.weight_by_batch_size and is_made:
+        if options and is_made:
             step = attributes.get("train_step", model.train_step)
-            attributes["train_step"] = _weighted(model, step)
+            attributes["train_step"] = _around_step(model, options, step)
         with _replaced(model, **attributes):
             made = original(model, force)
         if attributes and not is_keras_3(package):  # it looks for `train_step` only when it traces

@@ -15,7 +15,7 @@ import tensorflow as tf
 from hvdp.adapter import ProcessSet, calls, global_process_set, name_ranks, runtime
 from hvdp.errors import MismatchError
 from hvdp.gradients import replicas
-from hvdp.keras import compat, layer_state
+from hvdp.keras import compat, layer_state, replica
 from hvdp.keras import functions as keras_functions
 from hvdp.keras.sync_batch_norm import synchronize
 from hvdp.tensorflow.bridge import blocking_call, to_array, translated, unconverted
@@ -40,7 +40,7 @@ _OWN_STATE = re.compile(r"StateVar|seed_generator_state|moving_(mean|variance)")
 def _contents(given: Any) -> tuple[list[Any], list[compat.Layer]]:
     """The variables, and the layers that they or the models among them bring along."""
     variables, layers = [], []
-    for each in [given] if compat.is_layer(given) else given:
+    for each in given:
         if compat.is_layer(each):
             variables += layer_state.shared_weights(each)
             layers += compat.layers_of(each)
@@ -101,8 +101,10 @@ def broadcast_variables(
     What their layers derive from them follows. A Keras model or layer, alone or in the list,
     stands for its weights and all other state of its layers, such as vocabularies.
     """
+    variables = [variables] if compat.is_layer(variables) else list(variables)
     given, layers = _contents(variables)
     natives = list(map(native, given))
+    replica.show(variables, process_set)
     if tf.executing_eagerly():  # a layer's weights of open shape go with its other state
         natives = [v for v in natives if v.shape.is_fully_defined() or not compat.owners([v])]
     values = assign_from_root(natives, root_rank, None, process_set)

@@ -19,21 +19,24 @@ import tensorflow as tf
 
 from hvdp.adapter import GPU, Array, DeviceArray, dlpack, runtime
 from hvdp.adapter.packs import Pack, plan_packs
-from hvdp.adapter.stores import store_for
+from hvdp.adapter.stores import mean_over_ranks, store_for
 from hvdp.compression.applied import Sample, TapeHook, stride
 from hvdp.compression.catalogue import succeeding
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.buffers import LARGE_BYTES
-from hvdp.gradients.functional import FunctionalStore, ReducerOptions
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey
 from hvdp.keras.sync_batch_norm import refuse_unsynchronized
 from hvdp.tensorflow import bridge, compat, device
 from hvdp.tensorflow.operations import FRAMEWORK, Tensors, dense
+from hvdp.tensorflow.replica import SessionReplica, TensorFlowReplica, values_of
 from hvdp.tensorflow.variables import key_of, native
 
 _NONE, _DENSE, _SLICES, _ON_GPU = range(4)
 """The forms in which a gradient crosses to the store."""
 
+_V1_STEPS_BETWEEN = 32
+"""How often a v1 graph makes digests of its variables."""
 _uses = itertools.count(1)
 known_stores: weakref.WeakSet[FunctionalStore] = weakref.WeakSet()
 
@@ -109,6 +112,10 @@ class _Pass:
     ) -> None:
         self.store, self._options, self.final = store, options, final
         self.sampler = _Sampler(store, variables)
+        replica = store.reducer.joining
+        self.replica = replica if isinstance(replica, TensorFlowReplica) else None
+        self.steady: frozenset[VariableKey] | None = None
+        """In a graph, the variables whose updates cannot run at the same time as `finish`."""
         self.forms = list(map(_form, gradients, store.specs))
         self.everything = range(len(gradients))
         on_gpu = (at for at, form in enumerate(self.forms) if form == _ON_GPU)
@@ -142,6 +149,8 @@ class _Pass:
     def prepare(self, names: Sequence[str], values: Sequence[Array]) -> dict[str, Any]:
         """The settings with these names. The sampler's tensors follow them in `values`."""
         store, options = self.store, self._options
+        if self.replica:
+            self.replica.steady = self.steady
         # Tapes share a store, yet two compressors of one class may do different things.
         if options.compression is not store.options.compression:
             store.use_options(options, succeeding(store.reducer.hook, options.make_hook()))
@@ -150,8 +159,9 @@ class _Pass:
         return {name: value.tolist() for name, value in zip(names, values, strict=False)}
 
     def begin(self, names: Sequence[str], *values: Array) -> int:
+        """Returns 1 if a v1 graph is to make digests, as it first is in the second step."""
         self.store.begin(self.final, release=self._clear_shelves, **self.prepare(names, values))
-        return 0
+        return self.store.reducer.steps % _V1_STEPS_BETWEEN
 
     def _clear_shelves(self) -> None:
         for shelf in self.shelves:
@@ -163,11 +173,13 @@ class _Pass:
         self.store.start(number, gradients, owned=owned)
         return 0
 
-    def finish(self, _: Array) -> list[Any]:
-        """Whether an update is due, the last shelf's token, and the results on the host.
+    def finish(self, started: Array, *statistics: Array) -> list[Any]:
+        """Whether an update is due, the last shelf's token, the results, and the statistics' mean.
 
         A graph's structure is fixed, so each result must have the form of its gradient.
         """
+        if isinstance(replica := self.store.reducer.replicas.replica, SessionReplica):
+            replica.take(started[len(self.store.parts) :])
         results, due = self.store.finish()
         if self.packs:
             try:  # TensorFlow reuses the memory of the parts once their shelves are cleared
@@ -188,6 +200,7 @@ class _Pass:
                 on_host += [result.indices.ravel(), result.values]
             elif form == _SLICES:  # it is dense on another rank
                 on_host += [np.arange(spec.shape[0], dtype=np.int64), np.asarray(result)]
+        on_host += [mean_over_ranks(self.store, each) if due else each for each in statistics]
         return [np.bool_(due), self.shelves[-1].put(_joined(self.packs, results)), *on_host]
 
 
@@ -214,9 +227,9 @@ def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: A
     given: Any = {at: gradients[at] for at in part}
     for index, at in enumerate(part):
         if host.forms[at] == _DENSE and store.specs[at].nbytes >= LARGE_BYTES:
-            # `begun` is zero, but the graph cannot know that. So it neither folds this op, nor
+            # This is zero, but the graph cannot know that. So it neither folds this op, nor
             # merges it with that of another variable which has the very same gradient.
-            zero = begun * (at + 1)
+            zero = begun // _V1_STEPS_BETWEEN * (at + 1)
             with tf.device(None), tf.device("CPU:0"):
                 shape = zero + tf.constant(store.specs[at].shape)
                 given[at] = compat.exclusive(tf.reshape(given[at], shape))
@@ -228,8 +241,33 @@ def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: A
     return bridge.quick_call(_weakly(host.start, number, owned), inputs, stateful=False)
 
 
+def _finish_in_graph(host: _Pass, started: tf.Tensor, on_host: Tensors) -> Tensors:
+    """The op that waits for the reduction, and in which the ranks may compare their variables.
+
+    A tf.function orders a variable's reads and writes, and knows nothing of a callback's. So a
+    read on either side keeps writes away, such as a weight decay, which waits for no gradient.
+    Nothing uses the values, so TensorFlow keeps only the order.
+    """
+    replica = host.replica if tf.inside_function() else None
+    compared = replica.read_in_graph() if replica else []
+    statistics = list(map(native, replica.statistics() if replica else []))
+    host.steady = frozenset(map(key_of, compared))
+    parts = [tf.reshape(value, [-1]) for value in values_of(statistics)]
+    flats = [tf.concat([tf.cast(part, parts[0].dtype) for part in parts], 0)] if parts else []
+    with tf.control_dependencies(values_of(compared)):
+        inputs = [tf.identity(started), *flats]
+    dtypes = [tf.bool, tf.int64, *(tensor.dtype.base_dtype for tensor in [*on_host, *flats])]
+    outs = bridge.blocking_call(host.finish, inputs, dtypes, ordered=True)
+    with tf.control_dependencies(outs[:1]):
+        values_of(compared)
+    means = tf.split(outs.pop(), [part.shape[0] for part in parts]) if parts else []
+    for variable, mean in zip(statistics, means, strict=True):
+        variable.assign(tf.cast(tf.reshape(mean, variable.shape), variable.dtype), read_value=False)
+    return outs
+
+
 def _in_graph(
-    host: _Pass, gradients: Sequence[Any], settings: dict[str, tf.Tensor]
+    host: _Pass, gradients: Sequence[Any], settings: dict[str, tf.Tensor], variables: Sequence[Any]
 ) -> tuple[list[Any], tf.Tensor]:
     # An optimizer's pass must follow a tape's. A tf.function keeps that order, but a v1 graph
     # does so only if this pass begins after the tape's results exist.
@@ -239,10 +277,13 @@ def _in_graph(
     with tf.control_dependencies(_tensors(gradients) if after_tape else []):
         inputs = [*settings.values(), *host.sampler.tensors()]
         begun = bridge.quick_call(_weakly(host.begin, list(settings)), inputs)
-    started = [_start_in_graph(host, n, gradients, begun) for n in range(len(host.store.parts))]
+    parts = range(len(host.store.parts))
+    started = tf.stack([_start_in_graph(host, number, gradients, begun) for number in parts])
+    if isinstance(replica := host.store.reducer.replicas.replica, SessionReplica):
+        digests = replica.fingerprints(variables, tf.equal(begun, 1))
+        started = tf.concat([tf.cast(started, tf.int64), digests], 0)
     on_host = host.on_host(gradients, host.everything)
-    dtypes = [tf.bool, tf.int64, *(tensor.dtype.base_dtype for tensor in on_host)]
-    due, token, *outs = bridge.blocking_call(host.finish, [tf.stack(started)], dtypes, ordered=True)
+    due, token, *outs = _finish_in_graph(host, started, on_host)
     due.set_shape([])
     tensors, results = iter(outs), _fetch(host.shelves[-1], token, host.packs)
     for at, (spec, form) in enumerate(zip(host.store.specs, host.forms, strict=True)):
@@ -265,6 +306,8 @@ def _eagerly(
     inputs = [*settings.values(), *host.sampler.tensors()]
     values = host.prepare(list(settings), list(map(bridge.to_array, inputs)))
     reduced, due = bridge.translated(partial(store.run, given, host.final, **values))
+    if due and host.replica:
+        bridge.translated(host.replica.average_statistics)
     results, on_gpu = dict(enumerate(gradients)), {}
     for at, (spec, before, after) in enumerate(zip(store.specs, given, reduced, strict=True)):
         if after is None or after is before:
@@ -281,23 +324,15 @@ def _eagerly(
     return list(results.values()), due
 
 
-def _weight(variables: Sequence[weakref.ref[tf.Variable]], position: int) -> Array | None:
-    """It reads eagerly even in a graph's callback, so the check of the replicas adds no op."""
-    variable = variables[position]()
-    if variable is None:
-        return None
-    with compat.eager_mode():
-        value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-        return bridge.to_array(value)
-
-
 def _introduce(store: FunctionalStore, variables: Sequence[Any]) -> None:
     """Check the variables' layers, and show the store their values. Once for each store."""
     if store.reducer.bind() is not None:
         refuse_unsynchronized(v for v in variables if key_of(v) not in store.options.local)
-    if tf.compat.v1.executing_eagerly_outside_functions():  # or only a session could read them
-        # A tape's store lives as long as its first variable, and must not keep the others.
-        store.show_weights(partial(_weight, [weakref.ref(native(v)) for v in variables]))
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope():
+            TensorFlowReplica.of(store, variables)
+    else:
+        store.reducer.replicas.replica = SessionReplica(store)
     known_stores.add(store)
 
 
@@ -387,8 +422,10 @@ def reduce_gradients(
         for each, spec in zip(gradients, store.specs, strict=True)
     ]
     tensors = {name: tf.convert_to_tensor(value) for name, value in settings.items()}
-    run = _eagerly if eager else _in_graph
-    results, due = run(_Pass(store, options, sent, natives, final), sent, tensors)
+    host = _Pass(store, options, sent, natives, final)
+    results, due = (
+        _eagerly(host, sent, tensors) if eager else _in_graph(host, sent, tensors, natives)
+    )
     if on_gpu:
         pairs = zip(gradients, natives, strict=True)
         dtypes = [(v if g is None else g).dtype.base_dtype for g, v in pairs]

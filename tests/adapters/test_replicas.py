@@ -1,7 +1,5 @@
 """Weights that differ between ranks are found, on request and by themselves, in every adapter."""
 
-import contextlib
-import io
 from unittest import mock
 
 import numpy as np
@@ -13,13 +11,7 @@ from hvdp.errors import MismatchError
 from tests.adapters import numpy_adapter, support, trainers
 from tests.adapters.support import my_batches, ranks, weights
 
-WARNING = "The ranks are training different models"
-
-
-def warnings_of(train, *arguments):
-    with contextlib.redirect_stderr(io.StringIO()) as said:
-        train(*arguments)
-    return [line for line in said.getvalue().splitlines() if WARNING in line]
+DIFFERENT = "The ranks are training different models"
 
 
 def keep_own_values(request, transport, notes):
@@ -35,20 +27,20 @@ def keep_own_values(request, transport, notes):
         ("torch", trainers.pytorch),
         ("tensorflow", trainers.tensorflow_eager),
         ("tensorflow", trainers.tensorflow_function),
+        ("tensorflow", trainers.tensorflow_v1),
         ("jax", trainers.jax_jit),
         *((pool, trainers.keras_fit) for pool in support.POOLS),
     ],
 )
 @ranks
-def test_one_warning_if_and_only_if_the_broadcast_is_missing(pool, train):
-    assert warnings_of(train, my_batches(5)) == []
+def test_an_error_if_and_only_if_the_broadcast_is_missing(pool, train):
+    support.assert_identical(train(my_batches(5)))
     with (
         mock.patch.object(Broadcast, "run", keep_own_values),
         mock.patch.object(calls, "broadcast_object", lambda value, *_: value),
+        pytest.raises(Exception, match=f"{DIFFERENT}.* differs? between rank 0 and rank"),
     ):
-        said = warnings_of(train, my_batches(5))
-    assert len(said) == (runtime.rank() == 0)
-    assert all("differ between rank 0 and rank" in line for line in said)
+        train(my_batches(5))
 
 
 def train_pytorch(steps, after_first_step):
@@ -68,16 +60,17 @@ def train_pytorch(steps, after_first_step):
         if step == 0 and after_first_step:
             hvd.broadcast_parameters(model.state_dict(), 0)
     hvd.join()
+    return [each.detach() for each in model.parameters()]
 
 
 @ranks(pool="torch")
 def test_a_broadcast_after_the_first_batch_is_in_time():
-    assert warnings_of(train_pytorch, 4, True) == []
+    support.assert_identical(train_pytorch(4, True))
 
 
 @ranks(pool="torch")
 def test_the_check_survives_a_rank_that_has_joined():
-    assert warnings_of(train_pytorch, 4 if runtime.rank() else 1, False) == []
+    support.assert_identical(train_pytorch(4 if runtime.rank() else 1, False))
 
 
 @ranks(pool="tensorflow")
@@ -89,7 +82,7 @@ def test_the_keras_callback_may_broadcast_after_several_steps():
     model = keras.Sequential([keras.layers.Dense(2)])  # unbuilt, so nothing is sent beforehand
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", steps_per_execution=4)
     callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
-    assert warnings_of(lambda: trainers.fit(model, my_batches(8), callbacks=callbacks)) == []
+    trainers.fit(model, my_batches(8), callbacks=callbacks)
     hvd.check_replicas(model)
 
 

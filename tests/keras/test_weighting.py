@@ -1,4 +1,4 @@
-"""`weight_by_batch_size` makes `fit` on uneven batches equal one process on the joined ones."""
+"""`fit` on uneven batches equals one process on the joined ones."""
 
 import numpy as np
 import pytest
@@ -17,11 +17,22 @@ ROWS = [[2, 7, 3]] * 3 + [[2, 1, 3]]  # as fit() cuts them: only a last batch ma
 
 def fitted(optimizer, compiling=(), steps=4, **options):
     model = keras_model(support.weights())
-    optimizer = hvd.DistributedOptimizer(optimizer, weight_by_batch_size=True, **options)
+    optimizer = hvd.DistributedOptimizer(optimizer, **{"weight_by_batch_size": True, **options})
     model.compile(optimizer, **{"loss": "mse", **dict(compiling)})
     x, y = map(np.concatenate, zip(*counts.my_batches(ROWS)[:steps], strict=True))
     model.fit(x, y, ROWS[0][hvd.rank()], shuffle=False, verbose=0)
     return model.get_weights()
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@ranks
+def test_it_needs_no_option(pool, passes):
+    optimizer = keras.optimizers.SGD(0.1, 0.9)
+    result = fitted(optimizer, weight_by_batch_size=False, backward_passes_per_step=passes)
+    by_pass = [[counts.batch(n, rank, ROWS) for rank in range(hvd.size())] for n in range(4)]
+    joined = [tuple(map(np.concatenate, zip(*each, strict=True))) for each in by_pass]
+    all_close(result, support.one_process(4, passes=passes, batches=joined))
+    assert_identical(result)
 
 
 @ranks

@@ -11,6 +11,7 @@ from hvdp.adapter import DeviceArray, runtime
 from hvdp.adapter.stores import placed, store_for
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras.backends import KerasVariables
+from hvdp.keras.replica import VariableReplica
 from hvdp.torch import collectives
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
@@ -37,11 +38,13 @@ def reduce_gradients(
         computed = gpu.record()
         with gpu.side():  # where gradients are read, if they add up on the host
             gpu.wait(computed)
-    values = {name: keras.ops.convert_to_numpy(value).tolist() for name, value in settings.items()}
+    values = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in settings.items()}
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=gpu is not None, narrow=False)
     given = given if gpu is None else placed(store, given)
-    store.show_weights(lambda at: to_array(variables[at].value.detach()))
+    replica = VariableReplica.of(store, variables)
     reduced, due = store.run(given, **values)
+    if due:
+        replica.average_statistics()
     results = [
         sent if after is before else _tensor(after).to(variable.value.device)
         for sent, before, after, variable in zip(gradients, given, reduced, variables, strict=True)

@@ -1,0 +1,92 @@
+"""All ranks end `fit` with one model, or get an error."""
+
+import numpy as np
+import pytest
+
+import hvdp.keras as hvd
+from hvdp.errors import MismatchError
+from hvdp.gradients.join import join
+from hvdp.gradients.replicas import compare_last_steps
+from hvdp.keras import variables
+from hvdp.keras.backend import keras
+from tests.adapters import support
+from tests.adapters.support import assert_identical, close, my_batches, ranks
+from tests.adapters.trainers import fit, keras_model
+
+pytestmark = pytest.mark.xdist_group("adapters")
+
+
+def compiled(model=None, optimizer=None):
+    model = model or keras_model(support.weights())
+    model.compile(hvd.DistributedOptimizer(optimizer or keras.optimizers.Adam(0.01)), "mse")
+    return model
+
+
+def nudge(variable):
+    if hvd.rank() == 1:
+        variables.write([variable], [variables.read([variable])[0] + 0.5])
+
+
+@ranks
+def test_running_statistics_are_the_same_on_all_ranks(pool):
+    layer = keras.layers.BatchNormalization(momentum=0.5)
+    model = compiled(keras.Sequential([keras.Input((4,)), layer, keras.layers.Dense(2)]))
+    fit(model, my_batches(3), callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert_identical(model.get_weights())
+    means = [x.mean(0) for x, _ in support.joined_batches(3)]
+    close(layer.get_weights()[2], np.dot([1 / 8, 1 / 4, 1 / 2], means))
+
+
+@ranks
+def test_join_leaves_one_model_and_one_optimizer(pool):
+    model = compiled()
+    fit(model, my_batches(4)[: 4 if hvd.rank() else 2])
+    join()
+    assert_identical(variables.read([*model.weights, *variables.of_optimizer(model.optimizer)]))
+    assert int(model.optimizer.iterations.numpy()) == 4
+
+
+@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
+@ranks
+def test_a_frozen_weight_that_differs_is_found_unless_it_is_local(pool):
+    def train(is_local):
+        model = keras_model(support.weights())
+        model.layers[0].trainable = False
+        nudge(bias := compiled(model).layers[0].bias)
+        if is_local:
+            model.optimizer.register_local_var(bias)
+        for batch in my_batches(2):
+            model.train_on_batch(*batch)
+
+    train(is_local=True)
+    with pytest.raises(Exception, match=r"1\.bias' differs between .*rank 1"):
+        train(is_local=False)
+
+
+@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
+@ranks
+def test_a_rate_that_differs_in_the_last_step_is_found(pool):
+    model, batch = compiled(), my_batches(1)[0]
+    for _ in range(3):
+        model.train_on_batch(*batch)
+    nudge(model.optimizer.learning_rate)
+    with pytest.raises(Exception, match="differ in the option 'learning_rate'"):
+        model.train_on_batch(*batch)
+
+
+@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
+@ranks
+def test_the_last_step_of_fit_is_compared_but_not_what_follows(pool):
+    def has_failed(moment):
+        model = compiled()
+        callback = keras.callbacks.LambdaCallback(**{moment: lambda *_: nudge(model.weights[-1])})
+        fit(model, my_batches(3), callbacks=[callback])
+        try:
+            compare_last_steps()
+        except MismatchError as error:
+            assert "'3.bias' differs" in str(error) and "after the last step" in str(error)
+            return True
+        return False
+
+    assert not any(hvd.allgather_object(has_failed("on_train_end")))
+    assert any(hvd.allgather_object(has_failed("on_epoch_end")))

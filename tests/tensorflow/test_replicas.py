@@ -1,0 +1,105 @@
+"""Loops with a tape keep one model on all ranks, or get an error."""
+
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdp.tensorflow as hvd
+from hvdp.gradients import replicas
+from tests.adapters import support
+from tests.adapters.support import all_close, assert_identical, my_batches, ranks
+from tests.adapters.trainers import keras_model
+
+pytestmark = pytest.mark.xdist_group("adapters")
+both_ways = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
+
+
+def stepper(model, optimizer, **options):
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x, training=True) - y) ** 2)
+        tape = hvd.PartialDistributedGradientTape(tape, **options)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    return step
+
+
+def always_comparing():
+    return mock.patch.object(replicas, "monotonic", lambda: float("inf"))
+
+
+@both_ways
+@ranks
+def test_a_broadcast_after_the_first_step_is_in_time_unless_the_root_has_resumed(wrap):
+    def train(resumed_at):
+        model, optimizer = keras_model(support.weights(hvd.rank())), keras.optimizers.Adam()
+        optimizer.build(model.trainable_weights)
+        optimizer.iterations.assign(0 if hvd.rank() else resumed_at)
+        step = wrap(stepper(model, optimizer))
+        for number, batch in enumerate(my_batches(3)):
+            step(*batch)
+            if number == 0:
+                hvd.broadcast_variables([*model.weights, *optimizer.variables], 0)
+        assert_identical(model.weights)
+
+    train(0)
+    with pytest.raises(tf.errors.OpError, match="optimizers do not start from the same step"):
+        train(1)
+
+
+@ranks
+def test_updates_in_the_same_graph_never_disturb_the_comparison():
+    model, optimizer = keras_model(support.weights()), keras.optimizers.AdamW(0.01, 0.5)
+    optimizer.build(model.trainable_weights)
+    step = stepper(model, optimizer)
+
+    @tf.function
+    def steps(x, y):
+        for _ in tf.range(20):
+            step(x, y)
+            step(y[:, :1] * x, y)
+
+    with always_comparing():
+        steps(*my_batches(1)[0])
+    assert_identical(model.weights)
+
+
+@both_ways
+@ranks
+def test_a_second_model_whose_tape_is_not_wrapped_is_found(wrap):
+    first, second = tf.Variable(1.0), tf.Variable(1.0, name="critic")
+    for variable in (first, second):
+        hvd.broadcast_variables([variable], 0)
+
+    @wrap
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            loss = first * second * (hvd.rank() + 1)
+        first.assign_sub(0.1 * hvd.DistributedGradientTape(tape).gradient(loss, first))
+        second.assign_sub(0.1 * tape.gradient(loss, second))
+
+    with always_comparing(), pytest.raises(tf.errors.OpError, match="critic' differs"):
+        for _ in range(4):
+            step()
+
+
+@both_ways
+@ranks
+def test_join_leaves_one_model_and_one_optimizer_but_for_what_is_local(wrap):
+    own, norm = keras.layers.Dense(2), keras.layers.BatchNormalization(momentum=0.5)
+    model, optimizer = keras.Sequential([keras.Input((4,)), norm, own]), keras.optimizers.Adam()
+    step = wrap(stepper(model, optimizer, local_layers=own))
+    for batch in my_batches(4)[: 2 + hvd.rank()]:
+        step(*batch)
+    local = [*own.weights, *optimizer.variables[-4:]]
+    before = [each.numpy() for each in local]
+    hvd.join()
+    assert_identical([*norm.weights, *optimizer.variables[:-4]])
+    all_close(local, before, 0)
+    rows = (x[4 * max(n - 1, 0) :] for n, (x, _) in enumerate(support.joined_batches(4)))
+    support.close(
+        norm.moving_mean, np.dot([1 / 16, 1 / 8, 1 / 4, 1 / 2], [x.mean(0) for x in rows])
+    )

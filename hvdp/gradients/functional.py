@@ -284,6 +284,14 @@ class FunctionalStore:
                 at for at, key in enumerate(self.keys) if key.is_reduced_on(comm)
             }
 
+    def settle(self) -> None:
+        """Vote against any round that a failed pass has left open, and wait for its end."""
+        if (opened := self._round) is not None:
+            self._round = None
+            opened.abandon()
+            with suppress(HorovodInternalError):
+                opened.wait()
+
     def _count_with(self, count: SupportsFloat | None) -> float | None:
         if self._passes and (count is None) != (self._count is None):
             raise ValueError(
@@ -360,11 +368,7 @@ class FunctionalStore:
             if current.due and divisor is not None:
                 self._divide_unreduced(divisor)
         except BaseException:
-            if (opened := self._round) is not None:  # or the next pass would get its results
-                self._round = None
-                opened.abandon()
-                with suppress(HorovodInternalError):
-                    opened.wait()
+            self.settle()  # or the next pass would get this one's results
             self.reducer.hook.discard()
             if current.release is not None:
                 current.release()

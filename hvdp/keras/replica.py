@@ -104,10 +104,12 @@ class VariableReplica(Replica, JoinPart):
         self._statistics: tuple[int, list[weakref.ref[Any]]] = -1, []
 
     @classmethod
-    def of(cls, store: FunctionalStore, given: Sequence[Any]) -> Self:
+    def of(cls, store: FunctionalStore, given: Sequence[Any], compares: bool = True) -> Self:
+        """The store's, which is made at the first call. It only `compares` what it can read."""
         reducer = store.reducer
         if not isinstance(reducer.joining, cls):
-            reducer.joining = reducer.replicas.replica = cls(store, given)
+            reducer.joining = made = cls(store, given)
+            reducer.replicas.replica = made if compares else reducer.replicas.replica
         return reducer.joining
 
     def read(self, variable: Any) -> Array:
@@ -206,6 +208,9 @@ class VariableReplica(Replica, JoinPart):
             parts = np.split(means, np.cumsum([array.size for array in arrays])[:-1])
             for variable, array, part in zip(found, arrays, parts, strict=True):
                 variable.assign(part.reshape(array.shape).astype(array.dtype))
+
+    def before(self) -> None:
+        self._store.settle()
 
     def catch_up(self, root_rank: int) -> None:
         named = {**self._own, **self.others(related=True)}

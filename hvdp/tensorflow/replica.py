@@ -13,7 +13,7 @@ from hvdp.gradients.replicas import Replica
 from hvdp.keras.replica import VariableReplica, declared_local
 from hvdp.tensorflow import bridge, compat
 from hvdp.tensorflow.collectives import assign_from_root
-from hvdp.tensorflow.variables import key_of, native
+from hvdp.tensorflow.variables import native
 
 
 def values_of(variables: Iterable[Any]) -> list[tf.Tensor]:
@@ -33,9 +33,9 @@ class TensorFlowReplica(VariableReplica):
 
     def read_in_graph(self) -> list[Any]:
         """What a pass in this graph may compare. It captures no model that the graph leaves out."""
-        used = {key_of(variable) for graph in bridge.graphs() for variable in graph.variables}
+        used = {id(handle) for graph in bridge.graphs() for handle in graph.external_captures}
         others = [*self.others(related=True).values(), *self.others(related=False).values()]
-        return [*self.always_read(), *(each for each in others if key_of(each) in used)]
+        return [*self.always_read(), *(each for each in others if id(native(each).handle) in used)]
 
 
 class SessionReplica(Replica):

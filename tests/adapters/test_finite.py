@@ -11,7 +11,7 @@ import pytest
 
 from hvdp.compression import Compression
 from hvdp.core import runtime
-from hvdp.gradients import finite, reducer
+from hvdp.gradients import finite
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.gradients.hook import CommHook
@@ -67,7 +67,7 @@ def test_with_sharded_gradients_and_accumulation():
 
 @ranks(pool="torch")
 def test_no_gradient_is_read_when_it_is_off_and_no_bit_changes_when_it_is_on():
-    with mock.patch.object(reducer, "find_faults", side_effect=AssertionError):
+    with mock.patch.object(finite.FiniteCheck, "find", side_effect=AssertionError):
         without = trainers.pytorch(my_batches(3))
     results = []
     assert warnings_of(lambda: results.extend(trainers.pytorch(my_batches(3)))) == []

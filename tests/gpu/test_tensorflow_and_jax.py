@@ -64,7 +64,7 @@ def _cpu_as_gpu(framework):
 
 
 def _run_body(framework, name, pretended, *args):
-    """Also returns the transport, and how often the host's transport reduced."""
+    """Also returns the transport, and how often the host reduced what NCCL has a type for."""
     host = runtime.communicator().transport
     with (
         _cpu_as_gpu(framework) if pretended else contextlib.nullcontext(),
@@ -76,7 +76,9 @@ def _run_body(framework, name, pretended, *args):
             gpus = jax.local_devices()
             jax.config.update("jax_default_device", gpus[runtime.local_rank() % len(gpus)])
         globals()[name](*args)
-    return ranks.transport_name(), on_host.call_count
+    return ranks.transport_name(), sum(
+        any(array.dtype.kind != "c" for array in call.args[0]) for call in on_host.call_args_list
+    )
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from hvdp.jax import collectives, device, gradients
 from hvdp.jax.bridge import is_traced
 from hvdp.jax.operations import Jax
 from hvdp.keras.backends import KerasVariables
+from hvdp.keras.replica import VariableReplica
 
 
 class _Jax(KerasVariables, Jax):
@@ -38,4 +39,5 @@ def reduce_gradients(
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=on_gpu, narrow=narrow)
     weights = [variable.value for variable in variables]
     reduced, due = gradients.reduce_gradients(store, given, weights, **settings)
+    VariableReplica.of(store, variables, compares=False)
     return reduced, due if is_traced([due]) else bool(due)

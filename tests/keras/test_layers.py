@@ -195,6 +195,7 @@ def test_state_that_follows_a_ranks_own_data_is_neither_sent_nor_compared(pool):
         (seed,) = variables.read([layers[0].seed_generator.state])
         assert seed[0] == hvd.rank()
     fit(model, my_batches(1))
+    model(my_batches(1)[0][0], training=True)  # no reduction follows, which would average them
     hvd.check_replicas(model)
     layers[1].trainable = False
     with pytest.raises(MismatchError, match="moving_mean"):

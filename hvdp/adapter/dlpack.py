@@ -59,12 +59,16 @@ def copy_out(values: Sequence[Any], outs: Sequence[DeviceArray]) -> None:
         gpu = outs[0].device
         with gpu.side():
             for value, out in zip(values, outs, strict=True):
-                if value.shape != out.shape:
-                    raise ValueError(
-                        f"A result has shape {value.shape}, but its function was compiled for "
-                        f"{out.shape}. Compile it again after the number of ranks has changed."
-                    )
+                require_compiled_shape(value, out)
                 out[...] = value
+
+
+def require_compiled_shape(value: Any, out: Any) -> None:
+    if value.shape != out.shape:
+        raise ValueError(
+            f"A result has shape {value.shape}, but its function was compiled for {out.shape}. "
+            "Compile it again after the number of ranks has changed."
+        )
 
 
 def await_results() -> None:

@@ -237,6 +237,8 @@ class Broadcast(Request):
 
     kind = "broadcast"
     fields = ("tensors", "root rank", "device")
+    made = 0
+    """How many this process has made."""
 
     def __init__(
         self,
@@ -249,6 +251,7 @@ class Broadcast(Request):
     ) -> None:
         self.stream, device = _place(arrays, device)
         self._root = root_index(comm, root)
+        Broadcast.made += 1
         layout = _layout(arrays)
         if names is not None:
             layout = tuple((*tensor, name) for tensor, name in zip(layout, names, strict=True))

@@ -378,12 +378,15 @@ class FunctionalStore:
         return current.values, current.due
 
     def run(
-        self, gradients: Sequence[Gradient], *settings: Any, **named: Any
+        self, gradients: Sequence[Gradient], *settings: Any, owned: bool = False, **named: Any
     ) -> tuple[list[Any], bool]:
-        """A whole pass, for gradients that are all at hand. Takes the arguments of `begin`."""
+        """A whole pass, for gradients that are all at hand. Takes the arguments of `begin`.
+
+        If they are `owned`, those that are writeable may be overwritten.
+        """
         self.begin(*settings, **named)
         for number, part in enumerate(self.parts):
-            self.start(number, [gradients[at] for at in part], early=False)
+            self.start(number, [gradients[at] for at in part], False, range(owned * len(part)))
         return self.finish()
 
     def _total(self, at: int, gradient: Any, owned: bool) -> Gradient:

@@ -94,6 +94,7 @@ class ReplicaCheck:
         self.replica = Replica()
         self.cause = ""
         """What the loop has done that is likely to be the cause, if the replicas part."""
+        self.spares_first_step = True
         self._comm: Communicator | None = None
 
     def restart(self, comm: Communicator | None, name: str, known: Registry) -> None:
@@ -105,7 +106,7 @@ class ReplicaCheck:
     def report(self, steps: int) -> tuple[int, bool]:
         """The `weights` and `compares` of a rank that is about to step."""
         if not steps:
-            return digest.of_value(self.replica.progress()), False
+            return digest.of_value(self.replica.progress()), not self.spares_first_step
         if self._known.broadcast_to_come or type(self.replica) is Replica:
             return 0, False
         return digest.of_value(self.replica.summary()), monotonic() >= self._due

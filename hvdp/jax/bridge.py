@@ -1,17 +1,21 @@
 """The one place where JAX's arrays cross to the core, at once or from a traced function.
 
-A `HostCall` is the parameter of one JAX primitive, whose rules defer to the call's methods.
+A `HostCall` is the parameter of one JAX primitive, whose rules defer to the call's methods. The
+primitive has an ordered effect, so no transformation drops, repeats or moves a call. But a function
+that is compiled with an effect loses jit's fast dispatch, so `_chained` trades it for data
+dependence at the last moment.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Literal, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
 from hvdp.adapter import Array, contiguous, dlpack
@@ -37,12 +41,19 @@ def shape_of(array: jax.Array) -> Shape:
     return Shape(array.shape, array.dtype)
 
 
+_fences: list[jax.Array] = []
+"""An array on each device, once a function that communicates is compiled without an effect."""
+
+
 def wait_for_effects() -> None:
     """Wait for compiled functions that are still running, so that calls keep their order."""
     try:
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError as error:  # the script gets it when it reads their results
         compat.forget_failure(error)
+    with jax.core.eval_context():
+        for fence in _fences:  # a device runs functions in the order of their calls
+            jnp.negative(fence).block_until_ready()
 
 
 class HostCall:
@@ -50,12 +61,18 @@ class HostCall:
 
     on_gpu: bool | None = None
     """Whether `run` gets `DeviceArray`s. By default that follows from the dtypes."""
+    in_place = 0
+    """So many of the first inputs may be overwritten, where `serve` gets them writeable."""
 
     def __call__(self, *inputs: jax.typing.ArrayLike) -> list[jax.Array]:
         return list(_primitive.bind(*map(jnp.asarray, inputs), call=self))
 
     def run(self, *arrays: Array) -> Sequence[Array | np.generic]:
         raise NotImplementedError
+
+    def serve(self, inputs: Sequence[object], view: device.View) -> Sequence[Array | np.generic]:
+        """A call that seldom reads some of its inputs replaces this, and not `run`."""
+        return self.run(*view(inputs))
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
         """The results' shapes. Only tracing needs them, so an eager call may return any."""
@@ -81,23 +98,38 @@ class HostCall:
         )
         return outs, [0] * len(outs)
 
-    def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
-        """At once if `shapes` is None, and otherwise as a part of a compiled function."""
-        on_gpu = self.on_gpu
-        if on_gpu is None:
-            on_gpu = device.available() and dlpack.stay_on_gpu(each.dtype.name for each in inputs)
-        if shapes is None:
-            wait_for_effects()
-            if on_gpu:
-                return device.call_now(self.run, inputs)
-            return list(jax.device_put(self._run_on_host(*inputs)))
+    def evaluate(self, inputs: Arrays) -> list[jax.Array]:
+        """At once, outside any compiled function."""
+        wait_for_effects()
+        if self._is_on_gpu(inputs):
+            return device.call_now(self.serve, inputs)
+        return list(jax.device_put(self._run_on_host(*inputs)))
+
+    def in_order(self, inputs: Arrays, shapes: Sequence[Shape], on_cpu: bool) -> Arrays:
+        """As a part of a compiled function that has the effect."""
         compat.allow_retries()
-        if on_gpu:
-            return device.call_traced(self.run, inputs, shapes)
-        return list(compat.io_callback(self._run_on_host, list(shapes), *inputs, ordered=True))
+        if not (self._is_on_gpu(inputs) or (on_cpu and self.in_place)):
+            return compat.io_callback(self._run_on_host, list(shapes), *inputs, ordered=True)
+        # A buffer callback has no place in the order of effects, so it goes between two that have.
+        token = compat.io_callback(lambda: np.int32(0), device.TOKEN, ordered=True)
+        *results, token = self.in_chain([*inputs, token], [*shapes, device.TOKEN], on_cpu)
+        compat.io_callback(lambda _: None, None, token, ordered=True)
+        return results
+
+    def in_chain(self, inputs: Arrays, shapes: Sequence[Shape], on_cpu: bool) -> Arrays:
+        """As a part of one that has none. The last input and the last result are tokens."""
+        if (on_gpu := self._is_on_gpu(inputs[:-1])) or on_cpu:
+            in_place = 0 if on_gpu else self.in_place
+            return device.call_traced(self.serve, inputs, shapes, on_gpu, in_place)
+        return compat.io_callback(lambda *a: [*self._run_on_host(*a[:-1]), a[-1]], shapes, *inputs)
+
+    def _is_on_gpu(self, inputs: Arrays) -> bool:
+        if self.on_gpu is None:
+            return device.available() and dlpack.stay_on_gpu(each.dtype.name for each in inputs)
+        return self.on_gpu
 
     def _run_on_host(self, *arrays: jax.Array) -> list[Array]:
-        return list(map(contiguous, self.run(*map(contiguous, arrays))))
+        return device.on_host(self.serve(arrays, device.on_host))
 
 
 class Callback(HostCall):
@@ -116,15 +148,42 @@ class Callback(HostCall):
 
 
 def _abstract(*inputs: jax.core.ShapedArray, call: HostCall) -> tuple[Arrays, set[object]]:
+    if call.in_place:
+        compat.before_compiling(_chained)
     shapes = call.shapes(list(map(shape_of, inputs)))
     return [jax.core.ShapedArray(each.shape, each.dtype) for each in shapes], {compat.EFFECT}
 
 
+def _chained(jaxpr: Jaxpr) -> Jaxpr:
+    """A training step without the effect, in which each call takes a token from the one before.
+
+    A function stays as it is if anything else in it has an effect, as a loop around a call has.
+    """
+    effectful = [each for each in jaxpr.eqns if each.effects]
+    if any(each.primitive is not _primitive for each in effectful) or not any(
+        each.params["call"].in_place for each in effectful
+    ):
+        return jaxpr
+    aval, equations = jax.core.ShapedArray((), np.int32), []
+    token: Literal | Var = Literal(np.int32(0), aval)
+    for each in jaxpr.eqns:
+        if each.effects:
+            inputs, token = [*each.invars, token], Var(aval)
+            ends = {"invars": inputs, "outvars": [*each.outvars, token]}
+            each = each.replace(primitive=_link, effects=frozenset(), **ends)
+        equations.append(each)
+    with jax.core.eval_context():
+        _fences[:] = [jax.device_put(np.int32(0), place) for place in jax.local_devices()]
+    return jaxpr.replace(eqns=equations, effects=frozenset())
+
+
 def _lower(
-    context: mlir.LoweringRuleContext, *values: mlir.Value, call: HostCall
+    way: str, context: mlir.LoweringRuleContext, *values: mlir.Value, call: HostCall
 ) -> Sequence[mlir.Value]:
-    shapes = list(map(shape_of, context.avals_out))
-    return mlir.lower_fun(lambda *inputs: call.evaluate(inputs, shapes))(context, *values)
+    shapes, module = list(map(shape_of, context.avals_out)), context.module_context
+    on_cpu = [*module.platforms] == ["cpu"] and getattr(module.axis_context, "num_devices", 0) == 1
+    lowered = mlir.lower_fun(lambda *inputs: getattr(call, way)(inputs, shapes, on_cpu))
+    return lowered(context, *values)
 
 
 def _jvp(inputs: Arrays, tangents: Arrays, *, call: HostCall) -> tuple[Arrays, Arrays]:
@@ -145,16 +204,20 @@ def _transpose(gradients: Arrays, *inputs: jax.Array, call: HostCall) -> list[ja
     return [result if linear else None for result, linear in zip(results, wanted, strict=True)]
 
 
-_primitive = Primitive("hvdp")
-_primitive.multiple_results = True
-_primitive.def_impl(lambda *inputs, call: call.evaluate(inputs, None))
+_primitive, _link = Primitive("hvdp"), Primitive("hvdp_link")
+_primitive.multiple_results = _link.multiple_results = True
+_primitive.def_impl(lambda *inputs, call: call.evaluate(inputs))
 _primitive.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_primitive, _lower)
+mlir.register_lowering(_primitive, partial(_lower, "in_order"))
+mlir.register_lowering(_link, partial(_lower, "in_chain"))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = lambda inputs, axes, *, call: call.vmap(inputs, axes)
 
 
 def hook_for(compression: Any) -> CommHook:
-    """A user's compressor gets NumPy arrays, since JAX may deadlock if a callback calls it."""
-    return make_hook(compression, np.asarray, contiguous)
+    """A user's compressor gets NumPy arrays, since JAX may deadlock if a callback calls it.
+
+    They are copies, since it may keep them for longer than XLA keeps its buffers.
+    """
+    return make_hook(compression, np.array, contiguous)

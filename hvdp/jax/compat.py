@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import jax
+from jax.extend.core import Jaxpr
 
 from hvdp.frameworks import PrivateNames
 from hvdp.log import notice
@@ -28,10 +30,9 @@ _AXES = "refusing a vmap with an axis_name"
 _axis_env = _private.get("jax._src.core:get_axis_env", _AXES)
 _abstract_mesh = _private.get("jax._src.mesh:get_abstract_mesh", _AXES)
 
-try:
-    from jax.experimental.buffer_callback import buffer_callback
-except ImportError:  # before JAX 0.6.1, so GPU arrays go through the host
-    buffer_callback = None
+_FAST = "an optimizer under jit"
+buffer_callback = _private.get("jax.experimental.buffer_callback:buffer_callback", _FAST)
+_prune = _private.get("jax._src.interpreters.pxla:prune_unused_inputs", _FAST)
 
 PyTree: TypeAlias = Any
 """JAX has no type for a nest of containers with arrays as its leaves."""
@@ -81,6 +82,16 @@ def allow_retries() -> None:
     JAX hands the failed step's token to the next call, and no code of hvdp runs in between.
     """
     _tokens.get_token_input = _healthy_token_input
+
+
+def before_compiling(rewrite: Callable[[Jaxpr], Jaxpr]) -> None:
+    """Pass each whole function through `rewrite`, once its dead code is gone."""
+
+    def prune(jaxpr: Jaxpr) -> tuple[object, ...]:
+        pruned, *kept = _prune(jaxpr)
+        return rewrite(pruned), *kept
+
+    vars(import_module(_prune.__module__))[_prune.__name__] = prune
 
 
 def vmap_axis_names() -> list[str]:

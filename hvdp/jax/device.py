@@ -1,4 +1,4 @@
-"""Calls the core on arrays that stay on the GPU, at once or from a traced function."""
+"""Calls the core on XLA's own buffers, on the CPU or on a GPU."""
 
 from __future__ import annotations
 
@@ -10,20 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.adapter import DeviceArray, DriverDevice, contiguous, dlpack, gpu_count
+from hvdp.adapter import Array, DeviceArray, DriverDevice, contiguous, dlpack, gpu_count
 from hvdp.adapter.packs import Pack
 from hvdp.gradients.functional import require_shape
 from hvdp.jax.compat import buffer_callback, io_callback
 
 PLATFORM = "gpu"
-_TOKEN = jax.ShapeDtypeStruct((), np.int32)
+TOKEN = jax.ShapeDtypeStruct((), np.int32)
 
-Function = Callable[..., Sequence[Any]]
+View = Callable[[Sequence[Any]], list[Any]]
+"""Turns JAX's arrays or XLA's buffers into the core's arrays, without a copy."""
+Function = Callable[[Sequence[Any], View], Sequence[Any]]
 
 
 def available() -> bool:
     """Whether to use the GPU path. It ignores where an array lies, so that all ranks agree."""
-    return buffer_callback is not None and jax.default_backend() == PLATFORM and gpu_count() > 0
+    return jax.default_backend() == PLATFORM and gpu_count() > 0
+
+
+def on_host(arrays: Sequence[Any]) -> list[Array]:
+    return list(map(contiguous, arrays))
 
 
 def _arrays_on(gpu: DriverDevice, arrays: Sequence[Any]) -> list[DeviceArray]:
@@ -35,9 +41,9 @@ def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]
     (place,) = sample.devices()
     gpu = dlpack.gpu_of(sample.__dlpack__())
     if gpu is None:  # the default device is a CPU
-        return list(jax.device_put(list(map(contiguous, function(*map(contiguous, inputs))))))
+        return list(jax.device_put(on_host(function(inputs, on_host))))
     inputs = jax.block_until_ready(jax.device_put(list(inputs), place))
-    values = function(*_arrays_on(gpu, inputs))
+    values = function(inputs, partial(_arrays_on, gpu))
     # Nothing else holds these yet, so they may be written to. JAX might share a scalar zero.
     outs = jax.block_until_ready([jnp.zeros(value.shape or 1, value.dtype) for value in values])
     shaped = zip(_arrays_on(gpu, outs), values, strict=True)
@@ -46,29 +52,43 @@ def call_now(function: Function, inputs: Sequence[jax.Array]) -> list[jax.Array]
     return [out.reshape(value.shape) for out, value in zip(outs, values, strict=True)]
 
 
+def _awaited(token: Array) -> Array:
+    dlpack.await_results()
+    return token
+
+
 def call_traced(
-    function: Function, inputs: Sequence[jax.Array], shapes: Sequence[Any]
+    function: Function,
+    inputs: Sequence[jax.Array],
+    shapes: Sequence[jax.ShapeDtypeStruct],
+    on_gpu: bool,
+    in_place: int,
 ) -> list[jax.Array]:
-    def callback(context: Any, outs: Sequence[Any], token: Any, *buffers: Any) -> None:
-        gpu = dlpack.gpu_of(token.__dlpack__())
-        if gpu is None:  # compiled for the CPU after all
-            values = function(*map(contiguous, buffers))
-            for value, out in zip(values, outs[1:], strict=True):
-                np.asarray(out)[...] = value
+    """The last input and result are tokens. The first `in_place` results replace their inputs."""
+
+    def callback(context: Any, outs: Sequence[Any], *buffers: Any) -> None:
+        gpu = dlpack.gpu_of(buffers[-1].__dlpack__()) if on_gpu else None
+        if gpu is None:
+            targets = list(map(np.asarray, outs[:-1]))
+            values = function([*targets[:in_place], *buffers[in_place:-1]], on_host)
+            for value, target in zip(values, targets, strict=True):
+                dlpack.require_compiled_shape(value, target)
+                target[...] = value  # NumPy skips this if it is there already
             return
         # XLA has only queued the kernels that write the buffers, and reuses them in stream order.
         gpu.order(context.stream, gpu.stream)
         try:
-            dlpack.copy_out(function(*_arrays_on(gpu, buffers)), _arrays_on(gpu, outs[1:]))
+            view = partial(_arrays_on, gpu)
+            dlpack.copy_out(function(buffers[:-1], view), view(outs[:-1]))
         finally:
             gpu.order(gpu.stream, context.stream)
 
-    # A buffer callback has no place in the order of effects, so it goes between two that have.
-    # JAX waits for its stream before each of those, so looking for aborted work costs no more.
-    token = io_callback(lambda: np.int32(0), _TOKEN, ordered=True)
-    token, *results = buffer_callback(callback, [_TOKEN, *shapes])(token, *inputs)
-    io_callback(lambda _: dlpack.await_results(), None, token, ordered=True)
-    return list(results)
+    aliases = {at: at for at in range(in_place)}
+    call = buffer_callback(callback, shapes, has_side_effect=True, input_output_aliases=aliases)
+    *results, token = call(*inputs)
+    if on_gpu:  # JAX waits for its stream before this, so looking for aborted work costs no more
+        token = io_callback(_awaited, TOKEN, token)
+    return [*results, token]
 
 
 @partial(jax.jit, static_argnums=0)

@@ -68,12 +68,18 @@ class JaxState(ObjectState):
         self._structures = {name: _structure(value) for name, value in self._saved.items()}
 
     def check_host_updates(self) -> None:
-        jax.effects_barrier()
+        self._await_steps()
         super().check_host_updates()
 
     def _save_commit(self) -> None:
-        jax.effects_barrier()  # a step that has been dispatched may yet fail
+        self._await_steps()
         super()._save_commit()
+
+    def _await_steps(self) -> None:
+        """A step that has been dispatched may yet fail."""
+        jax.effects_barrier()
+        values = [getattr(self, name) for name in self._saved]
+        jax.block_until_ready([value for value in values if _structure(value) is not None])
 
     def _is_accumulating(self) -> bool:
         found = (node for name in self._saved for node in _accumulations(getattr(self, name)))

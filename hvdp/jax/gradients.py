@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -17,31 +16,9 @@ from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions
 from hvdp.jax import device
-from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_inexact
+from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape
 from hvdp.jax.operations import reduction
-
-SAMPLED = 4
-_MOST_SAMPLES = 16  # few, since a compiled step computes them at every call
-
-
-def _sampled(weights: Sequence[jax.Array | None]) -> dict[int, jax.Array]:
-    """The weights that the check of the replicas looks at, by position."""
-    if runtime.size() == 1:
-        return {}
-    usable = [(at, w) for at, w in enumerate(weights) if w is not None and is_inexact(w) and w.size]
-    # Prefer matrices: biases and scales start equal even where the broadcast is missing.
-    usable = [(at, weight) for at, weight in usable if weight.ndim > 1] or usable
-    stride = max(1, math.ceil(len(usable) / _MOST_SAMPLES))
-    return dict(usable[::stride])
-
-
-@jax.jit
-def _samples(weights: Arrays) -> jax.Array:
-    rows = []
-    for weight in map(jnp.atleast_1d, jax.lax.stop_gradient(weights)):
-        head = weight[(0,) * (weight.ndim - 1)][:SAMPLED].real.astype(jnp.float32)
-        rows.append(jnp.pad(head, (0, SAMPLED - len(head))))
-    return jnp.stack(rows)
+from hvdp.jax.weights import Weights
 
 
 def mean_count(options: ReducerOptions, count: jax.typing.ArrayLike) -> jax.Array:
@@ -57,35 +34,31 @@ class _Pass(HostCall):
     """One pass through the store. It returns the gradients, and whether an update is due.
 
     Its inputs are the gradients at `positions`, a tensor for each of `packs`, a value for each of
-    `settings`, and the first values of the weights at the `sampled` positions, for the check of
-    the replicas.
+    `settings`, and the weights that are `named`, for the check of the replicas.
     """
 
     store: FunctionalStore
     positions: Sequence[int]
     packs: Sequence[Pack]
     settings: Sequence[str]
-    sampled: Sequence[int]
-    on_gpu: bool = field()
+    named: Sequence[str]
 
-    @property
-    def _tensors(self) -> int:
-        return len(self.positions) + len(self.packs)
+    def __post_init__(self) -> None:
+        self.on_gpu, self.in_place = self.store.on_gpu, len(self.positions) + len(self.packs)
 
-    def run(self, *arrays: Array) -> list[Array]:
-        store, sampled, count = self.store, self.sampled, self._tensors
-        if sampled:
-            rows = arrays[count + len(self.settings)]
-            store.show_weights(
-                lambda at: np.asarray(rows)[sampled.index(at)] if at in sampled else None
-            )
+    def serve(self, inputs: Sequence[object], view: device.View) -> list[Array]:
+        store, count = self.store, self.in_place
+        end = count + len(self.settings)
+        arrays = view(inputs[:end])
         values = (np.asarray(array).tolist() for array in arrays[count:])
-        settings = dict(zip(self.settings, values, strict=False))
+        settings = dict(zip(self.settings, values, strict=True))
         specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
         for pack, flat in zip(self.packs, arrays[len(self.positions) :], strict=False):
             local |= pack.split(flat)
         given = list(map(local.get, range(len(specs))))
-        results, due = store.run(placed(store, given) if self.on_gpu else given, **settings)
+        with Weights.of(store).showing(self.named, inputs[end:], view):
+            given = placed(store, given) if self.on_gpu else given
+            results, due = store.run(given, owned=not self.on_gpu, **settings)
         for at, result in enumerate(results):
             if result is not None and at not in local:
                 raise MismatchError(
@@ -96,15 +69,15 @@ class _Pass(HostCall):
         return [*(results[at] for at in self.positions), *flats, np.array(due)]
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        return [*inputs[: self._tensors], Shape((), np.bool_)]
+        return [*inputs[: self.in_place], Shape((), np.bool_)]
 
     def jvp(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
         options = self.store.options
         reduce = reduction("gradients", options.process_set, options.op)
-        own = {at: each for at, each in tangents.items() if at < self._tensors}
+        own = {at: each for at, each in tangents.items() if at < self.in_place}
         if "count" in self.settings:
-            count = inputs[self._tensors + self.settings.index("count")]
+            count = inputs[self.in_place + self.settings.index("count")]
             divisor = mean_count(options, count)
             own = {at: (each / divisor).astype(each.dtype) for at, each in own.items()}
         return reduce.jvp(inputs, own) if own and options.process_set.included() else own
@@ -116,9 +89,10 @@ class _PassOfState(_Pass):
 
     choose: Callable[[Sequence[int], int], int]
 
-    def run(self, *arrays: Array) -> list[Array]:
-        chosen = self.choose(np.asarray(arrays[-2]).tolist(), int(np.asarray(arrays[-1])))
-        return [*super().run(*arrays[:-2]), np.array(chosen, np.int32)]
+    def serve(self, inputs: Sequence[object], view: device.View) -> list[Array]:
+        marks, index = (np.asarray(each).tolist() for each in view(inputs[-2:]))
+        chosen = np.array(self.choose(marks, index), np.int32)
+        return [*super().serve(inputs[:-2], view), chosen]
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
         return [*super().shapes(inputs), Shape((), np.int32)]
@@ -132,7 +106,7 @@ class _PassOfState(_Pass):
 def _reduce(
     store: FunctionalStore,
     gradients: Sequence[jax.Array | None],
-    weights: Sequence[jax.Array | None],
+    weights: Mapping[str, jax.Array],
     settings: dict[str, jax.typing.ArrayLike],
     make: Callable[..., _Pass],
     more: Arrays = (),
@@ -140,10 +114,8 @@ def _reduce(
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
     packs = plan_packs(store, {at: g.dtype.name for at, g in given.items() if store.on_gpu})
     flats = [device.concatenate(pack, list(map(given.pop, pack.positions))) for pack in packs]
-    sampled = _sampled(weights)
-    samples = [_samples(list(sampled.values()))] if sampled else []
-    call = make(store, list(given), packs, list(settings), list(sampled), store.on_gpu)
-    outs = iter(call(*given.values(), *flats, *settings.values(), *samples, *more))
+    call = make(store, list(given), packs, list(settings), list(weights))
+    outs = iter(call(*given.values(), *flats, *settings.values(), *weights.values(), *more))
     reduced = {at: next(outs) for at in given}
     for pack in packs:
         reduced |= device.split(pack, next(outs))
@@ -153,7 +125,7 @@ def _reduce(
 def reduce_gradients(
     store: FunctionalStore,
     gradients: Sequence[jax.Array | None],
-    weights: Sequence[jax.Array | None] = (),
+    weights: Mapping[str, jax.Array],
     **settings: jax.typing.ArrayLike,
 ) -> tuple[list[jax.Array | None], jax.Array]:
     """The reduced gradients, and whether an update is due. `settings` go to the store's `begin`."""
@@ -164,7 +136,7 @@ def reduce_gradients(
 def reduce_for_state(
     store: FunctionalStore,
     gradients: Sequence[jax.Array | None],
-    weights: Sequence[jax.Array | None],
+    weights: Mapping[str, jax.Array],
     marks: jax.Array,
     choose: Callable[[Sequence[int], int], int],
     **settings: jax.typing.ArrayLike,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -15,7 +15,7 @@ from hvdp.adapter import Array, Sum, runtime
 from hvdp.adapter.collectives import Allreduce
 from hvdp.adapter.framework import Call
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.jax.bridge import Arrays, Callback, Shape, is_inexact
+from hvdp.jax.bridge import Arrays, Callback, is_inexact
 from hvdp.jax.collectives import ByHand, gather_values
 from hvdp.jax.compat import PyTree
 from hvdp.jax.gradients import mean_count
@@ -114,8 +114,10 @@ def _floating(collective: Callable[..., Arrays], tree: PyTree) -> PyTree:
 class _Replicated(Operation):
     """Returns values that all members share as they are, and averages their gradients."""
 
-    def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
+    def evaluate(self, inputs: Arrays, *_: object) -> list[jax.Array]:
         return list(inputs)
+
+    in_order = in_chain = evaluate
 
 
 class _JoinedFunction:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -110,8 +110,10 @@ class AllreduceOperation(Operation):
 class _NoDerivative(AllreduceOperation):
     """Raises only if a derivative is used, so the result may still serve as a metric."""
 
-    def evaluate(self, inputs: Arrays, shapes: Sequence[Shape] | None) -> list[jax.Array]:
+    def evaluate(self, *_: object) -> NoReturn:
         raise self.collective.no_derivative()
+
+    in_order = in_chain = evaluate
 
 
 def reduction(kind: str, process_set: ProcessSet, op: int = Average) -> Operation:

@@ -22,6 +22,7 @@ from hvdp.jax.gradients import reduce_gradients
 from hvdp.jax.leaves import is_float0, is_key, is_sparse, named_leaves
 from hvdp.jax.operations import FRAMEWORK
 from hvdp.jax.residuals import Residuals
+from hvdp.jax.weights import Unshown, Weights, floating_leaves
 
 if TYPE_CHECKING:
     import optax
@@ -53,10 +54,11 @@ class _Distributed:
         self, inner: optax.GradientTransformationExtraArgs, options: ReducerOptions
     ) -> None:
         self._inner, self.options = inner, options
-        hook = options.make_hook()
+        hook, self._initial = options.make_hook(), Unshown()
         self._residuals = Residuals(hook.codec) if isinstance(hook, CodecHook) else None
 
     def init(self, params: PyTree) -> PyTree:
+        self._initial.note(params)
         state = self._inner.init(params)
         return self._residuals.init(state, params) if self._residuals else state
 
@@ -109,11 +111,12 @@ class _Distributed:
             if not is_float0(leaf) and not is_key(leaf)
         }
         gradients, names = list(given.values()), [named[at][0] for at in given]
-        weights = [None if is_sparse(known.get(name)) else known.get(name) for name in names]
+        weights = floating_leaves(params)
         on_gpu, narrow = device.available(), count is None
         store = store_for(
             FRAMEWORK, self.options, gradients, (), names, on_gpu=on_gpu, narrow=narrow
         )
+        Weights.of(store, self._initial)
         settings = {} if count is None else {"count": count}
         if self._residuals:
             results, track = self._residuals.reduce(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -179,7 +179,7 @@ class Residuals:
         self,
         store: FunctionalStore,
         gradients: Sequence[jax.Array],
-        weights: Sequence[jax.Array | None],
+        weights: Mapping[str, jax.Array],
         state: PyTree,
         params: PyTree,
         **settings: jax.typing.ArrayLike,

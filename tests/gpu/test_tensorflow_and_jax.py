@@ -33,7 +33,7 @@ class _Buffer:
 def _on_a_stream(buffer_callback):
     """As on a GPU, the kernels before and after a callback are only queued when it runs."""
 
-    def wrap(callback, shapes):
+    def wrap(callback, shapes, **options):
         def on_stream(_, outs, *inputs):
             stream = streams.default
             outs, inputs = list(map(_Buffer, outs)), list(map(_Buffer, inputs))
@@ -45,7 +45,7 @@ def _on_a_stream(buffer_callback):
                 stream.put(lambda: [each.bytes.fill(0x7F) for each in inputs])
                 stream.synchronize()
 
-        return buffer_callback(on_stream, shapes)
+        return buffer_callback(on_stream, shapes, **options)
 
     return wrap
 

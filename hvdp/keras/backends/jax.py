@@ -37,7 +37,11 @@ def reduce_gradients(
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
     on_gpu, narrow = device.available(), not {"due", "count"} & settings.keys()
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=on_gpu, narrow=narrow)
-    weights = [variable.value for variable in variables]
+    weights = {
+        spec.name: variable.value
+        for spec, key, variable in zip(store.specs, store.keys, variables, strict=True)
+        if key not in options.local
+    }
     reduced, due = gradients.reduce_gradients(store, given, weights, **settings)
     VariableReplica.of(store, variables, compares=False)
     return reduced, due if is_traced([due]) else bool(due)

@@ -1,0 +1,118 @@
+"""A compiled training step declares no effect, and its calls still run once each and in order."""
+
+import time
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import hvdp.jax as hvd
+from hvdp.core.communicator import Communicator
+from tests.jax.support import loss, rows, same, start, two_ranks
+
+pytestmark = pytest.mark.xdist_group("adapters")
+
+
+def averaging(**options):
+    optimizer = hvd.DistributedOptimizer(optax.identity(), **options)
+    return lambda tree: optimizer.update(tree, ())[0]
+
+
+def submitted_by(function, *arguments):
+    """The result, and the kinds and names of the reductions that made it."""
+    with mock.patch.object(Communicator, "submit", autospec=True, side_effect=Communicator.submit):
+        result = jax.block_until_ready(function(*arguments))
+        calls = [call.args for call in Communicator.submit.call_args_list]
+    return result, [name for _, request, name, *_ in calls if request.kind != "gather"]
+
+
+def slowly(value):
+    return value + 0 * jnp.linalg.inv(jnp.eye(300) + value.sum())[0, 0]
+
+
+@two_ranks
+def test_a_step_keeps_the_fast_dispatch_of_jit_and_leaves_its_arguments_alone():
+    average = averaging()
+    step = jax.jit(lambda x: (average([x, x]), hvd.allreduce(x.sum()), x + 1))
+    x = jnp.full(100_000, hvd.rank(), jnp.bfloat16)
+    for _ in range(2):
+        means, _, plus_one = step(x)
+    same([*means, plus_one, x], [0.5, 0.5, hvd.rank() + 1, hvd.rank()])
+    with mock.patch("jax._src.pjit._run_python_pjit", side_effect=AssertionError):
+        same(step(x)[0], [0.5, 0.5])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["flat", "nested"])
+@two_ranks
+def test_independent_and_unused_reductions_run_in_the_order_of_the_script(wrap):
+    averages = [wrap(averaging()) for _ in range(3)]
+
+    def step(x):
+        # Left to XLA, each rank would begin with what is quick there.
+        inputs = [slowly(x) if at % 2 == hvd.rank() else x for at in range(4)]
+        first, metric = averages[0](inputs[0]), hvd.allreduce(inputs[1] * 2, name="metric")
+        averages[1](inputs[2])
+        return first, metric, averages[2](inputs[3] * 3)
+
+    step, x = jax.jit(step), jnp.full(3, hvd.rank(), jnp.float32)
+    _, expected = submitted_by(step.__wrapped__, x)
+    assert len(set(expected)) == 4
+    for _ in range(3):
+        results, names = submitted_by(step, x)
+        assert names == expected
+        same(results, [0.5, 1, 1.5])
+
+
+@two_ranks
+def test_equal_reductions_are_not_merged_and_checkpoint_does_not_repeat_one():
+    average, x = averaging(), jnp.full(3, hvd.rank(), jnp.float32)
+    results, names = submitted_by(jax.jit(lambda x: [average(x), average(x)]), x)
+    same(results, [0.5, 0.5])
+    assert len(names) == 2
+    cubed = jax.checkpoint(lambda x: jnp.sum(average(x) ** 3))
+    gradient, names = submitted_by(jax.jit(jax.grad(cubed)), x)
+    same(gradient, 0.75)
+    assert sum(name.startswith("gradients.optimizer") for name in names) == 1
+
+
+@two_ranks
+def test_join_waits_for_steps_whose_results_were_dropped():
+    optimizer = hvd.DistributedOptimizer(optax.identity())
+    step = jax.jit(lambda x: optimizer.update(x, ())[0])
+    late = jax.jit(slowly)
+    results = [step(late(jnp.full(3, hvd.rank() + 1.0))) for _ in range(3)]
+    step(late(results[-1]))
+    last = step(late(jnp.full(3, 7.0))) if hvd.rank() else 7
+    time.sleep(0.01 * hvd.rank())
+    assert hvd.join() == 1
+    same([*results, last], [1.5, 1.5, 1.5, 7])
+
+
+@two_ranks
+def test_a_compressor_may_keep_what_it_is_given():
+    kept = []
+
+    class Keeping:
+        @staticmethod
+        def compress(tensor):
+            kept.append(tensor)
+            return tensor.copy(), None
+
+        @staticmethod
+        def decompress(tensor, _):
+            return tensor
+
+    step = jax.jit(averaging(compression=Keeping))
+    for number in range(3):
+        step(jnp.full(100_000, number + hvd.rank(), jnp.float32)).block_until_ready()
+    assert [np.unique(each).tolist() for each in kept] == [[n + hvd.rank()] for n in range(3)]
+
+
+@two_ranks
+def test_a_compiled_step_has_the_bits_of_an_eager_one():
+    gradient = jax.grad(loss)(start(), rows(2)[hvd.rank()])
+    average = averaging()
+    assert np.array_equal(jax.jit(average)(gradient), average(gradient))

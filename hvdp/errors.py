@@ -61,3 +61,12 @@ def causes(error: BaseException | None, *, with_context: bool = False) -> Iterat
         seen.add(id(error))
         yield error
         error = error.__cause__ or (error.__context__ if with_context else None)
+
+
+def is_from_graph(error: BaseException) -> bool:
+    """TensorFlow and JAX drop a callback's exception, and raise one of their own with its text.
+
+    Under jit's fast dispatch that is a plain ValueError.
+    """
+    is_theirs = type(error).__module__.startswith(("tensorflow", "jax"))
+    return is_theirs or (type(error) is ValueError and "Traceback (most recent" in str(error))

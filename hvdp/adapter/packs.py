@@ -1,4 +1,4 @@
-"""The gradients of a bucket on a GPU, end to end in one tensor.
+"""The gradients of a bucket, end to end in one tensor.
 
 TensorFlow and JAX concatenate and split in their own graphs, where that takes a few kernels.
 The CUDA driver would need a copy for each gradient, and TensorFlow a wait for each.
@@ -50,12 +50,18 @@ class Pack(NamedTuple):
             return concatenate(gpu, self.specs, mine)
 
 
-def plan_packs(store: FunctionalStore, dtypes: Mapping[int, str]) -> list[Pack]:
-    """For the dense gradients with these positions and dtypes. The host's are left out."""
+def plan_packs(
+    store: FunctionalStore, dtypes: Mapping[int, str], on_host: bool = False
+) -> list[Pack]:
+    """For the dense gradients with these positions and dtypes.
+
+    The host's are left out, unless `on_host` asks for those that would be copied together anyway.
+    """
     groups: dict[tuple[int, str], list[int]] = {}
-    for number, part in enumerate(store.parts if store.on_gpu else ()):
+    small = store.reducer.plan.alone_from if on_host and not store.on_gpu else 0
+    for number, part in enumerate(store.parts):
         for at in part:
-            if at in dtypes and store.specs[at].device == GPU:
+            if at in dtypes and (store.specs[at].device == GPU or store.specs[at].nbytes < small):
                 groups.setdefault((number, dtypes[at]), []).append(at)
     return [
         Pack(number, tuple(positions), tuple(store.specs[at] for at in positions), dtype)

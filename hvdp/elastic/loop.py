@@ -16,6 +16,7 @@ from hvdp.errors import (
     NotInitializedError,
     PeerError,
     causes,
+    is_from_graph,
 )
 from hvdp.gradients.registry import registry
 from hvdp.log import log
@@ -119,10 +120,8 @@ class _Attempts:
 
 
 def _is_caused_by(error: Exception, kind: type[Exception]) -> bool:
-    """A graph of TensorFlow or JAX passes on only the text of what its callback raised."""
     names = [f"{each.__name__}: " for each in (kind, *kind.__subclasses__())]
     for link in causes(error):
-        from_graph = type(link).__module__.startswith(("tensorflow", "jax"))
-        if isinstance(link, kind) or (from_graph and any(name in str(link) for name in names)):
+        if isinstance(link, kind) or (is_from_graph(link) and any(n in str(link) for n in names)):
             return True
     return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -130,11 +130,27 @@ class ArrayStore:
         gradient = self.gradients[index]
         return gradient if isinstance(gradient, Sparse) else None
 
-    @staticmethod
-    def results(outcome: Outcome) -> dict[int, Gradient]:
+    def results(self, outcome: Outcome) -> dict[int, Gradient]:
         """The reduced gradients by index. The dense ones are views of the flat arrays."""
         used, results = outcome.verdict.used, dict[int, Gradient](outcome.gathered)
         for layout, _, out, _ in outcome.flats:
             pairs = zip(layout.indices, split_like(out, layout.specs), strict=True)
             results.update(pair for pair in pairs if used >> pair[0] & 1)
         return results
+
+
+class PackedStore(ArrayStore):
+    """For host arrays that the framework has laid out as the plan does. Results replace them."""
+
+    def __init__(self, flats: Mapping[tuple[int, ...], Array], pool: BufferPool) -> None:
+        super().__init__([], None, pool)
+        self._flats = flats
+
+    def pack(self, layout: FlatLayout, packing: Packing) -> Packed:
+        source = self._flats[layout.indices]
+        return Packed(layout, source, source if packing.in_place else self._pool.take(layout.whole))
+
+    def results(self, outcome: Outcome) -> dict[int, Gradient]:
+        for layout, _, out, _ in outcome.flats:
+            self._flats[layout.indices][...] = out
+        return {}

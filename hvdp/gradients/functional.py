@@ -11,7 +11,7 @@ import math
 import re
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -28,7 +28,7 @@ from hvdp.errors import HorovodInternalError
 from hvdp.gradients import digest
 from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
-from hvdp.gradients.buffers import ArrayStore, BufferPool, Gradient
+from hvdp.gradients.buffers import ArrayStore, BufferPool, Gradient, PackedStore
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.plan import mask_of
 from hvdp.gradients.protocol import ALL, RUNNING, STEP, Report
@@ -378,16 +378,32 @@ class FunctionalStore:
         return current.values, current.due
 
     def run(
-        self, gradients: Sequence[Gradient], *settings: Any, owned: bool = False, **named: Any
+        self, gradients: Sequence[Gradient], *settings: Any, **named: Any
     ) -> tuple[list[Any], bool]:
-        """A whole pass, for gradients that are all at hand. Takes the arguments of `begin`.
-
-        If they are `owned`, those that are writeable may be overwritten.
-        """
+        """A whole pass, for gradients that are all at hand. Takes the arguments of `begin`."""
         self.begin(*settings, **named)
         for number, part in enumerate(self.parts):
-            self.start(number, [gradients[at] for at in part], False, range(owned * len(part)))
+            self.start(number, [gradients[at] for at in part], early=False)
         return self.finish()
+
+    def run_in_place(self, flats: Mapping[tuple[int, ...], Array], **settings: Any) -> bool:
+        """Like `run`, at no cost for each tensor, given flat host arrays by their positions.
+
+        Returns False, and does nothing, unless they are the very arrays that the plan sends.
+        """
+        comm, plan = self.reducer.bind(), self.reducer.plan
+        if (
+            comm is None
+            or comm.settings.check_finite
+            or self.options.passes > 1
+            or "due" in settings
+            or len(plan.order) < len(self.specs)
+            or flats.keys() != {layout.indices for bucket in plan.buckets for layout in bucket}
+        ):
+            return False
+        self.begin(**settings)
+        self._current.store = PackedStore(flats, self._pool)
+        return self.finish()[1]
 
     def _total(self, at: int, gradient: Any, owned: bool) -> Gradient:
         """The sum over the step's passes. The earlier ones' is kept, as this one may yet fail."""

@@ -98,8 +98,10 @@ class HostCall:
         )
         return outs, [0] * len(outs)
 
-    def evaluate(self, inputs: Arrays) -> list[jax.Array]:
-        """At once, outside any compiled function."""
+    def evaluate(self, inputs: Arrays, compiled: Callable[[], Arrays] | None = None) -> Arrays:
+        """At once, unless it is a part of a function that is being `compiled`."""
+        if compiled is not None:
+            return compiled()
         wait_for_effects()
         if self._is_on_gpu(inputs):
             return device.call_now(self.serve, inputs)
@@ -178,12 +180,18 @@ def _chained(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _lower(
-    way: str, context: mlir.LoweringRuleContext, *values: mlir.Value, call: HostCall
+    way: Callable[[HostCall, Arrays, Sequence[Shape], bool], Arrays],
+    context: mlir.LoweringRuleContext,
+    *values: mlir.Value,
+    call: HostCall,
 ) -> Sequence[mlir.Value]:
     shapes, module = list(map(shape_of, context.avals_out)), context.module_context
     on_cpu = [*module.platforms] == ["cpu"] and getattr(module.axis_context, "num_devices", 0) == 1
-    lowered = mlir.lower_fun(lambda *inputs: getattr(call, way)(inputs, shapes, on_cpu))
-    return lowered(context, *values)
+
+    def evaluate(*inputs: jax.Array) -> Arrays:
+        return call.evaluate(inputs, partial(way, call, inputs, shapes, on_cpu))
+
+    return mlir.lower_fun(evaluate)(context, *values)
 
 
 def _jvp(inputs: Arrays, tangents: Arrays, *, call: HostCall) -> tuple[Arrays, Arrays]:
@@ -208,8 +216,8 @@ _primitive, _link = Primitive("hvdp"), Primitive("hvdp_link")
 _primitive.multiple_results = _link.multiple_results = True
 _primitive.def_impl(lambda *inputs, call: call.evaluate(inputs))
 _primitive.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_primitive, partial(_lower, "in_order"))
-mlir.register_lowering(_link, partial(_lower, "in_chain"))
+mlir.register_lowering(_primitive, partial(_lower, HostCall.in_order))
+mlir.register_lowering(_link, partial(_lower, HostCall.in_chain))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = lambda inputs, axes, *, call: call.vmap(inputs, axes)

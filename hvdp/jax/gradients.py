@@ -16,7 +16,7 @@ from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions
 from hvdp.jax import device
-from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape
+from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_traced
 from hvdp.jax.operations import reduction
 from hvdp.jax.weights import Weights
 
@@ -45,6 +45,7 @@ class _Pass(HostCall):
 
     def __post_init__(self) -> None:
         self.on_gpu, self.in_place = self.store.on_gpu, len(self.positions) + len(self.packs)
+        self._layouts = [*((at,) for at in self.positions), *(p.positions for p in self.packs)]
 
     def serve(self, inputs: Sequence[object], view: device.View) -> list[Array]:
         store, count = self.store, self.in_place
@@ -52,13 +53,20 @@ class _Pass(HostCall):
         arrays = view(inputs[:end])
         values = (np.asarray(array).tolist() for array in arrays[count:])
         settings = dict(zip(self.settings, values, strict=True))
+        with Weights.of(store).showing(self.named, inputs[end:], view):
+            if not self.on_gpu and all(array.flags.writeable for array in arrays[:count]):
+                flats = dict(zip(self._layouts, map(np.ravel, arrays), strict=False))
+                if store.run_in_place(flats, **settings):
+                    return [*arrays[:count], np.array(True)]
+            return self._one_by_one(arrays, settings)
+
+    def _one_by_one(self, arrays: Sequence[Array], settings: dict[str, float]) -> list[Array]:
+        store = self.store
         specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
         for pack, flat in zip(self.packs, arrays[len(self.positions) :], strict=False):
             local |= pack.split(flat)
         given = list(map(local.get, range(len(specs))))
-        with Weights.of(store).showing(self.named, inputs[end:], view):
-            given = placed(store, given) if self.on_gpu else given
-            results, due = store.run(given, owned=not self.on_gpu, **settings)
+        results, due = store.run(placed(store, given) if self.on_gpu else given, **settings)
         for at, result in enumerate(results):
             if result is not None and at not in local:
                 raise MismatchError(
@@ -112,7 +120,7 @@ def _reduce(
     more: Arrays = (),
 ) -> tuple[list[jax.Array | None], Arrays]:
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
-    packs = plan_packs(store, {at: g.dtype.name for at, g in given.items() if store.on_gpu})
+    packs = plan_packs(store, {at: g.dtype.name for at, g in given.items()}, is_traced(()))
     flats = [device.concatenate(pack, list(map(given.pop, pack.positions))) for pack in packs]
     call = make(store, list(given), packs, list(settings), list(weights))
     outs = iter(call(*given.values(), *flats, *settings.values(), *weights.values(), *more))

@@ -114,10 +114,8 @@ def _floating(collective: Callable[..., Arrays], tree: PyTree) -> PyTree:
 class _Replicated(Operation):
     """Returns values that all members share as they are, and averages their gradients."""
 
-    def evaluate(self, inputs: Arrays, *_: object) -> list[jax.Array]:
+    def evaluate(self, inputs: Arrays, compiled: object = None) -> Arrays:
         return list(inputs)
-
-    in_order = in_chain = evaluate
 
 
 class _JoinedFunction:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -110,10 +110,8 @@ class AllreduceOperation(Operation):
 class _NoDerivative(AllreduceOperation):
     """Raises only if a derivative is used, so the result may still serve as a metric."""
 
-    def evaluate(self, *_: object) -> NoReturn:
+    def evaluate(self, inputs: Arrays, compiled: object = None) -> Arrays:
         raise self.collective.no_derivative()
-
-    in_order = in_chain = evaluate
 
 
 def reduction(kind: str, process_set: ProcessSet, op: int = Average) -> Operation:

@@ -12,7 +12,7 @@ import numpy as np
 from hvdp.adapter import Broadcast, runtime
 from hvdp.gradients import digest
 from hvdp.gradients.functional import FunctionalStore
-from hvdp.gradients.registry import JoinPart
+from hvdp.gradients.registry import JoinPart, registry
 from hvdp.gradients.replicas import Replica
 from hvdp.jax import device
 from hvdp.jax.bridge import is_inexact
@@ -60,7 +60,7 @@ class Weights(Replica):
 
     def __init__(self, store: FunctionalStore, unshown: Unshown | None) -> None:
         self._reducer, self._unshown = weakref.proxy(store.reducer), unshown
-        self._joins = store.reducer.registry.generation
+        self._joins = registry().generation
         self._names: Sequence[str] = ()
         self._buffers: Sequence[object] = ()
         self._view: device.View = device.on_host
@@ -77,7 +77,7 @@ class Weights(Replica):
     def showing(
         self, names: Sequence[str], buffers: Sequence[object], view: device.View
     ) -> Iterator[None]:
-        check, joins = self._reducer.replicas, self._reducer.registry.generation
+        check, joins = self._reducer.replicas, registry().generation
         self._names, self._buffers, self._view = names, buffers, view
         if joins > self._joins:
             check.cause, check.spares_first_step = _AFTER_JOIN, False
@@ -87,7 +87,7 @@ class Weights(Replica):
             self._buffers = ()
 
     def stepped(self) -> None:
-        check, self._joins = self._reducer.replicas, self._reducer.registry.generation
+        check, self._joins = self._reducer.replicas, registry().generation
         check.cause, check.spares_first_step = "", True
 
     def digests(self) -> dict[str, int]:

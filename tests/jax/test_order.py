@@ -1,6 +1,5 @@
 """A compiled training step declares no effect, and its calls still run once each and in order."""
 
-import time
 from unittest import mock
 
 import jax
@@ -11,7 +10,8 @@ import pytest
 
 import hvdp.jax as hvd
 from hvdp.core.communicator import Communicator
-from tests.jax.support import loss, rows, same, start, two_ranks
+from hvdp.gradients.functional import FunctionalStore
+from tests.jax.support import same, two_ranks
 
 pytestmark = pytest.mark.xdist_group("adapters")
 
@@ -86,7 +86,6 @@ def test_join_waits_for_steps_whose_results_were_dropped():
     results = [step(late(jnp.full(3, hvd.rank() + 1.0))) for _ in range(3)]
     step(late(results[-1]))
     last = step(late(jnp.full(3, 7.0))) if hvd.rank() else 7
-    time.sleep(0.01 * hvd.rank())
     assert hvd.join() == 1
     same([*results, last], [1.5, 1.5, 1.5, 7])
 
@@ -111,8 +110,19 @@ def test_a_compressor_may_keep_what_it_is_given():
     assert [np.unique(each).tolist() for each in kept] == [[n + hvd.rank()] for n in range(3)]
 
 
+@pytest.mark.parametrize("compression", ["none", "fp16", "topk"])
 @two_ranks
-def test_a_compiled_step_has_the_bits_of_an_eager_one():
-    gradient = jax.grad(loss)(start(), rows(2)[hvd.rank()])
-    average = averaging()
-    assert np.array_equal(jax.jit(average)(gradient), average(gradient))
+def test_steps_that_reduce_in_place_have_the_bits_of_eager_ones(compression):
+    how = hvd.Compression.topk() if compression == "topk" else getattr(hvd.Compression, compression)
+    shapes = {"float32": [(), (0, 2), (3, 5), (300, 400), (7,)], "bfloat16": [(4,), (2, 2)]}
+    rng = np.random.default_rng(hvd.rank())
+    trees = [
+        [jnp.asarray(rng.normal(size=s), dtype) for dtype in shapes for s in shapes[dtype]]
+        for _ in range(3)
+    ]
+    compiled, eager = (averaging(compression=how) for _ in range(2))
+    expected, compiled = list(map(eager, trees)), jax.jit(compiled)
+    with mock.patch.object(FunctionalStore, "run", autospec=True, side_effect=FunctionalStore.run):
+        found = jax.block_until_ready(list(map(compiled, trees)))
+        assert FunctionalStore.run.call_count == 1, "Only the first step, which makes the plan."
+    assert jax.tree.all(jax.tree.map(np.array_equal, found, expected))

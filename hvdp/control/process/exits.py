@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from hvdp.control.messages import Loss, RankError
 from hvdp.control.process import hints, stacks
-from hvdp.errors import PeerError, causes
+from hvdp.errors import PeerError, causes, is_from_graph
 from hvdp.threads import start_thread
 
 # After a failing exit, the script's other threads get this long to end by themselves.
@@ -30,10 +30,8 @@ def describe(error: BaseException, loss: Loss | None) -> RankError:
     text = f"raised {text}{hints.for_error(error)}"
     frames = traceback.extract_tb(error.__traceback__)
     where = stacks.call_site(stacks.StackEntry(f.filename, f.lineno or 0, f.name) for f in frames)
-    # TensorFlow and JAX drop a callback's exception, and raise one of their own in its place.
     after_peer = any(
-        isinstance(link, PeerError)
-        or (loss is not None and type(link).__module__.startswith(("tensorflow", "jax")))
+        isinstance(link, PeerError) or (loss is not None and is_from_graph(link))
         for link in causes(error, with_context=True)
     )
     return RankError(text, where, after_peer)

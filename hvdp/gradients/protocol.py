@@ -244,7 +244,7 @@ def _aborted(reports: ByRank[Report], ranks: Sequence[int], deed: str) -> StepAb
     cause = f"A backward pass failed on {name_ranks(failed)}. " if failed else ""
     return StepAbortedError(
         f"The step was aborted on all ranks, and no weight has changed. {cause}The ranks' "
-        f"gradients cannot be put together, since {name_ranks(ranks)} {deed}. Go on with another "
+        f"gradients differ, since {name_ranks(ranks)} {deed}. Go on with another "
         "batch. To avoid this, call optimizer.synchronize() on every rank before the loop changes "
         "gradients, and change them alike. Accumulate with backward_passes_per_step, and put a "
         "pass that only some ranks run under `with optimizer.no_sync():`."

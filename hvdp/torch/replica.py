@@ -85,6 +85,8 @@ class TorchReplica(Replica):
         self._found_for: object = None
         self._ends = _Ends([])
         self._as_stepped: tuple[int, bytes] | None = None
+        self._at_start: dict[int | None, dict[str, int]] = {}
+        """The digests from before a first step that gathers, by the last broadcast before it."""
 
     def _find(self) -> None:
         own, shown = self._own.names, shown_models(self._reducer.comm)
@@ -104,14 +106,19 @@ class TorchReplica(Replica):
             if model not in models:
                 self._others.setdefault(number, sum(versions(list(model.parameters()))))
 
+    def _last_broadcast(self) -> int | None:
+        return max(shown_models(self._reducer.comm), default=None)
+
     def _follow(self) -> None:
-        shown = shown_models(self._reducer.comm)
-        now = self._own.moves, self._reducer.generation, max(shown, default=None)
+        now = self._own.moves, self._reducer.generation, self._last_broadcast()
         if self._found_for != now:
             self._find()
             self._found_for, self._ends = now, _Ends(self._own.tensors)
 
     def digests(self) -> dict[str, int]:
+        # A gather has blended the ranks' weights, so it only looks as if they had agreed.
+        if blended := self._at_start.get(self._last_broadcast()):
+            return blended
         with compat.without_subclasses():
             self._find()
             named = dict(self._named)
@@ -125,6 +132,8 @@ class TorchReplica(Replica):
 
     def last_digests(self) -> dict[str, int]:
         """Only of the optimizer's own, since a script may merge them into frozen ones unseen."""
+        if blended := self._at_start.get(self._last_broadcast()):
+            return blended
         ends, names = self._ends, {tensor: name for name, tensor in self._named.items()}
         with compat.without_subclasses():
             is_in_place = addresses(ends.tensors) == ends.addresses
@@ -161,13 +170,17 @@ class TorchReplica(Replica):
         return options, writes, digest.of_bytes(self._ends.read())
 
     def progress(self) -> Hashable:
-        optimizer = self._optimizer()
+        optimizer, self._at_start = self._optimizer(), {}
+        if self.is_gathered:
+            self._at_start = {self._last_broadcast(): self.digests()}
         first = next(iter(optimizer.state.values()), None) if optimizer else None
         return bool(first) if isinstance(first, dict) else first is not None
 
     def stepped(self) -> None:
         if self._as_stepped is None:
             self._follow()
+        if self._reducer.steps > 1:
+            self._at_start = {}
         # The ends are read only where they were found to lie before this step.
         ends = b"" if self.is_gathered else self._ends.read()
         self._as_stepped = self._writes(), ends

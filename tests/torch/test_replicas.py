@@ -157,10 +157,11 @@ def test_the_job_fails_although_the_script_has_ended():
 
 
 @pytest.mark.parametrize("broadcast", ["never", "after the first step", "resumed"])
-def test_ranks_that_never_agreed(broadcast):
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_ranks_that_never_agreed(broadcast, is_sharded):
     def run():
         world, model = World(3, hvd.rank()), mlp(hvd.rank())
-        optimizer = world.wrap(sgd(model), model)
+        optimizer = world.wrap(sgd(model), model, shard_optimizer=is_sharded)
         if broadcast == "resumed" and hvd.rank() == 0:
             optimizer.state[model[0].bias]["momentum_buffer"] = torch.ones(8).double()
         for step in range(3):

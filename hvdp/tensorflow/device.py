@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdp.adapter import Array, DeviceArray, dlpack, gpu_count, runtime
+from hvdp.adapter import GPU, Array, DeviceArray, dlpack, gpu_count, runtime
 from hvdp.adapter.packs import Pack
 from hvdp.gradients.functional import require_shape
 from hvdp.tensorflow import bridge, compat
@@ -104,7 +104,7 @@ class Shelf:
 
 def concatenate(pack: Pack, gradients: Sequence[Any]) -> tf.Tensor:
     """The pack's tensor, from the gradients of all positions."""
-    with tf.device(None), tf.device(_place()):
+    with tf.device(None), tf.device(_place() if pack.specs[0].device == GPU else "CPU:0"):
         parts = []
         for at, spec in zip(pack.positions, pack.specs, strict=True):
             if gradients[at].shape.is_fully_defined():
@@ -115,7 +115,7 @@ def concatenate(pack: Pack, gradients: Sequence[Any]) -> tf.Tensor:
 
 def split(pack: Pack, flat: tf.Tensor) -> dict[int, tf.Tensor]:
     """The gradients in a pack's tensor, by position."""
-    with tf.device(None), tf.device(_place()):
+    with tf.device(None), tf.device(_place() if pack.specs[0].device == GPU else "CPU:0"):
         flat = tf.cast(flat, pack.dtype)
         parts = tf.split(flat, pack.sizes) if len(pack.specs) > 1 else [flat]
         shaped = (tf.reshape(part, s.shape) for part, s in zip(parts, pack.specs, strict=True))

@@ -32,9 +32,10 @@ from hvdp.tensorflow.operations import FRAMEWORK, Tensors, dense
 from hvdp.tensorflow.replica import SessionReplica, TensorFlowReplica, values_of
 from hvdp.tensorflow.variables import key_of, native
 
-_NONE, _DENSE, _SLICES, _ON_GPU = range(4)
+_NONE, _DENSE, _SLICES, _ON_GPU, _PACKED = range(5)
 """The forms in which a gradient crosses to the store."""
 
+_PACKED_BYTES = 32 << 10  # two more copies of a larger gradient cost more than its own crossing
 _V1_STEPS_BETWEEN = 32
 """How often a v1 graph makes digests of its variables."""
 _uses = itertools.count(1)
@@ -97,9 +98,10 @@ class _Sampler:
 class _Pass:
     """The host's side of a pass. A graph's callbacks keep it, so it holds none of the tensors.
 
-    Gradients on the host cross as arguments of the callbacks. Those on the GPU cross in packs, on
-    shelves: one for each part, and a last one for the results. TensorFlow's threads may run several
-    `start`s at once; each touches only its own shelf, and the store has a lock.
+    Gradients on the host cross as arguments of the callbacks, the small ones of a graph in packs.
+    Those on the GPU cross in packs on shelves: one for each part, and a last one for the results.
+    TensorFlow's threads may run several `start`s at once; each touches only its own shelf, and the
+    store has a lock.
     """
 
     def __init__(
@@ -120,24 +122,29 @@ class _Pass:
         self.everything = range(len(gradients))
         on_gpu = (at for at, form in enumerate(self.forms) if form == _ON_GPU)
         self.packs = plan_packs(store, {at: gradients[at].dtype.base_dtype.name for at in on_gpu})
+        small = {
+            at: spec.dtype
+            for at, spec in enumerate(() if tf.executing_eagerly() else store.specs)
+            if self.forms[at] == _DENSE and spec.nbytes < _PACKED_BYTES
+        }
+        self.host_packs = plan_packs(store, small, on_host=True)
+        for at in (at for pack in self.host_packs for at in pack.positions):
+            self.forms[at] = _PACKED
         self.shelves = [device.Shelf() for _ in range(len(store.parts) + 1)]
 
-    def packs_of(self, number: int) -> list[Pack]:
-        return [pack for pack in self.packs if pack.part == number]
-
     def on_host(self, gradients: Sequence[Any], positions: Sequence[int]) -> Tensors:
-        """The tensors of those gradients that cross on the host."""
-        return _tensors(gradients[at] for at in positions if self.forms[at] != _ON_GPU)
+        """The tensors of those gradients that cross on the host, each by itself."""
+        return _tensors(gradients[at] for at in positions if self.forms[at] in (_DENSE, _SLICES))
 
     def merge(
         self,
         on_host: Iterable[Array],
-        on_gpu: Iterable[tuple[Pack, DeviceArray]],
+        packed: Iterable[tuple[Pack, DeviceArray | Array]],
         positions: Sequence[int],
     ) -> list[Any]:
         """The gradients as the store takes them, from the arrays of the tensors that crossed."""
         arrays, gradients = iter(on_host), dict[int, Any]()
-        for pack, flat in on_gpu:
+        for pack, flat in packed:
             gradients |= pack.split(flat)
         for at in positions:
             if self.forms[at] == _SLICES:
@@ -168,8 +175,9 @@ class _Pass:
             shelf.clear()
 
     def start(self, number: int, owned: Sequence[int], _: Array, *arrays: Array) -> int:
-        on_gpu = zip(self.packs_of(number), self.shelves[number].look(), strict=True)
-        gradients = self.merge(arrays, on_gpu, self.store.parts[number])
+        on_gpu = zip(_of_part(self.packs, number), self.shelves[number].look(), strict=True)
+        small = list(zip(_of_part(self.host_packs, number), arrays, strict=False))
+        gradients = self.merge(arrays[len(small) :], [*on_gpu, *small], self.store.parts[number])
         self.store.start(number, gradients, owned=owned)
         return 0
 
@@ -186,7 +194,7 @@ class _Pass:
                 dlpack.await_results()
             finally:
                 self._clear_shelves()
-        on_host = list[Any]()
+        on_host: list[Any] = [pack.join(results, None) for pack in self.host_packs]
         for spec, form, result in zip(self.store.specs, self.forms, results, strict=True):
             if form == _NONE:
                 if result is not None:
@@ -202,6 +210,10 @@ class _Pass:
                 on_host += [np.arange(spec.shape[0], dtype=np.int64), np.asarray(result)]
         on_host += [mean_over_ranks(self.store, each) if due else each for each in statistics]
         return [np.bool_(due), self.shelves[-1].put(_joined(self.packs, results)), *on_host]
+
+
+def _of_part(packs: Sequence[Pack], number: int) -> list[Pack]:
+    return [pack for pack in packs if pack.part == number]
 
 
 def _joined(packs: Sequence[Pack], results: Sequence[Any]) -> list[DeviceArray | Array]:
@@ -234,14 +246,15 @@ def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: A
                 shape = zero + tf.constant(store.specs[at].shape)
                 given[at] = compat.exclusive(tf.reshape(given[at], shape))
             owned.append(index)
-    inputs = [begun, *host.on_host(given, part)]
-    if on_gpu := [device.concatenate(pack, gradients) for pack in host.packs_of(number)]:
+    small = [device.concatenate(pack, gradients) for pack in _of_part(host.host_packs, number)]
+    inputs = [begun, *small, *host.on_host(given, part)]
+    if on_gpu := [device.concatenate(pack, gradients) for pack in _of_part(host.packs, number)]:
         with tf.control_dependencies([begun]):  # which clears the shelves of a failed step
             inputs.append(host.shelves[number].put_tensors(on_gpu))
     return bridge.quick_call(_weakly(host.start, number, owned), inputs, stateful=False)
 
 
-def _finish_in_graph(host: _Pass, started: tf.Tensor, on_host: Tensors) -> Tensors:
+def _finish_in_graph(host: _Pass, started: tf.Tensor, results: Sequence[tf.DType]) -> Tensors:
     """The op that waits for the reduction, and in which the ranks may compare their variables.
 
     A tf.function orders a variable's reads and writes, and knows nothing of a callback's. So a
@@ -256,7 +269,7 @@ def _finish_in_graph(host: _Pass, started: tf.Tensor, on_host: Tensors) -> Tenso
     flats = [tf.concat([tf.cast(part, parts[0].dtype) for part in parts], 0)] if parts else []
     with tf.control_dependencies(values_of(compared)):
         inputs = [tf.identity(started), *flats]
-    dtypes = [tf.bool, tf.int64, *(tensor.dtype.base_dtype for tensor in [*on_host, *flats])]
+    dtypes = [tf.bool, tf.int64, *results, *(flat.dtype for flat in flats)]
     outs = bridge.blocking_call(host.finish, inputs, dtypes, ordered=True)
     with tf.control_dependencies(outs[:1]):
         values_of(compared)
@@ -282,10 +295,13 @@ def _in_graph(
     if isinstance(replica := host.store.reducer.replicas.replica, SessionReplica):
         digests = replica.fingerprints(variables, tf.equal(begun, 1))
         started = tf.concat([tf.cast(started, tf.int64), digests], 0)
-    on_host = host.on_host(gradients, host.everything)
-    due, token, *outs = _finish_in_graph(host, started, on_host)
+    dtypes = [tf.as_dtype(pack.dtype) for pack in host.host_packs]
+    dtypes += [tensor.dtype.base_dtype for tensor in host.on_host(gradients, host.everything)]
+    due, token, *outs = _finish_in_graph(host, started, dtypes)
     due.set_shape([])
     tensors, results = iter(outs), _fetch(host.shelves[-1], token, host.packs)
+    for pack in host.host_packs:
+        results |= device.split(pack, next(tensors))
     for at, (spec, form) in enumerate(zip(host.store.specs, host.forms, strict=True)):
         if form == _SLICES:
             results[at] = _slices(next(tensors), next(tensors), spec, gradients[at])

@@ -9,6 +9,7 @@ to look for a distributed optimizer inside.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -140,7 +141,7 @@ def hook_instance(optimizer: Optimizer, options: ReducerOptions, **hooks: Hook |
     Each of these methods then takes `count=`, and that is all that None does as a hook.
     """
     vars(optimizer)["_hvdp"] = _Wrapping(options)
-    replica.wrapped[id(options)] = optimizer
+    replica.wrapped[options] = weakref.ref(optimizer)
     for name, hook in {**hooks, "finalize_variable_values": replica.end_of_fit}.items():
         if hasattr(type(optimizer), name):
             vars(optimizer)[name] = _hooked(type(optimizer), name, hook).__get__(optimizer)

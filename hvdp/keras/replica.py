@@ -29,8 +29,8 @@ Named = dict[str, Any]
 
 _SMALL_BYTES = 16 << 10
 declared_local: weakref.WeakSet[VariableKey] = weakref.WeakSet()
-wrapped: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-"""Each wrapped optimizer, by the id of its options."""
+wrapped: weakref.WeakKeyDictionary[ReducerOptions, weakref.ref[Optimizer]]
+wrapped = weakref.WeakKeyDictionary()
 _in_a_store: weakref.WeakSet[VariableKey] = weakref.WeakSet()
 
 
@@ -93,8 +93,8 @@ class VariableReplica(Replica, JoinPart):
         self._local = _weakly((_stem(v), v) for v in given if not self._shares(v))
         limit = max(_SMALL_BYTES, min((spec.nbytes for spec, _ in own), default=0))
         self._small = [spec.name for spec, _ in own if spec.nbytes <= limit]
-        optimizer = wrapped.get(id(options))
-        self._wrapped = optimizer and weakref.ref(optimizer)
+        self._wrapped = wrapped.get(options)
+        optimizer = self._wrapped and self._wrapped()
         self._options = _weakly(_settings(optimizer, "learning_rate").items() if optimizer else ())
         self._counters = _weakly(self._find_counters() if own else ())
         self._first_seen: dict[str, int] = {}
@@ -111,6 +111,9 @@ class VariableReplica(Replica, JoinPart):
             reducer.joining = made = cls(store, given)
             reducer.replicas.replica = made if compares else reducer.replicas.replica
         return reducer.joining
+
+    def can_read(self, variable: Any) -> bool:
+        return True
 
     def read(self, variable: Any) -> Array:
         return variables.read([variable])[0]
@@ -152,7 +155,8 @@ class VariableReplica(Replica, JoinPart):
         if elastic_client.current() or (self._models(True) and not self._wrapped):
             return
         for name, optimizer in self._optimizers(or_unbuilt=True).items():
-            yield from ((name, v) for v in _settings(optimizer, "iter", "iteration").values())
+            counters = _settings(optimizer, "iter", "iteration").values()
+            yield from ((name, each) for each in counters if self.can_read(each))
 
     def progress(self) -> Hashable:
         return max((int(self.read(each)) for each in self._counters.values()), default=0)

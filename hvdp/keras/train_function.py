@@ -100,13 +100,15 @@ def _around_xla(model: Layer, reduces: bool) -> dict[str, Any]:
 
 
 def _batch_size(package: Any, data: Any) -> Any:
+    """That of the targets if there are any, since the loss is a mean over them."""
     if is_keras_3(package):
         flatten, shape = package.tree.flatten, package.ops.shape
     else:
         import tensorflow as tf
 
         flatten, shape = tf.nest.flatten, tf.shape
-    return shape(next(each for each in flatten(data) if each is not None))[0]
+    arrays = flatten([data[1:2] if isinstance(data, tuple | list) else (), data])
+    return shape(next(each for each in arrays if getattr(each, "shape", ()) != ()))[0]
 
 
 def _has_summed_loss(model: Layer) -> bool:

@@ -13,7 +13,7 @@ from hvdp.gradients.replicas import Replica
 from hvdp.keras.replica import VariableReplica, declared_local
 from hvdp.tensorflow import bridge, compat
 from hvdp.tensorflow.collectives import assign_from_root
-from hvdp.tensorflow.variables import native
+from hvdp.tensorflow.variables import is_variable, native
 
 
 def values_of(variables: Iterable[Any]) -> list[tf.Tensor]:
@@ -23,6 +23,10 @@ def values_of(variables: Iterable[Any]) -> list[tf.Tensor]:
 
 
 class TensorFlowReplica(VariableReplica):
+    def can_read(self, variable: Any) -> bool:
+        """Not if it is of another backend of Keras, or of a v1 graph."""
+        return is_variable(variable) and hasattr(getattr(native(variable), "handle", 0), "numpy")
+
     def read(self, variable: Any) -> Array:
         with compat.eager_mode():
             return bridge.to_array(*values_of([variable]))

@@ -37,6 +37,21 @@ def test_running_statistics_are_the_same_on_all_ranks(pool):
     close(layer.get_weights()[2], np.dot([1 / 8, 1 / 4, 1 / 2], means))
 
 
+@pytest.mark.parametrize("pool", ["tensorflow", "tf-keras"])
+@ranks
+def test_sparse_gradients_of_uneven_batches_are_weighted(pool):
+    def train(model, ranks):
+        ids = np.array([[(rank + n) % 4] for rank in ranks for n in range(2 * rank + 1)])
+        model.set_weights([np.ones((4, 2), "f")])
+        model.train_on_batch(ids, np.float32(ids[..., None] * [1, 2]))
+        return model.get_weights()[0]
+
+    mine, one = (keras.Sequential([keras.Input((1,)), keras.layers.Embedding(4, 2)]) for _ in "ab")
+    one.compile(keras.optimizers.SGD(0.5), "mse")
+    compiled(mine, keras.optimizers.SGD(0.5))
+    close(train(mine, [hvd.rank()]), train(one, range(hvd.size())))
+
+
 @ranks
 def test_join_leaves_one_model_and_one_optimizer(pool):
     model = compiled()

@@ -1,6 +1,6 @@
 """Shows variables to the check of the replicas, and keeps them the same where gradients do not.
 
-It serves tapes too. Their stores live as long as a variable, so all references here are weak.
+It serves tapes too. Their stores live as long as a variable, so none is held strongly.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class VariableReplica(Replica, JoinPart):
     """The variables of one store, the models that were shown beside them, and their optimizer."""
 
     def __init__(self, store: FunctionalStore, given: Sequence[Any]) -> None:
-        options, self._store = store.options, weakref.proxy(store)
+        options, self._store = store.options, store
         self._process_set, self._keys = options.process_set, frozenset(store.keys)
         _in_a_store.update(self._keys | options.local)
         own = [(spec, v) for spec, v in zip(store.specs, given, strict=True) if self._shares(v)]
@@ -132,7 +132,8 @@ class VariableReplica(Replica, JoinPart):
     def others(self, related: bool) -> Named:
         """What no store has, of the models that these variables belong to, or of the rest."""
         pairs = (pair for each in self._models(related) for pair in each.weights.items())
-        return {name: v for name, v in pairs if key_of(v) not in _in_a_store and self._shares(v)}
+        pairs = ((name, v) for name, v in pairs if key_of(v) not in _in_a_store)
+        return {name: v for name, v in pairs if self._shares(v) and self.can_read(v)}
 
     def always_read(self) -> list[Any]:
         return [*self._own.values(), *self._options.values(), *self._counters.values()]

@@ -89,12 +89,11 @@ def test_ranks_outside_the_process_set_train_alone(pool, train):
 @every_adapter
 @ranks
 def test_a_rank_with_fewer_batches_joins(pool, train):
-    size, last = runtime.size(), runtime.size() - 1
-    result = train(my_batches(3)[: 2 if runtime.rank() == 0 else 3])
+    result = [each.copy() for each in train(my_batches(3)[: 2 if runtime.rank() == 0 else 3])]
     assert join() != 0
     before, velocity = one_process(2), np.subtract(one_process(2)[0], one_process(1)[0])
     x, y = support.joined_batches(3)[2]
-    gradient = support.gradients(before, x[4:], y[4:])[0] * last / size
+    gradient = support.gradients(before, x[4:], y[4:])[0]
     support.close(result[0], before[0] + (0.9 * velocity - 0.1 * gradient) * bool(runtime.rank()))
 
 

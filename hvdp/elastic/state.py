@@ -38,7 +38,7 @@ class _Stop(Gather):
 
     kind = "stop"
     signature = ("stop",)
-    is_light = False
+    fits_in_negotiation_message = False
 
     def run(self, transport: Transport, metadata: Sequence[Any]) -> bool:
         asked = np.array([preemption.is_asked()], np.uint8)

@@ -436,7 +436,7 @@ def DistributedOptimizer(
         gradient_predivide_factor,
         make_hook(compression, to_tensor, to_array),
         sparse_as_dense,
-        tapers=shard_gradients,
+        has_smaller_end_buckets=shard_gradients,
     )
     sync = GradientSync(reducer, groups, is_passive=op == Adasum)
     replica = reducer.replicas.replica = TorchReplica(optimizer, sync.params, given, model, reducer)

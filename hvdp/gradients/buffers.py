@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -139,18 +140,33 @@ class ArrayStore:
         return results
 
 
-class PackedStore(ArrayStore):
-    """For host arrays that the framework has laid out as the plan does. Results replace them."""
+class InPlaceStore(ArrayStore):
+    """Its results replace the gradients, which are all dense and on the host.
 
-    def __init__(self, flats: Mapping[tuple[int, ...], Array], pool: BufferPool) -> None:
-        super().__init__([], None, pool)
-        self._flats = flats
+    It keeps its flat arrays from step to step, since cutting one up costs more than copying it.
+    """
+
+    def __init__(self, count: int, pool: BufferPool) -> None:
+        super().__init__([], None, pool, range(count))
+        self._flats: dict[tuple[int, ...], tuple[Array, list[Flat]]] = {}
 
     def pack(self, layout: FlatLayout, packing: Packing) -> Packed:
-        source = self._flats[layout.indices]
-        return Packed(layout, source, source if packing.in_place else self._pool.take(layout.whole))
+        if len(layout.indices) == 1:
+            return super().pack(layout, packing)
+        if layout.indices not in self._flats:
+            out = aligned_empty(layout.whole.shape, layout.whole.numpy_dtype)
+            self._flats[layout.indices] = out, split_like(out, layout.specs)
+        out, _ = self._flats[layout.indices]
+        np.concatenate(itemgetter(*layout.indices)(self.gradients), axis=None, out=out)
+        return Packed(layout, out, out)
 
     def results(self, outcome: Outcome) -> dict[int, Gradient]:
+        gradients: list[Any] = self.gradients
         for layout, _, out, _ in outcome.flats:
-            self._flats[layout.indices][...] = out
+            alone = len(layout.indices) == 1
+            parts = split_like(out, layout.specs) if alone else self._flats[layout.indices][1]
+            for index, part in zip(layout.indices, parts, strict=True):
+                gradients[index][...] = part  # NumPy skips this if it is there already
+        if len(self._flats) > len(outcome.flats):  # the plan has changed
+            self._flats = {}
         return {}

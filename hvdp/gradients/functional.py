@@ -11,7 +11,7 @@ import math
 import re
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -28,12 +28,11 @@ from hvdp.errors import HorovodInternalError
 from hvdp.gradients import digest
 from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
-from hvdp.gradients.buffers import ArrayStore, BufferPool, Gradient, PackedStore
+from hvdp.gradients.buffers import ArrayStore, BufferPool, Gradient, InPlaceStore
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.plan import mask_of
 from hvdp.gradients.protocol import ALL, RUNNING, STEP, Report
 from hvdp.gradients.reducer import GradientReducer
-from hvdp.gradients.replicas import Replica
 from hvdp.gradients.round import Round
 from hvdp.transport.reduction import scale
 
@@ -165,16 +164,6 @@ class _Pass:
     batch_size: int | None = None
 
 
-@dataclass
-class _Weights(Replica):
-    positions: dict[str, int]
-    read: Callable[[int], Array | None]
-
-    def digests(self) -> dict[str, int]:
-        weights = ((name, self.read(at)) for name, at in self.positions.items())
-        return {name: digest.of_array(each) for name, each in weights if each is not None}
-
-
 class FunctionalStore:
     """Reduces the gradients of one list of variables. All members build theirs in one order.
 
@@ -210,6 +199,7 @@ class FunctionalStore:
         self._round: Round | None = None
         """One that was opened early, until it has been awaited."""
         self._pool = BufferPool()
+        self._in_place = InPlaceStore(len(specs), self._pool)
         self._lock = threading.Lock()
         self._generation = self._passes = 0
         self._totals: dict[int, Array] = {}
@@ -222,12 +212,6 @@ class FunctionalStore:
             return self.options.groups
         index = {self.keys[at]: number for at, number in self._index.items()}
         return [[index[key] for key in group if key in index] for group in self.options.groups]
-
-    def show_weights(self, read: Callable[[int], Array | None]) -> None:
-        """`read` gives the weight at a position, or None, for the check of the replicas."""
-        self.reducer.replicas.replica = _Weights(
-            {self.specs[at].name: at for at in self._shared}, read
-        )
 
     def use_options(self, options: ReducerOptions, hook: CommHook) -> None:
         """Serve another tape, whose settings differ only in the compressor's own attributes."""
@@ -386,24 +370,20 @@ class FunctionalStore:
             self.start(number, [gradients[at] for at in part], early=False)
         return self.finish()
 
-    def run_in_place(self, flats: Mapping[tuple[int, ...], Array], **settings: Any) -> bool:
-        """Like `run`, at no cost for each tensor, given flat host arrays by their positions.
+    def run_in_place(self, gradients: list[Any], **settings: Any) -> bool:
+        """Like `run`, but quicker, for writeable host arrays that the results are to replace.
 
-        Returns False, and does nothing, unless they are the very arrays that the plan sends.
+        Returns False, and does nothing, if the pass is more than a reduction of all of them.
         """
-        comm, plan = self.reducer.bind(), self.reducer.plan
-        if (
-            comm is None
-            or comm.settings.check_finite
-            or self.options.passes > 1
-            or "due" in settings
-            or len(plan.order) < len(self.specs)
-            or flats.keys() != {layout.indices for bucket in plan.buckets for layout in bucket}
-        ):
+        is_plain = self.options.passes == 1 and "due" not in settings
+        if not is_plain or len(self._shared) < len(self.specs) or self.reducer.bind() is None:
             return False
         self.begin(**settings)
-        self._current.store = PackedStore(flats, self._pool)
-        return self.finish()[1]
+        self._current.store, self._in_place.gradients = self._in_place, gradients
+        try:
+            return self.finish()[1]
+        finally:
+            self._in_place.gradients = []
 
     def _total(self, at: int, gradient: Any, owned: bool) -> Gradient:
         """The sum over the step's passes. The earlier ones' is kept, as this one may yet fail."""

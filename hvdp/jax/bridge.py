@@ -62,7 +62,7 @@ class HostCall:
     on_gpu: bool | None = None
     """Whether `run` gets `DeviceArray`s. By default that follows from the dtypes."""
     in_place = 0
-    """So many of the first inputs may be overwritten, where `serve` gets them writeable."""
+    """So many of the first inputs may be overwritten, if they reach `serve` as NumPy's arrays."""
 
     def __call__(self, *inputs: jax.typing.ArrayLike) -> list[jax.Array]:
         return list(_primitive.bind(*map(jnp.asarray, inputs), call=self))

@@ -12,7 +12,6 @@ import numpy as np
 
 from hvdp.adapter import Array, DeviceArray, DriverDevice, contiguous, dlpack, gpu_count
 from hvdp.adapter.packs import Pack
-from hvdp.gradients.functional import require_shape
 from hvdp.jax.compat import buffer_callback, io_callback
 
 PLATFORM = "gpu"
@@ -72,8 +71,9 @@ def call_traced(
             targets = list(map(np.asarray, outs[:-1]))
             values = function([*targets[:in_place], *buffers[in_place:-1]], on_host)
             for value, target in zip(values, targets, strict=True):
-                dlpack.require_compiled_shape(value, target)
-                target[...] = value  # NumPy skips this if it is there already
+                if value is not target:
+                    dlpack.require_compiled_shape(value, target)
+                    target[...] = value
             return
         # XLA has only queued the kernels that write the buffers, and reuses them in stream order.
         gpu.order(context.stream, gpu.stream)
@@ -94,8 +94,6 @@ def call_traced(
 @partial(jax.jit, static_argnums=0)
 def concatenate(pack: Pack, gradients: Sequence[jax.Array]) -> jax.Array:
     """The tensor of a pack, from its gradients. Compiled, so that an eager call is one launch."""
-    for spec, gradient in zip(pack.specs, gradients, strict=True):
-        require_shape(spec, gradient.shape)
     return jnp.concatenate([gradient.ravel() for gradient in gradients]).astype(pack.wire_dtype)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,9 @@ from hvdp.adapter import Array, runtime
 from hvdp.adapter.packs import Pack, plan_packs
 from hvdp.adapter.stores import placed
 from hvdp.errors import MismatchError
-from hvdp.gradients.functional import FunctionalStore, ReducerOptions
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions, require_shape
 from hvdp.jax import device
-from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_traced
+from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape
 from hvdp.jax.operations import reduction
 from hvdp.jax.weights import Weights
 
@@ -45,20 +46,17 @@ class _Pass(HostCall):
 
     def __post_init__(self) -> None:
         self.on_gpu, self.in_place = self.store.on_gpu, len(self.positions) + len(self.packs)
-        self._layouts = [*((at,) for at in self.positions), *(p.positions for p in self.packs)]
 
-    def serve(self, inputs: Sequence[object], view: device.View) -> list[Array]:
+    def serve(self, inputs: Sequence[Any], view: device.View) -> list[Array]:
         store, count = self.store, self.in_place
         end = count + len(self.settings)
-        arrays = view(inputs[:end])
-        values = (np.asarray(array).tolist() for array in arrays[count:])
-        settings = dict(zip(self.settings, values, strict=True))
+        values = (np.asarray(array).tolist() for array in view(inputs[count:end]))
+        settings, gradients = dict(zip(self.settings, values, strict=True)), list(inputs[:count])
         with Weights.of(store).showing(self.named, inputs[end:], view):
-            if not self.on_gpu and all(array.flags.writeable for array in arrays[:count]):
-                flats = dict(zip(self._layouts, map(np.ravel, arrays), strict=False))
-                if store.run_in_place(flats, **settings):
-                    return [*arrays[:count], np.array(True)]
-            return self._one_by_one(arrays, settings)
+            is_ours = 0 < count == len(store.specs) and isinstance(inputs[0], np.ndarray)
+            if is_ours and inputs[0].flags.writeable and store.run_in_place(gradients, **settings):
+                return [*gradients, np.array(True)]
+            return self._one_by_one(view(gradients), settings)
 
     def _one_by_one(self, arrays: Sequence[Array], settings: dict[str, float]) -> list[Array]:
         store = self.store
@@ -120,7 +118,11 @@ def _reduce(
     more: Arrays = (),
 ) -> tuple[list[jax.Array | None], Arrays]:
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
-    packs = plan_packs(store, {at: g.dtype.name for at, g in given.items()}, is_traced(()))
+    for at, gradient in given.items():
+        if gradient.shape != (spec := store.specs[at]).shape:
+            require_shape(spec, gradient.shape)
+            given[at] = gradient.reshape(spec.shape)
+    packs = plan_packs(store, {at: g.dtype.name for at, g in given.items() if store.on_gpu})
     flats = [device.concatenate(pack, list(map(given.pop, pack.positions))) for pack in packs]
     call = make(store, list(given), packs, list(settings), list(weights))
     outs = iter(call(*given.values(), *flats, *settings.values(), *weights.values(), *more))

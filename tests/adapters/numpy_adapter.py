@@ -12,7 +12,15 @@ from hvdp.adapter.framework import Call, Framework
 from hvdp.adapter.stores import reducer_options, store_for
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
-from hvdp.gradients import replicas
+from hvdp.gradients import digest, replicas
+
+
+class _Weights(replicas.Replica):
+    def __init__(self, weights):
+        self._weights = weights
+
+    def digests(self):
+        return {name: digest.of_array(array) for name, array in self._weights.items()}
 
 
 class NumPy(Framework):
@@ -102,7 +110,7 @@ class DistributedOptimizer:
         names = list(weights)
         local = [contiguous(gradients[name]) for name in names]
         store = store_for(FRAMEWORK, self._options, local, names=names)
-        store.show_weights(lambda at: weights[names[at]])
+        store.reducer.replicas.replica = _Weights(weights)
         reduced, due = store.run(local)
         if due:
             self._update(weights, dict(zip(names, reduced, strict=True)))

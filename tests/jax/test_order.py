@@ -124,5 +124,5 @@ def test_steps_that_reduce_in_place_have_the_bits_of_eager_ones(compression):
     expected, compiled = list(map(eager, trees)), jax.jit(compiled)
     with mock.patch.object(FunctionalStore, "run", autospec=True, side_effect=FunctionalStore.run):
         found = jax.block_until_ready(list(map(compiled, trees)))
-        assert FunctionalStore.run.call_count == 1, "Only the first step, which makes the plan."
+        assert not FunctionalStore.run.called
     assert jax.tree.all(jax.tree.map(np.array_equal, found, expected))

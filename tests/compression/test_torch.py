@@ -264,7 +264,8 @@ def test_a_joined_rank_serves_the_rounds_and_pays_its_residual_once(name):
         zeros = Trainer(codec)
         for step in range(7):
             zeros.optimizer.zero_grad()
-            (zeros.loss(step) * (step < [7, 4, 1][hvd.rank()])).backward()
+            takes_part = [step < steps for steps in (7, 4, 1)]
+            (zeros.loss(step) * takes_part[hvd.rank()] * 3 / sum(takes_part)).backward()
             zeros.optimizer.step()
         weights = [trainer.weights(), zeros.weights()]
         hvd.broadcast_parameters(trainer.model.state_dict(), 0)

@@ -11,6 +11,8 @@ from hvdp.core.wait_reporter import WaitReporter
 from tests.adapters.support import ranks
 from tests.launch.support import wait_until
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def pytorch():
     import torch

@@ -16,6 +16,8 @@ from hvdp.diagnostics.json_files import read_json
 from hvdp.diagnostics.trace import parse_groups
 from tests.adapters import support, trainers
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 STEPS, SECONDS = 10, 0.06
 
 

@@ -13,6 +13,8 @@ from hvdp.gradients.join import join
 from tests.adapters import support, trainers
 from tests.adapters.support import all_close, assert_identical, my_batches, one_process, ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 every_adapter = pytest.mark.parametrize(
     ("pool", "train"),
     [
@@ -35,6 +37,7 @@ def check(result, expected, tolerance=1e-5):
     assert_identical(result)
 
 
+@pytest.mark.quick
 @every_adapter
 @ranks
 def test_clipping_acts_on_the_average(pool, train):
@@ -51,6 +54,7 @@ def test_a_sum_in_two_groups(pool, train):
     assert [len(bucket.specs) for bucket in sent] == [2] * 6
 
 
+@pytest.mark.quick
 @every_adapter
 @ranks
 def test_accumulation_communicates_only_on_updates(pool, train):
@@ -86,6 +90,7 @@ def test_ranks_outside_the_process_set_train_alone(pool, train):
     calls.barrier()
 
 
+@pytest.mark.quick
 @every_adapter
 @ranks
 def test_a_rank_with_fewer_batches_joins(pool, train):

@@ -5,6 +5,8 @@ import pytest
 from tests.adapters.support import on_pool
 from tests.harness import run_example
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 @pytest.mark.parametrize(
     ("name", "pool"), [("tensorflow", "tensorflow"), ("keras", "torch"), ("jax", "jax")]

@@ -20,6 +20,8 @@ from tests.adapters import support, trainers
 from tests.adapters.support import my_batches, ranks
 from tests.harness import horovodrun, run_command
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def warnings_of(train, *arguments, **options):
     """All ranks get what they have all said."""

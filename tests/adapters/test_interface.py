@@ -12,6 +12,8 @@ from hvdp.adapter import basics
 from tests.adapters import numpy_adapter as hvd
 from tests.adapters.support import all_close, ranks
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def test_a_whole_adapter_is_small_and_stays_above_the_core():
     source = Path(hvd.__file__).read_text()

@@ -11,6 +11,8 @@ from hvdp.errors import MismatchError
 from tests.adapters import numpy_adapter, support, trainers
 from tests.adapters.support import my_batches, ranks, weights
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 DIFFERENT = "The ranks are training different models"
 
 

@@ -11,6 +11,8 @@ from hvdp.compression.checkpoints import compression_state, load_compression_sta
 from hvdp.core import runtime
 from tests.adapters import support, trainers
 
+pytestmark = pytest.mark.xdist_group("adapters")
+
 
 def modelled(steps, residuals):
     """The trainers' momentum SGD on each rank's largest fifth. `residuals` change in place."""
@@ -30,6 +32,7 @@ def modelled(steps, residuals):
     return parameters
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("pool", "train", "adapter"),
     [

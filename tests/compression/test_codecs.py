@@ -16,6 +16,8 @@ from hvdp.gradients.buckets import TensorSpec
 from hvdp.transport.reduction import Reduction
 from tests.compression.support import CODECS, SHAPES, Counting, OnTorch, gradients, on_reducers
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def documented_codec():
     page = (Path(__file__).parents[2] / "docs" / "compression.md").read_text()
@@ -42,6 +44,7 @@ def check_nothing_is_lost(size, codec, shapes, steps=3):
     return residuals[0]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("name", [*CODECS, "documented"])
 def test_what_was_sent_and_what_is_owed_add_up_to_the_gradients(name, size):
@@ -208,6 +211,7 @@ def traffic(size, compression, shapes):
 LAYERS = {f"{kind}{n}": s for n in range(8) for kind, s in [("w", (256, 384)), ("b", (256,))]}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("size", [2, 5])
 @pytest.mark.parametrize("name", [*CODECS, "none", "bf16", "int8"])
 def test_messages_are_fused_and_bytes_are_as_predicted(name, size):

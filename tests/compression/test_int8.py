@@ -12,6 +12,8 @@ from hvdp.transport.reduction import Reduction
 from tests.compression.support import SHAPES, OnTorch, gradients, on_reducers
 from tests.compression.test_codecs import LAYERS, traffic
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 INT8 = Compression.int8()
 host_and_torch = pytest.mark.parametrize("through", [lambda t: t, OnTorch], ids=["host", "torch"])
 

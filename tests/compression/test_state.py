@@ -10,7 +10,10 @@ from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
 from tests.compression.support import CODECS, SHAPES, OnTorch, gradients, on_reducers
 
-pytestmark = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
+pytestmark = [
+    pytest.mark.xdist_group("torch"),
+    pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS),
+]
 
 
 def steps(first, last):
@@ -75,6 +78,7 @@ def test_residuals_follow_the_loss_scale(codec):
 
 
 @pytest.mark.parametrize("loaded", ["own", "whole on all", "whole on one"])
+@pytest.mark.quick
 def test_exact_resume(codec, loaded):
     states = saved_after_two_steps(3, codec)
     whole = consolidated(states)

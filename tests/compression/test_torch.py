@@ -11,6 +11,8 @@ import hvdp.torch as hvd
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, replicas, with_buckets
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 CODECS = {
     "onebit": hvd.Compression.onebit(min_elements=256),
     "topk": hvd.Compression.topk(0.05, min_elements=256),
@@ -296,6 +298,7 @@ def test_unused_frozen_and_sparse_parameters():
     assert all(value.isfinite().all() for value in replicas(loop, bucket_bytes=500))
 
 
+@pytest.mark.quick
 def test_bf16_and_a_pair_of_functions():
     class Halved:
         compress = staticmethod(lambda tensor: (tensor / 2, None))

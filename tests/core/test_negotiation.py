@@ -121,6 +121,7 @@ def test_buckets_hold_each_slot_once_and_keep_to_their_size(sizes, limit, groups
             assert len(bucket) == 1 or sum(specs[index].nbytes for index in bucket) <= limit
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("size", [2, 8, 64])
 def test_steady_negotiation_is_one_small_exchange_for_all_buckets_whatever_the_size(size):
     def rank_main(engine):

@@ -12,6 +12,8 @@ from hvdp.core.collectives import Allreduce
 from hvdp.gradients.join import join
 from tests.harness import horovodrun, on_ranks, run_command
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def total(process_set=hvd.global_process_set, value=None):
     comm = runtime.communicator(process_set)
@@ -48,6 +50,7 @@ def test_the_core_loads_no_framework_and_starts_no_mpi():
     assert result.stdout == "[]\n", result.stderr
 
 
+@pytest.mark.versioned
 def test_ml_dtypes_is_imported_only_once_a_rank_meets_such_a_dtype():
     """Rank 1 has joined, so it meets bfloat16 only as a name in rank 0's request."""
     script = """

@@ -24,6 +24,8 @@ from tests.elastic.support import Job
 from tests.gpu import ranks, stand_in
 from tests.harness import horovodrun, on_ranks, run_command
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def allreduce(name, process_set=hvd.global_process_set):
     comm = runtime.communicator(process_set)

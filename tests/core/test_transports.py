@@ -22,9 +22,13 @@ JOBS = {
     "gloo-3": (3, ("--gloo",), "Gloo"),
     "two-hosts-3": (3, ("-H", "localhost:2,127.0.0.1:1"), "shared memory + Gloo"),
 }
+QUICK, VERSIONED = pytest.mark.quick, pytest.mark.versioned
+MARKS = {"shm-3": QUICK, "openmpi-2": QUICK, "mpich-2": QUICK, "two-hosts-3": VERSIONED}
 
 
-@pytest.fixture(scope="module", params=JOBS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(job, marks=MARKS.get(job, ())) for job in JOBS]
+)
 def job(request):
     size, flags, transport = JOBS[request.param]
     python = request.getfixturevalue("mpich_python") if "mpich" in request.param else None

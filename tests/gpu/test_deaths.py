@@ -13,6 +13,8 @@ from tests.gpu import cards, streams
 from tests.gpu.test_torch import late
 from tests.harness import horovodrun, run_command
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 
 @pytest.fixture
 def job(pretending):

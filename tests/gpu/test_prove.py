@@ -6,9 +6,12 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from ci import prove, prove_ranks
 from tests.harness import ROOT, run_command
+
+pytestmark = pytest.mark.xdist_group("gpu")
 
 
 def ci_gpu(*arguments, cwd, **env):

@@ -15,6 +15,8 @@ from hvdp.transport import cuda
 from tests.adapters import support
 from tests.gpu import ranks, stand_in, streams
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 SIZE = 2
 
 

@@ -20,6 +20,8 @@ from hvdp.transport.nccl import NcclTransport
 from tests.gpu import ranks, streams
 from tests.torch import loops
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 HOST_TRAFFIC = "bytes to or from the host"
 
 

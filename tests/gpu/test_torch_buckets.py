@@ -24,6 +24,8 @@ from tests.gpu import all_loops, streams
 from tests.gpu.test_torch import HOST_TRAFFIC, place, same
 from tests.torch import loops, test_shard_gradients
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 LARGE = 1 << 18  # 1 MiB, from which NCCL's transport reduces an array where it lies
 
 

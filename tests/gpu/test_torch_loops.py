@@ -4,6 +4,8 @@ import pytest
 
 from tests.gpu import all_loops
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 CASES = {name: case for name, *case in all_loops.cases(range(40))}
 SELECTED = [
     "every_way_of_clearing Sum",

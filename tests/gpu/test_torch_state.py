@@ -10,6 +10,8 @@ from tests.torch import loops
 from tests.torch.test_model_state import Buffered
 from tests.torch.test_unusual_tensors import ON_ANY_DEVICE, same
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 
 @pytest.mark.parametrize("check", ON_ANY_DEVICE, ids=lambda check: check.__name__)
 def test_unusual_tensors(gpus, check):

@@ -27,6 +27,8 @@ from tests.core.rounds import Trainer
 from tests.gpu import ranks, stand_in, streams
 from tests.gpu.ranks import get, put, torch_gpu
 
+pytestmark = pytest.mark.xdist_group("gpu")
+
 THROUGH_THE_HOST = "shared memory, through the host"
 
 
@@ -44,6 +46,7 @@ def until(condition):
         time.sleep(0.005)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("check", ranks.DEVICE_CHECKS, ids=lambda check: check.__name__)
 def test_table(gpus, check):
     def run():

@@ -7,6 +7,8 @@ import hvdp.torch as hvd
 from tests.harness import on_ranks
 from tests.torch.loops import World, mlp, replicas
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def adasum(tensors):
     """The definition, pair by pair."""

@@ -18,7 +18,7 @@ from hvdp.torch.grads.parameters import Parameters
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, mlp, sgd, with_buckets
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using backward")
+pytestmark = [pytest.mark.xdist_group("torch"), pytest.mark.filterwarnings("ignore:Using backward")]
 every_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 
 

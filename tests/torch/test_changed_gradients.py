@@ -14,6 +14,8 @@ import hvdp.torch as hvd
 from tests.harness import on_ranks
 from tests.torch.loops import check
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 SETTINGS = {
     "plain": {},
     "sum": {"op": hvd.Sum},

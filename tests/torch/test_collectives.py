@@ -6,6 +6,8 @@ import torch
 import hvdp.torch as hvd
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -198,7 +200,7 @@ def objects_and_parameters_travel():
     ],
     ids=lambda function: function.__name__,
 )
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.quick), 3])
 def test_on_ranks(size, function):
     on_ranks(size, function)
 

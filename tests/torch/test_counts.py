@@ -15,6 +15,8 @@ from tests.harness import on_ranks
 from tests.torch.generator import out_of_memory
 from tests.torch.loops import World, _values, check, mlp, sgd
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 HOSTS = ("-H", "localhost:2,127.0.0.1:1")
 
 

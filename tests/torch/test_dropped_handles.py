@@ -9,6 +9,8 @@ import torch
 import hvdp.torch as hvd
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def test_results_arrive_and_the_tensors_are_let_go():
     def run():

@@ -27,6 +27,7 @@ def test_the_example_learns_and_resumes_exactly(tmp_path):
     torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
+@pytest.mark.xdist_group("imports")
 @pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
 def test_the_same_script_runs_under_plain_mpirun(mpi, tmp_path, mpich_python):
     python = mpich_python if mpi == "mpich" else Path(sys.executable)

@@ -12,6 +12,8 @@ import hvdp.torch as hvd
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, mlp, overlap, replicas, sgd, with_buckets
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 CULPRIT = 1
 both_ways = pytest.mark.parametrize("overlapped", [True, False], ids=["overlapped", "deferred"])
 every_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])

@@ -4,6 +4,8 @@ import pytest
 
 from tests.torch import generator
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 @pytest.mark.parametrize("job", range(len(generator.JOBS)))
 @pytest.mark.parametrize("first", [0, 40])

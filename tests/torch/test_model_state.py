@@ -15,6 +15,8 @@ from torch.utils.data import DistributedSampler
 import hvdp.torch as hvd
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 X = torch.linspace(-1, 1, 8).view(2, 4)
 
 

@@ -19,6 +19,8 @@ from hvdp.gradients.transfer import Transfer
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, counting_elements, mlp, replicas, sgd, with_buckets
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 HOSTS = ("-H", "localhost:2,127.0.0.1:1")
 
 
@@ -136,6 +138,7 @@ def test_a_dropped_model_and_optimizer_are_freed():
     assert on_ranks(2, with_buckets, 200, run, init=False) == [True, True]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("passes", [1, 4])
 def test_each_step_reduces_each_gradient_once_in_one_round(op, passes):
@@ -290,6 +293,7 @@ def test_a_users_own_pair_of_functions_is_what_gets_summed():
     check(loop)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("before_wrapping", [False, True])
 def test_a_checkpoint_loaded_on_rank_0_alone_continues_exactly(before_wrapping):
     def build(seed, lr):
@@ -423,6 +427,7 @@ def test_parameters_may_be_added_after_an_uneven_join(change):
     assert on_ranks(2, run) == [-0.5, -0.5]
 
 
+@pytest.mark.quick
 def test_more_small_gradients_than_the_packing_buffer_holds():
     def run():
         kinds = [torch.float32, torch.float64] * 100

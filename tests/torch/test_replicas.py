@@ -17,6 +17,8 @@ from hvdp.gradients import replicas
 from tests.harness import horovodrun, on_ranks, run_command
 from tests.torch.loops import World, check, mlp, sgd
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def started(model=None, steps=3, **options):
     world, model = World(hvd.size(), hvd.rank()), model or mlp()

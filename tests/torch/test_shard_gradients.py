@@ -26,6 +26,8 @@ from tests.torch import catalogue, generator
 from tests.torch.loops import World, check, late_gathers, mlp, replicas, sgd, with_buckets
 from tests.torch.test_counts import accumulating
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 HOSTS = ("-H", "localhost:2,127.0.0.1:1")
 REFUSED = {
     "line_search_with_a_closure": "LBFGS cannot be sharded",

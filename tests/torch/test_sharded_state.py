@@ -12,6 +12,8 @@ from tests.harness import on_ranks
 from tests.torch.loops import World, check
 from tests.torch.test_sharding import network, train
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def adam(model):
     return torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)

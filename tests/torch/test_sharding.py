@@ -8,6 +8,8 @@ import hvdp.torch as hvd
 from tests.harness import on_ranks
 from tests.torch.loops import World, check, mlp
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 OPTIMIZERS = {
     "SGD": lambda params: optim.SGD(params, 0.05, momentum=0.9, nesterov=True, weight_decay=0.1),
     "AdamW": lambda params: optim.AdamW(params, 0.01, amsgrad=True),
@@ -71,6 +73,7 @@ def test_weights_and_state_equal_the_unsharded_run(kind):
     assert len(set(on_ranks(3, run))) == 1
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("fused", [False, True])
 def test_loss_scaling_closures_hooks_and_added_groups(fused):
     def loop(world):

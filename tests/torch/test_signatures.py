@@ -6,6 +6,8 @@ import pytest
 
 import hvdp.torch as hvd
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 SCALES = "prescale_factor=1.0, postscale_factor=1.0"
 REDUCE = f"average=None, name=None, op=None, {SCALES}, process_set=G"
 COMPRESSED = f"average=None, name=None, compression=none, op=None, {SCALES}, process_set=G"

@@ -13,6 +13,8 @@ import hvdp.torch as hvd
 from tests.torch.catalogue import LOOPS, STEPS, a_head_for_each_rank_and_one_for_nobody, gan, start
 from tests.torch.loops import check, mlp, replicas, sgd
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 @pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)

@@ -10,6 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import hvdp.torch as hvd
 from tests.harness import on_ranks
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def same(actual, expected):
     torch.testing.assert_close(actual.detach().cpu(), expected, rtol=0, atol=0)
@@ -195,6 +197,6 @@ ON_THE_HOST = [
 
 
 @pytest.mark.parametrize("check", ON_ANY_DEVICE + ON_THE_HOST, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.quick), 3])
 def test_on_ranks(size, check):
     on_ranks(size, check, "cpu")

@@ -15,11 +15,8 @@ _COMMANDS = {
     "report": ("hvdp.diagnostics.report", "say where the time in a timeline went"),
     "plan": ("hvdp.diagnostics.plan", "predict step time and scaling for each compressor"),
 }
-
-
-def _usage() -> str:
-    rows = "".join(f"  {name:8}{summary}\n" for name, (_, summary) in _COMMANDS.items())
-    return f"usage: hvdp COMMAND ...\n\n{rows}\n`hvdp COMMAND --help` says more."
+_ROWS = "".join(f"  {name:8}{summary}\n" for name, (_, summary) in _COMMANDS.items())
+_USAGE = f"usage: hvdp COMMAND ...\n\n{_ROWS}\n`hvdp COMMAND --help` says more."
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
     if name in _COMMANDS:
         return int(importlib.import_module(_COMMANDS[name][0]).main(rest))
     if name in ("-h", "--help", "-v", "--version"):
-        print(_usage() if name in ("-h", "--help") else __version__)
+        print(_USAGE if name in ("-h", "--help") else __version__)
         return 0
     print(f"hvdp: unknown command {name!r}; there are: {', '.join(_COMMANDS)}", file=sys.stderr)
     return 2

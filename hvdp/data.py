@@ -1,7 +1,5 @@
 """Base classes for data loaders, one of which prefetches on a thread."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Checks that a framework is installed, and that it has the private names that hvdp uses."""
 
-from __future__ import annotations
-
 import importlib.util
 import pkgutil
 from typing import Any, NamedTuple

@@ -14,6 +14,7 @@ PORT = "HOROVOD_GLOO_RENDEZVOUS_PORT"
 SECRET = "HOROVOD_SECRET_KEY"
 OWN_ADDRESS = "HVDP_ADDRESS"
 STARTED_BY_MPI = "HVDP_STARTED_BY_MPI"
+STARTED_WITHOUT_MPI = "HVDP_STARTED_WITHOUT_MPI"
 
 MAIN_GUARD_ADVICE = (
     "If a child process (a DataLoader worker, say) imports your script again, move hvd.init() "

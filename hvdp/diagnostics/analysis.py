@@ -1,7 +1,5 @@
 """Where a job's time went, and the one change most likely to help."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict
@@ -68,10 +66,6 @@ class Analysis:
     """For each rank, in its time for data."""
     unknown: list[Hotspot]
     """For each rank, in the compute that was neither in the model nor in hvdp."""
-
-    @property
-    def most_unknown(self) -> int:
-        return max(range(len(self.ranks)), key=lambda rank: self.unknown[rank].seconds)
 
     @property
     def exposed(self) -> float:

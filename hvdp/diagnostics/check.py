@@ -1,7 +1,5 @@
 """`hvdp check`: shows what a job would run on, verifies every collective, and times the links."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import importlib.metadata
@@ -23,29 +21,6 @@ from hvdp.transport.nccl_communicator import version_or_problem, version_text
 
 FORMAT_VERSION = 1
 _PACKAGES = ("numpy", "torch", "tensorflow", "tensorflow-cpu", "keras", "jax", "mpi4py", "nccl4py")
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="hvdp check",
-        description="Show what a job would run on, verify every collective and time the links. "
-        "Start it as you would a training script: horovodrun -np 4 -H a:2,b:2 hvdp check",
-    )
-    parser.add_argument("--json", metavar="FILE", type=Path, help="rank 0 saves the report here")
-    parser.add_argument(
-        "--gpus",
-        choices=("torch", "driver", "none"),
-        default="torch",
-        help="use them as PyTorch does (the default, if its CUDA build is installed), through "
-        "the CUDA driver as TensorFlow and JAX do, or not at all",
-    )
-    parser.add_argument(
-        "--megabytes", type=int, default=64, metavar="N", help="the largest tensor to time (64)"
-    )
-    options = parser.parse_args(argv)
-    if options.megabytes < 1:
-        parser.error(f"--megabytes must be 1 or more, not {options.megabytes}")
-    return options
 
 
 def _claim_gpu(engine: Engine, way: str) -> str:
@@ -163,7 +138,25 @@ def _check(engine: Engine, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(argv: list[str]) -> int:
-    options = _parse(argv)
+    parser = argparse.ArgumentParser(
+        prog="hvdp check",
+        description="Show what a job would run on, verify every collective and time the links. "
+        "Start it as you would a training script: horovodrun -np 4 -H a:2,b:2 hvdp check",
+    )
+    parser.add_argument("--json", metavar="FILE", type=Path, help="rank 0 saves the report here")
+    parser.add_argument(
+        "--gpus",
+        choices=("torch", "driver", "none"),
+        default="torch",
+        help="use them as PyTorch does (the default, if its CUDA build is installed), through "
+        "the CUDA driver as TensorFlow and JAX do, or not at all",
+    )
+    parser.add_argument(
+        "--megabytes", type=int, default=64, metavar="N", help="the largest tensor to time (64)"
+    )
+    options = parser.parse_args(argv)
+    if options.megabytes < 1:
+        parser.error(f"--megabytes must be 1 or more, not {options.megabytes}")
     try:
         runtime.init()
         engine = runtime.engine()

@@ -1,7 +1,5 @@
 """Predicts the time of a step from the size of a model and the speed of a link."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads the JSON files given to `hvdp report` and `hvdp plan`, which anyone may have edited."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`hvdp plan`: predicts step time and scaling efficiency for each compressor."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`hvdp report`: says where the time in a timeline went, in text and as a page."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
@@ -41,8 +39,7 @@ def _on_data(analysis: Analysis) -> list[str]:
         return [
             "Compute includes data loading, which the hvdp that wrote this could not tell apart."
         ]
-    rank = analysis.most_unknown
-    place, seconds = analysis.unknown[rank]
+    rank, (place, seconds) = max(enumerate(analysis.unknown), key=lambda each: each[1].seconds)
     lines = ["Loading inside a graph, as in Keras's fit() on TensorFlow, counts as compute."]
     if place and seconds > analysis.step_seconds / 10:
         lines.append(

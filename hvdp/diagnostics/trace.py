@@ -1,7 +1,5 @@
 """Reads a timeline back into collectives, waits and steps. Times are in seconds."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What `hvdp check` tries on a device: every collective, against NumPy, and then the clock."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterator
 from itertools import product

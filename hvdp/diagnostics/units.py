@@ -1,7 +1,5 @@
 """Quantities as people type and read them."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import re

@@ -1,6 +1,5 @@
 """`run()`: a function, instead of a command, on several ranks."""
 
-import argparse
 import contextlib
 import json
 import pickle
@@ -60,7 +59,12 @@ def run(
     """
     given = dict(locals())
     # Imported only now, so that `import horovod` stays quick.
+    from hvdp.control.environment import python_command
+    from hvdp.launch import call
+    from hvdp.launch.elastic.driver import driver_for
     from hvdp.launch.options.flags import parse_args
+    from hvdp.launch.options.resolve import make_plan
+    from hvdp.launch.output import fill_closed_streams
 
     if use_gloo and use_mpi:
         raise ValueError("Give only one of use_gloo and use_mpi.")
@@ -77,21 +81,9 @@ def run(
     options.backend = "gloo" if use_gloo else "mpi" if use_mpi else None
     nics = given["network_interfaces"]
     options.nics = parse_list(nics) if isinstance(nics, str) else nics
-    return _call_everywhere(options, (func, args or (), kwargs or {}), executable)
-
-
-def _call_everywhere(
-    options: argparse.Namespace, work: object, executable: str | None
-) -> list[Any]:
-    from hvdp.control.environment import python_command
-    from hvdp.launch import call
-    from hvdp.launch.elastic.driver import driver_for
-    from hvdp.launch.options.resolve import make_plan
-    from hvdp.launch.output import fill_closed_streams
-
     fill_closed_streams()
     options.command = python_command(call.__name__, executable)
-    plan, payload = make_plan(options), call.pack_call(work)
+    plan, payload = make_plan(options), call.pack_call((func, args or (), kwargs or {}))
     driver = driver_for(plan)
     store = driver.coordinator
     # Another interpreter has its own packages; it gets only the caller's folder.

@@ -60,18 +60,19 @@ class Driver:
         return cause.blame <= Blame.OWN_FAULT and (cause.rank is None or cause.rank in ended)
 
     def _start(self) -> None:
-        names, stdin = self._plan.host_of_rank, None
+        plan, names, stdin = self._plan, self._plan.host_of_rank, None
         if names[0] in self._local:
             with contextlib.suppress(OSError):
                 stdin = os.dup(0)
                 self._pool.cleanup.callback(os.close, stdin)
         hosts = self._set_up_hosts([] if stdin is None else [stdin])
         ranks_here = sum(name in self._local for name in names)
-        extras = variables.as_torchrun(self._plan, hosts)
+        extras = variables.as_torchrun(plan, hosts)
         for name, place, torchrun in zip(names, place_ranks(names), extras, strict=True):
             sharing = ranks_here if name in self._local else place.local_size
-            source = None if place.rank else stdin
-            self._pool.start(place.rank, hosts[name], place, sharing, torchrun, source)
+            host, source = hosts[name], None if place.rank else stdin
+            start = variables.for_rank(plan, place.rank, place, host, sharing, torchrun, source)
+            self._pool.start(host, start)
         if self._mpirun:
             self._start_mpirun(self._mpirun, hosts)
 

@@ -17,7 +17,6 @@ class SetUp(Query[Machine]):
     command: list[str]
     env: dict[str, str]
     unset: list[str]
-    refuse_mpi: bool
     proxy_folder: str | None
     grace: float  # how long the ranks may take to end after an outside signal
     interfaces: list[str] | None = None  # whose addresses to list; all if empty, none if None

@@ -288,11 +288,8 @@ class CoordinatorServer:
             case messages.Get():
                 group.get(peer, message)
             case messages.Heartbeat() if join and group.monitor:
-                peer.send(
-                    message.reply(
-                        group.monitor.record_heartbeat(group.ranks.index(join.rank), message)
-                    )
-                )
+                answer = group.monitor.record_heartbeat(group.ranks.index(join.rank), message)
+                peer.send(message.reply(answer))
             case messages.Heartbeat():
                 peer.send(message.reply(messages.HeartbeatReply()))
             case messages.JoinGroup():
@@ -344,12 +341,11 @@ class CoordinatorServer:
         peers = [by_rank[rank] for rank in group.ranks]
         joins = [group.members[peer] for peer in peers]
         hosts = [join.host for join in joins]
-        remote = {
-            p: p.channel for p in peers if p.channel.remote_address != p.channel.local_address
-        }
-        here = next((channel.local_address for channel in remote.values()), network.LOOPBACK)
+        remote = [p for p in peers if p.channel.remote_address != p.channel.local_address]
+        here = remote[0].channel.local_address if remote else network.LOOPBACK
         for peer, join in zip(peers, joins, strict=True):
-            address = peer.channel.remote_address if peer in remote else here
+            address = peer.channel.remote_address
+            address = here if address == peer.channel.local_address else address
             peer.send(join.reply(messages.Welcome(hosts, address.removeprefix("::ffff:"))))
         on_finding = functools.partial(self._act_on_finding, group, peers)
         elastic, is_debugged = bool(self._elastic), self._is_debugged

@@ -48,9 +48,7 @@ class Processes:
     def __init__(self, report: Callable[[Message], None]) -> None:
         self._report = report
         self._changed = threading.Condition()
-        self._workers: dict[
-            int, _RankProcess
-        ] = {}  # by process id, until the exit has been reported
+        self._workers: dict[int, _RankProcess] = {}  # by process id, until the exit is reported
         self._running: set[int] = set()
         self._awaited: dict[int, list[psutil.Process]] = {}  # after `stop`, in each one's group
         self._probe = ProcessProbe()

@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 
 from hvdp._version import __version__
+from hvdp.control.environment import STARTED_WITHOUT_MPI
 from hvdp.control.net import network, wire
 from hvdp.control.net.codec import Message, Query
 from hvdp.control.process import cgroups, signals
@@ -120,7 +121,7 @@ class Agent:
         self._command, self._env = job.command, {**inherited, **job.env, "PWD": os.getcwd()}
         self._grace = job.grace
         _check_command(self._command, self._env)
-        if job.refuse_mpi or job.proxy_folder:
+        if STARTED_WITHOUT_MPI in job.env or job.proxy_folder:
             paths = [_GUARD, self._env.get("PYTHONPATH")]
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if job.proxy_folder:

@@ -24,6 +24,7 @@ from hvdp.launch.errors import LaunchError, NoAnswer
 from hvdp.launch.hosts.discovery import DiscoveryPoller, FixedHosts
 from hvdp.launch.plan import ElasticPlan, LaunchPlan
 from hvdp.launch.root_cause import Failures
+from hvdp.launch.workers import variables
 from hvdp.launch.workers.connection import Unreachable
 from hvdp.launch.workers.host_setup import Host
 from hvdp.launch.workers.pool import WorkerPool
@@ -202,7 +203,8 @@ class ElasticDriver:
         for (name, slot), place in zip(slots, places[-len(slots) :], strict=True):
             sharing = sum(table.offered.get(each, 0) for each in (here if name in here else [name]))
             sharing = min(sharing, self._elastic.max_size)
-            self._pool.start(table.add((name, slot)).number, self._hosts[name], place, sharing, {})
+            number, host = table.add((name, slot)).number, self._hosts[name]
+            self._pool.start(host, variables.for_rank(self._plan, number, place, host, sharing, {}))
 
     def _release(self, name: str, patience: float) -> None:
         for known in (self._hosts, self._setups, self._unanswered):

@@ -7,12 +7,11 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from hvdp.control.coordinator.events import RankEvent
 from hvdp.control.coordinator.server import CoordinatorServer, Peer
-from hvdp.control.environment import Placement
 from hvdp.control.messages import Progress, Ready
 from hvdp.control.net.codec import Message, T
 from hvdp.control.rank import preemption
@@ -151,21 +150,11 @@ class WorkerPool:
     def workers_on(self, name: str) -> set[int]:
         return {number for number, host in self._host_of.items() if host == name}
 
-    def start(
-        self,
-        number: int,
-        host: host_setup.Host,
-        place: Placement,
-        sharing: int,
-        torchrun: Mapping[str, str],
-        stdin: int | None = None,
-    ) -> None:
-        """`sharing` is the number of workers among which the machine's cores are divided."""
-        if number not in self._outputs:
-            self._outputs[number] = output.open_outputs(number, self._plan)
-        self._host_of[number] = host.agent.host
-        env, defaults = variables.for_rank(self._plan, number, place, host, sharing, torchrun)
-        host.agent.post(messages.Start(number, env, defaults, stdin))
+    def start(self, host: host_setup.Host, start: messages.Start) -> None:
+        if start.rank not in self._outputs:
+            self._outputs[start.rank] = output.open_outputs(start.rank, self._plan)
+        self._host_of[start.rank] = host.agent.host
+        host.agent.post(start)
 
     def explain_exit(self, name: str, event: messages.Exited) -> Failure:
         last_words = self._outputs[event.rank]["stderr"].last_line

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from hvdp import lonely
 from hvdp.control import environment
-from hvdp.control.environment import Placement
+from hvdp.control.environment import STARTED_WITHOUT_MPI, Placement
 from hvdp.control.rank import elastic_client
-from hvdp.launch.messages import SetUp
+from hvdp.launch.messages import SetUp, Start
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.workers.host_setup import Host
 
-_WITHOUT_MPI = "HVDP_STARTED_WITHOUT_MPI"
 # What an enclosing launcher said about the launcher's own process is false for the ranks.
 _ENCLOSING = (
     "OMPI_COMM_WORLD_",
@@ -61,22 +60,13 @@ def for_host(
     if proxy_folder:
         env[environment.STARTED_BY_MPI] = "1"
     elif plan.elastic:
-        env.update({_WITHOUT_MPI: str(plan.elastic.start_size), "HOROVOD_ELASTIC": "1"})
+        env.update({STARTED_WITHOUT_MPI: str(plan.elastic.start_size), "HOROVOD_ELASTIC": "1"})
     elif plan.size > 1:
-        env[_WITHOUT_MPI] = str(plan.size)
+        env[STARTED_WITHOUT_MPI] = str(plan.size)
     unset = list(filter(_is_stale, os.environ))
-    refuse_mpi = _WITHOUT_MPI in env
     interfaces = plan.interfaces if secret or (plan.elastic and plan.interfaces) else None
     return SetUp(
-        os.getcwd(),
-        plan.command,
-        env,
-        unset,
-        refuse_mpi,
-        proxy_folder,
-        plan.grace,
-        interfaces,
-        secret,
+        os.getcwd(), plan.command, env, unset, proxy_folder, plan.grace, interfaces, secret
     )
 
 
@@ -105,8 +95,9 @@ def for_rank(
     host: Host,
     sharing: int,
     torchrun: Mapping[str, str],
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The variables that always apply, and those that apply only where the user set nothing."""
+    stdin: int | None = None,
+) -> Start:
+    """`sharing` is the number of workers among which the machine's cores are divided."""
     env = {
         **place.variables(),
         **environment.endpoint_variables(host.coordinator),
@@ -132,7 +123,7 @@ def for_rank(
     elif plan.elastic and plan.elastic.may_spread:
         # NCCL reads it once, and a job that begins on one host would choose the loopback.
         defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo"
-    return env, defaults
+    return Start(number, env, defaults, stdin)
 
 
 def _mpi_interface(name: str, rdma: bool) -> dict[str, str]:

@@ -26,6 +26,8 @@ RUNS = {
     "transformer": "training_step --models transformer --turns 15",
     "distilgpt2": "training_step --models distilgpt2 --turns 4",
     "tensorflow": "tensorflow_step",
+    "interfaces": "interfaces --seconds 4",
+    "loops": "training_step --models deep --loops clipping fused --variants hvdp DDP",
     "resources": "resources",
     "growth": "growth",
     "1gbit": "hosts --ddp 1 4 --turns 4",
@@ -36,6 +38,7 @@ RUNS = {
 
 HEADINGS = {
     "alone_ms": "alone ms",
+    "ratio": "hvdp",
     "small": "small model",
     "small ms": "ms added",
     "large": "large model",
@@ -71,6 +74,8 @@ def tables() -> dict[str, list[Row]]:
     return {
         "allreduce": rows("allreduce"),
         "training": rows("wide", "deep", "transformer", "distilgpt2"),
+        "loops": rows("loops"),
+        "interfaces": columns(rows("interfaces"), "interface, model, alone_ms, ratio, runs"),
         "tensorflow": rows("tensorflow"),
         "two hosts": columns(rows("1gbit", "1gbit-mpi"), f"transport, {beside_ddp}"),
         "eight hosts": columns(rows("8hosts"), beside_ddp),

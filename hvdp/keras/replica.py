@@ -10,7 +10,7 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -104,7 +104,9 @@ class VariableReplica(Replica, JoinPart):
         self._statistics: tuple[int, list[weakref.ref[Any]]] = -1, []
 
     @classmethod
-    def of(cls, store: FunctionalStore, given: Sequence[Any], compares: bool = True) -> Self:
+    def of(
+        cls, store: FunctionalStore, given: Sequence[Any], compares: bool = True
+    ) -> VariableReplica:
         """The store's, which is made at the first call. It only `compares` what it can read."""
         reducer = store.reducer
         if not isinstance(reducer.joining, cls):

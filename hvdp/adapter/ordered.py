@@ -7,7 +7,6 @@ flat, and lie all on the host or all on the rank's GPU. Counts are in elements.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +18,10 @@ from hvdp.core.communicator import Communicator
 from hvdp.core.request import KINDS, Request, label
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.hook import CommHook
+from hvdp.gradients.hook import CommHook, GradBucket
 from hvdp.transport.base import Flat, Transport
-from hvdp.transport.device import Device, on_host
-from hvdp.transport.staged import StagedTransport, StreamOrder
+from hvdp.transport.device import Device
+from hvdp.transport.staged import StreamOrder
 
 Layout = tuple[tuple[str, tuple[int | str, ...]], ...]
 """The name of the dtype, and the shape, of each tensor on which the ranks must agree."""
@@ -91,15 +90,10 @@ def through_hook(
     def run(transport: Transport, metadata: Sequence) -> None:
         notes, unused_by_rank = zip(*metadata, strict=True)
         skipped = set.intersection(*map(set, unused_by_rank))
-        kept = [at for at in range(len(specs)) if at not in skipped]
-        arrays = [gradients[at] for at in kept]
-        staged = nullcontext((arrays, arrays))
-        if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
-            transport, staged = transport.host, on_host(arrays, arrays)  # type: ignore[assignment]
-        if kept:
-            with staged as (sources, outs):
-                average = ops.reduction(ops.Average, transport.size)
-                hook.reduce(transport, [specs[at] for at in kept], sources, outs, average, notes)
+        if kept := [at for at in range(len(specs)) if at not in skipped]:
+            used, arrays = [specs[at] for at in kept], [gradients[at] for at in kept]
+            average = ops.reduction(ops.Average, transport.size)
+            hook.run(GradBucket(transport, used, arrays, arrays, average, notes))
 
     return Plan(run, (None if has_joined else hook.metadata(), tuple(unused)))
 

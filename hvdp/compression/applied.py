@@ -7,7 +7,7 @@ may replace it, so it travels dense: that owes nothing, and is right in both cas
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,8 @@ from hvdp.compression.codec import Codec
 from hvdp.compression.feedback import CodecHook
 from hvdp.core import runtime
 from hvdp.core.arrays import Array
-from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.hook import GradBucket
 from hvdp.log import notice
-from hvdp.transport.base import Transport
-from hvdp.transport.reduction import Reduction
 
 _SAMPLED = 2048  # values of each tensor
 
@@ -117,19 +115,11 @@ class TapeHook(CodecHook):
                     "backward_passes_per_step=...)."
                 )
 
-    def reduce(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        metadata: Sequence[Any],
-    ) -> None:
-        if metadata[transport.rank] is None:
+    def reduce(self, bucket: GradBucket) -> None:
+        if bucket.metadata[bucket.transport.rank] is None:
             self._window = _Window()  # a rank in join() commits for good
-        super().reduce(transport, specs, sources, outs, reduction, metadata)
-        for spec, out in zip(specs, outs, strict=True):
+        super().reduce(bucket)
+        for spec, out in zip(bucket.specs, bucket.outs, strict=True):
             if spec.name in self._window.weights:
                 self._result[spec.name] = out[:: stride(len(out))].astype(np.float64)
 

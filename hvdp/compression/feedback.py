@@ -5,19 +5,17 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from hvdp.compression.arrays import REAL_FLOATS, Tensor
+from hvdp.compression.arrays import REAL_FLOATS, Tensor, ops_for
 from hvdp.compression.codec import Codec, Gradient
 from hvdp.compression.group import Group
 from hvdp.compression.residuals import VERSION, Entry, Residuals
-from hvdp.core.arrays import Array
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.hook import CommHook
+from hvdp.gradients.hook import CommHook, GradBucket
 from hvdp.log import notice
-from hvdp.transport.base import Transport
-from hvdp.transport.reduction import Reduction, cast
+from hvdp.transport.reduction import cast
 
 
 def check_version(state: dict[str, Any]) -> None:
@@ -100,52 +98,36 @@ class CodecHook(CommHook):
             Users.of(self.codec).add(self)
         return self.residuals.steps, self.residuals.size, self._loss_scale(), self.suspended
 
-    def reduce(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        metadata: Sequence[Any],
-    ) -> None:
+    def reduce(self, bucket: GradBucket) -> None:
+        transport, specs, _, outs, reduction, metadata = bucket
         residuals = self.residuals
         # Whatever decides which collectives follow comes from metadata that all ranks share.
         steps, sizes, scales, suspended = zip(*filter(None, metadata), strict=True)
-        residuals.place_like(transport, outs[0])
+        residuals.ops = ops_for(transport, outs[0], residuals.ops)
         if set(sizes) != {transport.size}:
             residuals.redistribute(transport, summing=reduction.divisor == 1)
         residuals.begin([spec.name for spec in specs], max(steps))
         scale = scales[0]
         if residuals.steps < self.codec.warmup_steps or any(suspended):
-            transport.allreduce(sources, outs, reduction)
+            super().reduce(bucket)
         else:
-            is_finite = self._compress(transport, specs, sources, outs, reduction, scale)
-            residuals.keep_only_if(is_finite)
+            residuals.keep_only_if(self._compress(bucket, scale))
         if metadata[transport.rank] is None:
             # A joined rank takes no steps, but must not send a residual twice.
             residuals.commit(scale)
 
-    def _compress(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        scale: float,
-    ) -> Tensor:
+    def _compress(self, bucket: GradBucket, scale: float) -> Tensor:
         """Returns whether all results are finite, which is the same on all ranks.
 
         On a GPU that flag and all others stay there, since reading one would make the host wait.
         """
+        transport, specs, sources, outs, reduction, _ = bucket
         ops = self.residuals.ops
         given, results = list(map(ops.tensor, sources)), list(map(ops.tensor, outs))
         coded = [at for at, spec in enumerate(specs) if self.compresses(spec)]
         dense = [at for at, spec in enumerate(specs) if not self.compresses(spec)]
         piggybacked = [at for at in dense if specs[at].dtype == "float32"]
-        apart = [at for at in dense if specs[at].dtype != "float32"]
-        transport.allreduce([sources[at] for at in apart], [outs[at] for at in apart], reduction)
+        bucket.allreduce([at for at in dense if specs[at].dtype != "float32"])
 
         gradients, squares = [], ops.empty([len(coded)])
         for index, at in enumerate(coded):
@@ -164,7 +146,11 @@ class CodecHook(CommHook):
             ops.xp.multiply(mean, factor, out=results[at])
         ops.fill_where(~ops.xp.isfinite(squares), [each.out for each in gradients], math.nan)
         for at, gradient in zip(coded, gradients, strict=True):
-            self._finish(specs[at], gradient, results[at], factor)
+            result = gradient.out.reshape(-1)
+            if factor != 1:
+                result *= factor
+            if specs[at].dtype != "float32":
+                cast(result, results[at])
             residual = gradient.value if self.codec.error_feedback else None
             entry = Entry(specs[at].shape, residual, gradient.state, scale)
             self.residuals.stage(specs[at].name, entry)
@@ -188,13 +174,6 @@ class CodecHook(CommHook):
             ops.xp.add(source, residual, out=value)
         state = {key: copy.deepcopy(ops.adopt(item)) for key, item in entry.state.items()}
         return Gradient(spec.name, value.reshape(spec.shape), out.reshape(spec.shape), state)
-
-    def _finish(self, spec: TensorSpec, gradient: Gradient, out: Tensor, factor: float) -> None:
-        result = gradient.out.reshape(-1)
-        if factor != 1:
-            result *= factor
-        if spec.dtype != "float32":
-            cast(result, out)
 
     def commit(self) -> None:
         self.residuals.commit(self._loss_scale())

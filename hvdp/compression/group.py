@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from hvdp.compression.arrays import HostOps, Tensor
-from hvdp.transport.base import FusionBuffer, Transport, split
-from hvdp.transport.reduction import Reduction
+from hvdp.transport.base import Transport, split
+from hvdp.transport.reduction import Reduction, cast
 
 Message = Sequence[Tensor]
 
@@ -45,7 +45,8 @@ class Group:
             part.reshape(tensor.shape)
             for part, tensor in zip(split(pack, sizes), everything, strict=True)
         ]
-        FusionBuffer(pack, means).pack(everything)
+        for tensor, mean in zip(everything, means, strict=True):
+            cast(tensor, mean)
         array = self.ops.array(pack)
         self._transport.allreduce([array], [array], Reduction(divisor=self.size))
         self._piggybacked_means += means[len(tensors) :]
@@ -85,7 +86,8 @@ class Group:
         tensors = [tensor for message in messages for tensor in message]
         pack = self.ops.empty([_length(tensors)], "uint8")
         pack[...] = 0
-        FusionBuffer(pack, *self._unpack(pack, [tensors])).pack(tensors)
+        for tensor, place in zip(tensors, *self._unpack(pack, [tensors]), strict=True):
+            place[...] = tensor
         return self.ops.array(pack)
 
     @staticmethod

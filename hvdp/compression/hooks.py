@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,9 @@ from hvdp.core import runtime
 from hvdp.core.arrays import GPU, Array, dtype_named, flat
 from hvdp.core.mismatch import who_sent
 from hvdp.errors import MismatchError
-from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.hook import WIDE, CommHook
-from hvdp.transport.base import Transport, fusion_groups
+from hvdp.gradients.hook import WIDE, CommHook, GradBucket
+from hvdp.transport.base import fusion_groups
 from hvdp.transport.device import Device
-from hvdp.transport.reduction import Reduction
 
 _PACK_ELEMENTS = 2 << 20
 
@@ -32,17 +30,9 @@ class CastHook(CommHook):
     def runs_on(self, device: Device) -> bool:
         return True
 
-    def reduce(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        metadata: Sequence[Any],
-    ) -> None:
-        rest = [at for at, spec in enumerate(specs) if spec.dtype not in WIDE]
-        transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], reduction)
+    def reduce(self, bucket: GradBucket) -> None:
+        transport, specs, sources, outs, reduction, _ = bucket
+        bucket.allreduce([at for at, spec in enumerate(specs) if spec.dtype not in WIDE])
         # On the host, pieces stay in the cache. On a GPU each would cost launches.
         most = sys.maxsize if any(s.device == GPU for s in specs) else _PACK_ELEMENTS
         pieces = [
@@ -69,15 +59,8 @@ class PairHook(CommHook):
         self.description = (pair if isinstance(pair, type) else type(pair)).__name__
         self._pair, self._to_tensor, self._to_array = pair, to_tensor, to_array
 
-    def reduce(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        metadata: Sequence[Any],
-    ) -> None:
+    def reduce(self, bucket: GradBucket) -> None:
+        transport, specs, sources, outs, reduction, _ = bucket
         arrays, contexts = [], []
         for spec, source in zip(specs, sources, strict=True):
             tensor, context = self._pair.compress(self._to_tensor(source.reshape(spec.shape)))

@@ -11,11 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from hvdp.compression.arrays import HOST, REAL_FLOATS, HostOps, Tensor, ops_for
-from hvdp.gradients.buckets import TensorSpec
-from hvdp.gradients.hook import CommHook
-from hvdp.transport.base import Flat, Transport, even_counts
+from hvdp.gradients.hook import CommHook, GradBucket
+from hvdp.transport.base import Transport, even_counts
 from hvdp.transport.device import Device
-from hvdp.transport.reduction import Reduction, cast
+from hvdp.transport.reduction import cast
 
 BLOCK = 256
 _RECORD = BLOCK + 4  # bytes: a block's codes, and its scale in float32
@@ -92,26 +91,15 @@ def _chunks(
 
 class Int8Hook(CommHook):
     description = "int8"
-    reentrant = True
-
-    def __init__(self) -> None:
-        self._ops: HostOps = HOST
+    _ops: HostOps = HOST
 
     def runs_on(self, device: Device) -> bool:
         return device.xp is not None
 
-    def reduce(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Flat],
-        outs: Sequence[Flat],
-        reduction: Reduction,
-        metadata: Sequence[object],
-    ) -> None:
+    def reduce(self, bucket: GradBucket) -> None:
+        transport, specs, sources, outs, reduction, _ = bucket
         ops = self._ops = ops_for(transport, outs[0], self._ops)
-        rest = [at for at, spec in enumerate(specs) if spec.dtype not in REAL_FLOATS]
-        transport.allreduce([sources[at] for at in rest], [outs[at] for at in rest], reduction)
+        bucket.allreduce([at for at, spec in enumerate(specs) if spec.dtype not in REAL_FLOATS])
         pairs = [
             (ops.tensor(source), ops.tensor(out))
             for spec, source, out in zip(specs, sources, outs, strict=True)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdp.compression.arrays import HOST, HostOps, Tensor, ops_for
+from hvdp.compression.arrays import HOST, HostOps, Tensor
 from hvdp.log import notice
-from hvdp.transport.base import Flat, Transport
+from hvdp.transport.base import Transport
 
 VERSION = 1
 _FEW_STEPS = 10
@@ -67,6 +67,7 @@ class Residuals:
     def __init__(self) -> None:
         self.steps = 0
         self.ops = HOST
+        """Computes where the last bucket lay."""
         self.size = 0
         """The number of ranks that the entries suit; 0 until `redistribute` has run."""
         self._committed: dict[str, Entry] = {}
@@ -85,10 +86,6 @@ class Residuals:
         """Whether all results since the last step were, as a flag where they were computed."""
         self._gathered_at: list[int] = []
         """The steps of the first three `hold_all`s, for the notice about frequent ones."""
-
-    def place_like(self, transport: Transport, array: Flat) -> None:
-        """From now on, compute where this array of the transport's lies."""
-        self.ops = ops_for(transport, array, self.ops)
 
     def begin(self, names: Sequence[str], steps: int) -> None:
         """These tensors are about to be reduced, and the ranks agree to have taken `steps`."""

@@ -96,7 +96,7 @@ def _in_launch_order(comm: Context) -> Iterator[None]:
     gpu = comm.gpu
     if comm.set_id == 0:
         with gpu.launch_lock:
-            gpu.count_world_launch()
+            gpu.world_launches += 1
             yield
         return
     while True:

@@ -47,10 +47,6 @@ class StateHandler:
         self.value = value
         self.save()
 
-    def set_saved(self, saved: Any) -> None:
-        """Take a copy that was read from a folder, for the next `restore`."""
-        self.saved = saved
-
 
 class CopyingHandler(StateHandler):
     """For a value whose content can be read out as something that pickles, and written back."""

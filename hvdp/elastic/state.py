@@ -16,9 +16,10 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from hvdp.adapter.dlpack import await_results
 from hvdp.compression.codec import Codec
 from hvdp.control.rank import elastic_client, preemption
-from hvdp.core import calls, devices, runtime
+from hvdp.core import calls, runtime
 from hvdp.core.collectives import Gather
 from hvdp.elastic.folder import CommitFolder, Reducers
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
@@ -46,12 +47,6 @@ class _Stop(Gather):
         if asked[0]:
             preemption.ask()
         return bool(asked[0])
-
-
-def _wait_for_gpu() -> None:
-    """Raise if a collective was aborted. It has returned when it was queued, and left rubbish."""
-    if engine := runtime.current():
-        devices.synchronize(engine.gpu, list(engine.communicators.values()))
 
 
 class State:
@@ -226,7 +221,7 @@ class State:
         self._store()
 
     def _save_finished(self) -> None:
-        _wait_for_gpu()
+        await_results()  # a collective returns when it is queued, and may yet be aborted
         self.save()
 
     def _resume(self, first: bool, keep_values: bool, skip_sync: bool) -> None:
@@ -268,7 +263,7 @@ class State:
             self._gather()
         finally:
             try:
-                _wait_for_gpu()
+                await_results()
             except PeerError as error:
                 if client := elastic_client.current():
                     client.give_up()
@@ -464,9 +459,9 @@ class ObjectState(State):
                 f"{', '.join(sorted(content))}. Track the same values, or choose another folder."
             )
         for name in self._handlers.keys() & content.keys():
-            self._handlers[name].set_saved(content.pop(name))
+            self._handlers[name].saved = content.pop(name)
         self._saved.update(self._unpacked(content))
         self.restore()
         self._number(number)
-        self._writer.resumed_from(number)
+        self._writer.written = number
         notice(f"Resuming from commit {number} in {path}.")

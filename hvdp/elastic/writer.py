@@ -45,9 +45,6 @@ class CommitWriter:
         self._writing = threading.Lock()
         self._thread: Future[None] | None = None
 
-    def resumed_from(self, number: int) -> None:
-        self.written = number
-
     def offer(self, commit: Commit, leads: bool) -> None:
         """Returns at once. Raises what an earlier commit has, if that could not be pickled."""
         if self._thread is not None and self._thread.done():

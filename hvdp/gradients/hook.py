@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from hvdp.core.arrays import Array
 from hvdp.gradients.buckets import TensorSpec
-from hvdp.transport.base import Transport
-from hvdp.transport.device import Device
+from hvdp.transport.base import Flats, Transport
+from hvdp.transport.device import Device, on_host
 from hvdp.transport.reduction import DType, Reduction
+from hvdp.transport.staged import StagedTransport
 
 WIDE = ("float32", "float64")
 """The types that 16-bit compression narrows."""
+
+
+class GradBucket(NamedTuple):
+    """Flat gradients to reduce. A source may be its out; if not, it is read-only."""
+
+    transport: Transport
+    specs: Sequence[TensorSpec]
+    sources: Flats
+    outs: Flats
+    reduction: Reduction
+    metadata: Sequence[Any]
+    """Each rank's, or None for a rank in `join()`."""
+
+    def allreduce(self, positions: Sequence[int]) -> None:
+        """Reduce these gradients as they are."""
+        sources, outs = [self.sources[at] for at in positions], [self.outs[at] for at in positions]
+        self.transport.allreduce(sources, outs, self.reduction)
 
 
 class CommHook:
@@ -43,21 +60,18 @@ class CommHook:
         """A few plain values that travel with this rank's request for a bucket."""
         return None
 
-    def reduce(
-        self,
-        transport: Transport,
-        specs: Sequence[TensorSpec],
-        sources: Sequence[Array],
-        outs: Sequence[Array],
-        reduction: Reduction,
-        metadata: Sequence[Any],
-    ) -> None:
-        """Reduce flat `sources` into `outs`, with any number of the transport's collectives.
+    def run(self, bucket: GradBucket) -> None:
+        """`reduce`, through the host unless it runs on the bucket's GPU."""
+        link = bucket.transport
+        if isinstance(link, StagedTransport) and not self.runs_on(link.device):
+            with on_host(bucket.sources, bucket.outs) as (sources, outs):
+                self.reduce(bucket._replace(transport=link.host, sources=sources, outs=outs))
+        else:
+            self.reduce(bucket)
 
-        All ranks are here with the same specs. A source may be its out; if not, it is read-only.
-        `metadata` has each rank's, or None for a rank in `join()`.
-        """
-        transport.allreduce(sources, outs, reduction)
+    def reduce(self, bucket: GradBucket) -> None:
+        """Fill the outs, with any number of collectives. All ranks are here with the same specs."""
+        bucket.transport.allreduce(bucket.sources, bucket.outs, bucket.reduction)
 
     def commit(self) -> None:
         """The optimizer has stepped on the results since the last commit or discard."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,10 @@ from hvdp.core.arrays import GPU, dtype_name, flat
 from hvdp.core.collectives import gather_rows
 from hvdp.core.request import ByRank, Metadata
 from hvdp.gradients.buckets import Sparse, TensorSpec
-from hvdp.gradients.hook import WIDE, CommHook
+from hvdp.gradients.hook import WIDE, CommHook, GradBucket
 from hvdp.gradients.plan import FlatLayout, Plan
 from hvdp.gradients.protocol import Report, Verdict
 from hvdp.transport.base import Flat, Flats, Transport, split
-from hvdp.transport.device import on_host
 from hvdp.transport.reduction import cast, scale
 from hvdp.transport.staged import StagedTransport
 
@@ -100,11 +98,7 @@ class Transfer:
         if self._weight != 1:
             # Sums could overflow 16 bits, and residuals must keep one scale from step to step.
             sources = [_scaled(*pair, self._weight) for pair in zip(sources, outs, strict=True)]
-        arrays: AbstractContextManager[tuple[Flats, Flats]] = nullcontext((sources, outs))
-        if isinstance(transport, StagedTransport) and not hook.runs_on(transport.device):
-            transport, arrays = transport.host, on_host(sources, outs)
-        with arrays as (given, results):
-            hook.reduce(transport, specs, given, results, self._reduction, self._metadata)
+        hook.run(GradBucket(transport, specs, sources, outs, self._reduction, self._metadata))
 
     def _scatter(self, transport: Transport, packed: Packed) -> None:
         _, source, out, counts = packed

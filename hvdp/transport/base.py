@@ -95,41 +95,38 @@ def fusion_groups(
 
 
 class FusionBuffer:
-    """One flat array, on the host or a GPU, in which several parts travel through a collective."""
+    """One flat array, on the host or a GPU, in which parts travel end to end in a collective."""
 
-    def __init__(self, array: Flat, places: Sequence[Any] = ()) -> None:
-        """Flat parts lie end to end in `array`, unless `places` has a view of it for each part."""
-        self.array, self._places = array, places
+    def __init__(self, array: Flat) -> None:
+        self.array = array
 
     def pack(self, parts: Flats) -> None:
         """Copy `parts` in, casting them if need be."""
-        array, is_uniform = self.array, self._is_uniform(parts)
+        array, is_uniform = self.array, _is_uniform(parts)
         if is_uniform and isinstance(array, np.ndarray) and parts[0].dtype == array.dtype:
             np.concatenate(parts, out=array)
         elif is_uniform and isinstance(array, DeviceArray) and array.device.computes:
             array.device.pack(parts, array)
         else:
-            for part, place in zip(parts, self._places_of(parts), strict=True):
+            for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
                 cast(part, place)
 
     def unpack(self, parts: Flats) -> None:
         """Copy out into `parts`, casting if need be."""
         array = self.array
-        if isinstance(array, DeviceArray) and array.device.computes and self._is_uniform(parts):
+        if isinstance(array, DeviceArray) and array.device.computes and _is_uniform(parts):
             array.device.unpack(array, parts)
         else:
-            for part, place in zip(parts, self._places_of(parts), strict=True):
+            for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
                 if part.dtype is place.dtype:
                     part[...] = place  # spares each of many small parts a Python call
                 else:
                     cast(place, part)
 
-    def _is_uniform(self, parts: Flats) -> bool:
-        """Whether a single kernel can copy all of `parts`."""
-        return not self._places and len(set(map(_dtype, parts))) == 1
 
-    def _places_of(self, parts: Flats) -> Sequence[Any]:
-        return self._places or split(self.array, list(map(len, parts)))
+def _is_uniform(parts: Flats) -> bool:
+    """Whether a single kernel can copy all of `parts`."""
+    return len(set(map(_dtype, parts))) == 1
 
 
 class Transport(ABC):
@@ -182,9 +179,9 @@ class Transport(ABC):
     ) -> None:
         """Reduce `source`, and leave the `counts[rank]` elements of this rank's part in `out`."""
 
-    @abstractmethod
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
-        """Reduce one array that is not empty; `out` may be `source`."""
+        """What `allreduce` is built on: one array that is not empty. `out` may be `source`."""
+        raise NotImplementedError
 
     def allreduce(
         self, sources: Flats, outs: Flats, reduction: Reduction, ordered: bool = False

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from hvdp.errors import PeerError
 from hvdp.threads import in_background
 from hvdp.transport.base import SLICE_SECONDS, as_bytes, split
-from hvdp.transport.network import CALL_BYTES, NetworkTransport
+from hvdp.transport.network import NetworkTransport
 from hvdp.transport.reduction import Array, Reduction, is_full_float, scale
 from hvdp.transport.scheduling import take_short_turns
 from hvdp.transport.store import Membership
@@ -94,6 +94,7 @@ def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
 
 class GlooTransport(NetworkTransport):
     name = "Gloo"
+    has_sum = True
 
     def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
         super().__init__(rank, size)
@@ -157,19 +158,8 @@ class GlooTransport(NetworkTransport):
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
         self._run(getattr(self._group, _ALLTOALL), _tensor(out), _tensor(source), received, sent)
 
-    def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
-        native = reduction.combine == "sum" and source.dtype.name in ("float32", "float64")
-        if not native or (ordered and self.size > 2):  # two terms add up the same in any order
-            super()._allreduce(source, out, reduction, ordered)
-            return
-        step = CALL_BYTES // source.itemsize
-        for start in range(0, len(source), step):
-            target = out[start : start + step]
-            if out is not source:
-                target[...] = source[start : start + step]
-            scale(target, reduction.prescale)
-            self._run(self._group.allreduce, _tensor(target))
-            scale(target, reduction.postscale, reduction.divisor)
+    def _sum(self, array: Array) -> None:
+        self._run(self._group.allreduce, _tensor(array))
 
     def ring_reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction

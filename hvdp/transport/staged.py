@@ -64,9 +64,6 @@ class StagedTransport(Transport):
         with self._staged([source], [out]) as ((sent,), (received,)):
             self.host.reducescatter(sent, received, counts, reduction)
 
-    def _allreduce(self, source: Flat, out: Flat, reduction: Reduction, ordered: bool) -> None:
-        self.allreduce([source], [out], reduction, ordered)
-
     def allreduce(
         self, sources: Flats, outs: Flats, reduction: Reduction, ordered: bool = False
     ) -> None:
@@ -95,9 +92,6 @@ class DeviceState:
         """Offer `device` as the rank's GPU, and return the first that was offered."""
         self.device = self.device or device
         return self.device
-
-    def count_world_launch(self) -> None:
-        self.world_launches += 1
 
     def is_news(self, notice: str) -> bool:
         is_new = notice not in self._notices

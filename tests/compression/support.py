@@ -11,6 +11,7 @@ import numpy as np
 from hvdp.compression import Compression
 from hvdp.compression.catalogue import make_hook
 from hvdp.gradients.buckets import TensorSpec
+from hvdp.gradients.hook import GradBucket
 from hvdp.transport.reduction import Reduction
 from tests.harness import on_threads
 
@@ -39,7 +40,7 @@ class Rank:
         wrap = getattr(self.transport, "wrap", lambda array: array)
         metadata = self.transport.exchange(pickle.dumps(self.hook.metadata()))
         with np.errstate(all="ignore"):
-            self.hook.reduce(
+            bucket = GradBucket(
                 self.transport,
                 specs,
                 list(map(wrap, sources)),
@@ -47,6 +48,7 @@ class Rank:
                 reduction or Reduction(divisor=self.size),
                 list(map(pickle.loads, metadata)),
             )
+            self.hook.reduce(bucket)
         for source, value in zip(sources, values.values(), strict=True):
             assert source.tobytes() == value.tobytes(), "a source was written to"
         return {spec.name: out.reshape(spec.shape) for spec, out in zip(specs, outs, strict=True)}

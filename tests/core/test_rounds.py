@@ -38,9 +38,9 @@ class Watched(CommHook):
     def __init__(self, before):
         self._before = before
 
-    def reduce(self, transport, specs, *arguments):
-        self._before(int(specs[0].name))
-        super().reduce(transport, specs, *arguments)
+    def reduce(self, bucket):
+        self._before(int(bucket.specs[0].name))
+        super().reduce(bucket)
 
 
 def gradients(rank):

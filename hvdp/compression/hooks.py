@@ -14,7 +14,7 @@ from hvdp.core.arrays import GPU, Array, dtype_named, flat
 from hvdp.core.mismatch import who_sent
 from hvdp.errors import MismatchError
 from hvdp.gradients.hook import WIDE, CommHook, GradBucket
-from hvdp.transport.base import fusion_groups
+from hvdp.transport.base import fusion_groups, pack, unpack
 from hvdp.transport.device import Device
 
 _PACK_ELEMENTS = 2 << 20
@@ -45,9 +45,9 @@ class CastHook(CommHook):
         for group in fusion_groups(sizes, math.inf, most):
             parts, targets = zip(*[pieces[index] for index in group], strict=True)
             buffer = transport.fusion_buffer(parts, self._dtype)
-            buffer.pack(parts)
-            transport.allreduce([buffer.array], [buffer.array], reduction)
-            buffer.unpack(targets)
+            pack(parts, buffer)
+            transport.allreduce([buffer], [buffer], reduction)
+            unpack(buffer, targets)
 
 
 class PairHook(CommHook):

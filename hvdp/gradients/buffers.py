@@ -17,7 +17,7 @@ from hvdp.gradients.plan import FlatLayout, mask_of
 from hvdp.gradients.protocol import ALL
 from hvdp.gradients.round import Outcome, Packing
 from hvdp.gradients.transfer import Packed
-from hvdp.transport.base import Flat, FusionBuffer, split
+from hvdp.transport.base import Flat, pack, split
 from hvdp.transport.device import Device, DeviceArray
 
 LARGE_BYTES = 128 << 10  # the allocator reuses smaller blocks by itself
@@ -70,7 +70,7 @@ def concatenate(device: Device, specs: Sequence[TensorSpec], arrays: Sequence[Fl
     if (whole := end_to_end(arrays)) is not None:
         out[...] = whole
     elif all(isinstance(array, DeviceArray) and array.size for array in arrays):
-        FusionBuffer(out).pack([array.ravel() for array in arrays])
+        pack([array.ravel() for array in arrays], out)
     else:
         _copy_each(out, specs, arrays)
     return out

@@ -94,34 +94,28 @@ def fusion_groups(
     yield from groups.values()
 
 
-class FusionBuffer:
-    """One flat array, on the host or a GPU, in which parts travel end to end in a collective."""
+def pack(parts: Flats, array: Flat) -> None:
+    """Copy `parts` end to end into `array`, on the host or a GPU, casting them if need be."""
+    is_uniform = _is_uniform(parts)
+    if is_uniform and isinstance(array, np.ndarray) and parts[0].dtype == array.dtype:
+        np.concatenate(parts, out=array)
+    elif is_uniform and isinstance(array, DeviceArray) and array.device.computes:
+        array.device.pack(parts, array)
+    else:
+        for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
+            cast(part, place)
 
-    def __init__(self, array: Flat) -> None:
-        self.array = array
 
-    def pack(self, parts: Flats) -> None:
-        """Copy `parts` in, casting them if need be."""
-        array, is_uniform = self.array, _is_uniform(parts)
-        if is_uniform and isinstance(array, np.ndarray) and parts[0].dtype == array.dtype:
-            np.concatenate(parts, out=array)
-        elif is_uniform and isinstance(array, DeviceArray) and array.device.computes:
-            array.device.pack(parts, array)
-        else:
-            for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
-                cast(part, place)
-
-    def unpack(self, parts: Flats) -> None:
-        """Copy out into `parts`, casting if need be."""
-        array = self.array
-        if isinstance(array, DeviceArray) and array.device.computes and _is_uniform(parts):
-            array.device.unpack(array, parts)
-        else:
-            for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
-                if part.dtype is place.dtype:
-                    part[...] = place  # spares each of many small parts a Python call
-                else:
-                    cast(place, part)
+def unpack(array: Flat, parts: Flats) -> None:
+    """The reverse of `pack`."""
+    if isinstance(array, DeviceArray) and array.device.computes and _is_uniform(parts):
+        array.device.unpack(array, parts)
+    else:
+        for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
+            if part.dtype is place.dtype:
+                part[...] = place  # spares each of many small parts a Python call
+            else:
+                cast(place, part)
 
 
 def _is_uniform(parts: Flats) -> bool:
@@ -196,9 +190,9 @@ class Transport(ABC):
                 continue
             parts = [sources[index] for index in group]
             buffer = self.fusion_buffer(parts, parts[0].dtype)
-            buffer.pack(parts)
-            self._allreduce(buffer.array, buffer.array, reduction, ordered)
-            buffer.unpack([outs[index] for index in group])
+            pack(parts, buffer)
+            self._allreduce(buffer, buffer, reduction, ordered)
+            unpack(buffer, [outs[index] for index in group])
 
     def ring_reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
@@ -219,17 +213,17 @@ class Transport(ABC):
                 continue
             buffer = self.fusion_buffer(parts, parts[0].dtype)
             if self.rank == root:
-                buffer.pack(parts)
-            self.broadcast(buffer.array, root)
+                pack(parts, buffer)
+            self.broadcast(buffer, root)
             if self.rank != root:
-                buffer.unpack(parts)
+                unpack(buffer, parts)
 
     def _groups(self, arrays: Flats) -> Iterator[list[int]]:
         return fusion_groups(map(_dtype_and_nbytes, arrays), self.pack_below, self.pack_bytes)
 
-    def fusion_buffer(self, parts: Flats, dtype: DType) -> FusionBuffer:
+    def fusion_buffer(self, parts: Flats, dtype: DType) -> Flat:
         """Room for `parts` as `dtype`, in memory that the next such buffer may reuse."""
-        return FusionBuffer(self.scratch("fusion", sum(map(len, parts)), dtype))
+        return self.scratch("fusion", sum(map(len, parts)), dtype)
 
     def scratch(self, purpose: str, count: int, dtype: DType) -> Flat:
         """A buffer that is kept between calls, and overwritten by the next with this purpose."""

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from hvdp.errors import PeerError
-from hvdp.transport.base import Flat, Flats, Transport, split
+from hvdp.transport.base import Flat, Flats, Transport, pack, split, unpack
 from hvdp.transport.device import Device, DeviceArray, Event
 from hvdp.transport.nccl_communicator import Call, NcclComm, StallLimits, bindings
 from hvdp.transport.reduction import DType, Reduction, accumulator, is_integral
@@ -153,22 +153,21 @@ class NcclTransport(StagedTransport):
             if plan is None:
                 super().allreduce(parts, targets, reduction)
                 continue
-            source, total, buffer = parts[0], targets[0], None
+            source, total = parts[0], targets[0]
             if len(parts) > 1 or plan.wire != source.dtype:
-                buffer = self.fusion_buffer(parts, plan.wire)
-                buffer.pack(parts)
-                source = total = buffer.array
+                source = total = self.fusion_buffer(parts, plan.wire)
+                pack(parts, total)
             elif plan.before != _UNSCALED:
                 total[...] = source
                 source = total
             source.scale(*plan.before)
             calls.append(self._call("all_reduce", source, total, plan))
-            launched.append((total, plan, buffer, targets))
+            launched.append((total, plan, targets))
         self._launch(calls)
-        for total, plan, buffer, targets in launched:
+        for total, plan, targets in launched:
             total.scale(*plan.after)
-            if buffer is not None:
-                buffer.unpack(targets)
+            if total is not targets[0]:
+                unpack(total, targets)
 
     def reducescatter(
         self, source: Flat, out: Flat, counts: Sequence[int], reduction: Reduction

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvdp.transport.base import FusionBuffer, ScatteringTransport, as_bytes, even_counts, split
+from hvdp.transport.base import ScatteringTransport, as_bytes, even_counts, pack, split
 from hvdp.transport.reduction import Array, Reduction, scale
 
 _ROOM = 504  # most negotiation messages fit, and then take a single collective
@@ -79,7 +79,7 @@ class NetworkTransport(ScatteringTransport):
         dtype, packed = source.dtype, source
         if (length := sum(map(len, pieces))) < len(source):
             packed = self.scratch("send", length, dtype)
-            FusionBuffer(packed).pack(pieces)
+            pack(pieces, packed)
         received = self.scratch("receive", sum(counts), dtype)
         self._alltoall(
             as_bytes(packed),

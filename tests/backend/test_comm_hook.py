@@ -138,7 +138,11 @@ def uneven():
     with model.join():
         train(model, optimizer, range(2 + 2 * hvd.rank()))
     judge = Net()
-    wrapped = hvd.DistributedOptimizer(sgd(judge.parameters()), judge.named_parameters(), TOPK)
+    # DDP's join() divides by all ranks, while hvdp's average leaves out those that have joined.
+    for param in judge.parameters():
+        param.register_hook(lambda grad: grad / hvd.size())
+    named = judge.named_parameters()
+    wrapped = hvd.DistributedOptimizer(sgd(judge.parameters()), named, TOPK, op=hvd.Sum)
     train(judge, wrapped, range(2 + 2 * hvd.rank()))
     hvd.broadcast_parameters(judge.state_dict(), hvd.join())
     same_weights(model, judge, 1e-5)

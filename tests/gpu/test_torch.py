@@ -250,14 +250,24 @@ def test_a_step_copies_nothing_to_the_host_and_waits_for_nothing(pretending):
         model = loops.mlp().to(place())
         optimizer = hvd.DistributedOptimizer(loops.sgd(model), compression=hvd.Compression.bf16)
         x = loops.World(3).shard(0, hvd.rank())[0].to(place())
-        streams.counts.clear()
-        with streams.paused():
-            for _ in range(2):
-                optimizer.zero_grad()
-                model(x).sum().backward()
-                optimizer.step()
+
+        def step():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        # The check of the replicas reads the weights in the second step, and later by the clock.
+        with mock.patch("hvdp.gradients.replicas.monotonic", return_value=0.0):
+            streams.counts.clear()
+            with streams.paused():
+                step()
+            first = streams.counts[HOST_TRAFFIC]
+            step()
+            streams.counts.clear()
+            with streams.paused():
+                step(), step()
         traffic, launches = streams.counts[HOST_TRAFFIC], streams.counts["ncclAllReduce"]
-        return traffic, launches > 2, model[0].weight.detach().cpu().tolist()
+        return first + traffic, launches > 2, model[0].weight.detach().cpu().tolist()
 
     results = pretending(3, with_small_buckets(run))
     assert results[0][:2] == (0, True)
@@ -265,7 +275,7 @@ def test_a_step_copies_nothing_to_the_host_and_waits_for_nothing(pretending):
 
 
 @pytest.mark.parametrize("device_given", [True, False])
-def test_ranks_that_joined_add_zeros(gpus, device_given):
+def test_ranks_that_joined_do_not_count_and_catch_up(gpus, device_given):
     def loop(world, where):
         model = loops.mlp().to(where)
         optimizer = world.wrap(loops.sgd(model), model)
@@ -276,7 +286,9 @@ def test_ranks_that_joined_add_zeros(gpus, device_given):
 
         for step in range(world.ranks[-1]):
             optimizer.zero_grad()
-            world.mean(lambda rank, step=step: loss(step, rank)).backward()
+            # One process has the mean over all three ranks, of which some have no batch.
+            factor = 3 / (2 - step) if len(world.ranks) > 1 else 1
+            (world.mean(lambda rank, step=step: loss(step, rank)) * factor).backward()
             optimizer.step()
         return model
 
@@ -284,13 +296,12 @@ def test_ranks_that_joined_add_zeros(gpus, device_given):
 
     def run():
         model = loop(loops.World(3, hvd.rank()), place())
-        hvd.join(place().index if device_given else -1)
         connected = "gpu" in runtime.communicator().transport.children
-        hvd.broadcast_parameters(model.state_dict(), 2)
+        hvd.join(place().index if device_given else -1)
         same(model.parameters(), expected, 1e-10)
         return connected
 
-    assert gpus(3, with_small_buckets(run)) == [device_given] * 3
+    assert gpus(3, with_small_buckets(run)) == [False, device_given, device_given]
 
 
 def test_optimizer_state_is_broadcast_to_where_it_belongs(gpus):

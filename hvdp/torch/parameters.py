@@ -204,6 +204,7 @@ class _Broadcast:
         for name, slot in model_state.slots(model).items():
             if slot.kind not in kinds and (tensor := slot.get()) is not None and not fault(tensor):
                 rest[name] = tensor
+        rest = {name: t for name, t in rest.items() if not model_state.is_local(t)}
         mine = {name: digest_of(t) for name, t in rest.items() if not nested.is_random(t)}
         everyone = gather(self.comm, f"{_NAME}.rest", mine).values()
         names = [
@@ -214,7 +215,8 @@ class _Broadcast:
             notice(
                 f"broadcast_parameters has left {', '.join(map(repr, names[:3]))} different "
                 "between the ranks. If they should be equal, use register_buffer(), and pass the "
-                "model itself, since a state dict has no non-persistent buffers."
+                "model itself, since a state dict has no non-persistent buffers. If they are each "
+                "rank's own, say so with hvd.keep_local()."
             )
 
 

@@ -195,7 +195,8 @@ def test_generators_and_running_statistics_stay_each_ranks_own(capsys):
         model = nn.ModuleList(
             [Noisy(hvd.rank()), nn.BatchNorm1d(4), torch.ao.quantization.FakeQuantize()]
         )
-        model.labels = torch.arange(2) + hvd.rank()
+        model.labels, model.declared = torch.arange(2) + hvd.rank(), torch.tensor(hvd.rank())
+        hvd.keep_local(model.declared)
         hvd.broadcast_parameters(model, 0)
         assert model[0].level == 0 and model[0].draw() == Noisy(hvd.rank()).draw()
         assert model.labels[0] == hvd.rank()

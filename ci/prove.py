@@ -22,7 +22,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = (
     *("torch", "nccl4py", "cuda-pathfinder"),
-    *("cloudpickle", "ml_dtypes", "numpy", "psutil", "PyYAML"),
+    *("cloudpickle", "ml_dtypes", "numpy", "psutil", "PyYAML", "xxhash"),
     *("pytest", "pytest-timeout", "scikit-learn", "tqdm"),
 )
 TESTS = (

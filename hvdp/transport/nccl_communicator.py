@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import faulthandler
 import importlib
-import importlib.metadata
 import math
 import os
 import threading
@@ -105,9 +104,11 @@ def version_or_problem() -> int | str:
 
     This loads libnccl, so import the framework first: its own copy must be the one.
     """
+    from importlib import metadata  # which would add a tenth to the time of importing hvdp
+
     remedy = f'pip install "nccl4py=={BINDINGS_SERIES}.*"'
     try:
-        installed = importlib.metadata.version("nccl4py")
+        installed = metadata.version("nccl4py")
         if not installed.startswith(f"{BINDINGS_SERIES}."):
             return f"nccl4py {installed} does not fit this hvdp ({remedy})"
         version = int(bindings().get_version())

@@ -18,6 +18,7 @@ import numpy as np, tensorflow as tf
 from tensorflow import keras
 import horovod.tensorflow.keras as hvd
 hvd.init()
+keras.utils.set_random_seed(0)
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 opt = hvd.DistributedOptimizer(keras.optimizers.Adam())
 model.compile(opt, "mse")

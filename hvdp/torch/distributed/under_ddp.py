@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
@@ -26,7 +27,7 @@ def _newcomers() -> weakref.WeakSet[Module]:
         if isinstance(parent, DistributedDataParallel):
             made.add(parent)
 
-    register_module_module_registration_hook(note)
+    register_module_module_registration_hook(torch.compiler.disable(note))
     return made
 
 

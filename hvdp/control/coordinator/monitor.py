@@ -101,11 +101,14 @@ class Monitor:
         self._warned_of_threads = self._warned_of_bug = False
         self._collecting_since: float | None = None
         """When stacks were asked for, for a report that is due."""
+        self._all_have_left = threading.Event()
         start_thread(self._run, lock)
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._ranks.pop(number, None)
+        if not self._ranks:
+            self._all_have_left.set()
 
     def record_heartbeat(self, number: int, beat: Heartbeat) -> HeartbeatReply:
         if (rank := self._ranks.get(number)) is None:
@@ -116,8 +119,7 @@ class Monitor:
 
     def _run(self, lock: threading.Condition) -> None:
         pause, before = self._timeouts.heartbeat / 2, time.monotonic()
-        while self._ranks:
-            time.sleep(pause)
+        while not self._all_have_left.wait(pause):
             with lock:
                 now = time.monotonic()
                 self._now += min(now - before, 2 * pause)

@@ -59,7 +59,9 @@ def extra_memory() -> dict[str, object]:
         for _ in range(4):
             step()
         peaks.append(_peak())
-        optimizer = hvd.DistributedOptimizer(optimizer) if len(peaks) == 1 else optimizer
+        if len(peaks) == 1:
+            hvd.broadcast_parameters(model, 0)  # the ranks have stepped on their own batches
+            optimizer = hvd.DistributedOptimizer(optimizer)
     gradients = sum(param.nbytes for param in model.parameters()) / 1e6
     return {"gradients MB": gradients, "extra peak MB": peaks[1] - peaks[0]}
 

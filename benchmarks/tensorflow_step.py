@@ -25,6 +25,7 @@ def start_strategy(tf: Any, hvd: Any) -> Any:
 
 
 def build(tf: Any, optimizer_name: str, wrap_tape: Callable[[Any], Any]) -> Callable[[], Any]:
+    tf.keras.utils.set_random_seed(0)
     layers = [tf.keras.layers.Dense(1024, "tanh") for _ in range(8)]
     model = tf.keras.Sequential([tf.keras.Input((1024,)), *layers])
     optimizer = tf.keras.optimizers.get(optimizer_name)

@@ -21,10 +21,10 @@ README = ROOT / "README.md"
 
 RUNS = {
     "allreduce": "allreduce",
-    "wide": "training_step --models wide --turns 8",
+    "wide": "training_step --models wide --turns 6",
     "deep": "training_step --models deep --turns 50",
-    "transformer": "training_step --models transformer --turns 15",
-    "distilgpt2": "training_step --models distilgpt2 --turns 4",
+    "transformer": "training_step --models transformer --turns 10",
+    "distilgpt2": "training_step --models distilgpt2 --turns 3",
     "tensorflow": "tensorflow_step",
     "interfaces": "interfaces --seconds 4",
     "loops": "training_step --models deep --loops clipping fused --variants hvdp DDP",

@@ -36,7 +36,8 @@ def variant(kind: str, make: Callable[[], models.Workload], loop: str) -> Callab
 
 def measure(name: str, kinds: list[str], turns: int, loop: str) -> dict[str, object]:
     variants = {kind: variant(kind, models.MODELS[name], loop) for kind in ["alone", *kinds]}
-    times = timing.take_turns(variants, turns)
+    # As in a real loop, a step finds the caches and the free memory that its like has left.
+    times = timing.take_turns(variants, turns, warmup=1, lead_in=True)
     ratios = {kind: times.ratio(kind, "alone") for kind in kinds}
     name += "" if loop == "plain" else f", {loop}"
     return {"model": name, "alone ms": times.median("alone") * 1e3, **ratios}

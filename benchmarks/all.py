@@ -1,6 +1,6 @@
 """Reruns the benchmarks, and rewrites the tables of docs/performance.md and of the README.
 
-Run it as root, with nothing else running. One run of all takes a quarter of an hour on two cores.
+Run it as root, with nothing else running. One run of all takes 10 to 20 minutes on two cores.
 """
 
 from __future__ import annotations

@@ -33,7 +33,6 @@ from hvdp.transport.base import SoloTransport
 from hvdp.transport.tree import Level
 
 RANKS, SCALE, STEPS = 8, 768, 128
-"""A turn has as many `STEPS` as lie between two checks of the replicas, so that it includes one."""
 SIZES = [(3 << 18) // SCALE, 2, 2, 2, 2] * 40
 VARIANTS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -73,10 +72,12 @@ def stubs() -> Iterator[None]:
     job = mock.NonCallableMock(
         rank=0, size=RANKS, local_rank=0, local_size=1, hosts=["host"] * RANKS
     )
+    job.put_first = lambda key, value: value
     tree = echo, [Level(echo, [1 << rank for rank in range(RANKS)])]
-    calls = "all_reduce all_gather reduce reduce_scatter group_start group_end check_status"
+    calls = "all_reduce all_gather broadcast reduce reduce_scatter"
+    calls += " group_start group_end check_status"
     replaced: list[tuple[object, dict[str, object]]] = [
-        (runtime, {"join_job": lambda _: job, "watch_trainers": nothing}),
+        (runtime, {"join_job": lambda _: job}),
         (engine, {"connect_with_tree": lambda *_: tree}),
         (devices, {"_obstacle": lambda *_: ("", True)}),
         (device, {"GPU_TYPE": "cpu"}),
@@ -88,7 +89,7 @@ def stubs() -> Iterator[None]:
         (nccl, dict.fromkeys([*calls.split(), "comm_finalize", "comm_destroy"], nothing)),
         (nccl, {"get_unique_id": bytes, "comm_init_rank_config": lambda *_: 1}),
         (nccl, {"get_version": lambda: 22809}),
-        (nccl_communicator, {"ignore_captures": nothing}),
+        (nccl_communicator, {"ignore_captures": nothing, "has_passed": lambda _: True}),
         (nccl, {"comm_get_async_error": lambda _: nccl.Result.Success}),
         (torch.cpu, {"Stream": Stream, "current_stream": lambda _: stream}),
         (torch.cpu, {"device": nullcontext, "stream": nullcontext}),

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.xdist_group("gpu")
 CASES = {name: case for name, *case in all_loops.cases(range(40))}
 SELECTED = [
     "every_way_of_clearing Sum",
+    "every_way_of_clearing shard_gradients Sum",
     "a_head_for_each_rank_and_one_for_nobody shard_gradients",
     "a_rank_with_no_backward_pass backend",
     "reentrant_checkpoints Average",

@@ -131,7 +131,7 @@ class GradientState:
 
     def _digest(self, index: int, grad: Tensor | None, is_replaced: bool, trusts_gpu: bool) -> int:
         if grad is not None and not grad.is_cpu and not (is_replaced and self.phase == REDUCED):
-            return UNREAD if trusts_gpu or has_values(grad) else CLEARED
+            return UNREAD if (trusts_gpu and not is_replaced) or has_values(grad) else CLEARED
         return exact_digest(grad, self._reducer.plan.tensors[index])
 
     def _note(

@@ -21,7 +21,7 @@ from hvdp.torch.aliasing import digest_of
 from hvdp.torch.grads.parameters import Parameters
 from hvdp.torch.model_state import Slot, is_local, shown_models
 from hvdp.torch.refusals import fault
-from hvdp.torch.tensors import addresses, versions
+from hvdp.torch.tensors import addresses, span, versions
 
 _HOW_NOT_WHAT = ("foreach", "fused", "capturable")
 _WORDS = np.frombuffer(MEMORY, np.uint16)
@@ -50,10 +50,7 @@ class _Ends:
         self._storages = [tensor.untyped_storage() for tensor in readable]
         places = []
         for tensor in readable:
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            for element in (0, last):
+            for element in (0, span(tensor) - 1):
                 start = tensor.data_ptr() + element * tensor.itemsize - FIRST_ADDRESS
                 places += [start // 2, (start + tensor.itemsize) // 2 - 1]
         self._places = np.array(places, np.intp)

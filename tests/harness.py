@@ -167,6 +167,7 @@ def _serve(address):
 
     from hvdp.control.environment import detect_launcher
 
+    faulthandler.enable()
     rank = detect_launcher().rank
     link = Client(address)
     while True:

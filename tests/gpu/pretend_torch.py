@@ -39,6 +39,10 @@ class Module(backend_registration._DummyBackendModule):
     def get_device_properties(self, device):
         return types.SimpleNamespace(name="Stand-in", uuid=uuid.UUID(bytes=streams.uuid))
 
+    def synchronize(self, device=None):
+        for stream in list(streams.streams.values()):
+            stream.synchronize()
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 

@@ -1,8 +1,10 @@
 """What a step on a GPU launches, waits for and holds on to, and gradients that share memory."""
 
+import _thread
 import contextlib
 import dataclasses
 import functools
+import gc
 import threading
 import weakref
 from unittest import mock
@@ -15,10 +17,12 @@ from torch.utils.checkpoint import checkpoint
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from hvdp.core.settings import Settings
+from hvdp.errors import MismatchError
 from hvdp.gradients.round import Round
 from hvdp.torch.device import TorchDevice
 from hvdp.torch.grads import autograd
 from hvdp.torch.grads.exchange import Exchange
+from hvdp.torch.grads.state import GradientState
 from hvdp.torch.sharding import shares
 from tests.gpu import all_loops, streams
 from tests.gpu.test_torch import HOST_TRAFFIC, place, same
@@ -74,6 +78,7 @@ def test_gradients_that_share_memory_are_divided_once(gpus, bucket_bytes):
 )
 def test_a_steady_step_launches_as_much_for_any_number_of_tensors(pretending, options):
     def launches(tensors):
+        gc.collect()  # an earlier model is read once as it goes, for the check of the replicas
         params = zeros(*[LARGE, 5, 7] * tensors)
         with mock.patch.object(torch.optim.SGD, "step", lambda _: None):
             optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params), **options)
@@ -370,3 +375,57 @@ def test_a_step_waits_for_the_thread_that_abandons_a_failed_pass(pretending):
         return overlaps
 
     assert pretending(3, run) == [[False]] * 3
+
+
+def test_autograds_thread_leaves_the_gradients_of_a_failed_pass_to_the_script(pretending):
+    def train(world):
+        model, held, readers = loops.mlp().to(world.device), [], set()
+        optimizer = world.wrap(loops.sgd(model), model, backward_passes_per_step=2)
+        grads = GradientState.grads
+
+        def fail(_):
+            held.extend(autograd._calls.values())
+            raise MemoryError
+
+        def noted(state):
+            readers.add(threading.get_ident())
+            return grads(state)
+
+        def let_go(done):
+            held.clear()
+            done.set()
+
+        for step in range(3):
+            optimizer.zero_grad()
+            if world.ranks == [1]:
+                world.loss(model, step).backward()
+                hidden = model[0](world.shard(step, 1)[0])
+                hidden.register_hook(fail)
+                with pytest.raises(MemoryError):
+                    model[1:](hidden).sum().backward()
+                with mock.patch.object(GradientState, "grads", noted):
+                    _thread.start_new_thread(let_go, (done := threading.Event(),))
+                    assert done.wait(60) and not readers
+                model.zero_grad(set_to_none=bool(step))
+            world.loss(model, step).backward()
+            world.loss(model, step + 5).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return model
+
+    all_loops.check(pretending, 3, train)
+
+
+def test_a_ranks_own_values_in_the_last_steps_sum_are_refused(gpus):
+    def run():
+        params = zeros(2)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0), op=hvd.Sum)
+        backward(params)
+        optimizer.step()
+        optimizer.step()
+        same(params, [torch.full((2,), -12.0)])
+        params[0].grad.data.fill_(hvd.rank())
+        with pytest.raises(MismatchError, match=r"call optimizer.zero_grad\(\) before setting"):
+            optimizer.step()
+
+    gpus(3, run)

@@ -141,6 +141,8 @@ def make_plan(seed, size, scattered=False, on_gpu=False):
         if step.edit.startswith("add own"):  # on a GPU, a change in place is taken to be shared
             step.edit = "replace by own"
             step.synchronize = True
+        if (plan.op, step.clear, step.source) == (hvd.Sum, "keep", "copy to data"):
+            step.source = "copy"  # on a GPU it is refused, since it looks like a changed sum
     if scattered:  # nearly every random step falls back, so ordinary ones come between them
         plan.scattered = True
         plan.steps = [each for step in plan.steps for each in (ordinary_step(pick), step)]

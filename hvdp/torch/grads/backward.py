@@ -32,7 +32,7 @@ class BackwardPass:
         on_end: Callable[[], None],
     ) -> None:
         """`on_end` is called if the pass ends without an error."""
-        self.is_over = False
+        self.is_over = self.has_left = False
         self.counts_arrivals = False
         self._exchange, self._hooks, self._hooked = exchange, hooks, hooked
         self._lock, self._on_end = lock, on_end
@@ -143,7 +143,7 @@ class BackwardPass:
     def leave(self, outcome: Outcome | None = None) -> None:
         """The script runs next."""
         exchange = self._exchange
-        self.is_over, exchange.store.may_replace = True, False
+        self.is_over, self.has_left, exchange.store.may_replace = True, True, False
         with compat.without_subclasses():
             exchange.store.end_pass()
             self._hooked.after()
@@ -163,8 +163,12 @@ class BackwardPass:
             self._early = None
             if self._exchange.round is not None:
                 self._exchange.round.abandon()
-            self.leave()
-            self._exchange.state.has_failed = True
+            self.is_over = True
+            self._exchange.state.failed()
+            # A GPU's autograd thread may hear of the failure while the script already runs on, and
+            # torch crashes if one thread reads a `.grad` that another is clearing.
+            if not threading.current_thread().name.startswith("Dummy-"):
+                self.leave()
 
 
 _said: set[str] = set()

@@ -55,7 +55,7 @@ class GradientState:
     def forget(self) -> None:
         """Take whatever `.grad` holds for this rank's terms."""
         self.phase, self.is_local, self.has_failed = LOCAL, True, False
-        self.has_all_in_place = False
+        self._has_just_failed = self.has_all_in_place = False
         """Whether every parameter has the very tensor that the last round has left it."""
         self.shared: set[int] = set()
         """The gradients that hold something which all ranks have."""
@@ -90,6 +90,9 @@ class GradientState:
             self.shared, self.factor = shared, 1.0 if is_counted else factor
             self.watch()
 
+    def failed(self) -> None:
+        self.has_failed = self._has_just_failed = True
+
     def changed_early(self, index: int) -> None:
         self._problems[index] = _CHANGED_EARLY
 
@@ -112,9 +115,9 @@ class GradientState:
         if len(new.indices) != len(old.indices) or replaced:
             self.has_all_in_place = False
             self.is_local |= not set(new.indices).issubset(old.indices)
-        if self.has_failed and self.phase == LOCAL:
+        if self._has_just_failed:
             # On a GPU the script may have cleared them before hvdp heard of the failure.
-            gone = (i for i in self.shared if (g := grads[i]) is None or not has_values(g))
+            gone = (i for i, grad in enumerate(grads) if grad is None or not has_values(grad))
             changed = sorted({*changed, *gone})
         if not changed:
             return False
@@ -128,6 +131,13 @@ class GradientState:
             return True
         self._note(digests, cleared, replaced, before_pass, is_own)
         return False
+
+    def compare_kept_sums(self) -> None:
+        """The last step's sums travel again, and on a GPU a write through `.data` is unseen."""
+        for index in self.shared - self.edits.keys() if self.phase == SPENT else ():
+            grad = self._params[index].grad
+            if self.factor != 1 and grad is not None and not grad.is_cpu and has_values(grad):
+                self.edits[index] = exact_digest(grad, self._reducer.plan.tensors[index])
 
     def _digest(self, index: int, grad: Tensor | None, is_replaced: bool, trusts_gpu: bool) -> int:
         if grad is not None and not grad.is_cpu and not (is_replaced and self.phase == REDUCED):
@@ -186,7 +196,7 @@ class GradientState:
         if self.phase == SPENT:
             self.shared = set()
         self.phase, self.is_local, self.has_all_in_place = LOCAL, True, False
-        self.factor, self._snapshot = 1.0, None
+        self.factor, self._snapshot, self._has_just_failed = 1.0, None, False
 
     def report(self, explains: bool, is_local: bool) -> dict[str, object]:
         """This part of a `Report`. With `explains`, the ranks' edits have turned out to differ."""

@@ -88,7 +88,7 @@ class GradientSync:
         """The script is running: after a pass, or in a hook in the middle of one."""
         with self._lock:  # a GPU's thread may be abandoning a failed pass at this moment
             current, self._pass = self._pass, None
-            if current is not None and not current.is_over:
+            if current is not None and not current.has_left:
                 self._hooks.listen()
                 if compat.current_task() < 0 or self.exchange.round is not None:
                     current.abandon()  # autograd has not yet let go of it
@@ -124,6 +124,7 @@ class GradientSync:
         if counts.pending is not None:
             self._refuse_what_counts_cannot_do()
         counts.begin_pass()
+        exchange.state.compare_kept_sums()
         exchange.reopen()
         self._pass = BackwardPass(exchange, self._hooks, self._hooked, self._lock, self._count_pass)
         notify_at_end(self._pass)
@@ -190,6 +191,7 @@ class GradientSync:
                     "rank's own gradients. Call optimizer.zero_grad() after swapping parameters."
                 )
             comm.waits.train_on_this_thread()
+            state.compare_kept_sums()
             return self._meet(at, whole, as_is or self._is_passive, loss)
 
     def _meet(self, at: int, whole: bool, as_is: bool, loss: float | None) -> Outcome | None:

@@ -20,6 +20,8 @@ class StateHandler:
     """
 
     saved: Any
+    frozen: Sequence[object] = ()
+    """Objects in `saved` that it took over from the copy before. A folder writes them once."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -46,6 +48,10 @@ class StateHandler:
     def set_value(self, value: Any) -> None:
         self.value = value
         self.save()
+
+    def take(self, states: list[Any]) -> None:
+        """Make the ranks' copies, which come from a file, what `restore` goes back to."""
+        self.saved = states[0]
 
 
 class CopyingHandler(StateHandler):

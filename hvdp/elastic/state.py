@@ -23,6 +23,7 @@ from hvdp.core import calls, runtime
 from hvdp.core.collectives import Gather
 from hvdp.elastic.folder import CommitFolder, Reducers
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
+from hvdp.elastic.ranks import OBJECTS, RANKS, Generator, RankHandler
 from hvdp.elastic.writer import Commit, CommitWriter
 from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt, PeerError
 from hvdp.gradients.arguments import require_positive
@@ -120,11 +121,10 @@ class State:
 
         With `commit_to`, this is also where the ranks act on SIGTERM.
         """
-        client, engine = elastic_client.current(), runtime.current()
-        if engine is None or not (client or self._writer):
+        if not self._can_resume():
             return
+        client, world = elastic_client.current(), runtime.communicator()
         is_due = self._is_stopping() or (client is not None and client.is_outdated())
-        world = engine.communicators[0]
         answers = world.gather("elastic.hosts", (is_due, self._commit_number))
         # A rank in join() makes no commits, so another writes for it, and it catches up later.
         newest = max(number for _, number in answers.values())
@@ -151,6 +151,10 @@ class State:
     def _is_accumulating(self) -> bool:
         """Whether gradients are adding up that a commit could not keep."""
         return False
+
+    def _can_resume(self) -> bool:
+        """Whether another process may come to go on from a commit."""
+        return runtime.current() is not None and bool(self._writer or elastic_client.current())
 
     def _is_stopping(self) -> bool:
         return self._writer is not None and preemption.is_asked()
@@ -184,11 +188,10 @@ class State:
         A launcher may kill all ranks as soon as one has exited, so none may leave before.
         """
         failure = self._writer.finish() if self._writer else ""
-        engine = runtime.current()
-        if engine is None or not (self._writer or elastic_client.current()):
+        if not self._can_resume():
             return failure
         # With this collective, a rank that has an extra batch shows up as a deadlock.
-        return max(engine.communicators[0].gather("elastic.finish", failure).values())
+        return max(runtime.communicator().gather("elastic.finish", failure).values())
 
     def _exit(self, failure: str) -> NoReturn:
         if failure:
@@ -212,9 +215,8 @@ class State:
         # backward() does not raise when a rank dies, and a loss scaler may then skip the step
         # that would have. This raises instead, so that the broken step is not committed. A job
         # that can resume from no commit has no collective here, so a faster rank may have ended.
-        engine = runtime.current()
-        if engine and (self._writer or elastic_client.current()):
-            engine.synchronize()
+        if self._can_resume():
+            runtime.engine().synchronize()
         self._gather()
         self._save_finished()
         self._number(max(self._commit_number, 0) + 1)
@@ -296,7 +298,7 @@ class State:
 class ObjectState(State):
     """Keyword arguments become attributes that are saved as deep copies, restored and synced.
 
-    A compressor among them stands for its error feedback.
+    A compressor among them stands for its error feedback. A random generator is each rank's own.
     """
 
     _reducers: ClassVar[Reducers] = {}
@@ -317,7 +319,12 @@ class ObjectState(State):
             self._track(name, value)
 
     def _handler_for(self, name: str, value: Any) -> StateHandler | None:
+        if Generator.of(value):
+            return RankHandler(value, name)
         return CompressionHandler(value) if isinstance(value, Codec) else None
+
+    def _rank_handlers(self) -> dict[str, RankHandler]:
+        return {name: h for name, h in self._handlers.items() if isinstance(h, RankHandler)}
 
     def _track(self, name: str, value: Any) -> None:
         vars(self)[name] = value
@@ -388,6 +395,8 @@ class ObjectState(State):
 
     def sync(self) -> None:
         """Take over rank 0's models and the like as they are, and its other values as saved."""
+        for handler in self._rank_handlers().values() if not self._taking_over else ():
+            handler.save()
         for _, handler in sorted(self._handlers.items()):
             handler.sync()
         values = self._unpacked(self._bcast_object(self._packed()))
@@ -396,6 +405,15 @@ class ObjectState(State):
         # A subclass may have more to receive, and half a state must never be saved.
         if not self._taking_over:
             self._save_finished()
+
+    def on_reset(self) -> None:
+        # The sync that follows would undo what a callback changes in these.
+        handlers = self._rank_handlers().values() if self._reset_callbacks else ()
+        for handler in handlers:
+            handler.mark()
+        super().on_reset()
+        for handler in handlers:
+            handler.save()
 
     def _assign(self, values: dict[str, Any]) -> None:
         """The last step of restoring and of syncing."""
@@ -435,7 +453,8 @@ class ObjectState(State):
 
     def _gather(self) -> None:
         for _, handler in sorted(self._handlers.items()):
-            handler.gather()
+            if self._can_resume() or not isinstance(handler, RankHandler):
+                handler.gather()
 
     def _store(self) -> None:
         if self._writer is None:
@@ -443,23 +462,30 @@ class ObjectState(State):
         content = dict(self._packed())
         for name, handler in self._handlers.items():
             # A user's handler may save in place, and would change what is being written.
-            is_replaced = isinstance(handler, CopyingHandler)
+            is_replaced = isinstance(handler, CopyingHandler | RankHandler)
             content[name] = handler.saved if is_replaced else copy.deepcopy(handler.saved)
-        self._writer.offer(Commit(self._commit_number, content), self._rank() == self._leader)
+        if self._handlers:
+            content[OBJECTS] = list(self._handlers)
+            content[RANKS] = {name: each.states for name, each in self._rank_handlers().items()}
+        frozen = [part for handler in self._handlers.values() for part in handler.frozen]
+        commit = Commit(self._commit_number, content, frozen)
+        self._writer.offer(commit, self._rank() == self._leader)
 
     def _load(self) -> None:
         found = self._writer.folder.read() if self._writer else None
         if self._writer is None or found is None:
             return
         (number, content), path = found, self._writer.folder.path
+        by_rank, _ = content.pop(RANKS, {}), content.pop(OBJECTS, None)
         mine = {*self._saved, *self._handlers}
         if missing := sorted(name for name in mine - content.keys() if not name.startswith("_")):
             raise ValueError(
                 f"The commits in {path} have no {', '.join(missing)}, only "
-                f"{', '.join(sorted(content))}. Track the same values, or choose another folder."
+                f"{', '.join(sorted(name for name in content if not name.startswith('_')))}. Track "
+                "the same values, or choose another folder."
             )
         for name in self._handlers.keys() & content.keys():
-            self._handlers[name].saved = content.pop(name)
+            self._handlers[name].take(by_rank.get(name, [content.pop(name)]))
         self._saved.update(self._unpacked(content))
         self.restore()
         self._number(number)

@@ -6,6 +6,7 @@ import atexit
 import os
 import queue
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Commit(NamedTuple):
     number: int
     content: dict[str, object]
     """The state's copies themselves, which later commits replace and never change."""
+    frozen: Sequence[object] = ()
 
 
 class CommitWriter:

@@ -9,6 +9,7 @@ from hvdp.adapter.basics import *
 from hvdp.torch import collectives, elastic, handles
 from hvdp.torch import compression as compression
 from hvdp.torch import mpi_ops as mpi_ops
+from hvdp.torch.checkpoint import load, save
 from hvdp.torch.collectives import *
 from hvdp.torch.distributed import init_process_group, register_backend, register_comm_hook
 from hvdp.torch.functions import (
@@ -41,7 +42,9 @@ __all__ = [
     "elastic",
     "init_process_group",
     "keep_local",
+    "load",
     "register_comm_hook",
+    "save",
 ]
 __all__ += basics.__all__
 __all__ += collectives.__all__

@@ -95,8 +95,8 @@ def test_the_format_stays_readable_and_others_are_refused(tmp_path):
     path.chmod(0o666)
     with pytest.raises(ValueError, match="trusted=True"):
         folder.read()
-    path.write_bytes(data.replace(b"format 1", b"format 2"))
-    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+    path.write_bytes(data.replace(b"format 1", b"format 3"))
+    with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         CommitFolder(tmp_path, trusted=True).read()
     with pytest.raises(ValueError, match="Cannot keep commits"):
         CommitFolder(path)

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
 from hvdp.adapter import global_process_set, runtime
 from hvdp.elastic.folder import Reducers
 from hvdp.elastic.handlers import CopyingHandler, StateHandler
+from hvdp.elastic.ranks import RANDOM, RankHandler
 from hvdp.elastic.state import ObjectState
 from hvdp.torch import compat, device, model_state
 from hvdp.torch.elastic.accumulation import UnusedGradients
 from hvdp.torch.elastic.pickling import reduce_tensor
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
+from hvdp.torch.generators import DefaultGenerators
+from hvdp.torch.refusals import fault
 from hvdp.torch.sharding.late_weights import LateWeights
 
 __all__ = [
@@ -33,10 +37,12 @@ __all__ = [
     "get_handler_registry",
     "set_handler_registry",
 ]
+_FROZEN_BYTES = 4096
+"""A smaller tensor is copied faster than it is compared."""
 
 
 class _StateDictHandler(CopyingHandler):
-    """For anything with `state_dict` and `load_state_dict`, such as a scheduler."""
+    """For something with a state dict that is the same on all ranks, such as a scheduler."""
 
     def read(self) -> Any:
         return copy.deepcopy(self.value.state_dict())
@@ -79,11 +85,60 @@ class _EpochHandler(CopyingHandler):
         sampler.set_epoch(content.epoch if isinstance(content, DistributedSampler) else content)
 
 
+def load_model(model: torch.nn.Module, content: Any) -> None:
+    if hasattr(content, "forms"):
+        model_state.fit(model, content.forms, ("persistent", "transient", "derived"))
+    loaded = copy.copy(content)
+    for name, value in content.items():
+        if name.endswith(model_state.EXTRA):
+            loaded[name] = copy.deepcopy(value)  # a layer may keep it, and change it later
+    model.load_state_dict(loaded)
+    slots = model_state.slots(model)
+    for name, saved in getattr(content, "unsaved", {}).items():
+        if name in slots:
+            model_state.overwrite(slots[name], saved)
+    model.zero_grad()  # or the failed step's gradients would add to the next one's
+
+
+def _is_large(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and not fault(value) and value.nbytes >= _FROZEN_BYTES
+
+
+def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    words = getattr(torch, f"int{8 * min(first.itemsize, 8)}")
+    return torch.equal(*(t.resolve_conj().reshape(-1).view(words) for t in (first, second)))
+
+
 class ModelStateHandler(_StateDictHandler):
     """The copy is a state dict. Its attributes hold the tensors and shapes that it leaves out."""
 
+    def _unchanged(self, content: Mapping[str, object]) -> dict[int, torch.Tensor]:
+        """The last copy of each frozen tensor that still has the same bytes, by the tensor's id.
+
+        A version would not tell, since a write through `.data` leaves it as it was.
+        """
+        trained = {
+            n for n, p in self.value.named_parameters(remove_duplicate=False) if p.requires_grad
+        }
+        before, found = getattr(self, "saved", {}), {}
+        for name in content.keys() - trained:
+            new, old = content[name], before.get(name)
+            if _is_large(new) and _is_large(old) and _has_same_bytes(new, old):
+                found[id(new)] = old
+        return found
+
+    def save(self) -> None:
+        content = self.value.state_dict()
+        unchanged = self._unchanged(content)
+        self.saved = self._completed(copy.deepcopy(content, dict(unchanged)))
+        self.frozen = list(unchanged.values())
+
     def read(self) -> Any:
-        content = super().read()
+        return self._completed(super().read())
+
+    def _completed(self, content: Any) -> Any:
         if isinstance(content, OrderedDict):
             slots = model_state.slots(self.value)
             vars(content)["forms"] = {name: model_state.form_of(s) for name, s in slots.items()}
@@ -97,18 +152,7 @@ class ModelStateHandler(_StateDictHandler):
         return content
 
     def write(self, content: Any) -> None:
-        if hasattr(content, "forms"):
-            model_state.fit(self.value, content.forms, ("persistent", "transient", "derived"))
-        loaded = copy.copy(content)
-        for name, value in content.items():
-            if name.endswith(model_state.EXTRA):
-                loaded[name] = copy.deepcopy(value)  # a layer may keep it, and change it later
-        self.value.load_state_dict(loaded)
-        slots = model_state.slots(self.value)
-        for name, saved in getattr(content, "unsaved", {}).items():
-            if name in slots:
-                model_state.overwrite(slots[name], saved)
-        self.value.zero_grad()  # or the failed step's gradients would add to the next one's
+        load_model(self.value, content)
 
     def sync(self) -> None:
         broadcast_parameters(self.value, 0)
@@ -140,6 +184,7 @@ _registry: Registry = [
     (Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
     (GradScaler, _ScalerStateHandler),
+    (LRScheduler, _StateDictHandler),
 ]
 
 
@@ -153,15 +198,25 @@ def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) ->
     _registry = list(registry)
 
 
-def _has_state_dict(value: Any) -> bool:
+def has_state_dict(value: Any) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
+
+
+def require_no_objects_in(name: str, value: Any) -> None:
+    items = value.values() if isinstance(value, dict) else value
+    if isinstance(value, dict | list | tuple) and any(map(has_state_dict, items)):
+        raise ValueError(
+            f"{name} is a {type(value).__name__} of objects that must be restored in place. "
+            "Give each a keyword of its own, or put modules in a torch.nn.ModuleList."
+        )
 
 
 class TorchState(ObjectState):
     """Modules, optimizers, samplers and all else with a `state_dict` are restored in place.
 
-    Other keyword arguments are tracked as by `ObjectState`.
+    Each rank keeps its own random generators, and its own state of an object that hvdp does not
+    know to be the same on all. Other keyword arguments are tracked as by `ObjectState`.
     """
 
     _reducers: ClassVar[Reducers] = {torch.Tensor: reduce_tensor}
@@ -175,6 +230,7 @@ class TorchState(ObjectState):
         super().__init__(None, None, model=model, optimizer=optimizer, **kwargs)
         self._unused = UnusedGradients()
         self._track("_gradients", {})
+        self._track(RANDOM, DefaultGenerators())
 
     def _optimizers(self) -> dict[str, Optimizer]:
         values = {name: handler.value for name, handler in sorted(self._handlers.items())}
@@ -197,19 +253,16 @@ class TorchState(ObjectState):
         self._unused.write(self._optimizers(), self._gradients)
 
     def _handler_for(self, name: str, value: Any) -> StateHandler | None:
+        if hasattr(value, "load_state_dicts"):
+            return RankHandler(value, name)
         for kind, handler in _registry:
             if isinstance(value, kind):
                 return handler(value)
-        if _has_state_dict(value):
-            return _StateDictHandler(value)
+        if has_state_dict(value):
+            return RankHandler(value, name)
         if isinstance(value, DistributedSampler):
             return _EpochHandler(value)
-        items = value.values() if isinstance(value, dict) else value
-        if isinstance(value, dict | list | tuple) and any(map(_has_state_dict, items)):
-            raise ValueError(
-                f"state.{name} is a {type(value).__name__} of objects that must be restored in "
-                "place. Give each a keyword of its own, or put modules in a torch.nn.ModuleList."
-            )
+        require_no_objects_in(f"state.{name}", value)
         return super()._handler_for(name, value)
 
     def _copy(self, value: Any) -> Any:

@@ -198,6 +198,10 @@ class Residuals:
             parts = {self._holding.ranks[0]: self.own_part()}
         return {"version": VERSION, "steps": self.steps, "size": self._holding.size, "ranks": parts}
 
+    @property
+    def has_only_own(self) -> bool:
+        return self.size > 1 and not self._parts
+
     def is_scaled(self) -> bool:
         """Whether what was loaded comes from training with a loss scale."""
         return any(saved["scale"] != 1 for part in self._parts.values() for saved in part.values())

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from contextlib import suppress
+from time import sleep
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,11 +14,13 @@ from hvdp.core.collectives import Allgather, Broadcast, Gather, root_index
 from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.core.request import Request
-from hvdp.errors import MismatchError
+from hvdp.core.serving import Collect
+from hvdp.errors import MismatchError, PeerError
 from hvdp.transport.base import split
 
 R = TypeVar("R", bound=Request)
 T = TypeVar("T")
+_RETRY_SECONDS = 0.005
 
 
 def start(comm: Communicator, request: R, kind: str, name: str | None, wake: bool = True) -> R:
@@ -43,6 +48,19 @@ def gather(comm: Communicator, kind: str, value: T) -> dict[int, T]:
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return when every member has called this, or `join()`."""
     run(runtime.communicator(process_set), Gather(), "barrier", None)
+
+
+def collect(comm: Communicator, name: str) -> list[Any] | None:
+    """What each member offers under `name`, or None if they cannot be asked. One rank may call."""
+    thread = threading.get_ident()
+    if thread == comm.waits.training_thread and not (thread in comm.waits.by_thread or comm.forked):
+        with suppress(PeerError):
+            while name in comm.parts.offers:
+                comm.submit(request := Collect(comm.parts, asks=True), name, wake=False)
+                if (parts := comm.wait(request)) is not None:
+                    return [comm.transport.signer.loads(part.data) for part in parts]
+                sleep(_RETRY_SECONDS)
+    return None
 
 
 def _serialise(comm: Communicator, obj: Any) -> tuple[bytes | memoryview, Exception | None]:

@@ -18,9 +18,10 @@ import numpy as np
 from hvdp.control.messages import Loss
 from hvdp.core.collectives import Gather, Join
 from hvdp.core.executor import Execution, execute
-from hvdp.core.negotiation import JOIN, Negotiator, Response, WaitTracker, merge
+from hvdp.core.negotiation import JOIN, SERVED, Negotiator, Response, WaitTracker, merge
 from hvdp.core.request import NO_METADATA, Key, Metadata, Observer, Request, label
 from hvdp.core.senders import Senders
+from hvdp.core.serving import Collect, Parts
 from hvdp.core.settings import Settings
 from hvdp.errors import HorovodInternalError, MismatchError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, Transport
@@ -83,7 +84,7 @@ class Communicator:
         self.forked = False
         """Whether this is the copy in a forked child, which shares its parent's connections."""
         self._negotiator = Negotiator(self.ranks, self.rank, self.settings.cache_capacity)
-        self.senders = Senders(self, connect)
+        self.senders, self.parts = Senders(self, connect), Parts(self.waits)
         self._pending: dict[Key, Request] = {}
         self._unsent: list[Request] = []
         self._cancellations: list[Request] = []
@@ -175,6 +176,8 @@ class Communicator:
                 self._progress(request)
         finally:
             wait = self.waits.end()
+        if self.parts.orphans and wait:
+            self.parts.met(request.key)
         if wait and self.observer:
             self.observer.waited(request, monotonic() - wait.since)
 
@@ -184,6 +187,10 @@ class Communicator:
         self.submit(request, name, wake=False)
         values = zip(self.ranks, self.wait(request), strict=True)
         return {rank: each for rank, each in values if each is not None}
+
+    def offer_for_now(self, name: str, part: object) -> None:
+        """Offer `part` until the ranks next meet. It takes no lock, so a finalizer may call it."""
+        self.parts.offers[name], self.parts.orphans[name] = lambda: part, set(self._pending)
 
     def wake(self) -> None:
         """Have the progress thread look whether it should take part in cycles."""
@@ -368,7 +375,10 @@ class Communicator:
                 if request is not None:
                     self._complete(Execution(request, NO_METADATA, error=MismatchError(error)))
                 continue
-            if request is None:
+            if signature[0] == SERVED and not metadata[self.rank]:
+                request = Collect(self.parts, asks=False)
+                request.attach(self, key)
+            elif request is None:
                 join = self._pending[JOIN]
                 assert isinstance(join, Join)
                 request = join.shadow_for(key, signature)
@@ -431,6 +441,7 @@ class Communicator:
             while self._progressing not in (None, threading.get_ident()) and monotonic() < deadline:
                 self._sleep(SLICE_SECONDS)
             idle = self._progressing is None
+        self.parts.offers.clear()
         if idle:
             self.senders.close()
             self.transport.close()

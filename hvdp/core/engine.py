@@ -6,16 +6,17 @@ import threading
 import traceback
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from hvdp.control.messages import Goodbye, Loss
 from hvdp.control.net.network import LOOPBACK
 from hvdp.control.stalls import RankSnapshot
 from hvdp.core import devices
-from hvdp.core.collectives import Join, Shadow
+from hvdp.core.collectives import Gather, Join, Shadow
 from hvdp.core.communicator import Communicator, RankState
 from hvdp.core.mismatch import who_sent
-from hvdp.core.negotiation import WaitTracker
+from hvdp.core.negotiation import LEAVING, WaitTracker
 from hvdp.core.settings import Settings, has_spare_core
 from hvdp.core.tracer import Tracer
 from hvdp.core.wait_reporter import WaitReporter
@@ -221,6 +222,13 @@ class Engine:
                 key = self._set_keys[set_id]
                 cycles, cause = goodbye.cycles.get(key, 0), goodbye.causes.get(key)
                 comm.peer_left(cycles, cause or goodbye.reason, None if cause else rank)
+
+    def wait_for_askers(self) -> None:
+        """Serve this rank's parts until all leave, or turn out to wait for something else."""
+        for comm in [comm for comm in self.communicators.values() if comm.parts.offers]:
+            with suppress(PeerError), self.waits.as_training_thread():
+                comm.submit(request := Gather(), LEAVING[0], wake=False)
+                comm.block(request, [request], is_cancelled_first=True)
 
     def close(self) -> None:
         """Leave the job. It waits for work that is on the GPU, but for no other rank's script."""

@@ -25,6 +25,9 @@ from hvdp.transport.base import Transport
 from hvdp.transport.tree import Level
 
 JOIN: Key = ("join", -1)
+LEAVING: Key = ("shutdown", -1)
+SERVED = "collect"
+"""The kind of request that is ready as soon as one rank has submitted it."""
 _MARSHAL_VERSION = 2  # the newest without back-references, which only cost time here
 _SHORTCUT = struct.Struct("<cqq")  # the mark, the request's description and its number
 _MARK = b"\0"  # less than the first byte of anything that marshal writes
@@ -238,7 +241,9 @@ class Negotiator:
             arrivals = table.get(key)
             if arrivals is None or not arrivals.ranks:
                 table.pop(key, None)
-            elif arrivals.ranks | joined == self._everyone and key != JOIN:
+            elif (arrivals.ranks | joined == self._everyone and key != JOIN) or (
+                arrivals.signatures[0][0] == SERVED
+            ):
                 responses.append(self._judge(key, table.pop(key)))
         if joined == self._everyone:
             last = self._ranks[table.pop(JOIN).groups[-1][1].bit_length() - 1]

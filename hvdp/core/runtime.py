@@ -13,6 +13,7 @@ from typing import Any
 from hvdp import lonely
 from hvdp.control.environment import is_mpi_offered
 from hvdp.control.mpi import is_communicator
+from hvdp.control.process.exits import error_in_flight
 from hvdp.control.rank.elastic_client import until_joined
 from hvdp.control.rank.job import join_job
 from hvdp.core.communicator import Communicator
@@ -137,7 +138,10 @@ def _add(running: Engine, process_set: ProcessSet) -> None:
 
 
 def shutdown() -> None:
-    """Leave the job, without waiting for the other ranks. `init()` may follow."""
+    """Leave the job. `init()` may follow.
+
+    It waits for the other ranks only if they may ask for its part of an optimizer's state.
+    """
     with _lock:
         if _engine is None or _forked:
             return
@@ -166,7 +170,11 @@ def _leave() -> None:
             process_set._register(None, process_set.ranks, None)
         _registered.clear()
         global_process_set._register(0, [], None)
-        closing.close()
+        try:
+            if error_in_flight(None) is None:
+                closing.wait_for_askers()
+        finally:
+            closing.close()
 
 
 def _after_fork() -> None:

@@ -22,7 +22,7 @@ from hvdp.control.process.stacks import (
 )
 from hvdp.control.stalls import CommunicatorState, RankSnapshot, WaitState
 from hvdp.core.communicator import Communicator
-from hvdp.core.negotiation import JOIN, Wait, WaitTracker
+from hvdp.core.negotiation import JOIN, LEAVING, Wait, WaitTracker
 from hvdp.core.request import Request, label
 
 # A thread that runs nothing but these has no reason to start a collective.
@@ -61,7 +61,8 @@ class WaitReporter:
         self._cycles[comm.set_id] = cycles
         ages = {}
         for key, request in pending.items():
-            if key == JOIN and moving:  # a joined rank is not stalled while the others train
+            # A rank that has joined, or is leaving, is not stalled while the others work.
+            if (key == JOIN and moving) or key == LEAVING:
                 self._first_seen[request] = now
             ages[label(key)] = round(now - self._first_seen.setdefault(request, now), 2)
         ranks = list(comm.ranks) if comm.set_id else None

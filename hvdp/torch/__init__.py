@@ -22,7 +22,7 @@ from hvdp.torch.functions import (
 from hvdp.torch.handles import *
 from hvdp.torch.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.torch.model_state import keep_local
-from hvdp.torch.optimizer import DistributedOptimizer
+from hvdp.torch.optimizer import DistributedOptimizer, clip_grad_norm_
 from hvdp.torch.sync_batch_norm import SyncBatchNorm
 
 register_backend()
@@ -39,6 +39,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "check_replicas",
+    "clip_grad_norm_",
     "elastic",
     "init_process_group",
     "keep_local",

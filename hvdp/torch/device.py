@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -166,6 +166,16 @@ def gpu_for(state: DeviceState, tensors: Sequence[Tensor]) -> TorchDevice | None
         if isinstance(tensor, Tensor) and tensor.device.type == GPU_TYPE:
             return claim(state, tensor.device)
     return None
+
+
+def wait_for_gpus(tensors: Iterable[Tensor]) -> bool:
+    """After this any thread may read them, under any stream. False while a graph is captured."""
+    api = getattr(torch, GPU_TYPE)
+    for gpu in {tensor.device for tensor in tensors if tensor.device.type == GPU_TYPE}:
+        if api.is_current_stream_capturing():
+            return False
+        api.synchronize(gpu)
+    return True
 
 
 def claim_index(state: DeviceState, index: int) -> None:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -29,8 +29,10 @@ from hvdp.torch.functions import allgather_object, broadcast_optimizer_state, br
 from hvdp.torch.grads.feedback import attach
 from hvdp.torch.grads.sync import GradientSync, owners
 from hvdp.torch.model_state import module_behind
+from hvdp.torch.own_parts import OwnParts
 from hvdp.torch.replica import TorchReplica
-from hvdp.torch.sharding.update import ShardedUpdate
+from hvdp.torch.sharding.spread_state import refuse_access
+from hvdp.torch.sharding.update import ShardedUpdate, spread_entries
 from hvdp.torch.sync_batch_norm import adopt_for, refuse_late_layers
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 from hvdp.torch.updates import AdasumUpdate, Update
@@ -49,6 +51,7 @@ class ParameterRegistry:
         update: Update | None,
     ) -> None:
         self.sync, self.replica, self.update = sync, replica, update
+        self.parts = OwnParts(sync.reducer, update if isinstance(update, ShardedUpdate) else None)
         self.op = Adasum if isinstance(update, AdasumUpdate) else sync.reducer.op
         self.skipping = 0
         """The depth of `skip_synchronize()`."""
@@ -175,15 +178,7 @@ class _DistributedOptimizer(Optimizer):
     @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the reduced gradients by their joint norm, and return that. All ranks call."""
-        if not float(norm_type) > 0:
-            raise ValueError(f"norm_type must be above 0, not {norm_type!r}.")
-        update, syncs = self._hvdp.update, self._hvdp.owners(self)
-        scatter = update.scatter if isinstance(update, ShardedUpdate) and len(syncs) == 1 else None
-        if scatter and (norm := scatter.clip(float(max_norm), float(norm_type))) is not None:
-            return norm
-        self.synchronize()
-        params = dict.fromkeys(param for group in self.param_groups for param in group["params"])
-        return torch.nn.utils.clip_grad_norm_(list(params), max_norm, norm_type)
+        return clip_grad_norm_([self], max_norm, norm_type)
 
     def wait_for_weights(self) -> None:
         """With `shard_gradients`, return once the weights of the last step have all arrived.
@@ -239,6 +234,7 @@ class _DistributedOptimizer(Optimizer):
     def _stepped(self, syncs: Sequence[GradientSync]) -> None:
         for sync in syncs:
             sync.stepped()
+        self._hvdp.parts.offer()
 
     def _with_reduction(self, closure: Callable[[], Any], syncs: Sequence[GradientSync]) -> Any:
         calls = 0
@@ -286,9 +282,9 @@ class _DistributedOptimizer(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        if self._hvdp.update is not None:
-            self._hvdp.update.require_whole(self)
-        return super().state_dict()
+        """One rank may call it alone. The others hand over their parts while they wait."""
+        with self._hvdp.parts.collected(self):
+            return super().state_dict()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         super().zero_grad(*args, **kwargs)
@@ -322,12 +318,48 @@ class _DistributedOptimizer(Optimizer):
             self._hvdp.update.forget()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._hvdp.update is not None:
-            self._hvdp.update.require_whole(self)
+        if self._hvdp.update is not None and spread_entries(self):
+            refuse_access()
         # A copy is the plain optimizer: it starts no reductions, and loads without hvdp.
         state = {key: value for key, value in self.__getstate__().items() if key != "_hvdp"}
         state[lonely.WRAPPED_IN] = lonely.PROCESS  # so that another rank does not step it unwrapped
         return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
+
+
+@never_compiled
+def clip_grad_norm_(
+    optimizers: Iterable[Optimizer], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Clip the gradients of several optimizers by one norm, and return that. All ranks call."""
+    max_norm, norm_type, given = float(max_norm), float(norm_type), dict.fromkeys(optimizers)
+    if not norm_type > 0:
+        raise ValueError(f"norm_type must be above 0, not {norm_type!r}.")
+    wrapped = [each for each in given if isinstance(each, _DistributedOptimizer)]
+    if len(wrapped) < max(len(given), 1):
+        raise ValueError(
+            "hvd.clip_grad_norm_() takes a list of DistributedOptimizers. For parameters, use "
+            "torch.nn.utils.clip_grad_norm_()."
+        )
+    norms, grads, whole = list[Tensor](), list[Tensor](), dict[Tensor, None]()
+    # One that uses another's parameters makes that one's gradients whole too, so it goes first.
+    for each in sorted(wrapped, key=lambda each: -len(each._hvdp.owners(each))):
+        update, is_alone = each._hvdp.update, len(each._hvdp.owners(each)) == 1
+        scatter = update.scatter if isinstance(update, ShardedUpdate) and is_alone else None
+        if scatter and (found := scatter.norm(max_norm, norm_type)) is not None:
+            norms.append(found[0])
+            grads += found[1]
+        else:
+            each.synchronize()
+            whole |= dict.fromkeys(chain(*(group["params"] for group in each.param_groups)))
+    if not norms:
+        return torch.nn.utils.clip_grad_norm_(list(whole), max_norm, norm_type)
+    if rest := [param.grad.detach() for param in whole if param.grad is not None]:
+        norms += compat.foreach.norm(rest, norm_type)
+    norm = torch.linalg.vector_norm(torch.stack([n.to(norms[0]) for n in norms]), norm_type)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch has it
+    for place in {grad.device for grad in grads + rest}:
+        compat.foreach.mul_([g for g in grads + rest if g.device == place], factor.to(place))
+    return norm
 
 
 @functools.cache
@@ -402,7 +434,7 @@ def DistributedOptimizer(
     groups: int | Sequence[Sequence[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
-    shard_optimizer: bool = False,
+    shard_optimizer: bool | Literal["whole_tensors"] = False,
     shard_gradients: bool = False,
 ) -> Any:
     """Make `optimizer` distributed and return it, with its state and its schedulers intact.
@@ -412,6 +444,7 @@ def DistributedOptimizer(
     `process_set` wraps the same optimizers in the same order. Weights are not broadcast.
 
     With `shard_optimizer`, each rank keeps the state for, and updates, its share of the weights.
+    "whole_tensors" allows that for any optimizer that updates each tensor by itself.
     With `shard_gradients`, it also receives only that share of the gradients, and the new weights
     arrive during the next forward pass.
     """
@@ -423,7 +456,12 @@ def DistributedOptimizer(
     groups = choose_groups(num_groups, groups, lambda member: isinstance(member, Tensor))
     model, given = module_behind(named_parameters), given_names(optimizer, named_parameters)
     names = parameter_names(optimizer.param_groups, given)
-    shard_optimizer = shard_optimizer or shard_gradients
+    if isinstance(shard_optimizer, str) and shard_optimizer != "whole_tensors":
+        raise ValueError(
+            f"shard_optimizer is True, False or 'whole_tensors', and not {shard_optimizer!r}."
+        )
+    by_tensors = isinstance(shard_optimizer, str)
+    shard_optimizer = bool(shard_optimizer or shard_gradients)
     if op == Adasum and (shard_optimizer or gradient_predivide_factor != 1.0):
         raise ValueError(
             "With op=Adasum every rank steps on its own gradients, so it goes with neither "
@@ -442,7 +480,8 @@ def DistributedOptimizer(
     replica = reducer.replicas.replica = TorchReplica(optimizer, sync.params, given, model, reducer)
     reducer.joining, replica.is_gathered = _Joining(optimizer, sync, replica), shard_optimizer
     update: Update | None = AdasumUpdate(reducer, optimizer, compression) if op == Adasum else None
-    update = ShardedUpdate(sync, optimizer, shard_gradients) if shard_optimizer else update
+    if shard_optimizer:
+        update = ShardedUpdate(sync, optimizer, shard_gradients, by_tensors)
     reducer.bind()
     if isinstance(optimizer, _DistributedOptimizer) and optimizer._hvdp.update is not None:
         optimizer._hvdp.update.consolidate(optimizer)

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Mapping
 from operator import itemgetter
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,8 +16,9 @@ from hvdp.adapter import FIRST_ADDRESS, MEMORY, Communicator
 from hvdp.gradients import digest
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.replicas import Replica
-from hvdp.torch import compat, device, model_state, operations
+from hvdp.torch import compat, model_state, operations
 from hvdp.torch.aliasing import digest_of
+from hvdp.torch.device import wait_for_gpus
 from hvdp.torch.grads.parameters import Parameters
 from hvdp.torch.model_state import Slot, is_local, shown_models
 from hvdp.torch.refusals import fault
@@ -137,11 +137,8 @@ class TorchReplica(Replica):
             is_in_place = addresses(ends.tensors) == ends.addresses
             if not is_in_place or self._as_stepped != (self._writes(), ends.read()):
                 return {}
-            # The garbage collector may call this on any thread, and so under any stream.
-            for gpu in {t.device for t in ends.tensors if t.device.type == device.GPU_TYPE}:
-                if getattr(torch, gpu.type).is_current_stream_capturing():
-                    return {}
-                getattr(torch, gpu.type).synchronize(gpu)
+            if not wait_for_gpus(ends.tensors):  # the garbage collector may call from anywhere
+                return {}
         return _digests({names[tensor]: tensor for tensor in ends.tensors if tensor in names})
 
     def _writes(self) -> int:

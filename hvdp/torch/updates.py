@@ -87,9 +87,6 @@ class Update:
     def consolidate(self, optimizer: Optimizer) -> None:
         """Make `optimizer.state` whole. All ranks call."""
 
-    def require_whole(self, optimizer: Optimizer) -> None:
-        """Raise unless `optimizer.state` is whole."""
-
     def forget(self) -> None:
         """`optimizer.state` has been replaced."""
 

@@ -189,7 +189,8 @@ def test_exact_resume_after_one_collective_call(codec):
         hvd.broadcast_optimizer_state(at_root.optimizer, 0)
         own = Trainer(codec).load(first.save())
         weights = [each.train(range(3, 6)) for each in (first, everywhere, at_root)]
-        assert list(first.optimizer.state_dict()["hvdp_compression"]["ranks"]) == [hvd.rank()]
+        held = list(first.optimizer.state_dict()["hvdp_compression"]["ranks"])
+        assert held == ([hvd.rank()] if hvd.rank() else [0, 1, 2])
         return [*weights, own.train(range(3, 6))]
 
     assert_all_equal([weights for rank in run(train, size=3) for weights in rank])

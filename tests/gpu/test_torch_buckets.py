@@ -424,7 +424,7 @@ def test_a_ranks_own_values_in_the_last_steps_sum_are_refused(gpus):
         optimizer.step()
         optimizer.step()
         same(params, [torch.full((2,), -12.0)])
-        params[0].grad.data.fill_(hvd.rank())
+        params[0].grad.data.fill_(hvd.rank() + 1)
         with pytest.raises(MismatchError, match=r"call optimizer.zero_grad\(\) before setting"):
             optimizer.step()
 

@@ -114,9 +114,9 @@ def test_a_checkpoint_loads_with_any_number_of_ranks_and_into_a_plain_optimizer(
             hvd.broadcast_parameters(model.state_dict(), 0)
             hvd.broadcast_optimizer_state(optimizer, 0)
         train(world, model, optimizer, steps)
-        for save in (optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
-            with pytest.raises(RuntimeError, match="consolidate_state_dict"):
-                save()
+        with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+            copy.deepcopy(optimizer)
+        collected = optimizer.state_dict()
         held = [
             state
             for entry in optimizer.state.values()
@@ -127,7 +127,10 @@ def test_a_checkpoint_loads_with_any_number_of_ranks_and_into_a_plain_optimizer(
         trained = sum(param.numel() for param in model.parameters() if param.grad is not None)
         assert sum(state["exp_avg"].numel() for state in held) < 1.1 * trained / hvd.size()
         optimizer.consolidate_state_dict()
-        return model.state_dict(), optimizer.state_dict()
+        torch.testing.assert_close(
+            collected["state"], optimizer.state_dict()["state"], rtol=0, atol=0
+        )
+        return model.state_dict(), collected
 
     saved = on_ranks(2, stage, None, range(2))[1]
     saved = on_ranks(3, stage, saved, range(2, 4))[2]

@@ -317,8 +317,8 @@ class GradientScatter:
         operation = operations.prepare(Allgather(), [value.reshape(1)], reducer.process_set)
         return operation.run(reducer.name, name)[0]
 
-    def clip(self, max_norm: float, norm_type: float) -> Tensor | None:
-        """The norm of the reduced gradients before clipping, or None if `.grad` is whole."""
+    def norm(self, max_norm: float, norm_type: float) -> tuple[Tensor, list[Tensor]] | None:
+        """That of the reduced gradients, and this rank's shares. None if `.grad` is whole."""
         if (shares := self._agree()) is None:
             return None
         with compat.without_subclasses():
@@ -328,10 +328,7 @@ class GradientScatter:
             torch.stack([n.to(like.device) for n in norms]).double(), norm_type
         )
         everyone = self._from_all(mine, "clipping", (max_norm, norm_type))
-        norm = torch.linalg.vector_norm(everyone, norm_type).to(like.dtype)
-        if shares:
-            compat.foreach.mul_(shares, (max_norm / (norm + 1e-6)).clamp(max=1))  # as torch has it
-        return norm
+        return torch.linalg.vector_norm(everyone, norm_type).to(like.dtype), shares
 
     def unscale(self, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> bool:
         """`GradScaler`'s kernel, on the shares. False if it needs the whole gradients."""

@@ -21,6 +21,7 @@ from hvdp.errors import HorovodInternalError, MismatchError
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.torch import compat
 from hvdp.torch.aliasing import digest_of, mark_changed, overlapping
+from hvdp.torch.device import wait_for_gpus
 from hvdp.torch.functions import broadcast_states
 from hvdp.torch.grads.flat import axes_of, spec_of
 from hvdp.torch.grads.sync import GradientSync
@@ -36,7 +37,6 @@ from hvdp.torch.sharding.spread_state import (
     Share,
     SpreadState,
     State,
-    refuse_access,
     whole,
 )
 from hvdp.torch.tensors import alias
@@ -45,6 +45,8 @@ from hvdp.torch.verdicts import gather, sides
 
 Gradients = dict[Tensor, list[Tensor]]
 """For each parameter that is updated here, the gradient of each of its share's `views`."""
+Pieces = dict[int, list[State]]
+"""By the number of a `SpreadState`, the state of each piece that one rank updates."""
 
 _ELEMENTWISE = [
     "SGD",
@@ -78,7 +80,8 @@ def _may_split_tensors(optimizer: Optimizer) -> bool:
                 break
     raise ValueError(
         f"{type(optimizer).__name__} cannot be sharded, since its update of one parameter may "
-        "depend on the others. Leave shard_optimizer off, or use one of: "
+        "depend on the others. If it does not, say so by shard_optimizer='whole_tensors'. "
+        "Otherwise leave shard_optimizer off, or use one of: "
         f"{', '.join(kind.__name__ for kind in elementwise + per_tensor)}."
     )
 
@@ -110,7 +113,7 @@ def _summary(entry: SpreadState | State | None) -> Hashable:
     return digest(sums, "state")
 
 
-def _spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
+def spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
     """What is still spread. An entry that was cleared becomes the dict that it stands for."""
     spread = {}
     for param, entry in list(optimizer.state.items()):
@@ -123,7 +126,9 @@ def _spread_entries(optimizer: Optimizer) -> dict[Tensor, SpreadState]:
 
 
 class ShardedUpdate(Update):
-    def __init__(self, sync: GradientSync, optimizer: Optimizer, shard_gradients: bool) -> None:
+    def __init__(
+        self, sync: GradientSync, optimizer: Optimizer, shard_gradients: bool, by_tensors: bool
+    ) -> None:
         reducer = sync.reducer
         if shard_gradients and not reducer.hook.is_elementwise:
             raise ValueError(
@@ -138,7 +143,7 @@ class ShardedUpdate(Update):
         self._specs: dict[Tensor, TensorSpec] = {}
         self._gather: tuple[object, list[WeightFlat], int] | None = None
         """The ids of the weights that the last step updated, and how they travel."""
-        self._may_split = _may_split_tensors(optimizer)
+        self._may_split = not by_tensors and _may_split_tensors(optimizer)
         reducer.refuse_join(
             f"join() cannot be used with shard_{'gradients' if shard_gradients else 'optimizer'}"
             "=True, since a rank that has run out of "
@@ -154,9 +159,14 @@ class ShardedUpdate(Update):
         self._copied: list[Original] = []
         """What the script still holds of the state from before it was spread."""
 
-    def require_whole(self, optimizer: Optimizer) -> None:
-        if _spread_entries(optimizer):
-            refuse_access()
+    def own_pieces(self) -> Pieces:
+        """On the host. Any thread may call it while the script waits."""
+        if not wait_for_gpus(self._mine):
+            return {}
+        return {
+            self._entries[param].number: [_on_host(state) for state in share.states]
+            for param, share in self._mine.items()
+        }
 
     def forget(self) -> None:
         self._entries, self._mine, self._copied, self._gather = {}, {}, [], None
@@ -168,7 +178,7 @@ class ShardedUpdate(Update):
 
     def _check_place(self, optimizer: Optimizer, comm: Communicator | None) -> None:
         place = (0, 1) if comm is None else (comm.rank, comm.size)
-        if any(entry.place != place for entry in _spread_entries(optimizer).values()):
+        if any(entry.place != place for entry in spread_entries(optimizer).values()):
             raise HorovodInternalError(
                 "The ranks have changed since the optimizer's state was sharded, so part of it is "
                 "lost. Call consolidate_state_dict() before shutdown(), or load a checkpoint."
@@ -183,7 +193,7 @@ class ShardedUpdate(Update):
     def _require_same_state(self, optimizer: Optimizer, comm: Communicator) -> None:
         self._check_place(optimizer, comm)
         params = parameters_of(optimizer)
-        numbers = sorted(entry.number for entry in _spread_entries(optimizer).values())
+        numbers = sorted(entry.number for entry in spread_entries(optimizer).values())
         mine = (*(_summary(optimizer.state.get(param)) for param in params), tuple(numbers))
         everyone = gather(comm, f"{self.reducer.name}.state", (self._has_stale_write(), mine))
         if writers := [rank for rank, (wrote, _) in everyone.items() if wrote]:
@@ -209,11 +219,11 @@ class ShardedUpdate(Update):
         comm = self.reducer.bind()
         self._check_place(optimizer, comm)
         # Also a rank that has cleared its entries takes part, or the others would wait for it.
-        if comm is not None and (comm is self._comm or _spread_entries(optimizer)):
-            spread = bool(_spread_entries(optimizer))
+        if comm is not None and (comm is self._comm or spread_entries(optimizer)):
+            spread = bool(spread_entries(optimizer))
             if any(gather(comm, f"{self.reducer.name}.spread", spread).values()):
                 self._require_same_state(optimizer, comm)
-                self._join(optimizer, comm, _spread_entries(optimizer).values())
+                self._join(optimizer, comm, spread_entries(optimizer).values())
         self._comm = None
         self.forget()
 
@@ -230,7 +240,7 @@ class ShardedUpdate(Update):
             parts.update({share: [next(received) for _ in share.pieces] for share in shares})
         for entry in ordered:
             entry.become(_joined(entry.shape, [p for s in entry.shares for p in parts.pop(s)]))
-        _spread_entries(optimizer)
+        spread_entries(optimizer)
         for param in [param for param, state in optimizer.state.items() if whole(state) == {}]:
             del optimizer.state[param]
 
@@ -279,7 +289,7 @@ class ShardedUpdate(Update):
         self._require_same_state(optimizer, comm)
         # A rank that has joined an elastic job must number its entries as the others do.
         self._spreads = max(gather(comm, f"{self.reducer.name}.spreads", self._spreads).values())
-        params, spread = parameters_of(optimizer), _spread_entries(optimizer)
+        params, spread = parameters_of(optimizer), spread_entries(optimizer)
         plan = self._plan(params, comm)
         kept = {
             param: entry
@@ -433,6 +443,16 @@ class ShardedUpdate(Update):
                 group["params"] = params
             for view in state:
                 view.grad = None
+
+
+def _on_host(state: State) -> State:
+    return {key: each.cpu() if isinstance(each, Tensor) else each for key, each in state.items()}
+
+
+def assembled(entry: SpreadState, everyone: Sequence[Pieces]) -> State:
+    """The whole entry, from the ranks' `own_pieces`. Raises `KeyError` if one is missing."""
+    pieces = [state for share in entry.shares for state in everyone[share.owner][entry.number]]
+    return _joined(entry.shape, pieces)
 
 
 def _state_of_piece(state: State, param: Tensor, span: slice | None) -> State:

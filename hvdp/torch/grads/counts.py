@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+before_pass: list[Callable[[ItemCount], None]] = []
+"""Each is called as a backward pass begins, and may change what is `pending` for it."""
+
 
 class ItemCount:
     def __init__(self) -> None:
@@ -26,6 +31,8 @@ class ItemCount:
         self.pending, self._may_be_stale = count + earlier, False
 
     def begin_pass(self) -> None:
+        for tell in before_pass:
+            tell(self)
         if self.pending is not None:
             self.count, self._last_added = (self.count or 0) + self.pending, self.pending
         self.pending, self._may_be_stale = None, False

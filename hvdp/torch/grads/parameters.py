@@ -27,6 +27,9 @@ class Ownership(Generic[Owner]):
     def of(self, param: Tensor) -> Owner | None:
         return self._owners.get(id(param))
 
+    def all(self) -> list[Owner]:
+        return list(dict.fromkeys(self._owners.values()))
+
     def give(self, params: Sequence[Tensor], owner: Owner | None) -> None:
         self.transfers += 1
         for param in params:

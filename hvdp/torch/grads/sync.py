@@ -40,7 +40,7 @@ class GradientSync:
         self.reducer, self.params = reducer, Parameters(reducer, groups)
         self.exchange = Exchange(reducer, self.params.tensors)
         self.passes_per_step, self.passes = 1, 0
-        self._paused, self._is_passive, self._ddp = 0, is_passive, DdpWatch()
+        self._paused, self.is_passive, self._ddp = 0, is_passive, DdpWatch()
         self._hooks = ParameterHooks(self, self.params.tensors)
         self._hooked = HookedGradients(self.exchange)
         self._pass: BackwardPass | None = None
@@ -69,7 +69,7 @@ class GradientSync:
             self.settle()
             self.params.add(names)
             owners.give(list(names), self)
-            if not self._is_passive:
+            if not self.is_passive:
                 self._hooks.attach()
 
     def _prepare(self, is_for_pass: bool = False) -> Communicator | None:
@@ -192,7 +192,7 @@ class GradientSync:
                 )
             comm.waits.train_on_this_thread()
             state.compare_kept_sums()
-            return self._meet(at, whole, as_is or self._is_passive, loss)
+            return self._meet(at, whole, as_is or self.is_passive, loss)
 
     def _meet(self, at: int, whole: bool, as_is: bool, loss: float | None) -> Outcome | None:
         exchange, state = self.exchange, self.exchange.state

@@ -23,6 +23,8 @@ __all__ = ["average_metrics", "shard"]
 class _Subset(Sequence[Any]):
     """Some samples of a data set that can only be indexed one by one."""
 
+    is_shard = True
+
     def __init__(self, data: Any, indices: range) -> None:
         self._data, self._indices = data, indices
 
@@ -53,6 +55,8 @@ class _Part(NamedTuple):
 
 class _Stream:
     """A part of the samples, on each pass."""
+
+    is_shard = True
 
     def __init__(self, data: Any, part: _Part) -> None:
         self._data, self._part = data, part

@@ -298,6 +298,8 @@ class WaitTracker:
         """The threads that have ever submitted a request."""
         self.native_ids: dict[int, int] = {}
         """The kernel's numbers for the threads that have had a slow wait."""
+        self.seconds = 0.0
+        """How long the training thread has waited in all."""
         self._wake_all = wake_all
         self._count = 0
         self._told: dict[int, int] = {}
@@ -319,7 +321,10 @@ class WaitTracker:
         """Returns the wait if it held up the training."""
         thread = threading.get_ident()
         wait = self.by_thread.pop(thread, None)
-        return wait if thread == self.training_thread else None
+        if wait is None or thread != self.training_thread:
+            return None
+        self.seconds += monotonic() - wait.since
+        return wait
 
     def train_on_this_thread(self) -> None:
         self.training_thread = threading.get_ident()

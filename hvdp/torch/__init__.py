@@ -23,6 +23,7 @@ from hvdp.torch.handles import *
 from hvdp.torch.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.torch.model_state import keep_local
 from hvdp.torch.optimizer import DistributedOptimizer, clip_grad_norm_
+from hvdp.torch.preparation import prepare
 from hvdp.torch.sync_batch_norm import SyncBatchNorm
 
 register_backend()
@@ -44,6 +45,7 @@ __all__ = [
     "init_process_group",
     "keep_local",
     "load",
+    "prepare",
     "register_comm_hook",
     "save",
 ]

@@ -22,6 +22,7 @@ from hvdp.gradients.hook import CommHook
 from hvdp.torch.operations import Tensors, prepare
 from hvdp.torch.refusals import fault
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
+from hvdp.torch.weighting import weighting
 
 __all__ = [
     "allgather",
@@ -47,7 +48,7 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return None, None, *ctx.rule(gradients)
+        return None, None, *weighting.across_ranks(ctx.rule, gradients)
 
 
 class PyTorch(Framework[Tensor]):
@@ -57,6 +58,11 @@ class PyTorch(Framework[Tensor]):
         results = operation.run(call.kind, call.name)
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return results
+        if weighting.has_stand_in:
+            raise ValueError(
+                f"This batch has fewer samples than there are ranks, so {call.kind}() would give "
+                "the other ranks a sample twice. Give the DataLoader drop_last=True."
+            )
         saved, count = collective.saved(operation.request, tensors), len(tensors)
 
         def rule(gradients: Tensors) -> Tensors:

@@ -51,6 +51,9 @@ call_at_end: Callable[[Callable[[], None]], None] = _private(
 )
 _will_execute = _private("torch._C._will_engine_execute_node", "telling backward() from grad()")
 
+pin_memory = _private("torch.utils.data._utils.pin_memory.pin_memory", "prepared streams")
+LOADER_ITERATOR = _convention("_iterator", "torch.utils.data.DataLoader.__iter__", "hvd.prepare")
+
 _HOOKS = "hooks on parameters"
 without_subclasses = _private("torch._C.DisableTorchFunctionSubclass", "lazy parameters")
 unserializable_hook = _private("torch.utils.hooks.unserializable_hook", _HOOKS)

@@ -26,6 +26,7 @@ from hvdp.torch import compat, device, operations
 from hvdp.torch.live_modules import live
 from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.tensors import never_compiled
+from hvdp.torch.weighting import weighting
 
 __all__ = ["SyncBatchNorm"]
 
@@ -55,7 +56,11 @@ class _SumInBackward(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _SumInBackward.apply(gradient, ctx.call), None
+        return _sum_gradient(gradient, ctx.call), None
+
+
+def _sum_gradient(gradient: Tensor, call: _OverAllRanks) -> Tensor:
+    return weighting.across_ranks(lambda one: [_SumInBackward.apply(*one, call)], [gradient])[0]
 
 
 class _Normalize(torch.autograd.Function):
@@ -85,7 +90,7 @@ class _Normalize(torch.autograd.Function):
         else:
             dweight, dbias = (dy * (x - mean.view(shape))).sum(axes) * invstd, dy.to(mean).sum(axes)
         if ctx.needs_input_grad[0]:
-            level, slope = _SumInBackward.apply(torch.stack([dbias, dweight]), ctx.call) / total
+            level, slope = _sum_gradient(torch.stack([dbias, dweight]), ctx.call) / total
             if fused and x.device.type == device.GPU_TYPE:
                 # It gets means and a count of 1, since a large job's total would overflow int32.
                 means = (level, slope / invstd, x.new_ones(1, dtype=torch.int32))
@@ -115,7 +120,7 @@ class _OverAllRanks(TorchFunctionMode):
     def _batch_norm(self, x: Tensor, *running: Tensor | None, eps: float, **how: Any) -> Tensor:
         """torch gives a mode the input and the running statistics, and all the rest by name."""
         count, dtype = x.numel() // x.shape[1], torch.promote_types(x.dtype, torch.float32)
-        ones = x.new_ones(x.shape[1], dtype=dtype)
+        count, ones = 0 if weighting.has_stand_in else count, x.new_ones(x.shape[1], dtype=dtype)
         # Without running statistics of this dtype to update, the CPU would round to that of x.
         own = compat.batch_norm_moments(x.detach(), *ones.repeat(2, 1), 0) if count else [ones] * 2
         # In float64 the sum of squares survives a mean that is far from zero.

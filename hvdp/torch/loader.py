@@ -1,0 +1,281 @@
+"""The loader that `prepare` returns, and its position.
+
+A position is how many batches of the epoch have been given out, with the random generators that
+chose them. Resuming reads that far again, and compares the last batch with the one it was before.
+"""
+
+from __future__ import annotations
+
+import copy
+import random
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from hvdp.adapter import allgather_object, name_ranks, runtime, who_sent
+from hvdp.adapter.dealing import Pace, fingerprint, has_files_for, is_shard
+from hvdp.gradients.digest import sides
+from hvdp.torch.sources import (
+    Cost,
+    Epoch,
+    Indexed,
+    Step,
+    Streamed,
+    global_generators,
+    set_global_generators,
+)
+from hvdp.torch.weighting import Dealt, weighting
+
+_VERSION = 1
+Position = dict[str, Any]
+
+
+class PreparedLoader:
+    """Gives this rank its part of each batch. All ranks iterate over it together.
+
+    What it lacks, such as `dataset` and `batch_size`, is that of the loader it was made from.
+    """
+
+    def __init__(self, loader: DataLoader[Any], balance: bool = False, cost: Cost = None) -> None:
+        self._loader, self._balance, self._cost = loader, balance, cost
+        self._is_indexed = loader.batch_sampler is not None and not isinstance(
+            loader.dataset, IterableDataset
+        )
+        self._refuse_what_cannot_be_dealt()
+        self.count = 0
+        """How many samples of the latest batch are this rank's."""
+        self._position: Position = {"epochs": 0, "seed": 0, "batches": 0}
+        self._step: Step | None = None
+        self._is_resumed = False
+        self._engine: weakref.ref[object] | None = None
+        self._kept: dict[object, Any] = {}
+        self._dealt, self._open = Dealt(), 0
+
+    def _refuse_what_cannot_be_dealt(self) -> None:
+        loader, cost = self._loader, self._cost
+        if type(loader).__iter__ is not DataLoader.__iter__:
+            raise ValueError(
+                f"prepare() would bypass the __iter__ of {type(loader).__name__}. Pass a plain "
+                "DataLoader; the prepared one has state_dict() and load_state_dict()."
+            )
+        if is_shard(loader.dataset) or any(hasattr(o, "num_replicas") for o in self._parts()):
+            raise ValueError(
+                "This loader's data is divided among the ranks already, and prepare() would divide "
+                "rank 0's part again. Give it the whole data set, with no DistributedSampler, "
+                "ElasticSampler or hvd.shard, and the batch size of all ranks together."
+            )
+        is_table = self._is_indexed and hasattr(cost, "__getitem__")
+        if cost is not None and not (loader.batch_sampler and (callable(cost) or is_table)):
+            raise ValueError(
+                "cost must be a function of a sample, or for indexed data a number for each "
+                "sample. It needs a loader that makes the batches, so not batch_size=None."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def _parts(self) -> list[Any]:
+        """The objects that decide the order."""
+        loader = self._loader
+        inner = getattr(loader.batch_sampler, "sampler", None)
+        stream = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
+        return [loader, loader.batch_sampler, loader.sampler, inner, stream]
+
+    def _own_state(self) -> dict[str, Any]:
+        """Their generators and epochs."""
+        state: dict[str, Any] = {}
+        for number, part in enumerate(self._parts()):
+            for name, value in getattr(part, "__dict__", {}).items():
+                if isinstance(value, torch.Generator | np.random.RandomState):
+                    state[f"{number}.{name}"] = value.get_state()
+                elif isinstance(value, random.Random):
+                    state[f"{number}.{name}"] = value.getstate()
+                elif isinstance(value, np.random.Generator):
+                    state[f"{number}.{name}"] = value.bit_generator.state
+            if isinstance(getattr(part, "epoch", None), int):
+                state[f"{number}.epoch"] = part.epoch
+        return state
+
+    def _set_own_state(self, state: Mapping[str, Any]) -> None:
+        for key in state.keys() & self._own_state().keys():
+            number, name = key.split(".")
+            part, saved = self._parts()[int(number)], state[key]
+            if name == "epoch":
+                part.set_epoch(saved) if hasattr(part, "set_epoch") else setattr(part, name, saved)
+            elif isinstance(value := getattr(part, name), np.random.Generator):
+                value.bit_generator.state = saved
+            elif isinstance(value, random.Random):
+                value.setstate(saved)
+            else:
+                value.set_state(saved.cpu() if isinstance(saved, torch.Tensor) else saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the latest batch. It involves no other rank."""
+        state = {"version": _VERSION, **self._position}
+        if not state["batches"]:
+            state["own"] = self._own_state()
+        elif self._step is not None:
+            state.update(last=self._step.generators, check=fingerprint(self._step.token))
+        plain: dict[str, Any] = _plain(state)
+        return plain
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next loop over the loader goes on from there, on any number of ranks."""
+        if not isinstance(state, Mapping) or state.get("version") != _VERSION:
+            raise ValueError(
+                "This is not the state of a loader from hvd.prepare, or a later release wrote it."
+            )
+        self._position, self._step, self._is_resumed = copy.deepcopy(dict(state)), None, True
+        self._dealt = Dealt()  # so a loop that is still open no longer moves the position
+        self._set_own_state(state["own"])
+
+    def load_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Takes the states of another number of ranks, of which rank 0's decides the order."""
+        self.load_state_dict(states[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = self._epoch()
+        next(epoch)  # it draws its seeds and starts its workers now, as a DataLoader does
+        return epoch
+
+    def _agree(self, past: Position | None) -> tuple[int, int]:
+        """The lanes of a stream, and how many batches the workers of any rank load ahead."""
+        loader, size = self._loader, runtime.size()
+        ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        if size == 1:
+            return past["lanes"] if past else 1, ahead
+        by_files = (
+            not (past or self._is_indexed or self._balance or self._cost)
+            and (loader.batch_size or 0) >= size
+            and has_files_for(loader.dataset, size)
+        )
+        data = _outline(loader.dataset) if self._is_indexed else None
+        data = fingerprint(next(iter(loader.dataset), None)) if by_files else data
+        mine = (past["batches"] if past else 0, past and past["lanes"], data, ahead)
+        batches, lanes, outlines, aheads = zip(*allgather_object(mine, "data.epoch"), strict=True)
+        if len(set(batches)) > 1:
+            said = who_sent({rank: f"batch {each}" for rank, each in enumerate(batches)})
+            raise ValueError(f"The loaders begin at different places: {said}. Load on all ranks.")
+        if (differing := sides(dict(enumerate(outlines)))) and self._is_indexed:
+            raise ValueError(
+                f"The data set differs between {differing}, so an index does not mean the same "
+                "sample. Give every rank the whole of it, and seed what splits or shuffles it, "
+                "such as random_split, alike on all ranks."
+            )
+        return lanes[0] or (size if by_files and not differing else 1), max(aheads)
+
+    def _begin(self, position: Position) -> tuple[Indexed | Streamed, int]:
+        """Draws random numbers just as the loader itself would. Returns the seed too."""
+        loader, seed = self._loader, position["seed"]
+        is_new = not (loader.persistent_workers and position["epochs"])
+        starts_workers = is_new and loader.num_workers > 0
+        epoch = Epoch(loader, self._cost, position["lanes"], starts_workers, self._kept)
+        source = Indexed(epoch) if self._is_indexed else Streamed(epoch)
+        workers = torch.Generator().manual_seed(seed)
+        if is_new:
+            workers.set_state((loader.generator or torch.default_generator).get_state())
+            seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        source.start(workers)
+        return source, seed
+
+    def _replay(self, past: Position) -> tuple[Indexed | Streamed, int]:
+        outer, token = global_generators(), None
+        try:
+            self._set_own_state(past["own"])
+            set_global_generators(past["start"])
+            source, seed = self._begin(past)
+            set_global_generators(past["first"])
+            for number in range(1, past["batches"] + 1):
+                if number == past["batches"]:
+                    set_global_generators(past["last"])
+                token = source.read()
+        finally:
+            set_global_generators(outer)
+        reads = runtime.rank() == 0 or past["lanes"] == runtime.size()
+        faults = allgather_object(reads and fingerprint(token) != past["check"], "data.resumed")
+        if any(faults):
+            raise ValueError(
+                f"The loader cannot resume: on {name_ranks(np.flatnonzero(faults).tolist())}, "
+                f"batch {past['batches']} of the epoch is not what it was. Keep the data, "
+                "batch_size and a stream's num_workers the same, and let a sampler or stream of "
+                "your own shuffle with a seeded generator that is one of its attributes. To begin "
+                "the epoch anew, leave the loader out when loading."
+            )
+        return source, seed
+
+    def _epoch(self) -> Iterator[Any]:
+        # Ranks that have only become fewer regroup without loading their state.
+        is_regrouped = self._engine is not None and self._engine() is not runtime.engine()
+        if is_regrouped or self._engine is None:
+            self._engine, self._pace, self._kept = weakref.ref(runtime.engine()), Pace(), {}
+        is_resumed = (self._is_resumed or is_regrouped) and self._position["batches"]
+        past, self._is_resumed = self.state_dict() if is_resumed else None, False
+        lanes, ahead = self._agree(past)
+        # An evaluation on the training data, in the middle of an epoch, leaves the position.
+        is_aside = self._open > 0 and not (torch.is_grad_enabled() and weighting.models_train())
+        dealt = Dealt() if is_aside else self._dealt
+        position = past or {
+            "epochs": self._position["epochs"] + bool(self._position["batches"]),
+            "seed": self._position["seed"],
+            "batches": 0,
+            "lanes": lanes,
+            "own": self._own_state(),
+            "start": global_generators(),
+        }
+        source, position["seed"] = self._replay(past) if past else self._begin(position)
+        steps = source.steps(self._pace, hash((position["seed"], position["epochs"])), ahead)
+        next(steps)
+        weighting.begin(dealt)
+        self._open += 1
+        try:
+            yield None
+            yield from self._give_out(steps, position, dealt)
+        finally:
+            self._open -= 1
+            weighting.end(dealt)
+
+    def _give_out(self, steps: Iterator[Any], position: Position, dealt: Dealt) -> Iterator[Any]:
+        rank, pace, is_measured = runtime.rank(), self._pace, self._balance and runtime.size() > 1
+        pace.begin()
+        for step, batch in steps:
+            position.setdefault("first", step.generators)
+            position["batches"] += 1
+            if dealt is self._dealt:
+                self._position, self._step = position, step
+            self.count, is_training = step.counts[rank], weighting.is_training(dealt)
+            # A rank with no sample must still take the step. In an evaluation it need not.
+            if self.count or is_training:
+                weighting.deal(dealt, step.counts)
+                yield batch
+            if is_measured:
+                pace.end(step.work)
+        if dealt is self._dealt:
+            ended = {"epochs": position["epochs"] + 1, "seed": position["seed"], "batches": 0}
+            self._position, self._step = ended, None
+
+
+def _outline(data: Any) -> object:
+    """What can be compared of indexed data without loading any."""
+    if isinstance(data, Subset):
+        return fingerprint(np.asarray(data.indices)), _outline(data.dataset)
+    is_in_memory = type(data) in (TensorDataset, list, torch.Tensor, np.ndarray)
+    length = len(data) if hasattr(data, "__len__") else None
+    return length, fingerprint((data[0], data[-1])) if is_in_memory and length else None
+
+
+def _plain(value: Any) -> Any:
+    """A copy that `torch.load(weights_only=True)` accepts."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return value if len(value) > 8 else type(value)(map(_plain, value))
+    return tuple(value.tolist()) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,275 @@
+"""The two ways in which a prepared loader gets an epoch's batches: by index, and from a stream."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import io
+import itertools
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from hvdp.adapter import allgather_object, broadcast_object, even_counts, runtime
+from hvdp.adapter.dealing import Pace, count_rows, deal, fingerprint, take_rows
+from hvdp.torch import compat
+
+Cost = Callable[[Any], float] | Sequence[float] | None
+_BATCHES_PER_MESSAGE = 64
+
+
+def global_generators() -> list[Any]:
+    return [torch.default_generator.get_state(), random.getstate(), np.random.get_state()]
+
+
+def set_global_generators(states: Sequence[Any]) -> None:
+    torch.default_generator.set_state(states[0].cpu())
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
+class Step(NamedTuple):
+    """One global batch, as a rank sees it."""
+
+    counts: Sequence[int]
+    work: float
+    token: object
+    """What tells this batch from others, as `Source.read` gives it."""
+    generators: list[Any]
+    """The global ones, just before the batch was read."""
+
+
+class Epoch(NamedTuple):
+    loader: DataLoader[Any]
+    cost: Cost
+    lanes: int
+    starts_workers: bool
+    kept: dict[object, Any]
+    """What lasts from epoch to epoch: the samples' costs, and loaders with persistent workers."""
+
+
+def _variant(loader: DataLoader[Any], **changes: object) -> DataLoader[Any]:
+    variant = copy.copy(loader)
+    vars(variant).update(changes, **{compat.LOADER_ITERATOR: None})
+    return variant
+
+
+def _seeded(seed: int, indices: list[Any]) -> list[Any]:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    return indices
+
+
+class _Task(list[Any]):
+    """Indices that seed the worker which receives them.
+
+    So ranks with one seed augment differently, and a resumed run augments as the first one did.
+    """
+
+    seed = 0
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _seeded, (self.seed, list(self))
+
+
+class _Tasks(deque[list[Any]]):
+    """The batch sampler of a rank's own loader, which is filled as that empties it."""
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        while self:
+            yield self.popleft()
+
+
+class Indexed:
+    """Rank 0's sampler chooses the samples, and each rank loads its own.
+
+    The other ranks run their samplers too, so that generators which were seeded alike stay so.
+    """
+
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch, self._loader = epoch, epoch.loader
+        sampler: Any = self._loader.batch_sampler
+        if epoch.starts_workers:
+            iter(sampler)  # a DataLoader does so too, and some samplers shuffle in each call
+        self._batches, self._read = iter(sampler), 0
+
+    def start(self, workers: torch.Generator) -> None:
+        kept = self._epoch.kept if self._loader.persistent_workers else {}
+        inner = _variant(self._loader, batch_sampler=_Tasks(), generator=workers, in_order=True)
+        self._inner = kept.setdefault("loader", inner)
+
+    def read(self) -> Any:
+        self._read += 1
+        return next(self._batches, None)
+
+    def _chosen(self) -> Iterator[tuple[list[Any], list[Any]]]:
+        sampler: Any = self._loader.batch_sampler
+        kinds = {type(sampler), type(getattr(sampler, "sampler", sampler))}
+        # A sampler of the script's own may depend on the training, so it is not read ahead.
+        is_stock = all(kind.__module__ == torch.utils.data.Sampler.__module__ for kind in kinds)
+        is_alone, read = runtime.size() == 1, self._read
+        while True:
+            # Nor is the end, at which a sampler may draw once more from its generator.
+            ahead = len(sampler) - read - 1 if is_stock and not is_alone else 1
+            amount, generators = min(max(ahead, 1), _BATCHES_PER_MESSAGE), global_generators()
+            batches = list(itertools.islice(self._batches, amount))
+            if not (batches := batches if is_alone else broadcast_object(batches, 0, "data.order")):
+                return
+            read += len(batches)
+            yield from ((indices, generators) for indices in batches)
+
+    def _costs_of(self, indices: Sequence[Any]) -> list[float] | None:
+        if (cost := self._epoch.cost) is None or runtime.size() == 1:
+            return None
+        if not callable(cost):
+            return [float(cost[index]) for index in indices]
+        known = self._epoch.kept.setdefault("costs", {})
+        if new := [index for index in map(int, indices) if index not in known]:
+            outer, mine = global_generators(), new[runtime.rank() :: runtime.size()]
+            found = {index: float(cost(self._loader.dataset[index])) for index in mine}
+            set_global_generators(outer)
+            for theirs in allgather_object(found, "data.costs"):
+                known |= theirs
+        return [known[int(index)] for index in indices]
+
+    def steps(self, pace: Pace, seed: int, ahead: int) -> Iterator[Any]:
+        """Yields None once it is ready, and then pairs of a `Step` and this rank's part."""
+        loader, rank, size = self._loader, runtime.rank(), runtime.size()
+        chosen, numbers = self._chosen(), itertools.count(self._read)
+        tasks, dealt = cast(_Tasks, self._inner.batch_sampler), deque[tuple[Step, int]]()
+        tasks.clear()
+
+        def deal_ahead() -> None:
+            for indices, generators in itertools.islice(chosen, ahead + 1 - len(dealt)):
+                costs = self._costs_of(indices)
+                parts = deal(len(indices), pace.speeds, costs)
+                task = _Task(indices[place] for place in parts[rank] or parts[0])
+                task.seed = hash((seed, next(numbers), rank)) % 2**63
+                tasks.append(task if size > 1 else indices)
+                work = sum(costs[place] for place in parts[rank]) if costs else len(parts[rank])
+                dealt.append((Step(list(map(len, parts)), work, indices, generators), task.seed))
+
+        if ahead:
+            deal_ahead()
+        batches = iter(self._inner)
+        yield None
+        while deal_ahead() or dealt:  # type: ignore[func-returns-value]
+            step, seed = dealt.popleft()
+            if loader.num_workers or size == 1:
+                yield step, next(batches)
+                continue
+            outer = global_generators()
+            try:
+                _seeded(seed, [])
+                batch = next(batches)
+            finally:
+                set_global_generators(outer)
+            yield step, batch
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """A tensor's own pickle has all of its storage, which for a slice may be the corpus."""
+        if type(value) is not Tensor or value.layout != torch.strided:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.numpy().copy(),)
+        except (TypeError, RuntimeError):
+            return value.clone().__reduce_ex__(5)
+
+
+def _pickled(sample: object) -> bytes:
+    _Pickler(file := io.BytesIO(), 5).dump(sample)
+    return file.getvalue()
+
+
+class _Read(NamedTuple):
+    token: int
+    costs: list[float]
+    content: Any
+
+
+def _collate(how: Callable[[Any], Any], is_own: bool, cost: Any, is_whole: bool, data: Any) -> Any:
+    """In a worker. `data` is a list of samples, or if it `is_whole`, a batch that is ready."""
+    token = fingerprint(data if is_whole else (data[0], data[-1]))
+    costs = [1.0] if is_whole else [float(cost(each)) if cost else 1.0 for each in data]
+    return _Read(token, costs, how(data) if is_own or is_whole else list(map(_pickled, data)))
+
+
+class Streamed:
+    """A stream is read in lanes: whole in one, or by its files in one for each rank.
+
+    Where each rank has a lane, it keeps what it reads. Otherwise rank 0 reads all and deals.
+    """
+
+    def __init__(self, epoch: Epoch) -> None:
+        self._loader, self._cost, self._lanes = epoch[:3]
+        self._is_own = epoch.lanes == runtime.size()
+        self._inner = epoch.kept if epoch.loader.persistent_workers and epoch.lanes == 1 else {}
+
+    def _lane(self, lane: int, workers: torch.Generator) -> Iterator[_Read]:
+        loader, changes = self._loader, dict[str, Any]()
+        if self._lanes > 1:
+            split = importlib.import_module("datasets.distributed").split_dataset_by_node
+            changes["dataset"] = split(loader.dataset, lane, self._lanes)
+            changes["dataset"].set_epoch(loader.dataset.epoch)  # type: ignore[attr-defined]
+            sampler = changes["batch_sampler"] = copy.copy(loader.batch_sampler)
+            sampler.batch_size = even_counts(sampler.batch_size, self._lanes)[lane]  # type: ignore[union-attr]
+        how = (loader.collate_fn, self._is_own, self._cost, loader.batch_sampler is None)
+        changes.update(collate_fn=partial(_collate, *how), pin_memory=False)
+        changes["generator"] = torch.Generator().set_state(workers.get_state())
+        return iter(self._inner.setdefault(lane, _variant(loader, **changes)))
+
+    def start(self, workers: torch.Generator) -> None:
+        rank = runtime.rank()
+        lanes = [rank] if self._is_own else range(0 if rank else self._lanes)
+        self._readers = [self._lane(lane, workers) for lane in lanes]
+
+    def _next(self) -> tuple[int | None, list[_Read]]:
+        reads = [next(reader, None) for reader in self._readers]
+        return reads[0].token if reads and reads[0] else None, list(filter(None, reads))
+
+    def read(self) -> Any:
+        return self._next()[0]
+
+    def steps(self, pace: Pace, seed: int, ahead: int) -> Iterator[Any]:
+        yield None
+        while True:
+            generators, (token, reads) = global_generators(), self._next()
+            counts, work, batch = self._kept(reads) if self._is_own else self._dealt(reads, pace)
+            if not any(counts):
+                return
+            if self._loader.pin_memory and torch.cuda.is_available():
+                batch = compat.pin_memory(batch)
+            yield Step(counts, work, token, generators), batch
+
+    def _kept(self, reads: list[_Read]) -> tuple[list[int], float, Any]:
+        count, batch = (len(reads[0].costs), reads[0].content) if reads else (0, None)
+        counts = runtime.engine().gather("data.counts", count) if self._lanes > 1 else [count]
+        if any(counts) and not all(counts):
+            stand_in = broadcast_object(batch, counts.index(max(counts)), "data.stand_in")
+            batch = batch if count else stand_in
+        return counts, count, batch
+
+    def _dealt(self, reads: list[_Read], pace: Pace) -> tuple[list[int], float, Any]:
+        if not (reads := broadcast_object(reads, 0, "data.samples")):
+            return [], 0, None
+        is_whole, costs = self._loader.batch_sampler is None, [c for r in reads for c in r.costs]
+        costs = [1.0] * count_rows(reads[0].content) if is_whole else costs
+        parts = deal(len(costs), pace.speeds, costs if self._cost else None)
+        mine = parts[runtime.rank()] or parts[0]
+        if is_whole:
+            batch = take_rows(reads[0].content, mine)
+        else:
+            samples = [sample for read in reads for sample in read.content]
+            batch = self._loader.collate_fn([pickle.loads(samples[place]) for place in mine])
+        return list(map(len, parts)), sum(costs[place] for place in mine), batch

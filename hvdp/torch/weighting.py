@@ -1,0 +1,189 @@
+"""Weights each rank's gradients by its part of the batch that a prepared loader has dealt.
+
+The loss is a mean over the rank's own samples, and the optimizer averages over the ranks. So a rank
+with n of a batch's B samples needs the factor N * n / B. Hooks on the parameters apply it to each
+backward pass by itself, which keeps accumulation right. They exist only while the parts are uneven.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from hvdp.adapter import Sum, global_process_set, runtime
+from hvdp.torch import compat
+from hvdp.torch.grads import counts
+from hvdp.torch.grads.autograd import uncompiled
+from hvdp.torch.grads.sync import GradientSync, owners
+
+Factors = tuple[float, ...] | None
+"""One for each rank, or None if the parts are even."""
+
+
+class Dealt:
+    """The latest batches of one loader. A loop that reads ahead trains on an earlier one."""
+
+    def __init__(self) -> None:
+        self.factors: deque[Factors] = deque(maxlen=1024)
+        self.unused = 0
+        """How many batches have come since the last backward pass."""
+        self.ahead = 0
+        """The most by which the loop has been seen to read ahead."""
+        self.is_open = self.has_trained = False
+
+    def candidates(self) -> set[Factors]:
+        return set(islice(reversed(self.factors), max(self.ahead + 1, self.unused)))
+
+
+class _Weighting:
+    """The training thread uses it between backward passes, and autograd's threads during one."""
+
+    def __init__(self) -> None:
+        self.models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self.has_stand_in = False
+        """Whether this rank has no sample of the latest batch, and computes on another rank's."""
+        self._loaders: weakref.WeakKeyDictionary[Dealt, None] = weakref.WeakKeyDictionary()
+        self._current: set[Factors] = set()
+        """Those of the batches that the last pass may have been on."""
+        self._engine: weakref.ref[object] | None = None
+        self._syncs: list[weakref.ref[GradientSync]] = []
+        self._transfers = self._steps = -1
+        self._hooks: list[RemovableHandle] = []
+
+    def _follow(self) -> list[GradientSync]:
+        """Catch up with the job and with the optimizers, and return the latter."""
+        if self._engine is None or self._engine() is not runtime.engine():
+            self._engine, self._current = weakref.ref(runtime.engine()), set()
+            self._loaders.clear()
+            self.has_stand_in = False
+        if self._transfers != owners.transfers:
+            self._transfers = owners.transfers
+            self._syncs = [
+                weakref.ref(sync)
+                for sync in owners.all()
+                if sync.reducer.process_set is global_process_set and not sync.is_passive
+            ]
+            self._unhook()
+        return [sync for reference in self._syncs if (sync := reference()) is not None]
+
+    def is_training(self, loader: Dealt) -> bool:
+        """Whether the loop that asks for a batch now may run a backward pass on it."""
+        if not (torch.is_grad_enabled() and self._follow()):
+            return False
+        return loader.has_trained or self.models_train()
+
+    def models_train(self) -> bool:
+        return not self.models or any(each.training for each in self.models)
+
+    def begin(self, loader: Dealt) -> None:
+        self._follow()
+        if loader not in self._loaders or not loader.has_trained:
+            loader.factors.clear()
+        loader.unused, loader.is_open, loader.has_trained = 0, True, False
+
+    def deal(self, loader: Dealt, parts: Sequence[int]) -> None:
+        """The ranks have got so many samples each."""
+        syncs = self._follow()
+        if not torch.is_grad_enabled():
+            return
+        if self._steps != (steps := sum(sync.reducer.steps for sync in syncs)):
+            self._steps = steps
+            self._settle()  # a loop on autograd.grad() has steps, but no passes
+        scale = len(parts) / (sum(parts) or 1)
+        loader.factors.append(None if min(parts) == max(parts) else tuple(n * scale for n in parts))
+        loader.unused, self.has_stand_in = loader.unused + 1, not parts[runtime.rank()]
+        self._loaders[loader] = None
+        if not (any(self._current) or any(any(each.candidates()) for each in self._loaders)):
+            self._unhook()
+        elif not self._hooks:
+            for sync in syncs:
+                self._hook(sync)
+
+    def end(self, loader: Dealt) -> None:
+        """Its epoch is over, so what the script trains on next may come from elsewhere."""
+        loader.is_open = False
+        if loader.has_trained and not (loader.unused or loader.ahead):
+            self._current, self.has_stand_in = set(), False
+
+    def _settle(self) -> None:
+        """A backward pass is running, on the batches that have come since the last one."""
+        fresh = [each for each in self._loaders if each.unused]
+        # A loader that has come and gone meanwhile was for evaluation, if there is another.
+        if used := [each for each in fresh if each.is_open] or fresh:
+            self._current = set().union(*(each.candidates() for each in used))
+        for each in fresh:
+            if each in used and each.is_open:
+                each.ahead, each.has_trained = max(each.ahead, each.unused - 1), True
+            each.unused = 0
+
+    def _own(self, is_sum: bool) -> float:
+        if self._engine is None or self._engine() is not runtime.current():
+            return 1.0
+        self._settle()
+        found = {tuple(map(bool, each)) if each and is_sum else each for each in self._current}
+        if len({None if each and min(each) == max(each) else each for each in found}) > 1:
+            raise ValueError(
+                "The loop took several batches from prepared loaders before this backward pass, "
+                "and they are divided differently among the ranks, so hvdp cannot tell how to "
+                "weight it. Take one batch for each pass, and evaluate under torch.no_grad(). Or "
+                "use drop_last=True with one batch size, or sum the loss and call add_count()."
+            )
+        factors = next(iter(found), None)
+        return float(factors[runtime.rank()]) if factors else 1.0
+
+    def weigh(self, owner: weakref.ref[GradientSync], index: int, grad: Tensor | None) -> object:
+        if grad is None or (sync := owner()) is None:
+            return None
+        # With create_graph, autograd.grad() serves the rank's own loss, as in a gradient penalty.
+        if torch.is_grad_enabled() and not compat.will_accumulate(sync.params.tensors[index]):
+            return None
+        return _times(grad, self._own(_is_summed(sync)))
+
+    def across_ranks(
+        self, collective: Callable[[list[Tensor]], Sequence[Tensor]], grads: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Gradients that go to other ranks would get the factor of the rank where they arrive."""
+        if not self._hooks:
+            return collective(list(grads))
+        factor = self._own(torch.is_grad_enabled() or any(map(_is_summed, self._follow())))
+        results = collective([_times(grad, factor) for grad in grads])
+        return [_times(result, factor and 1 / factor) for result in results]
+
+    def before_pass(self, count: counts.ItemCount) -> None:
+        self._settle()
+        if self._hooks and count.pending:
+            count.pending *= self._own(is_sum=True)
+
+    def _hook(self, sync: GradientSync) -> None:
+        weigh, owner = uncompiled(self.weigh), weakref.ref(sync)
+        with compat.without_subclasses():
+            for index, param in enumerate(sync.params.tensors):
+                was, param.requires_grad = param.requires_grad, True  # it may be unfrozen later
+                hook = compat.unserializable_hook(partial(weigh, owner, index))
+                self._hooks.append(param.register_hook(hook))
+                param.requires_grad = was
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+def _is_summed(sync: GradientSync) -> bool:
+    count = sync.exchange.counts
+    return sync.reducer.op == Sum or count.pending is not None or count.count is not None
+
+
+def _times(grad: Tensor, factor: float) -> Tensor:
+    """A product with 0 would keep what is not finite."""
+    return grad if factor == 1 else grad * factor if factor else torch.zeros_like(grad)
+
+
+weighting = _Weighting()
+counts.before_pass.append(weighting.before_pass)

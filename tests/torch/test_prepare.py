@@ -1,0 +1,344 @@
+"""`hvd.prepare`, against the same script in one process."""
+
+import io
+import random
+from itertools import chain, islice
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    random_split,
+)
+
+import hvdp.torch as hvd
+from tests.harness import on_ranks
+
+ROWS = torch.randn(23, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+
+
+class Rows(Dataset):
+    def __init__(self, noise=0.0):
+        self.loaded, self.noise = [], noise
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        if not self.noise:
+            return ROWS[index], index
+        noise = torch.rand(()) + random.random() + np.random.rand()
+        return ROWS[index] + self.noise * noise, index
+
+
+class Stream(IterableDataset):
+    """Each worker shuffles its part, in a buffer, with the global generator."""
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        left = list(range(len(ROWS)))[
+            slice(worker.id, None, worker.num_workers) if worker else slice(None)
+        ]
+        while left:
+            index = left.pop(random.randrange(min(len(left), 6)))
+            yield ROWS[index], index
+
+
+class Endless(IterableDataset):
+    """Draws whole batches from the generator that dropout uses too."""
+
+    def __iter__(self):
+        while True:
+            indices = torch.randint(len(ROWS), (7,))
+            yield ROWS[indices], indices
+
+
+class Buckets:
+    """Batches of several sizes, which it shuffles with a generator of its own."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(random.randrange(100))
+
+    def __iter__(self):
+        order = self.generator.permutation(len(ROWS)).tolist()
+        return iter([order[:9], order[9:10], order[10:15], order[15:]])
+
+
+def collate(samples):
+    return torch.stack([row for row, _ in samples]), torch.tensor([index for _, index in samples])
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Rows(), 7, shuffle=True),
+    "two at a time": lambda: DataLoader(Rows(), 2, shuffle=True, drop_last=True),
+    "own generator": lambda: DataLoader(
+        Rows(), 5, True, generator=torch.Generator().manual_seed(random.randrange(100))
+    ),
+    "batch sampler": lambda: DataLoader(Rows(), batch_sampler=Buckets(), collate_fn=collate),
+    "workers": lambda: DataLoader(Rows(), 7, True, num_workers=1, persistent_workers=True),
+    "stream": lambda: DataLoader(Stream(), 7, collate_fn=collate),
+    "stream with workers": lambda: DataLoader(Stream(), 5, num_workers=2),
+    "whole batches": lambda: DataLoader(Endless(), batch_size=None),
+}
+NOISY = {
+    "augmented": lambda: DataLoader(Rows(noise=0.1), 7, shuffle=True),
+    "augmented in a worker": lambda: DataLoader(Rows(noise=0.1), 7, True, num_workers=1),
+}
+
+
+def build(kind, seed=0, middle=nn.Identity):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    model = nn.Sequential(nn.Linear(4, 3), middle(), nn.Tanh(), nn.Linear(3, 1)).double()
+    return model, torch.optim.SGD(model.parameters(), 0.1, 0.9), (LOADERS | NOISY)[kind]()
+
+
+def loss_of(model, rows, reduction="mean"):
+    # The view is one that an empty batch would not survive.
+    predicted = model(rows[:, :4].view(len(rows), -1))
+    return nn.functional.mse_loss(predicted, rows[:, 4:], reduction=reduction)
+
+
+def weights(model):
+    return torch.cat([each.detach().flatten() for each in model.state_dict().values()])
+
+
+def train(model, optimizer, loader, passes=1, loss=loss_of):
+    """Two epochs. Returns the weights, and each step's samples."""
+    seen = []
+    for _ in range(2):
+        for rows, indices in islice(loader, 12):
+            seen.append(indices.tolist()[: getattr(loader, "count", None)])
+            loss(model, rows).backward()
+            if len(seen) % passes == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    return weights(model), seen
+
+
+def joined(seen_by_rank):
+    return [sorted(chain(*parts)) for parts in zip(*seen_by_rank, strict=True)]
+
+
+def assert_same(results, alone):
+    for got, _ in results:
+        torch.testing.assert_close(got, alone[0], rtol=0, atol=1e-12)
+    assert joined([seen for _, seen in results]) == joined([alone[1]])
+
+
+@pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.quick), 4])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_ranks_with_seeds_of_their_own_give_the_weights_of_rank_0_alone(kind, size):
+    results = on_ranks(size, lambda: train(*hvd.prepare(*build(kind, hvd.rank()))))
+    assert_same(results, train(*build(kind)))
+
+
+@pytest.mark.parametrize("kind", LOADERS | NOISY)
+def test_one_process_changes_nothing(kind):
+    def run(prepare):
+        trained, seen = train(*prepare(*build(kind, middle=nn.Dropout)))
+        return trained.tolist(), [each[:1] for each in seen], torch.rand(()).item(), random.random()
+
+    assert on_ranks(1, run, hvd.prepare, init=False) == [run(lambda *objects: objects)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"backward_passes_per_step": 2},
+        {"shard_gradients": True},
+        {"cost": lambda sample: sample[1] ** 2},
+        {"cost": list(range(23)), "balance": True},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_each_pass_of_an_accumulation_has_its_own_weights(options):
+    results = on_ranks(3, lambda: train(*hvd.prepare(*build("batch sampler"), **options), 2))
+    assert_same(results, train(*build("batch sampler"), 2))
+
+
+def test_a_rank_loads_only_its_own_samples():
+    def run():
+        loader = hvd.prepare(DataLoader(Rows(), 7, shuffle=True))
+        with torch.no_grad():
+            return [index for _, part in loader for index in part.tolist()], loader.dataset.loaded
+
+    results = on_ranks(3, run)
+    assert sorted(chain(*(given for given, _ in results))) == list(range(23))
+    assert [given == loaded for given, loaded in results[:2]] == [True, True]
+    assert results[2][1][:-1] == results[2][0]  # it loads a stand-in for the last batch
+
+
+@pytest.mark.parametrize("how", ["add_count", "Sum"])
+def test_a_summed_loss_is_not_weighted_and_a_stand_in_counts_for_nothing(how):
+    def run():
+        options = {"op": hvd.Sum} if how == "Sum" else {}
+        model, optimizer, loader = hvd.prepare(*build("shuffled"), **options)
+
+        def loss(model, rows):
+            if how == "add_count":
+                optimizer.add_count(len(rows))
+            return loss_of(model, rows, "sum") / (10 if how == "Sum" else 1)
+
+        return train(model, optimizer, loader, loss=loss)
+
+    alone = loss_of if how == "add_count" else lambda *both: loss_of(*both, "sum") / 10
+    assert_same(on_ranks(3, run), train(*build("shuffled"), loss=alone))
+
+
+def test_gradients_that_cross_ranks_keep_the_weight_of_their_own():
+    def contrast(model, rows, gather=lambda tensor: tensor):
+        own = model(rows[:, :4])
+        return (own @ gather(own).T).logsumexp(1).mean()
+
+    def run():
+        normed = train(*hvd.prepare(*build("shuffled", middle=lambda: hvd.SyncBatchNorm(3))))
+        with_gather = {"loss": lambda model, rows: contrast(model, rows, hvd.allgather)}
+        return normed, train(*hvd.prepare(*build("own generator")), **with_gather)
+
+    normed, contrasted = zip(*on_ranks(3, run), strict=True)
+    assert_same(normed, train(*build("shuffled", middle=lambda: nn.BatchNorm1d(3))))
+    assert_same(contrasted, train(*build("own generator"), loss=contrast))
+
+
+def test_an_evaluation_in_mid_epoch_counts_each_sample_once_and_disturbs_nothing():
+    def run(prepare):
+        model, optimizer, loader, test = prepare(*build("shuffled"), DataLoader(Rows(), 11))
+        seen = []
+        for number, (rows, _) in enumerate(loader):
+            model.eval()
+            seen += [index for _, part in test for index in part.tolist()]
+            with torch.no_grad():
+                list(loader)
+            model.train()
+            loss_of(model, rows).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert (
+                loader is test
+                or getattr(loader, "state_dict", dict)().get("batches", number + 1) == number + 1
+            )
+        return weights(model), [seen]
+
+    assert_same(on_ranks(3, run, hvd.prepare), run(lambda *objects: objects))
+
+
+def test_a_loop_that_reads_ahead_is_right_or_refused():
+    def run(prepare, drop_last):
+        model, optimizer, _ = build("shuffled")
+        loader = DataLoader(Rows(), 7, drop_last=drop_last)
+        model, optimizer, loader = prepare(model, optimizer, loader)
+        batches = iter(loader)
+        batch = next(batches)
+        while batch is not None:
+            loss, batch = loss_of(model, batch[0]), next(batches, None)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model), []
+
+    def refused():
+        with pytest.raises(ValueError, match=r"took several batches .* drop_last=True"):
+            run(hvd.prepare, False)
+
+    assert_same(on_ranks(3, run, hvd.prepare, True), run(lambda *objects: objects, True))
+    on_ranks(3, refused)
+
+
+def test_ranks_with_one_seed_augment_differently():
+    def run():
+        rows, indices = next(iter(hvd.prepare(build("augmented")[2])))
+        return (rows - ROWS[indices])[0, 0].item(), torch.rand(()).item()
+
+    noises, later = zip(*on_ranks(3, run), strict=True)
+    assert len({round(each, 9) for each in noises}) == 3 and len(set(later)) == 1
+
+
+def test_data_that_is_divided_already_or_differs_between_ranks_is_refused():
+    def run():
+        sampler = DistributedSampler(Rows(), 3, hvd.rank())
+        for loader in (DataLoader(Rows(), sampler=sampler), DataLoader(hvd.shard(Stream()))):
+            with pytest.raises(ValueError, match="divided among the ranks already"):
+                hvd.prepare(loader)
+        torch.manual_seed(hvd.rank() == 1)
+        for data in (random_split(Rows(), [20, 3])[0], TensorDataset(torch.rand(9))):
+            with pytest.raises(ValueError, match=r"differs between ranks 0, 2 and rank 1.* seed"):
+                iter(hvd.prepare(DataLoader(data, 4)))
+        with pytest.raises(ValueError, match="not a list"):
+            hvd.prepare([1, 2])
+
+    on_ranks(3, run)
+
+
+def resumable(kind, stop, saved=None, middle=nn.Identity):
+    """Trains up to step `stop`, in epochs of 12 steps at most. Returns a checkpoint too."""
+    model, optimizer, loader = hvd.prepare(*build(kind, hvd.rank() + 5 * bool(saved), middle))
+    seen = []
+    if saved:
+        states = [torch.load(io.BytesIO(each), weights_only=True) for each in saved]
+        mine = states[hvd.rank() % len(states)]
+        model.load_state_dict(mine["model"])
+        optimizer.load_state_dict(mine["optimizer"])
+        if len(states) == hvd.size():
+            loader.load_state_dict(mine["loader"])
+        else:
+            loader.load_state_dicts([each["loader"] for each in states])
+        torch.set_rng_state(mine["torch"])
+        random.setstate(mine["random"])
+    while len(seen) < stop:
+        for rows, indices in loader:
+            seen.append(indices.tolist()[: loader.count])
+            loss_of(model, rows).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if len(seen) == stop:
+                break
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
+    state = {name: each.state_dict() for name, each in state.items()}
+    file = io.BytesIO()
+    torch.save({**state, "torch": torch.get_rng_state(), "random": random.getstate()}, file)
+    return weights(model), seen, file.getvalue()
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_an_epoch_goes_on_with_other_numbers_of_ranks(kind):
+    saved, seen = None, []
+    for size, steps in ((3, 2), (4, 2), (1, 2), (3, 7)):
+        results = on_ranks(size, resumable, kind, steps, saved)
+        saved, seen = [each[2] for each in results], seen + joined([each[1] for each in results])
+    ((alone, wanted, _),) = on_ranks(1, resumable, kind, 13)
+    assert seen == joined([wanted])
+    torch.testing.assert_close(results[0][0], alone, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream", "whole batches", *NOISY])
+def test_a_resumed_run_with_dropout_repeats_the_whole_one_bit_for_bit(kind):
+    def run():
+        saved = hvd.allgather_object(resumable(kind, 6, None, nn.Dropout)[2])
+        resumed = resumable(kind, 5, saved, nn.Dropout)[0]
+        return torch.equal(resumed, resumable(kind, 11, None, nn.Dropout)[0])
+
+    assert all(on_ranks(3, run))
+
+
+def test_a_position_in_other_data_is_refused():
+    def run():
+        loader = hvd.prepare(DataLoader(Rows(), 4, shuffle=True))
+        list(islice(loader, 2))
+        other = hvd.prepare(DataLoader(Rows(), 5, shuffle=True))
+        other.load_state_dict(loader.state_dict())
+        with pytest.raises(ValueError, match="on rank 0, batch 2 of the epoch is not what it was"):
+            iter(other)
+        with pytest.raises(ValueError, match="not the state of a loader"):
+            other.load_state_dict({"epoch": 1})
+
+    on_ranks(3, run)

@@ -28,7 +28,7 @@ from hvdp.torch.sources import (
     global_generators,
     set_global_generators,
 )
-from hvdp.torch.weighting import Dealt, weighting
+from hvdp.torch.weighting import Dealt, is_evaluating, weighting
 
 _VERSION = 1
 Position = dict[str, Any]
@@ -221,7 +221,7 @@ class PreparedLoader:
         past, self._is_resumed = self.state_dict() if is_resumed else None, False
         lanes, ahead = self._agree(past)
         # An evaluation on the training data, in the middle of an epoch, leaves the position.
-        is_aside = self._open > 0 and not (torch.is_grad_enabled() and weighting.models_train())
+        is_aside = self._open > 0 and is_evaluating()
         dealt = Dealt() if is_aside else self._dealt
         position = past or {
             "epochs": self._position["epochs"] + bool(self._position["batches"]),
@@ -246,12 +246,12 @@ class PreparedLoader:
     def _give_out(self, steps: Iterator[Any], position: Position, dealt: Dealt) -> Iterator[Any]:
         rank, pace, is_measured = runtime.rank(), self._pace, self._balance and runtime.size() > 1
         pace.begin()
-        for step, batch in steps:
+        for number, (step, batch) in enumerate(steps):
             position.setdefault("first", step.generators)
             position["batches"] += 1
             if dealt is self._dealt:
                 self._position, self._step = position, step
-            self.count, is_training = step.counts[rank], weighting.is_training(dealt)
+            self.count, is_training = step.counts[rank], weighting.is_training(dealt, not number)
             # A rank with no sample must still take the step. In an evaluation it need not.
             if self.count or is_training:
                 weighting.deal(dealt, step.counts)

@@ -19,7 +19,6 @@ from hvdp.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from hvdp.torch.loader import PreparedLoader
 from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.sources import Cost
-from hvdp.torch.weighting import weighting
 
 
 def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: Any) -> Any:
@@ -52,20 +51,19 @@ def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: 
         raise ValueError("balance and cost apply to a DataLoader, and prepare() was given none.")
     runtime.init()
     _use_own_gpu(models, optimizers)
-    weighting.models.update(models)
     for optimizer in optimizers:
         if options or not hasattr(optimizer, "_hvdp"):
             DistributedOptimizer(
                 optimizer, **{"named_parameters": _names(models, optimizer), **options}
             )
     # A rank that joins an elastic job comes here alone, and gets its weights from the state.
-    if runtime.size() > 1 and (registry().in_elastic_run or not elastic_client.current()):
+    if registry().in_elastic_run or not elastic_client.current():
         known = {param for model in models for param in model.parameters()}
         for model in models:
             broadcast_parameters(model, 0)
         for optimizer in optimizers:
             broadcast_parameters([param for param in _params(optimizer) if param not in known], 0)
-            if not isinstance(optimizer, torch.optim.LBFGS):
+            if runtime.size() > 1 and not isinstance(optimizer, torch.optim.LBFGS):
                 broadcast_optimizer_state(optimizer, 0)
     return prepared[0] if len(prepared) == 1 else tuple(prepared)
 

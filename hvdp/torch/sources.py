@@ -10,6 +10,7 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -163,13 +164,13 @@ class Indexed:
         batches = iter(self._inner)
         yield None
         while deal_ahead() or dealt:  # type: ignore[func-returns-value]
-            step, seed = dealt.popleft()
+            step, own_seed = dealt.popleft()
             if loader.num_workers or size == 1:
                 yield step, next(batches)
                 continue
             outer = global_generators()
             try:
-                _seeded(seed, [])
+                _seeded(own_seed, [])
                 batch = next(batches)
             finally:
                 set_global_generators(outer)
@@ -202,7 +203,12 @@ def _collate(how: Callable[[Any], Any], is_own: bool, cost: Any, is_whole: bool,
     """In a worker. `data` is a list of samples, or if it `is_whole`, a batch that is ready."""
     token = fingerprint(data if is_whole else (data[0], data[-1]))
     costs = [1.0] if is_whole else [float(cost(each)) if cost else 1.0 for each in data]
-    return _Read(token, costs, how(data) if is_own or is_whole else list(map(_pickled, data)))
+    if is_whole:
+        data = how(data)
+        with suppress(ValueError, TypeError) if is_own else nullcontext():  # it need not be divided
+            costs *= count_rows(data)
+        return _Read(token, costs, data)
+    return _Read(token, costs, how(data) if is_own else list(map(_pickled, data)))
 
 
 class Streamed:
@@ -264,7 +270,6 @@ class Streamed:
         if not (reads := broadcast_object(reads, 0, "data.samples")):
             return [], 0, None
         is_whole, costs = self._loader.batch_sampler is None, [c for r in reads for c in r.costs]
-        costs = [1.0] * count_rows(reads[0].content) if is_whole else costs
         parts = deal(len(costs), pace.speeds, costs if self._cost else None)
         mine = parts[runtime.rank()] or parts[0]
         if is_whole:

@@ -22,6 +22,7 @@ from hvdp.torch import compat
 from hvdp.torch.grads import counts
 from hvdp.torch.grads.autograd import uncompiled
 from hvdp.torch.grads.sync import GradientSync, owners
+from hvdp.torch.model_state import shown_models
 
 Factors = tuple[float, ...] | None
 """One for each rank, or None if the parts are even."""
@@ -46,7 +47,6 @@ class _Weighting:
     """The training thread uses it between backward passes, and autograd's threads during one."""
 
     def __init__(self) -> None:
-        self.models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.has_stand_in = False
         """Whether this rank has no sample of the latest batch, and computes on another rank's."""
         self._loaders: weakref.WeakKeyDictionary[Dealt, None] = weakref.WeakKeyDictionary()
@@ -73,14 +73,14 @@ class _Weighting:
             self._unhook()
         return [sync for reference in self._syncs if (sync := reference()) is not None]
 
-    def is_training(self, loader: Dealt) -> bool:
-        """Whether the loop that asks for a batch now may run a backward pass on it."""
-        if not (torch.is_grad_enabled() and self._follow()):
-            return False
-        return loader.has_trained or self.models_train()
-
-    def models_train(self) -> bool:
-        return not self.models or any(each.training for each in self.models)
+    def is_training(self, loader: Dealt, is_first: bool) -> bool:
+        """Whether the loop that asks for a batch now will run a backward pass on it."""
+        syncs = self._follow()
+        if self._steps != (steps := sum(sync.reducer.steps for sync in syncs)):
+            self._steps = steps
+            self._settle()  # a loop on autograd.grad() has steps, but no passes
+        is_likely = bool(is_first and syncs) and not is_evaluating()
+        return torch.is_grad_enabled() and (loader.has_trained or is_likely)
 
     def begin(self, loader: Dealt) -> None:
         self._follow()
@@ -93,9 +93,6 @@ class _Weighting:
         syncs = self._follow()
         if not torch.is_grad_enabled():
             return
-        if self._steps != (steps := sum(sync.reducer.steps for sync in syncs)):
-            self._steps = steps
-            self._settle()  # a loop on autograd.grad() has steps, but no passes
         scale = len(parts) / (sum(parts) or 1)
         loader.factors.append(None if min(parts) == max(parts) else tuple(n * scale for n in parts))
         loader.unused, self.has_stand_in = loader.unused + 1, not parts[runtime.rank()]
@@ -152,7 +149,8 @@ class _Weighting:
         """Gradients that go to other ranks would get the factor of the rank where they arrive."""
         if not self._hooks:
             return collective(list(grads))
-        factor = self._own(torch.is_grad_enabled() or any(map(_is_summed, self._follow())))
+        is_sum = any(_is_summed(sync) for sync in self._follow() if sync.reducer.is_bound)
+        factor = self._own(is_sum or torch.is_grad_enabled())
         results = collective([_times(grad, factor) for grad in grads])
         return [_times(result, factor and 1 / factor) for result in results]
 
@@ -173,6 +171,11 @@ class _Weighting:
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def is_evaluating() -> bool:
+    modes = {model.training for model in shown_models(runtime.communicator()).values()}
+    return modes == {False} or not torch.is_grad_enabled()
 
 
 def _is_summed(sync: GradientSync) -> bool:

@@ -169,8 +169,7 @@ def test_each_pass_of_an_accumulation_has_its_own_weights(options):
 def test_a_rank_loads_only_its_own_samples():
     def run():
         loader = hvd.prepare(DataLoader(Rows(), 7, shuffle=True))
-        with torch.no_grad():
-            return [index for _, part in loader for index in part.tolist()], loader.dataset.loaded
+        return [index for _, part in loader for index in part.tolist()], loader.dataset.loaded
 
     results = on_ranks(3, run)
     assert sorted(chain(*(given for given, _ in results))) == list(range(23))

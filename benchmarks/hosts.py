@@ -27,6 +27,7 @@ OPTIONS = {
     "fp16": {"compression": hvd.Compression.fp16},
     "shard_optimizer": {"shard_optimizer": True},
     "shard_gradients": {"shard_gradients": True},
+    "compiled": {},
 }
 
 
@@ -39,6 +40,9 @@ def variant(name: str, option: str | None = None, ddp_mb: int | None = None) -> 
             model.register_comm_hook(None, fp16_compress_hook)
     elif option is not None:
         optimizer = hvd.DistributedOptimizer(optimizer, **OPTIONS[option])
+    if option == "compiled":
+        backend = "inductor" if ddp_mb is not None else hvd.compile_backend()
+        model = torch.compile(model, backend=backend)  # type: ignore[assignment]
     return models.stepper(model, optimizer, batch)
 
 
@@ -59,7 +63,7 @@ def measure(args: argparse.Namespace) -> list[dict[str, object]]:
     peers: dict[str, list[str]] = {}
     for option in args.options:
         variants[option] = variant(args.model, option)
-        hook = "fp16" if option == "fp16" else "none"
+        hook = option if option in ("fp16", "compiled") else "none"
         peers[option] = [f"{hook} {mb}" for mb in args.ddp]
         for name, mb in zip(peers[option], args.ddp, strict=True):
             variants[name] = variants.get(name) or variant(args.model, hook, mb)
@@ -83,7 +87,8 @@ def measure(args: argparse.Namespace) -> list[dict[str, object]]:
             "option": option,
             "alone ms": model.step_seconds * 1e3,
             "hvdp": times.ratio(option, "alone"),
-            "predicted": model.step(option, hvd.size()) / model.step_seconds,
+            "predicted": model.step(option.replace("compiled", "none"), hvd.size())
+            / model.step_seconds,
         }
         if peers[option]:
             best = min(peers[option], key=lambda name: times.ratio(name, "alone"))
@@ -104,7 +109,7 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=2)
     parser.add_argument("--rate", default="1gbit", help="in tc's units")
     parser.add_argument("--model", choices=MODELS, default="transformer")
-    parser.add_argument("--options", nargs="+", choices=OPTIONS, default=list(OPTIONS))
+    parser.add_argument("--options", nargs="+", choices=OPTIONS, default=list(OPTIONS)[:-1])
     parser.add_argument("--ddp", type=int, nargs="*", default=[1, 4, 25], help="bucket sizes in MB")
     parser.add_argument("--mpi", action="store_true", help="run hvdp, but not DDP, over MPI")
     parser.add_argument("--turns", type=int, default=8)

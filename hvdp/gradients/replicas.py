@@ -145,7 +145,7 @@ class ReplicaCheck:
                     f"The ranks' optimizers differ in the option {name}: {who_sent(values)}. Set "
                     "options, and step or restore schedulers, alike on all ranks."
                 )
-            if text := _describe({rank: each[1] for rank, each in everyone.items()}):
+            if text := describe({rank: each[1] for rank, each in everyone.items()}):
                 return self._fail(self._explained(text))
         self._were_equal, self._is_known_to_differ = True, False
 
@@ -195,7 +195,7 @@ def _differing(
             yield name, values
 
 
-def _describe(everyone: Mapping[int, Mapping[str, int]]) -> str:
+def describe(everyone: Mapping[int, Mapping[str, int]]) -> str:
     """Which tensors differ between which ranks, if any do."""
     if not (found := dict(_differing(everyone))):
         return ""
@@ -221,7 +221,7 @@ def compare_last_steps() -> None:
             first, *rest = np.frombuffer(job.put_first(key, np.array(mine, "u8").tobytes()), "u8")
             by_name = dict(zip(rest[::2], rest[1::2], strict=True))
             theirs = {name: int(by_name.get(_number(name), own)) for name, own in digests.items()}
-            if difference := _describe({int(first): theirs, job.rank: digests}):
+            if difference := describe({int(first): theirs, job.rank: digests}):
                 raise MismatchError(
                     f"{text.replace('{}', difference + ' after the last step', 1)} If that is "
                     "intended, set HVDP_ALLOW_DIVERGENCE=1."

@@ -11,6 +11,7 @@ from hvdp.torch import compression as compression
 from hvdp.torch import mpi_ops as mpi_ops
 from hvdp.torch.checkpoint import load, save
 from hvdp.torch.collectives import *
+from hvdp.torch.compiling import compile_backend
 from hvdp.torch.distributed import init_process_group, register_backend, register_comm_hook
 from hvdp.torch.functions import (
     allgather_object,
@@ -41,6 +42,7 @@ __all__ = [
     "broadcast_parameters",
     "check_replicas",
     "clip_grad_norm_",
+    "compile_backend",
     "elastic",
     "init_process_group",
     "keep_local",

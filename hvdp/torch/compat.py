@@ -183,6 +183,20 @@ def compiled_autograd() -> tuple[object, Callable[[object], bool]]:
     return _private(module, "compiled autograd"), attrgetter(flag)
 
 
+def compiler_named(backend: object, mode: str | None, options: object) -> Any:
+    """What `torch.compile` makes of these arguments."""
+    if backend == "inductor":
+        return _private("torch._TorchCompileInductorWrapper", "compile_backend")(
+            mode, options, None
+        )
+    return _private("torch._TorchCompileWrapper", "compile_backend")(backend, mode, options, None)
+
+
+def splitting(compiler: object, bucket_bytes: int) -> Any:
+    splitter = _private("torch._dynamo.backends.distributed:DDPOptimizer", "compile_backend")
+    return splitter(bucket_bytes, compiler, bucket_bytes).compile_fn
+
+
 def forget_hooks(param: Tensor, empty: Callable[[], Any]) -> None:
     """After `swap_tensors` the old tables stay on the object, but autograd no longer reads them."""
     param._post_accumulate_grad_hooks, param._backward_hooks = empty(), empty()

@@ -93,6 +93,12 @@ def is_local(part: object) -> bool:
     return _LOCAL in getattr(part, "__dict__", ())
 
 
+def is_declared(model: nn.Module, name: str, tensor: Tensor) -> bool:
+    """Whether the model's tensor of this name may differ. Lightning only prints its example."""
+    path, _, key = name.rpartition(".")
+    return is_local(tensor) or is_local(model.get_submodule(path)) or "example_input" in key
+
+
 def is_statistic(slot: Slot, process_set: ProcessSet) -> bool:
     """Whether each rank fills it from its own batches."""
     layer, is_named_so = slot.layer, not _STATISTICS.isdisjoint(slot.key.split("_"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, MutableMapping
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,8 +18,9 @@ from hvdp.adapter import (
     root_index,
     runtime,
 )
+from hvdp.environ import switch
+from hvdp.errors import MismatchError
 from hvdp.gradients import replicas
-from hvdp.log import notice
 from hvdp.torch import compat, model_state, nested, operations
 from hvdp.torch.aliasing import digest_of, identity, mark_changed
 from hvdp.torch.model_state import EXTRA
@@ -32,7 +34,7 @@ Parameters = nn.Module | Mapping[str, object] | Iterable[Tensor] | Iterable[tupl
 Named = list[tuple[str, object]]
 
 _NAME = "broadcast_parameters"
-_mentioned: set[str] = set()
+_broadcast_before: WeakSet[nn.Module] = WeakSet()
 
 
 def _named(params: Parameters, caller: str) -> Named:
@@ -188,7 +190,7 @@ class _Broadcast:
             if any(gather(self.comm, f"{_NAME}.again", loaded).values()):
                 self.tensors(list(_held(model, kinds).items()))
                 self._require_equal(model, values)
-        self._mention_the_rest(model, kinds)
+        self._require_equal_rest(model, kinds)
 
     def _require_equal(self, model: nn.Module, names: Iterable[str]) -> None:
         content = model.state_dict()
@@ -199,25 +201,26 @@ class _Broadcast:
                 "layer's set_extra_state() take all that its get_extra_state() gives."
             )
 
-    def _mention_the_rest(self, model: nn.Module, kinds: tuple[str, ...]) -> None:
+    def _require_equal_rest(self, model: nn.Module, kinds: tuple[str, ...]) -> None:
+        """Only in a model's first broadcast, since later it may hold a batch or a hidden state."""
         rest = model_state.attributes(model)
         for name, slot in model_state.slots(model).items():
             if slot.kind not in kinds and (tensor := slot.get()) is not None and not fault(tensor):
                 rest[name] = tensor
-        rest = {name: t for name, t in rest.items() if not model_state.is_local(t)}
-        mine = {name: digest_of(t) for name, t in rest.items() if not nested.is_random(t)}
-        everyone = gather(self.comm, f"{_NAME}.rest", mine).values()
-        names = [
-            n for n, value in mine.items() if any(each.get(n, value) != value for each in everyone)
-        ]
-        if self.is_root and not _mentioned.issuperset(names):
-            _mentioned.update(names)
-            notice(
-                f"broadcast_parameters has left {', '.join(map(repr, names[:3]))} different "
-                "between the ranks. If they should be equal, use register_buffer(), and pass the "
-                "model itself, since a state dict has no non-persistent buffers. If they are each "
-                "rank's own, say so with hvd.keep_local()."
+        mine = {
+            name: digest_of(tensor)
+            for name, tensor in ({} if model in _broadcast_before else rest).items()
+            if not (model_state.is_declared(model, name, tensor) or nested.is_random(tensor))
+        }
+        everyone = gather(self.comm, f"{_NAME}.rest", mine)
+        if not switch("HVDP_ALLOW_DIVERGENCE") and (text := replicas.describe(everyone)):
+            raise MismatchError(
+                f"broadcast_parameters has left the models different: {text}. If that should be "
+                "equal, use register_buffer(), and pass the model itself, since a state dict has "
+                "no non-persistent buffers. If it is each rank's own, or no part of training, say "
+                "so with hvd.keep_local(tensor) before the broadcast."
             )
+        _broadcast_before.add(model)
 
 
 def _held(model: nn.Module, kinds: tuple[str, ...]) -> dict[str, Tensor]:

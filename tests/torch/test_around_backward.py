@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import hvdp.torch as hvd
+from hvdp.gradients.round import Round
 from hvdp.torch.grads import sync
 from hvdp.torch.grads.autograd import notify_at_end
 from hvdp.torch.grads.parameters import Parameters
@@ -229,3 +230,29 @@ def test_gradients_that_arrive_on_two_threads_at_once():
         return errors, [param[0].item() for param in params]
 
     assert on_ranks(2, with_buckets, 200, run, init=False) == [([], [-1, 0, -1, -1])] * 2
+
+
+def test_buckets_leave_during_a_compiled_backward_pass():
+    def loop(world):
+        model, events, release = mlp(), [], Round.release
+        optimizer = world.wrap(sgd(model), model)
+        backend = hvd.compile_backend("aot_eager")
+        forward = torch.compile(model, backend=backend) if world.distributed else model
+
+        def noted(opened, *arguments, **named):
+            events.append("bucket")
+            release(opened, *arguments, **named)
+
+        for step in range(3):
+            events.clear()
+            optimizer.zero_grad()
+            x, y = world.batch(step)
+            x.requires_grad_().register_hook(lambda _: events.append("first layer"))
+            with mock.patch.object(Round, "release", noted):
+                (forward(x) - y).square().mean().backward()
+            optimizer.step()
+        assert not world.distributed or events.index("first layer") >= 2
+        torch.compiler.reset()
+        return model
+
+    check(loop)

@@ -190,13 +190,16 @@ class Noisy(nn.Module):
         return [*draws, self.python.random()]
 
 
-def test_generators_and_running_statistics_stay_each_ranks_own(capsys):
+def test_generators_and_running_statistics_stay_each_ranks_own():
     def run():
         model = nn.ModuleList(
             [Noisy(hvd.rank()), nn.BatchNorm1d(4), torch.ao.quantization.FakeQuantize()]
         )
         model.labels, model.declared = torch.arange(2) + hvd.rank(), torch.tensor(hvd.rank())
         hvd.keep_local(model.declared)
+        with pytest.raises(hvd.HorovodInternalError, match=r"'labels' differs between.*keep_local"):
+            hvd.broadcast_parameters(model, 0)
+        hvd.keep_local(model.labels)
         hvd.broadcast_parameters(model, 0)
         assert model[0].level == 0 and model[0].draw() == Noisy(hvd.rank()).draw()
         assert model.labels[0] == hvd.rank()
@@ -206,11 +209,11 @@ def test_generators_and_running_statistics_stay_each_ranks_own(capsys):
         hvd.check_replicas(model)
         with pytest.raises(hvd.HorovodInternalError, match=r"1\.running_mean"):
             hvd.check_replicas(model.state_dict())
+        model.last_batch = X * hvd.rank()
         hvd.broadcast_parameters(model, 0)
         loss.backward()
 
     on_ranks(3, run)
-    assert capsys.readouterr().out.count("has left 'labels' different") == 1
 
 
 class Counting(nn.Module):

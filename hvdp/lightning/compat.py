@@ -1,4 +1,4 @@
-"""Lightning's classes, from the package that the script uses.
+"""Lightning's classes, from the package that the script uses, and its private names.
 
 The same code is published as `lightning.pytorch` and as `pytorch_lightning`. A Trainer accepts only
 strategies that derive from the classes of its own package.
@@ -47,12 +47,50 @@ def advice_on_packages() -> str:
 PACKAGE = choose_package()
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
     from lightning.pytorch.plugins.environments import ClusterEnvironment
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.utilities import rank_zero_only
 else:
+    Callback = importlib.import_module(PACKAGE).Callback
+    Trainer = importlib.import_module(PACKAGE).Trainer
     DDPStrategy = importlib.import_module(f"{PACKAGE}.strategies").DDPStrategy
     ClusterEnvironment = importlib.import_module(
         f"{PACKAGE}.plugins.environments"
     ).ClusterEnvironment
     rank_zero_only = importlib.import_module(f"{PACKAGE}.utilities").rank_zero_only
+
+
+def _nothing() -> None:
+    pass
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
+    """Lightning's handler runs a collective on the rank that has the signal, and exits with 0.
+
+    Before each batch it also asks whether rank 0 has had one.
+    """
+    vars(trainer._signal_connector)["register_signal_handlers"] = _nothing
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = _nothing
+
+
+def skip_finished_batches(trainer: Trainer) -> None:
+    """Lightning resumes an epoch at the right batch's number, but with the first batch's data."""
+    loop = trainer.fit_loop
+    fetcher, done = loop._data_fetcher, loop.epoch_loop.batch_progress.current.processed
+    loaders = loop._combined_loader.flattened if loop._combined_loader else []
+    if (
+        not loop.restarting
+        or fetcher is None
+        or any(hasattr(each, "state_dict") for each in loaders)
+    ):
+        return
+    for loader in loaders:
+        for owner in (loader, getattr(loader, "batch_sampler", None)):
+            if hasattr(sampler := getattr(owner, "sampler", None), "set_epoch"):
+                sampler.set_epoch(trainer.current_epoch)  # type: ignore[union-attr]
+    iter(fetcher)
+    if not loop.epoch_loop.batch_progress.is_last_batch and done < trainer.num_training_batches:
+        for _ in range(done):
+            next(fetcher, None)
+        fetcher.fetched = max(fetcher.fetched - done, 0)  # Lightning adds them itself

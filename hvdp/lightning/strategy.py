@@ -18,10 +18,12 @@ from hvdp.lightning import compat  # isort: split
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 import hvdp.torch as hvd
 from hvdp.adapter import runtime
 from hvdp.errors import MismatchError
+from hvdp.lightning.loops import Preemption, without_padding
 from hvdp.log import notice
 
 _SET_BY_THE_STRATEGY = {
@@ -149,6 +151,24 @@ class HorovodStrategy(compat.DDPStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
+    def process_dataloader(self, dataloader: object) -> object:
+        is_evaluation = self.lightning_module.trainer.state.stage not in ("train", "predict")
+        is_ours = is_evaluation and isinstance(dataloader, DataLoader)
+        return without_padding(dataloader) if is_ours else dataloader  # type: ignore[arg-type]
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        # Lightning divides a logged sum by the mean of the ranks' counts, which it would truncate.
+        if isinstance(tensor, Tensor) and reduce_op in ("mean", "avg"):
+            tensor = tensor if tensor.is_floating_point() else tensor / 1
+        reduced: Tensor = super().reduce(tensor, group, reduce_op)
+        return reduced
+
+    def setup(self, trainer: compat.Trainer) -> None:
+        super().setup(trainer)
+        compat.leave_signals_alone(trainer)
+        if trainer.state.fn == "fit":
+            trainer.callbacks.append(Preemption())  # type: ignore[attr-defined]
+
     def configure_ddp(self) -> None:
         for layer in self.model.modules():
             # PyTorch's own layer, which `sync_batchnorm=True` puts in, refuses the CPU.
@@ -248,6 +268,10 @@ class HorovodStrategy(compat.DDPStrategy):
                 ) from None
 
     def teardown(self) -> None:
+        callbacks = self.lightning_module.trainer.callbacks
+        for callback in [each for each in callbacks if isinstance(each, Preemption)]:
+            callback.close()
+            callbacks.remove(callback)
         # The hooks stay on the parameters, and one rank alone may run backward() after fit().
         for optimizer in filter(_is_wrapped, self.optimizers):
             optimizer.set_backward_passes_per_step(sys.maxsize)  # type: ignore[attr-defined]

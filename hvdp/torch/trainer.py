@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.utils import find_batch_size
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hvdp.control.rank import preemption
+from hvdp.log import notice
 from hvdp.torch import compat
 from hvdp.torch.distributed.hook import CompressionHook
 
@@ -25,6 +29,39 @@ def _setting(owner: object, name: str, value: bool) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+class _Preemption(transformers.TrainerCallback):
+    """After SIGTERM to any rank, all save a checkpoint at the next update, and exit."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator, self._is_stopping = accelerator, False
+
+    def on_signal(self) -> None:
+        """Nothing can be done before the update."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        asked = torch.tensor(float(preemption.is_asked()), device=args.device)
+        if self._accelerator.reduce(asked, "sum") and not control.should_training_stop:
+            preemption.ask()
+            self._is_stopping, control.should_save, control.should_evaluate = True, True, False
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        if self._is_stopping:
+            self._accelerator.wait_for_everyone()  # a launcher may kill all once one has exited
+            if state.is_world_process_zero:
+                notice(f"After SIGTERM, checkpoint-{state.global_step} is in {args.output_dir}.")
+            raise SystemExit(preemption.EXIT_CODE)
+
+
+def _first_rows(inputs: dict[str, Any], rows: int, wanted: int) -> dict[str, Any]:
+    tensors = {key: each for key, each in inputs.items() if isinstance(each, Tensor) and each.ndim}
+    if "labels" in tensors and any(len(each) != rows for each in tensors.values()):
+        # Some inputs, such as the patches of images, do not lie in rows, so the labels are hidden.
+        labels = inputs["labels"].clone()
+        labels[wanted:] = -100
+        return {**inputs, "labels": labels}
+    return {**inputs, **{key: each[:wanted] for key, each in tensors.items()}}
 
 
 class Trainer(transformers.Trainer):
@@ -46,7 +83,13 @@ class Trainer(transformers.Trainer):
         if needs_ddp and compat.without_compiler(self.model_wrapped) is self.model:
             self.model_wrapped = self.model
             compat.forget_preparation(self.model)
-        output = super().train(*args, **kwargs)
+        self.add_callback(stopper := _Preemption(self.accelerator))
+        preemption.listen(stopper.on_signal)
+        try:
+            output = super().train(*args, **kwargs)
+        finally:
+            preemption.stop_listening(stopper.on_signal)
+            self.pop_callback(stopper)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -89,6 +132,27 @@ class Trainer(transformers.Trainer):
         share = ranks * count / torch.as_tensor(total).clamp(min=1)
         loss = torch.where(count > 0, loss * share, 0)  # the mean of no labels is NaN
         return (loss, *result[1:]) if return_outputs else loss
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Accelerate fills the last batch with repeated samples. Its loss is found without them."""
+        step, state = super().prediction_step, self.accelerator.gradient_state
+        loss, *rest = step(model, dict(inputs), *args, **kwargs)
+        if loss is None or self.args.world_size == 1 or not state.end_of_dataloader:
+            return loss, *rest
+        rows = find_batch_size(inputs)
+        if 0 < state.remainder < rows * self.args.world_size:
+            real = min(max(state.remainder - rows * self.args.process_index, 0), rows)
+            inputs = _first_rows(inputs, rows, max(real, 1))  # a sharded model needs every rank
+            count = self._count(inputs, everywhere=False)
+            weight = real if count is None or not real else int(count)
+            with _setting(self.args, "average_tokens_across_devices", False):
+                own = step(model, inputs, True)[0]
+            mine = torch.tensor([weight * float(own) if weight else 0, weight], dtype=torch.float64)
+            total, weights = self.accelerator.reduce(mine.to(loss.device), "sum")
+            loss = (total / weights).to(loss.dtype)
+        return loss, *rest
 
     def _count(self, inputs: dict[str, Any], everywhere: bool) -> Tensor | None:
         """The labels in one batch, as transformers counts them, or None if it cannot."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+import signal
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.backend.support import (
     sgd,
     training_separately,
 )
+from tests.elastic.support import forgetting_signals
 from tests.harness import on_ranks, run_example
 
 pytestmark = pytest.mark.xdist_group("trainers")
@@ -215,6 +217,84 @@ def plain_means(folder):
 
 def test_the_trainer_gives_one_processes_result_for_a_loss_that_is_a_plain_mean(tmp_path):
     on_group(RANKS, plain_means, tmp_path)
+
+
+def tagging(folder, model, data, rows=2, **options):
+    import transformers
+
+    from hvdp.torch.trainer import Trainer
+
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        per_device_eval_batch_size=rows,
+        gradient_accumulation_steps=2,
+        max_steps=5,
+        save_strategy="no",
+        learning_rate=0.1,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+    )
+    return Trainer(model, arguments, train_dataset=data, **options)
+
+
+def tags(count):
+    tokens = torch.randint(30, (count, 5), generator=torch.Generator().manual_seed(0))
+    labels = (tokens % 2).masked_fill(torch.arange(5) > torch.arange(count)[:, None] % 4, -100)
+    return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def evaluation(folder):
+    torch.manual_seed(0)
+    model = Tagger(30, 2)
+    for count, kind in ((1, list), (7, list), (9, list), (11, list), (12, list), (10, Stream)):
+        data = tags(count)
+        batches = torch.utils.data.DataLoader(data, 2 * RANKS)
+        expected = sum(model(**each)["loss"].item() * len(each["labels"]) for each in batches)
+        with fresh_accelerate():
+            found = tagging(folder, model, None).evaluate(kind(data))["eval_loss"]
+        assert found == pytest.approx(expected / count, rel=1e-5), count
+
+
+def test_the_trainers_evaluation_counts_each_sample_once(tmp_path):
+    on_group(RANKS, evaluation, tmp_path)
+
+
+def stopping(folder):
+    import transformers
+
+    class Signal(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if (state.global_step, hvd.rank()) == (1, 2):
+                signal.raise_signal(signal.SIGTERM)
+
+    @fresh_accelerate()
+    def train(resume=None, **options):
+        torch.manual_seed(0)
+        codec = hvd.Compression.onebit(min_elements=8)
+        trainer = tagging(folder, Tagger(30, 2), tags(18), compression=codec, **options)
+        trainer.train(resume)
+        return trainer.model.weight.tolist()
+
+    with forgetting_signals():
+        whole = train()
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        with pytest.raises(SystemExit, match="143"):
+            train(callbacks=[Signal()])
+    assert os.listdir(folder) == ["checkpoint-2"]
+    assert train(resume=True) == whole
+
+
+def test_after_sigterm_to_one_rank_the_trainer_saves_exits_and_resumes_exactly(tmp_path):
+    on_group(RANKS, stopping, tmp_path)
 
 
 def metrics():

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import signal
 import sys
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import hvdp.torch as hvd
 from hvdp.errors import MismatchError
+from tests.elastic.support import forgetting_signals
 from tests.harness import run_command, run_example
 from tests.lightning.support import notices, ranks
 from tests.torch.loops import counting_elements
@@ -218,6 +220,63 @@ def test_resuming_is_exact(task, size, codec, sharding, tmp_path):
     if codec:
         with pytest.raises(AssertionError, match="not close"):
             assert_close(fit("dense", 3, codec=None)[0], whole[0])
+
+
+@pytest.mark.parametrize(("size", "rank", "batch"), [(3, 2, 5), (2, 0, 4), (2, 1, 2)])
+@ranks
+def test_sigterm_saves_at_the_next_update_and_the_run_resumes_exactly(size, rank, batch, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.lightning import tasks
+
+    class Signalled(tasks.Task):
+        def training_step(self, rows, index):
+            if (self.global_rank, self.current_epoch * tasks.BATCHES + index) == (rank, batch):
+                signal.raise_signal(signal.SIGTERM)
+            return super().training_step(rows, index)
+
+    def fit(kind, folder, **options):
+        saving = ModelCheckpoint(tmp_path / folder, save_top_k=0)
+        options.update(callbacks=saving, enable_checkpointing=True, accumulate_grad_batches=2)
+        return tasks.fit(kind, tasks.HorovodStrategy(shard_optimizer=True), **options)
+
+    with forgetting_signals():
+        whole = fit(tasks.Task, "whole")
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        with pytest.raises(SystemExit, match="143"):
+            fit(Signalled, "stopped")
+    saved = torch.load(tmp_path / "stopped/last-sigterm.ckpt")
+    assert saved["global_step"] == {2: 2, 4: 3, 5: 4}[batch]
+    resumed = fit(tasks.Task, "stopped", resume="last")
+    assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [3])
+@ranks
+def test_evaluation_counts_each_sample_once(size):
+    from torch.utils.data import DataLoader, Subset
+
+    from tests.lightning import tasks
+
+    class Task(tasks.Task):
+        def validation_step(self, batch, index):
+            super().validation_step(batch, index)
+            if rows > 1:  # the ranks then take equally many steps
+                self.log("step", 1.0, on_step=True, on_epoch=False, sync_dist=True)
+
+    for count, rows in ((13, 4), (11, 4), (4, 8), (7, 1)):
+        task, (x, y) = Task(), tasks.data()[:count]
+        loader = DataLoader(Subset(tasks.data(), range(count)), rows)
+        trainer = tasks.trainer(tasks.HorovodStrategy(), max_epochs=1)
+        trainer.fit(task, tasks.loaders(alone=False)[0], loader)
+        in_fit = dict(trainer.callback_metrics)
+        auroc = tasks.BinaryAUROC(sync_on_compute=False)(task(x)[:, 0].sigmoid(), y[:, 0] > 0)
+        expected = {"error": task.loss((x, y)), "auroc": auroc, "rows": count}
+        for found in (in_fit, trainer.test(task, loader, verbose=False)[0]):
+            for name, value in expected.items():
+                assert float(found[name]) == pytest.approx(float(value), rel=1e-5), name
+    with pytest.raises(ValueError, match=r"2 sample\(s\) for 3 ranks"):
+        trainer.test(task, DataLoader(Subset(tasks.data(), range(2))))
 
 
 @ranks

@@ -53,7 +53,9 @@ class BackwardPass:
             return
         store, with_others = exchange.store, hooks.with_others()
         is_plain = not (with_others or self._creates_graph)
-        store.begin_pass(may_lend=is_plain and not (reducer.overlaps or is_autograd_compiled()))
+        may_lend = is_plain and not (reducer.overlaps or is_autograd_compiled())
+        if store.begin_pass(may_lend) and reducer.overlaps and not store.scatter:
+            self.counts_arrivals = False  # which costs a hook for each tensor
         store.may_replace &= is_plain
         if not is_due:
             return
@@ -77,7 +79,7 @@ class BackwardPass:
             return
         # A gradient that cannot be read, or a rank that has left, is reported when the pass ends.
         with self._lock, suppress(PeerError, ValueError):
-            self._early.release_full(self._hooks.arrivals)
+            self._early.release_full(self._hooks.arrivals if self.counts_arrivals else None)
 
     def pause(self) -> None:
         self._hooks.listen()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import compress, repeat
 from operator import attrgetter, is_
 
 from torch import Tensor
@@ -41,14 +42,19 @@ class EarlyBuckets:
         grads = list(map(grad_of, map(self._params.__getitem__, self._schedule.members[number])))
         return grads, versions([grad for grad in grads if grad is not None])
 
-    def release_full(self, arrivals: Collection[int]) -> None:
-        self._arrived.update(arrivals)
+    def release_full(self, arrivals: Collection[int] | None) -> None:
+        """Without `arrivals`, the pass began with no gradients, so each that exists has arrived."""
+        self._arrived.update(arrivals or ())
         while (number := len(self._sent)) < self._schedule.early:
-            missing = set(self._schedule.members[number]) - self._arrived
+            members, (grads, before) = self._schedule.members[number], self._now(number)
+            if arrivals is None:
+                missing = set(compress(members, map(is_, grads, repeat(None))))
+            else:
+                missing = set(members) - self._arrived
             if any(map(_requires_grad, map(self._params.__getitem__, missing))):
                 return
             self._round.release(number)
-            self._sent.append(self._now(number))
+            self._sent.append((grads, before))
 
     def are_current(self) -> bool:
         """False if a gradient has changed since it was copied, as under a reentrant checkpoint."""

@@ -96,10 +96,11 @@ class TensorStore:
         self._all_are_usual = False
         """Whether the last `describe` of the present round has found all gradients so."""
 
-    def begin_pass(self, may_lend: bool) -> None:
-        """With `may_lend`, autograd adds its gradients straight into the flat arrays.
+    def begin_pass(self, may_lend: bool) -> bool:
+        """Returns whether the pass begins with no gradients.
 
-        For small tensors that is quicker than to copy them afterwards, and to replace them.
+        With `may_lend`, autograd adds its gradients straight into the flat arrays. For small
+        tensors that is quicker than to copy them afterwards, and to replace them.
         """
         present = [grad for grad in map(grad_of, self._params) if grad is not None]
         may_lend &= not (present or self._reducer.plan.sparse_as_dense)
@@ -114,6 +115,7 @@ class TensorStore:
             and compat.references(present) <= compat.REFERENCES_TO_GRAD * len(present)
             and sum(map(compat.tensors_on_memory, present)) == len(present)
         )
+        return not present
 
     def end_pass(self) -> None:
         """A parameter that the pass has not reached must have None again."""

@@ -319,7 +319,7 @@ class ObjectState(State):
             self._track(name, value)
 
     def _handler_for(self, name: str, value: Any) -> StateHandler | None:
-        if Generator.of(value):
+        if Generator.of(value) or hasattr(value, "load_state_dicts"):
             return RankHandler(value, name)
         return CompressionHandler(value) if isinstance(value, Codec) else None
 
@@ -397,8 +397,10 @@ class ObjectState(State):
         """Take over rank 0's models and the like as they are, and its other values as saved."""
         for handler in self._rank_handlers().values() if not self._taking_over else ():
             handler.save()
-        for _, handler in sorted(self._handlers.items()):
-            handler.sync()
+        # What is each rank's own comes last, since it may hold a rank's own weights.
+        own = self._rank_handlers()
+        for name in sorted(self._handlers, key=lambda name: (name in own, name)):
+            self._handlers[name].sync()
         values = self._unpacked(self._bcast_object(self._packed()))
         self._assign(values)
         self._saved = {**values, **self._saved}

@@ -12,6 +12,7 @@ from hvdp.torch import mpi_ops as mpi_ops
 from hvdp.torch.checkpoint import load, save
 from hvdp.torch.collectives import *
 from hvdp.torch.compiling import compile_backend
+from hvdp.torch.diloco import DiLoCo
 from hvdp.torch.distributed import init_process_group, register_backend, register_comm_hook
 from hvdp.torch.functions import (
     allgather_object,
@@ -32,6 +33,7 @@ register_backend()
 __all__ = [
     "LAMB",
     "LARS",
+    "DiLoCo",
     "DistributedOptimizer",
     "ScaledWarmup",
     "SyncBatchNorm",

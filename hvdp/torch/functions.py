@@ -94,6 +94,8 @@ def broadcast_optimizer_state(
         )
         for group, options in zip(groups, entries[len(params) :], strict=True):
             group.update(options)
+    if loop := getattr(optimizer, "_diloco", None):
+        loop.load_state_dict(broadcast_object(loop.state_dict(), root_rank, None, process_set))
 
 
 def broadcast_states(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from hvdp.adapter import Communicator, ProcessSet
+from hvdp.adapter import Communicator, ProcessSet, runtime
 from hvdp.torch import compat
 from hvdp.torch.aliasing import write_back
 from hvdp.torch.live_modules import live
@@ -33,6 +33,18 @@ _STATISTICS = {"running", "moving", "tracked", "mean", "var"}
 _LOCAL = "_is_local_to_rank"
 _shown: WeakKeyDictionary[Communicator, WeakValueDictionary[int, nn.Module]] = WeakKeyDictionary()
 _numbers: WeakKeyDictionary[Communicator, Iterator[int]] = WeakKeyDictionary()
+
+
+class Drifting(Protocol):
+    steps_taken: int
+
+    def stand_ins(self) -> dict[int, Tensor]:
+        """By the id of each tensor that is this rank's own for now, its last shared value."""
+
+
+outer_loops: WeakSet[Drifting] = WeakSet()
+"""Those of the optimizers that step alone under DiLoCo in the present job."""
+runtime.before_shutdown(outer_loops.clear)
 
 
 class Slot(NamedTuple):

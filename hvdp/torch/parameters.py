@@ -319,6 +319,8 @@ def check_replicas(model: Parameters, process_set: ProcessSet = global_process_s
         named = _compared(model, process_set)
     else:
         named = _named(model, "check_replicas")
+    for anchors in (loop.stand_ins() for loop in model_state.outer_loops):
+        named = [(name, anchors.get(id(value), value)) for name, value in named]
     named = [(n, v) for n, v in _in_order(named) if not (isinstance(v, Tensor) and is_lazy(v))]
     try:
         _require_readable(named)

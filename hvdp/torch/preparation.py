@@ -52,7 +52,12 @@ def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: 
     runtime.init()
     _use_own_gpu(models, optimizers)
     for optimizer in optimizers:
-        if options or not hasattr(optimizer, "_hvdp"):
+        if hasattr(optimizer, "_diloco"):
+            if options:
+                raise ValueError(
+                    "prepare() takes no options for a DiLoCo. Give them to hvd.DiLoCo."
+                )
+        elif options or not hasattr(optimizer, "_hvdp"):
             DistributedOptimizer(
                 optimizer, **{"named_parameters": _names(models, optimizer), **options}
             )

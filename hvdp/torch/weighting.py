@@ -22,7 +22,7 @@ from hvdp.torch import compat
 from hvdp.torch.grads import counts
 from hvdp.torch.grads.autograd import uncompiled
 from hvdp.torch.grads.sync import GradientSync, owners
-from hvdp.torch.model_state import shown_models
+from hvdp.torch.model_state import outer_loops, shown_models
 
 Factors = tuple[float, ...] | None
 """One for each rank, or None if the parts are even."""
@@ -75,11 +75,12 @@ class _Weighting:
 
     def is_training(self, loader: Dealt, is_first: bool) -> bool:
         """Whether the loop that asks for a batch now will run a backward pass on it."""
-        syncs = self._follow()
-        if self._steps != (steps := sum(sync.reducer.steps for sync in syncs)):
+        counts = [sync.reducer.steps for sync in self._follow()]
+        counts += [loop.steps_taken for loop in outer_loops]
+        if self._steps != (steps := sum(counts)):
             self._steps = steps
             self._settle()  # a loop on autograd.grad() has steps, but no passes
-        is_likely = bool(is_first and syncs) and not is_evaluating()
+        is_likely = bool(is_first and counts) and not is_evaluating()
         return torch.is_grad_enabled() and (loader.has_trained or is_likely)
 
     def begin(self, loader: Dealt) -> None:

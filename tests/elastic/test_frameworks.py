@@ -56,6 +56,28 @@ def test_pytorch_grows_after_changing_its_optimizer_and_keeps_what_its_codec_owe
     np.testing.assert_allclose(applied_or_owed, 8 * np.linspace(1, 2, 8), rtol=1e-5)
 
 
+def test_diloco_loses_no_committed_step_to_a_new_rank_or_a_death_in_mid_round(tmp_path):
+    from tests.diloco_rule import simulate
+    from tests.elastic.on_diloco import SETTINGS, STEPS
+
+    faults = [[0, 9, "compute", "SIGKILL"]]
+    settings = {"hosts": "localhost:2", "pauses": [[3, 3]], "faults": faults}
+    with Job(tmp_path, "-np", 2, worker="on_diloco", **settings) as job:
+        job.offer_when_paused(3, "localhost:3")
+        result = agreed(job.end())
+        resumed = {(event["step"], event["size"]) for event in job.events("resumed")}
+        assert resumed == {(0, 2), (3, 3), (9, 2)}
+    # The steps are constants, so the ranks' mean moves like one rank that takes their mean.
+    mean = [np.zeros(2), np.zeros(1)]
+
+    def local_step(_, t):
+        for array in mean:
+            array += 2 if 3 < t <= 9 else 1.5
+
+    expected = simulate([mean], local_step, STEPS, [[0], [1]], ends=[STEPS], **SETTINGS)
+    np.testing.assert_allclose(result["weights"], np.concatenate(expected), rtol=1e-5)
+
+
 def test_tensorflow_alone_on_one_host(tmp_path):
     faults = [[0, 3, "compute", "SIGKILL"]]
     flags = ["-np", 2, "--min-np", 1, "--gloo"]

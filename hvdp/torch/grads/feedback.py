@@ -28,9 +28,9 @@ KEY = "hvdp_compression"
 _attached: weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]] = weakref.WeakKeyDictionary()
 
 
-def _convert(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def convert(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
-        return {key: _convert(item, kind, function) for key, item in value.items()}
+        return {key: convert(item, kind, function) for key, item in value.items()}
     return function(value) if isinstance(value, kind) else value
 
 
@@ -87,10 +87,10 @@ class _Attachment:
 
     def saving(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
         # As tensors, since torch.load refuses NumPy's arrays by default.
-        state_dict[KEY] = _convert(self._hook.state_dict(), np.ndarray, to_tensor)
+        state_dict[KEY] = convert(self._hook.state_dict(), np.ndarray, to_tensor)
 
     def loading(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
-        self._hook.load_state_dict(_convert(state_dict.get(KEY, {}), Tensor, to_array))
+        self._hook.load_state_dict(convert(state_dict.get(KEY, {}), Tensor, to_array))
         if self._hook.residuals.is_scaled():
             self._scale.resumed()
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from hvdp.adapter.dlpack import await_results
 from hvdp.control.rank import elastic_client
 from hvdp.core import runtime
 from hvdp.elastic.state import State
@@ -22,6 +25,17 @@ from hvdp.gradients.registry import registry
 from hvdp.log import log
 
 T = TypeVar("T")
+_training: set[tuple[int, int]] = set()
+"""The process and thread that are in the training function of an elastic job, if any."""
+
+
+def await_results_in_training(*_: object) -> None:
+    """Call before the script gets to save anything that may come from a collective on the GPU.
+
+    In an elastic job the rank outlives an abort, whose undefined values must reach no file.
+    """
+    if (os.getpid(), threading.get_ident()) in _training:
+        await_results()
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
@@ -65,7 +79,7 @@ class _Attempts:
                 if self._client:
                     registry().enter_elastic_run()
                 self._state._resume(first, keep_values, skip_sync)
-                result = train()
+                result = self._guarded(train) if self._client else train()
                 if failure := self._state._finish():
                     self._give_up()
                     raise OSError(failure)
@@ -81,6 +95,15 @@ class _Attempts:
             first = False
             # Not in the handler, where the traceback still holds the failed step's tensors.
             self._reset()
+
+    def _guarded(self, train: Callable[[], T]) -> T:
+        _training.add(here := (os.getpid(), threading.get_ident()))
+        try:
+            result = train()
+        finally:
+            _training.discard(here)
+        await_results()  # the script may save what it has trained once this returns
+        return result
 
     def _give_up(self) -> None:
         if self._client:

@@ -113,8 +113,8 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
     comm, objects, unused = runtime.communicator(), _objects("save", state), UnusedGradients()
     unused.gather(_optimizers(objects))
     for value in objects.values():
-        if hasattr(value, "_hvdp"):
-            value.consolidate_state_dict(to=0 if _is_replicated(value) else None)
+        if hasattr(value, "_hvdp") and not _is_replicated(value):
+            value.consolidate_state_dict(to=None)
     await_results()  # a collective returns when it is queued, and may yet be aborted
     for value in objects.values():
         if isinstance(value, nn.Module) and not switch("HVDP_ALLOW_DIVERGENCE"):
@@ -126,7 +126,7 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
     with together(comm, "save.read"):
         for name, value in sorted({**state, **objects}.items()):
             if _is_replicated(value) and comm.rank:
-                continue
+                continue  # this rank hands over its parts while it waits for rank 0
             mine = value.state_dict() if name in objects else value
             # These two load from any device, and are too large to be copied.
             is_large = isinstance(value, nn.Module | Optimizer)
@@ -137,6 +137,7 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
         states = ranks.collect(content[name], outline, partial(rebuild, old=None, leaf=_plain))
         content[RANKS][name] = list(states.values())
     with together(comm, "save.written"):
+        await_results()
         if comm.rank == 0:
             _write({**content, _GRADIENTS: unused.read()}, Path(path).expanduser().resolve())
 

@@ -20,6 +20,7 @@ from hvdp.adapter import (
     is_full_float,
     is_integral,
 )
+from hvdp.elastic.loop import await_results_in_training
 from hvdp.torch import compat
 from hvdp.torch.tensors import is_plain, numpy_dtype, to_tensor, torch_dtype
 
@@ -150,7 +151,14 @@ def _divide(tensor: Tensor, divisor: int) -> Tensor:
 
 
 @cache
+def _watch_saving() -> None:
+    """`torch.save` asks these functions where each storage lies, before it reads any."""
+    torch.serialization.register_package(1, await_results_in_training, lambda *_: None)
+
+
+@cache
 def _device(where: torch.device) -> TorchDevice:
+    _watch_saving()
     return TorchDevice(where)
 
 

@@ -1,7 +1,9 @@
 """Ranks on pretend GPUs, of which one dies or freezes with a collective on its stream."""
 
+import contextlib
 import ctypes
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -77,6 +79,32 @@ def elastic(moment):
         learn(*alone, step)
     torch.testing.assert_close(state.model.weight.cpu(), alone[0].weight)
     print(f"as one process on {hvd.size()} ranks")
+
+
+def saving(folder):
+    """In an elastic job, two ranks save weights that the death of the third has left undefined."""
+
+    def save(model):
+        content = model.state_dict() if hvd.rank() == 0 else {"weight": model.weight}
+        torch.save(content, f"{folder}/{hvd.rank()}.pt")
+
+    @hvd.elastic.run
+    def train(state):
+        if hvd.size() == 3:
+            save(state.model)
+            hvd.save(f"{folder}/all.pt", model=state.model)
+            if hvd.rank() == 2:
+                hold_back("ncclAllReduce")
+            state.model.weight.data.copy_(hvd.allreduce(state.model.weight.detach() + 1))
+            with contextlib.suppress(hvd.HorovodInternalError):
+                save(state.model)
+            with contextlib.suppress(hvd.HorovodInternalError):
+                hvd.save(f"{folder}/all.pt", model=state.model)
+
+    train(state := hvd.elastic.TorchState(*build(GPU)))
+    torch.testing.assert_close(state.model.weight.cpu(), build("cpu")[0].weight)
+    pickled = pickle.dumps(hvd.elastic.TorchState(torch.nn.Linear(1, 1)).model)
+    assert b"hvdp" not in pickled and pickle.loads(pickled).state_dict()
 
 
 def checkpoint(folder):

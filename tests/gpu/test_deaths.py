@@ -1,5 +1,6 @@
 """What NCCL leaves unfinished must reach no commit and no checkpoint."""
 
+import contextlib
 import os
 import sys
 from unittest import mock
@@ -9,7 +10,7 @@ import torch
 
 import hvdp.torch as hvd
 from hvdp.elastic.folder import CommitFolder
-from tests.gpu import cards, streams
+from tests.gpu import cards, dying, streams
 from tests.gpu.test_torch import late
 from tests.harness import horovodrun, run_command
 
@@ -30,6 +31,17 @@ def test_an_elastic_job_keeps_nothing_from_an_aborted_broadcast(job, moment, siz
     done = job(f"-np {size} --min-np 2", "elastic", moment)
     assert done.stdout.count("as one process on 2 ranks") == 2, done.stderr
     assert "Unfinished collectives on the GPU are aborted" in done.stderr
+
+
+def test_an_elastic_job_saves_nothing_from_an_aborted_collective(job, tmp_path):
+    done = job("-np 3 --min-np 2", "saving", tmp_path)
+    assert not done.returncode, done.stderr
+    good = dying.build("cpu")[0].weight
+    torch.testing.assert_close(torch.load(tmp_path / "0.pt")["weight"], good)
+    torch.testing.assert_close(torch.load(tmp_path / "all.pt")["model"]["weight"], good)
+    # Without a state_dict() first, torch.save has opened the file by then, and leaves it empty.
+    with contextlib.suppress(RuntimeError):
+        torch.testing.assert_close(torch.load(tmp_path / "1.pt")["weight"], good)
 
 
 def test_a_survivor_writes_its_commit_and_ends_before_it_can_save_unfinished_values(job, tmp_path):

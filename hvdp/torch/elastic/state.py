@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeGuard
@@ -15,8 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
 from hvdp.adapter import global_process_set, runtime
+from hvdp.control.rank import elastic_client
 from hvdp.elastic.folder import Reducers
 from hvdp.elastic.handlers import CopyingHandler, StateHandler
+from hvdp.elastic.loop import await_results_in_training
 from hvdp.elastic.ranks import RANDOM, RankHandler
 from hvdp.elastic.state import ObjectState
 from hvdp.torch import compat, device, model_state
@@ -111,8 +114,22 @@ def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(t.resolve_conj().reshape(-1).view(words) for t in (first, second)))
 
 
+class _Awaiting:
+    """Has `state_dict()` raise after an abort, before `torch.save` has emptied the older file."""
+
+    __call__ = staticmethod(await_results_in_training)
+
+    def __reduce__(self) -> tuple[type, tuple[type]]:
+        return functools.partial, (slice,)  # does nothing, so a pickled model needs no hvdp
+
+
 class ModelStateHandler(_StateDictHandler):
     """The copy is a state dict. Its attributes hold the tensors and shapes that it leaves out."""
+
+    def __init__(self, value: torch.nn.Module) -> None:
+        super().__init__(value)
+        if elastic_client.current() and not isinstance(value, torch.jit.ScriptModule):
+            value.register_state_dict_pre_hook(_Awaiting())
 
     def _unchanged(self, content: Mapping[str, object]) -> dict[int, torch.Tensor]:
         """The last copy of each frozen tensor that still has the same bytes, by the tensor's id.

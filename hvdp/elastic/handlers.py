@@ -6,11 +6,25 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.compression.feedback import Users
 from hvdp.compression.residuals import VERSION
 from hvdp.core import calls, runtime
 from hvdp.gradients.functional import FunctionalStore
+
+FROZEN_BYTES = 4096
+"""A smaller array is copied and written again, even if it has not changed."""
+
+
+def _is_repeated(new: object, old: object) -> bool:
+    if not (isinstance(new, np.ndarray) and isinstance(old, np.ndarray)) or new.dtype.hasobject:
+        return False
+    if new.nbytes < FROZEN_BYTES or (new.shape, new.dtype) != (old.shape, old.dtype):
+        return False
+    first, second = new.ravel().view(np.uint8), old.ravel().view(np.uint8)
+    return all(np.array_equal(first[:end], second[:end]) for end in (FROZEN_BYTES, None))
 
 
 class StateHandler:
@@ -70,7 +84,12 @@ class CopyingHandler(StateHandler):
         raise NotImplementedError
 
     def save(self) -> None:
-        self.saved = self.read()
+        before, self.saved, self.frozen = getattr(self, "saved", None), self.read(), []
+        if type(before) is type(self.saved) is list:  # the variables of TensorFlow and Keras
+            for at, (new, old) in enumerate(zip(self.saved, before, strict=False)):
+                if _is_repeated(new, old):
+                    self.saved[at] = old
+                    self.frozen.append(old)
 
     def restore(self) -> None:
         self.write(self.saved)

@@ -35,6 +35,12 @@ from hvdp.transport.reduction import Reduction
 _WATCH_SECONDS = 30.0
 
 
+def _is_counter(value: object) -> bool:
+    if isinstance(value, tuple | list | dict) and len(value) < 9:
+        return all(map(_is_counter, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) or (isinstance(value, str) and len(value) < 256)
+
+
 class _Stop(Gather):
     """Passes SIGTERM on to all ranks. Unlike in a gather, those in `join()` have a say too."""
 
@@ -74,6 +80,7 @@ class State:
         self._leader = 0
         """The rank that writes, which is the first that took part in the last commit."""
         self._committing = False
+        self._mentioned: set[str] = set()
         self._is_unsaved = True
         """Whether the values are ahead of their copy, and are the ones to go on with."""
 
@@ -125,15 +132,16 @@ class State:
             return
         client, world = elastic_client.current(), runtime.communicator()
         is_due = self._is_stopping() or (client is not None and client.is_outdated())
-        answers = world.gather("elastic.hosts", (is_due, self._commit_number))
+        answers = world.gather("elastic.hosts", (is_due, self._commit_number, self._counters()))
+        self._mention_differences([counters for *_, counters in answers.values()])
         # A rank in join() makes no commits, so another writes for it, and it catches up later.
-        newest = max(number for _, number in answers.values())
+        newest = max(number for _, number, _ in answers.values())
         if (min(answers), newest) != (self._leader, self._commit_number) and self._committing:
             self._leader = min(answers)
             self._number(newest)
             self._store()
         self._agreed = self._commit_number
-        is_due = any(due for due, _ in answers.values())
+        is_due = any(due for due, *_ in answers.values())
         if client is None and (is_due or len(answers) < world.size):
             is_due = calls.run(world, _Stop(), "elastic", "stop")
         if not is_due:
@@ -151,6 +159,19 @@ class State:
     def _is_accumulating(self) -> bool:
         """Whether gradients are adding up that a commit could not keep."""
         return False
+
+    def _counters(self) -> dict[str, str]:
+        """The plain values that could be a position in the data, as text."""
+        return {}
+
+    def _mention_differences(self, everyone: Sequence[dict[str, str]]) -> None:
+        names = {name for each in everyone for name, _ in each.items() - everyone[0].items()}
+        for name in sorted(names - self._mentioned) if self._rank() == 0 else ():
+            self._mentioned.add(name)
+            notice(
+                f"state.{name} differs between the ranks, and a sync gives all of them rank 0's. "
+                "A TorchState keeps each rank's own if it lies in an object with a state_dict()."
+            )
 
     def _can_resume(self) -> bool:
         """Whether another process may come to go on from a commit."""
@@ -236,8 +257,9 @@ class State:
         if not self._is_unsaved:
             self.restore()
         engine, client = runtime.engine(), elastic_client.current()
-        everyone = engine.gather("elastic.begin", (self._commit_number, first, skip_sync))
-        numbers, firsts, skips = zip(*everyone, strict=True)
+        mine = (self._commit_number, first, skip_sync, self._counters())
+        numbers, firsts, skips, counters = zip(*engine.gather("elastic.begin", mine), strict=True)
+        self._mention_differences(counters if all(firsts) and len(set(numbers)) == 1 else ())
         if self._is_unsaved:
             if all(firsts):
                 self._gather_first()
@@ -420,6 +442,10 @@ class ObjectState(State):
     def _assign(self, values: dict[str, Any]) -> None:
         """The last step of restoring and of syncing."""
         vars(self).update(self._copies(values))
+
+    def _counters(self) -> dict[str, str]:
+        values = {name: getattr(self, name) for name in self._saved if not name.startswith("_")}
+        return {name: repr(value) for name, value in values.items() if _is_counter(value)}
 
     def _is_accumulating(self) -> bool:
         return any(handler.is_accumulating() for handler in self._handlers.values())

@@ -3,6 +3,7 @@
 import argparse
 import os
 import random
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
+from hvdp.elastic.folder import CommitFolder
+from hvdp.elastic.handlers import CopyingHandler
 from hvdp.errors import HostsUpdatedInterrupt, MismatchError
 from tests.harness import ROOT, on_ranks
 
@@ -302,6 +305,37 @@ def test_a_loaded_state_is_not_read_back_and_a_callbacks_change_is_kept(tmp_path
         return state.reader.position["line"], state.other.position
 
     assert on_ranks(2, work) == [(4, {"file": rank, "line": 9}) for rank in range(2)]
+
+
+def test_a_plain_value_that_a_sync_would_replace_is_mentioned_once(tmp_path, capsys):
+    def work():
+        @hvd.elastic.run
+        def train(state):
+            for _ in range(3):
+                state.step, state.loss, state.offset = 1, hvd.rank() / 2, {"line": hvd.rank() // 2}
+                state.commit()
+
+        state = hvd.elastic.TorchState(step=0, loss=0.0, offset=None, file=hvd.rank())
+        state.commit_to(tmp_path)
+        train(state)
+
+    on_ranks(3, work)
+    assert re.findall(r"state\.(\w+) differs", capsys.readouterr().out) == ["file", "offset"]
+
+
+def test_arrays_that_have_not_changed_are_written_once(tmp_path):
+    class Variables(CopyingHandler):
+        def read(self):
+            return [array.copy() for array in self.value]
+
+    handler, folder = Variables([np.zeros(9000), np.zeros(2000)]), CommitFolder(tmp_path)
+    for number in (1, 2, 3):
+        handler.value[1][-1] = number
+        handler.save()
+        folder.write(number, handler.saved, handler.frozen)
+    sizes = {path.name[:16]: path.stat().st_size // 1000 for path in tmp_path.iterdir()}
+    assert sizes == {"frozen-000000001": 72, "commit-000000002": 16, "commit-000000003": 16}
+    np.testing.assert_equal(CommitFolder(tmp_path).read(), (3, handler.value))
 
 
 def test_frozen_weights_are_copied_and_written_once(tmp_path):

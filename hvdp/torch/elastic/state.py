@@ -18,7 +18,7 @@ from torch.utils.data import DistributedSampler
 from hvdp.adapter import global_process_set, runtime
 from hvdp.control.rank import elastic_client
 from hvdp.elastic.folder import Reducers
-from hvdp.elastic.handlers import CopyingHandler, StateHandler
+from hvdp.elastic.handlers import FROZEN_BYTES, CopyingHandler, StateHandler
 from hvdp.elastic.loop import await_results_in_training
 from hvdp.elastic.ranks import RANDOM, RankHandler
 from hvdp.elastic.state import ObjectState
@@ -40,8 +40,6 @@ __all__ = [
     "get_handler_registry",
     "set_handler_registry",
 ]
-_FROZEN_BYTES = 4096
-"""A smaller tensor is copied faster than it is compared."""
 
 
 class _StateDictHandler(CopyingHandler):
@@ -104,7 +102,7 @@ def load_model(model: torch.nn.Module, content: Any) -> None:
 
 
 def _is_large(value: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and not fault(value) and value.nbytes >= _FROZEN_BYTES
+    return isinstance(value, torch.Tensor) and not fault(value) and value.nbytes >= FROZEN_BYTES
 
 
 def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

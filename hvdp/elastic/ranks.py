@@ -81,14 +81,16 @@ def collect(
     return states
 
 
-def loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], object]:
+def loading(
+    value: Any, name: str, states: Sequence[Any], fresh: Callable[[Any], Any] = copy.deepcopy
+) -> Callable[[], object]:
     """The call that gives `value` this rank's state. It raises at once if there is none."""
     if len(states) == runtime.size():
-        return lambda: value.load_state_dict(copy.deepcopy(states[runtime.rank()]))
+        return lambda: value.load_state_dict(fresh(states[runtime.rank()]))
     if hasattr(value, "load_state_dicts"):
-        return lambda: value.load_state_dicts([copy.deepcopy(state) for state in states])
+        return lambda: value.load_state_dicts(list(map(fresh, states)))
     if are_equal(states):
-        return lambda: value.load_state_dict(copy.deepcopy(states[0]))
+        return lambda: value.load_state_dict(fresh(states[0]))
     raise ValueError(
         f"The state of {name!r} differs between the {len(states)} ranks that saved it, and there "
         f"are now {runtime.size()}. Go on with {len(states)} ranks, or give "
@@ -101,7 +103,7 @@ class Generator:
     """Gives a random generator a state dict, from the functions that read, set and seed it."""
 
     kinds: ClassVar[dict[type, Callable[[Any], Generator]]] = {
-        random.Random: lambda g: Generator(g.getstate, g.setstate, g.seed),
+        random.Random: lambda g: of_python(g),
         np.random.RandomState: lambda g: Generator(g.get_state, g.set_state, g.seed),
         np.random.Generator: lambda g: _bits(g.bit_generator),
     }
@@ -128,6 +130,19 @@ class Generator:
             self.load_state_dict(states[rank % len(states)])
         else:
             self._seed(fingerprint((states[0], rank)) % 2**32)
+
+
+def of_python(generator: Any) -> Generator:
+    """Its 625 numbers are copied and sent far faster as an array."""
+
+    def read() -> object:
+        version, words, normal = generator.getstate()
+        return version, np.array(words, np.uint32), normal
+
+    def write(state: Any) -> None:
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+
+    return Generator(read, write, generator.seed)
 
 
 def _bits(bits: np.random.BitGenerator) -> Generator:
@@ -164,6 +179,14 @@ class RankHandler(StateHandler):
     def _target(self) -> Any:
         return Generator.of(self.value) or self.value
 
+    def _kept(self, state: Any) -> Any:
+        """A copy that any rank can hold."""
+        return copy.deepcopy(state)
+
+    def _fresh(self, state: Any) -> Any:
+        """A copy of such a one for this rank's object, which may keep it."""
+        return copy.deepcopy(state)
+
     def _merged(self, earlier: list[Any], now: Mapping[int, Any], size: int) -> list[Any]:
         """A rank that is absent keeps its earlier state, unless all ranks move in step."""
         if len(now) < size and are_equal(earlier) and are_equal([*now.values()]):
@@ -174,7 +197,7 @@ class RankHandler(StateHandler):
         self._next = states, (runtime.rank(), runtime.size())
 
     def gather(self) -> None:
-        mine = copy.deepcopy(self._target().state_dict())
+        mine = self._kept(self._target().state_dict())
         self._outline = outlined = outline(mine)
         self._agree(self._merged(self.states, collect(mine, outlined), runtime.size()))
 
@@ -188,14 +211,14 @@ class RankHandler(StateHandler):
             return
         mine = self._target().state_dict()
         is_known = self._outline is not None and outline(mine) == self._outline
-        self._newer = [] if is_known else [copy.deepcopy(mine)]
+        self._newer = [] if is_known else [self._kept(mine)]
 
     def restore(self) -> None:
         self._next = None
         if self._newer:
-            self._target().load_state_dict(copy.deepcopy(self._newer[0]))
+            self._target().load_state_dict(self._fresh(self._newer[0]))
         else:
-            loading(self._target(), self._name, self.states)()
+            loading(self._target(), self._name, self.states, self._fresh)()
 
     def take(self, states: list[Any]) -> None:
         self.states, self._newer, self._outline = states, [], None
@@ -207,7 +230,7 @@ class RankHandler(StateHandler):
         mine = {self._place[0]: self._newer[0]} if self._place and is_placed and self._newer else {}
         if newer := {at: s for each in calls.allgather_object(mine) for at, s in each.items()}:
             states = self._merged(states, newer, len(states))
-        loading(self._target(), self._name, states)()
+        loading(self._target(), self._name, states, self._fresh)()
         self._outline = None
         if len(states) == runtime.size():
             self._agree(states)

@@ -27,10 +27,11 @@ from hvdp.elastic.folder import CommitFolder, flush_names, is_commit
 from hvdp.elastic.ranks import OBJECTS, RANDOM, RANKS, Generator
 from hvdp.environ import switch
 from hvdp.errors import MismatchError
-from hvdp.torch import device, model_state
+from hvdp.torch import model_state
 from hvdp.torch.elastic.accumulation import UnusedGradients
+from hvdp.torch.elastic.pickling import from_host, mapped, to_host
 from hvdp.torch.elastic.state import has_state_dict, load_model, require_no_objects_in
-from hvdp.torch.functions import check_replicas, rebuild
+from hvdp.torch.functions import check_replicas
 from hvdp.torch.generators import DefaultGenerators
 from hvdp.torch.tensors import never_compiled
 from hvdp.torch.verdicts import gather, sides, together
@@ -54,25 +55,18 @@ class _Values(dict[str, Any]):
         return self[name] if name in self or name in self.without_owner else default
 
 
-def _plain(value: Any, _: object = None) -> Any:
-    """What `weights_only` accepts, on the host. A tensor notes what it stands for."""
-    if isinstance(value, np.generic):
-        return value.item()
+def _plain(value: Any) -> Any:
+    """What `weights_only` accepts. A tensor notes if it stands for an array."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        was = value.dtype.name  # torch cannot unpickle the wider unsigned types
-        value = torch.from_numpy(value.astype(was).view(was.replace("uint", "int")))
-        value.was = was
-    elif isinstance(value, Tensor) and value.device.type == device.GPU_TYPE:
-        value = value.detach().cpu()
-        value.was = "gpu"
-    return value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
+        dtype = value.dtype.name  # torch cannot unpickle the wider unsigned types
+        value = torch.from_numpy(value.astype(dtype).view(dtype.replace("uint", "int")))
+        value.numpy_dtype = dtype
+    return value.item() if isinstance(value, np.generic) else to_host(value)
 
 
-def _original(value: Any, _: object = None) -> Any:
-    was = vars(value).get("was") if isinstance(value, Tensor) else None
-    if was == "gpu" and getattr(torch, device.GPU_TYPE).is_available():
-        return value.detach().to(device.GPU_TYPE)
-    return value if was in (None, "gpu") else value.numpy().view(was)
+def _original(value: Any) -> Any:
+    is_array = isinstance(value, Tensor) and "numpy_dtype" in vars(value)
+    return value.numpy().view(value.numpy_dtype) if is_array else from_host(value)
 
 
 def _objects(call: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -130,11 +124,11 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
             mine = value.state_dict() if name in objects else value
             # These two load from any device, and are too large to be copied.
             is_large = isinstance(value, nn.Module | Optimizer)
-            content[name] = mine if is_large else rebuild(mine, None, _plain)
+            content[name] = mine if is_large else mapped(_plain, mine)
             if not _is_replicated(value):
                 outlines[name] = ranks.outline(content[name])
     for name, outline in outlines.items():
-        states = ranks.collect(content[name], outline, partial(rebuild, old=None, leaf=_plain))
+        states = ranks.collect(content[name], outline, partial(mapped, _plain))
         content[RANKS][name] = list(states.values())
     with together(comm, "save.written"):
         await_results()
@@ -205,7 +199,7 @@ def _read(path: Path) -> dict[str, Any] | None:
     with together(comm, "load.read"):
         if comm.rank == 0 and (path.is_dir() or (is_commit(path) and path.exists())):
             folder, name = (path, "") if path.is_dir() else (path.parent, path.name)
-            _, commit = CommitFolder(folder, writes=False).read(name) or (0, None)
+            _, commit = mapped(to_host, CommitFolder(folder, writes=False).read(name) or (0, None))
         elif comm.rank == 0 and os.path.lexists(path):
             data = io.BytesIO(path.read_bytes())
             if not _is_ours(data, checks_sums=True):
@@ -236,7 +230,7 @@ def _loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], objec
     """The call that restores `value`, from states that nothing else refers to."""
     size, is_module = runtime.size(), isinstance(value, nn.Module)
     if not (is_module or isinstance(value, Optimizer)):
-        return ranks.loading(value, name, [rebuild(state, None, _original) for state in states])
+        return ranks.loading(value, name, states, partial(mapped, _original))
     if is_module and len(states) != size:
         # Each rank's running statistics last only until the next step, which takes rank 0's.
         slots = model_state.slots(value).items()
@@ -283,7 +277,7 @@ def load(path: str | os.PathLike[str], /, **state: object) -> dict[str, Any] | N
     for name in (name for name in names if name not in (*objects, *content.get(OBJECTS, ()))):
         states = by_rank[name]
         if len(states) == size or ranks.are_equal(states):
-            values[name] = rebuild(states[runtime.rank() % len(states)], None, _original)
+            values[name] = mapped(_original, states[runtime.rank() % len(states)])
             continue
         values.pop(name, None)
         without_owner[name] = (

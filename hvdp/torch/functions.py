@@ -40,14 +40,14 @@ class _Blank:
     on_cpu: bool
 
 
-def rebuild(value: Any, old: Any, leaf: Callable[[Any, Any], Any]) -> Any:
+def _rebuild(value: Any, old: Any, leaf: Callable[[Any, Any], Any]) -> Any:
     """Map `leaf(value, old)` over nested containers; `old` is the counterpart, or None."""
     if type(value) is dict:
         old = old if isinstance(old, dict) else {}
-        return {key: rebuild(item, old.get(key), leaf) for key, item in value.items()}
+        return {key: _rebuild(item, old.get(key), leaf) for key, item in value.items()}
     if type(value) in (list, tuple):
         olds = old if type(old) is type(value) and len(old) == len(value) else [None] * len(value)
-        return type(value)(rebuild(*pair, leaf) for pair in zip(value, olds, strict=True))
+        return type(value)(_rebuild(*pair, leaf) for pair in zip(value, olds, strict=True))
     return leaf(value, old)
 
 
@@ -121,10 +121,10 @@ def broadcast_states(
         return old
 
     is_root = runtime.rank() == root_rank
-    outline = [rebuild(entry, None, blank) for entry, _ in mine if is_root]
+    outline = [_rebuild(entry, None, blank) for entry, _ in mine if is_root]
     outline = broadcast_object(outline, root_rank, "optimizer_state", process_set)
     entries = [
-        old if is_root else rebuild(entry, old, partial(fill, param))
+        old if is_root else _rebuild(entry, old, partial(fill, param))
         for entry, (old, param) in zip(outline, mine, strict=True)
     ]
     operation = operations.broadcast(tensors, root_rank, process_set, in_place=True)

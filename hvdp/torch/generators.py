@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from hvdp.elastic.ranks import Generator, stand_ins
+from hvdp.elastic.ranks import Generator, of_python, stand_ins
 from hvdp.torch import nested
 
-Generator.kinds[torch.Generator] = lambda g: Generator(g.get_state, g.set_state, g.manual_seed)
-stand_ins[torch.Tensor] = lambda tensor: nested.digest(tensor, "state", is_tensor=True)
+
+def _of_torch(
+    read: Callable[[], Tensor], write: Callable[[Tensor], object], seed: Callable[[int], object]
+) -> Generator:
+    """Every commit unpickles all ranks' states, which is far faster for an array."""
+    return Generator(lambda: read().numpy(), lambda state: write(torch.tensor(state)), seed)
+
+
+Generator.kinds[torch.Generator] = lambda g: _of_torch(g.get_state, g.set_state, g.manual_seed)
+stand_ins[Tensor] = lambda tensor: nested.digest(tensor, "state", is_tensor=True)
 
 
 class DefaultGenerators:
@@ -20,13 +29,13 @@ class DefaultGenerators:
 
     def __init__(self) -> None:
         self._all = {
-            "python": Generator(random.getstate, random.setstate, random.seed),
+            "python": of_python(random),
             "numpy": Generator(np.random.get_state, np.random.set_state, np.random.seed),
             "torch": Generator.kinds[torch.Generator](torch.default_generator),
         }
         if torch.cuda.is_available():
             cuda = torch.cuda
-            self._all["cuda"] = Generator(cuda.get_rng_state, cuda.set_rng_state, cuda.manual_seed)
+            self._all["cuda"] = _of_torch(cuda.get_rng_state, cuda.set_rng_state, cuda.manual_seed)
 
     def state_dict(self) -> dict[str, object]:
         # Reading the GPU's would start CUDA in a script that has no use for it.

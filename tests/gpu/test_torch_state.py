@@ -7,6 +7,7 @@ from torch import nn
 import hvdp.torch as hvd
 from tests.gpu.test_torch import place
 from tests.torch import loops
+from tests.torch.test_checkpoint import Reader
 from tests.torch.test_model_state import Buffered
 from tests.torch.test_unusual_tensors import ON_ANY_DEVICE, same
 
@@ -16,6 +17,24 @@ pytestmark = pytest.mark.xdist_group("gpu")
 @pytest.mark.parametrize("check", ON_ANY_DEVICE, ids=lambda check: check.__name__)
 def test_unusual_tensors(gpus, check):
     gpus(3, lambda: check(place()))
+
+
+def test_a_ranks_own_state_comes_back_on_its_gpu_from_a_checkpoint_and_a_commit(gpus, tmp_path):
+    def run():
+        reader, model = Reader(), nn.Linear(40, 40).requires_grad_(False).to(place())
+        hvd.broadcast_parameters(model, 0)
+        reader.position = {"sum": (mine := torch.full((2,), 1.0 + hvd.rank())).to(place())}
+        state = hvd.elastic.TorchState(model, reader=reader)
+        state.commit_to(tmp_path / "commits")
+        hvd.elastic.run(lambda state: state.commit())(state)
+        hvd.save(tmp_path / "run.pt", model=model, reader=reader)
+        for name in ("", "run.pt", "commits"):
+            reader.position = None
+            hvd.load(tmp_path / name, model=model, reader=reader) if name else state.restore()
+            assert reader.position["sum"].device == place()
+            same(reader.position["sum"], mine)
+
+    gpus(3, run)
 
 
 class Shifted(nn.Module):

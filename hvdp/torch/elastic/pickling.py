@@ -5,10 +5,12 @@ pickle is done. A NumPy array goes from where it lies to the file. The pickle na
 functions of PyTorch, so it needs nothing of this file to be opened.
 """
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache
 from operator import methodcaller
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +33,32 @@ class _Call(NamedTuple):
 def _stream(gpu: torch.device) -> torch.cuda.Stream:
     stream: torch.cuda.Stream = getattr(torch, gpu.type).Stream(gpu)
     return stream
+
+
+def mapped(leaf: Callable[[object], object], value: Any) -> Any:
+    """`value` with `leaf` applied to all that lies in its dicts, lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(mapped(leaf, each) for each in value)
+    if type(value) not in (dict, OrderedDict):
+        return leaf(value)
+    result = copy.copy(value)
+    for part in (result, getattr(result, "__dict__", {})):  # a module's state dict has attributes
+        part.update({key: mapped(leaf, each) for key, each in part.items()})
+    return result
+
+
+def to_host(value: object) -> object:
+    """A pickle would put a tensor on the GPU with its sender's number, so it gets a mark."""
+    if isinstance(value, torch.Tensor) and value.device.type == device.GPU_TYPE:
+        vars(value := value.detach().cpu())["was_on_gpu"] = True
+    return value.detach() if isinstance(value, torch.Tensor) and not value.is_leaf else value
+
+
+def from_host(value: object) -> object:
+    if isinstance(value, torch.Tensor) and "was_on_gpu" in vars(value):
+        has_gpu = getattr(torch, device.GPU_TYPE).is_available()
+        return value.detach().to(device.GPU_TYPE if has_gpu else "cpu")
+    return value
 
 
 def reduce_tensor(tensor: torch.Tensor) -> object:

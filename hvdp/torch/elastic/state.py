@@ -24,7 +24,7 @@ from hvdp.elastic.ranks import RANDOM, RankHandler
 from hvdp.elastic.state import ObjectState
 from hvdp.torch import compat, device, model_state
 from hvdp.torch.elastic.accumulation import UnusedGradients
-from hvdp.torch.elastic.pickling import reduce_tensor
+from hvdp.torch.elastic.pickling import from_host, mapped, reduce_tensor, to_host
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
 from hvdp.torch.generators import DefaultGenerators
@@ -50,6 +50,14 @@ class _StateDictHandler(CopyingHandler):
 
     def write(self, content: Any) -> None:
         self.value.load_state_dict(copy.deepcopy(content))  # which may keep what it is given
+
+
+class _RankHandler(RankHandler):
+    def _kept(self, state: Any) -> Any:
+        return super()._kept(mapped(to_host, state))
+
+    def _fresh(self, state: Any) -> Any:
+        return mapped(from_host, super()._fresh(state))
 
 
 class SamplerStateHandler(_StateDictHandler):
@@ -269,12 +277,12 @@ class TorchState(ObjectState):
 
     def _handler_for(self, name: str, value: Any) -> StateHandler | None:
         if hasattr(value, "load_state_dicts"):
-            return RankHandler(value, name)
+            return _RankHandler(value, name)
         for kind, handler in _registry:
             if isinstance(value, kind):
                 return handler(value)
         if has_state_dict(value):
-            return RankHandler(value, name)
+            return _RankHandler(value, name)
         if isinstance(value, DistributedSampler):
             return _EpochHandler(value)
         require_no_objects_in(f"state.{name}", value)

@@ -52,6 +52,13 @@ class CostModel:
         """`option` is one of `COMPRESSORS` or of `SHARDINGS`."""
         return min(self._step(option, ranks, size) for size in self.bucket_sizes)
 
+    def diloco_step(self, compressor: str, ranks: int, every: int, hidden_steps: int = 0) -> float:
+        """`hidden_steps` is the number of fragments times their delay."""
+        hops = 2 * (ranks - 1) * self.latency / math.ceil(math.log2(ranks))
+        waited = self.wire_seconds(compressor, ranks) + hops - hidden_steps * self.step_seconds
+        taken = self.bytes_sent("none", ranks) * self.processor_seconds_per_byte
+        return self.step_seconds + (max(waited, 0) + taken) / every
+
     def _step(self, option: str, ranks: int, bucket_bytes: float) -> float:
         buckets = math.ceil(self.parameters * self.itemsize / bucket_bytes)
         compressor = "none" if option in SHARDINGS else option

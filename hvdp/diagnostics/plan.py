@@ -15,6 +15,8 @@ from hvdp.log import printable
 
 _ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _FIRST_TABLE = ("none", "fp16", "onebit", "topk", "powersgd")  # all would not fit a terminal
+_LEAST_LOSS_FIRST = ("none", "fp16", "int8", "onebit")
+"""Not topk and powersgd, which at these settings can lose more than DiLoCo does."""
 _FLAGS = {"parameters": "--parameters", "step_seconds": "--step-time", "bandwidth": "--bandwidth"}
 _CHECK_FIGURES = (
     ("bandwidth", "bandwidth_bytes_per_second", 1),
@@ -46,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         help="such as 4MiB (default: the best that --autotune could choose)",
     )
     add("--backward-share", type=float, help="the backward pass's part of a step (default: 0.67)")
+    add("--sync-every", type=int, default=100, help="steps in a round of DiLoCo (default: 100)")
     add(
         "--ranks", type=int, nargs="+", default=[2**n for n in range(1, 11)], help="default: 2-1024"
     )
@@ -96,15 +99,28 @@ def _model(options: argparse.Namespace) -> CostModel:
     model = CostModel(**known)
     if min(options.ranks) < 2 or not 0 <= model.backward_share <= 1:
         raise ValueError("--ranks must be 2 or more, and --backward-share between 0 and 1.")
+    if options.sync_every < 8:
+        raise ValueError("--sync-every must be 8 or more.")
     return model
 
 
+def _row(model: CostModel, ranks: int, steps: Sequence[float]) -> list[str]:
+    cells = (f"{units.seconds(step)} {model.step_seconds / step:4.0%}" for step in steps)
+    return [str(ranks), units.seconds(model.wire_seconds("none", ranks)), *cells]
+
+
 def _table(model: CostModel, choices: Sequence[str], sizes: Sequence[int]) -> str:
-    rows = [["ranks", "all-reduce", *choices]]
+    rows = (_row(model, ranks, [model.step(each, ranks) for each in choices]) for ranks in sizes)
+    return units.table([["ranks", "all-reduce", *choices], *rows])
+
+
+def _diloco_table(model: CostModel, every: int, sizes: Sequence[int]) -> str:
+    rows = [["ranks", "all-reduce", "DiLoCo", "with int8", "streaming", "choose"]]
     for ranks in sizes:
-        steps = [model.step(choice, ranks) for choice in choices]
-        cells = (f"{units.seconds(step)} {model.step_seconds / step:4.0%}" for step in steps)
-        rows.append([str(ranks), units.seconds(model.wire_seconds("none", ranks)), *cells])
+        variants = ("none", 0), ("int8", 0), ("int8", 4)
+        steps = [model.diloco_step(name, ranks, every, hidden) for name, hidden in variants]
+        near = (each for each in _LEAST_LOSS_FIRST if model.step(each, ranks) <= 1.1 * steps[-1])
+        rows.append([*_row(model, ranks, steps), next(near, "DiLoCo")])
     return units.table(rows)
 
 
@@ -125,6 +141,10 @@ def main(argv: list[str]) -> int:
         "sharding,\nwithout the compressor's own arithmetic and what sharding saves of the step.\n",
         _table(model, _FIRST_TABLE, options.ranks) + "\n",
         _table(model, [each for each in choices if each not in _FIRST_TABLE], options.ranks),
+        f"\nDiLoCo with sync_every={options.sync_every}; streaming adds fragments=4, delay=1. It "
+        "needs more steps for the same\nloss, so choose compression wherever that is within 10% "
+        "of its step.\n",
+        _diloco_table(model, options.sync_every, options.ranks),
         sep="\n",
     )
     return 0

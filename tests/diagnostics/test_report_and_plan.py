@@ -162,6 +162,22 @@ def test_plan_takes_the_link_from_hvdp_check_and_says_what_is_missing(tmp_path, 
     )
 
 
+@pytest.mark.parametrize(
+    ("link", "choice"),
+    [("100Gbit/s", "none"), ("2Gbit/s", "int8"), ("200Mbit/s", "onebit"), ("50Mbit/s", "DiLoCo")],
+)
+def test_plan_chooses_diloco_only_where_no_compressor_comes_near(link, choice, capsys):
+    flags = f"--parameters 124M --step-time 2s --bandwidth {link} --ranks 8"
+    assert main(["plan", *flags.split()]) == 0
+    assert capsys.readouterr().out.split()[-1] == choice
+
+
+def test_diloco_pays_for_one_all_reduce_in_a_round_less_what_its_delay_hides():
+    model = CostModel(parameters=1e6, step_seconds=1, bandwidth=4e5, latency=0)
+    steps = [model.diloco_step("none", 2, 50, hidden) for hidden in (0, 4, 20)]
+    assert steps == pytest.approx([1 + 10 / 50, 1 + 6 / 50, 1])
+
+
 def test_predictions_keep_to_their_bounds():
     model = CostModel(parameters=1e8, step_seconds=1, bandwidth=1e8)
     for compressor in COMPRESSORS:

@@ -2,6 +2,11 @@
 
 import numpy as np
 
+from hvdp.core import runtime
+from tests.adapters import support
+
+STREAMING = {"sync_every": 4, "fragments": 2, "delay": 1, "alpha": 0.5}
+
 
 def simulate(
     ranks,
@@ -48,3 +53,23 @@ def simulate(
                 outer_step(under_way.pop(p)[1] if p in under_way else change(p), 0)
             clock = 0
     return anchors
+
+
+def on_the_small_problem(steps, hosts=None, stop=None):
+    """Momentum SGD under `STREAMING`, to its end or to the anchors at step `stop`.
+
+    `hosts` has, for each rank, the ranks whose batches it joins.
+    """
+    hosts = hosts or [[rank] for rank in range(runtime.size())]
+    ranks = [[array.astype(np.float64) for array in support.weights()] for _ in hosts]
+    velocities = [list(map(np.zeros_like, rank)) for rank in ranks]
+    batches = support.joined_batches(steps)
+
+    def local_step(r, t):
+        x, y = (each[4 * hosts[r][0] : 4 * hosts[r][-1] + 4] for each in batches[t - 1])
+        for w, v, g in zip(ranks[r], velocities[r], support.gradients(ranks[r], x, y), strict=True):
+            v[...] = 0.9 * v + g
+            w -= 0.1 * v
+
+    parts = [[0], [2, 1, 3]]  # of 20, 5, 10 and 2 values
+    return simulate(ranks, local_step, stop or steps, parts, 4, delay=1, alpha=0.5, ends=[steps])

@@ -17,7 +17,8 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from collections.abc import Hashable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,7 +38,7 @@ from hvdp.gradients.hook import CommHook
 from hvdp.gradients.protocol import RUNNING, STEP, Report
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.replicas import Replica
-from hvdp.gradients.round import Round
+from hvdp.gradients.round import Outcome, Round
 from hvdp.log import fatal, notice
 from hvdp.transport.reduction import DType, is_integral
 
@@ -104,6 +105,7 @@ class _Fragment(Replica):
         self.feedback: State = {}
         """The hook's state from before they left, since another thread has the hook now."""
         self._round: Round | None = None
+        self._store = ArrayStore([])
 
     def digests(self) -> dict[str, int]:
         return {name: digest.of_array(anchor) for name, anchor in self.anchors.items()}
@@ -140,11 +142,7 @@ class _Fragment(Replica):
         if comm is not None:
             if self._round is None or self._round.comm is not comm:
                 self.send(False)
-            opened, self._round = self._round, None
-            assert opened is not None
-            if opened.is_running:
-                opened.vote(self._report(STEP))
-            outcome = opened.wait()
+            outcome = self.wait()
             assert outcome is not None
             self.reducer.conclude(outcome)
             self.reducer.commit()
@@ -153,18 +151,18 @@ class _Fragment(Replica):
         self.sent, self.feedback, self._store = {}, {}, ArrayStore([])
         return means
 
-    def give_up(self) -> None:
-        """Wait for what is on its way, and drop it."""
+    def wait(self) -> Outcome | None:
         opened, self._round = self._round, None
-        if opened is not None:
-            with suppress(PeerError):
-                if opened.is_running:
-                    opened.vote(self._report(STEP))
-                opened.wait()
+        if opened is not None and opened.is_running:
+            opened.vote(self._report(STEP))
+        return opened and opened.wait()
 
 
 class OuterLoop:
     """An adapter says how to `find`, `read` and `write` weights, and surrounds each local step."""
+
+    conversions: tuple[Callable[[Array], Any], Callable[[Any], Array]] = np.asarray, np.asarray
+    """To the framework's tensors and back, for a user's own `compress` and `decompress`."""
 
     def __init__(
         self,
@@ -199,7 +197,7 @@ class OuterLoop:
         self._lr, self._momentum = float(outer_lr), float(outer_momentum)
         self._schedule = {"sync_every": every, "fragments": count, "delay": self._delay}
         rule = dict(self._schedule, outer_lr=self._lr, outer_momentum=self._momentum, alpha=alpha)
-        hooks = [make_hook(compression, self.to_tensor, self.to_array) for _ in range(count)]
+        hooks = [make_hook(compression, *self.conversions) for _ in range(count)]
         self._fragments = [
             _Fragment(str(at), (at + 1) * every // count % every, hook, {**rule})
             for at, hook in enumerate(hooks)
@@ -225,23 +223,13 @@ class OuterLoop:
         """The value may have a wider type than the weight, and must be copied."""
         raise NotImplementedError
 
-    def to_tensor(self, array: Array) -> Any:
-        """This and `to_array` serve a user's own pair of `compress` and `decompress`."""
-        return array
-
-    def to_array(self, tensor: Any) -> Array:
-        return np.asarray(tensor)
-
     @property
     def is_in_mid_round(self) -> bool:
         return any(fragment.has_moved for fragment in self._fragments)
 
     @property
-    def anchors(self) -> Arrays:
-        return {name: a for each in self._fragments for name, a in each.anchors.items()}
-
-    def anchor(self, name: str) -> Array:
-        return next(each.anchors[name] for each in self._fragments if name in each.anchors)
+    def anchors(self) -> Mapping[str, Array]:
+        return ChainMap(*(fragment.anchors for fragment in self._fragments))
 
     def before_step(self) -> None:
         for fragment in self._fragments:
@@ -264,6 +252,8 @@ class OuterLoop:
             is_kept = name in old and np.array_equal(old[name].astype(value.dtype), value)
             fragment.anchors[name] = old[name] if is_kept else _wide(value)
             sizes[fragment] += value.size
+            if name in self._momenta and self._momenta[name].shape != value.shape:
+                del self._momenta[name]
         self._statistics.anchors = _of_first_rank({n: self.read(n).copy() for n in statistics})
 
     def after_step(self) -> None:
@@ -320,9 +310,7 @@ class OuterLoop:
         means, anchors = fragment.receive(), fragment.anchors
         for name, change in means.items():
             if fragment is not self._statistics:
-                earlier = self._momenta.get(name)
-                is_known = earlier is not None and earlier.shape == change.shape
-                momentum = self._momentum * (self._momenta[name] if is_known else 0) + change
+                momentum = self._momentum * self._momenta.get(name, 0) + change
                 if self._momentum:
                     self._momenta[name] = np.asarray(momentum)
                 change = self._lr * (change + self._momentum * momentum)
@@ -360,7 +348,8 @@ class OuterLoop:
             self._require_fit(state)
         parts = state["fragments"] if state.get("schedule") == self._schedule else {}
         for at, each in enumerate(self._fragments):
-            each.give_up()
+            with suppress(PeerError):
+                each.wait()  # for what is on its way, which is dropped
             part = parts.get(at, {})
             each.anchors, each.sent = dict(part.get("anchors", {})), part.get("sent", {})
             each.has_moved, each.sent_at = part.get("has_moved", False), part.get("sent_at", 0)
@@ -375,11 +364,9 @@ class OuterLoop:
         if state.get("version") != VERSION:
             raise ValueError("The state of DiLoCo was saved by a newer hvdp. Upgrade to load it.")
         if state["local"]:
-            mine = {name: self.shape(name) for names in self.find() for name in names}
+            mine: State = {name: self.shape(name) for names in self.find() for name in names}
             theirs = {name: value.shape for name, value in state["local"].items()}
-            if differing := set({**mine, **self._schedule}.items()) ^ set(
-                {**theirs, **state["schedule"]}.items()
-            ):
+            if differing := (mine | self._schedule).items() ^ (theirs | state["schedule"]).items():
                 raise ValueError(
                     "The state of DiLoCo was saved in mid-round, and this job differs from that "
                     f"one in {min(differing, key=str)[0]!r}. Resume with the same settings and "

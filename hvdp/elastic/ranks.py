@@ -225,6 +225,8 @@ class RankHandler(StateHandler):
 
     def sync(self) -> None:
         if not (states := calls.broadcast_object(self.states, 0, "elastic.states")):
+            if self._newer and outline(self._newer[0]) != outline(self._target().state_dict()):
+                self.restore()  # it holds this rank's own weights, and the model was just synced
             return self.gather()
         is_placed = self._place is not None and self._place[1] == len(states)
         mine = {self._place[0]: self._newer[0]} if self._place and is_placed and self._newer else {}

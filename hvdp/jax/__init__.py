@@ -10,11 +10,13 @@ from hvdp.compression.checkpoints import compression_state, load_compression_sta
 from hvdp.jax import elastic
 from hvdp.jax.batch_norm import batch_moments, sync_batch_norm
 from hvdp.jax.collectives import allgather, allreduce, alltoall, broadcast, reducescatter
+from hvdp.jax.diloco import DiLoCo
 from hvdp.jax.functions import barrier, init, join, shutdown  # noqa: F401 (they replace the basics)
 from hvdp.jax.optimizer import DistributedOptimizer
 from hvdp.jax.replicas import broadcast_parameters, check_replicas
 
 __all__ = [
+    "DiLoCo",
     "DistributedOptimizer",
     "allgather",
     "allgather_object",

@@ -4,6 +4,7 @@ from hvdp.adapter import allgather_object, basics, broadcast_object
 from hvdp.adapter.basics import *
 from hvdp.compression.checkpoints import compression_state, load_compression_state
 from hvdp.keras import callbacks, elastic, functions
+from hvdp.keras.diloco import DiLoCo
 from hvdp.keras.functions import *
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup
 from hvdp.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
@@ -13,6 +14,7 @@ from hvdp.keras.train_function import init as init
 __all__ = [
     "LAMB",
     "LARS",
+    "DiLoCo",
     "DistributedOptimizer",
     "PartialDistributedOptimizer",
     "ScaledWarmup",

@@ -56,7 +56,7 @@ def _models_of(params: Sequence[Tensor]) -> list[nn.Module]:
 
 
 class _TorchLoop(OuterLoop):
-    to_tensor, to_array = staticmethod(to_tensor), staticmethod(to_array)
+    conversions = to_tensor, to_array
 
     def __init__(self, optimizer: Optimizer, **settings: Any) -> None:
         super().__init__(**settings)
@@ -130,7 +130,7 @@ class _TorchLoop(OuterLoop):
                         table[id(self)] = hook
 
     def _shared(self, name: str) -> Tensor:
-        return to_tensor(self.anchor(name)).to(self._tensor(name))
+        return to_tensor(self.anchors[name]).to(self._tensor(name))
 
     def stand_ins(self) -> dict[int, Tensor]:
         anchors = self.anchors if self.is_in_mid_round else {}

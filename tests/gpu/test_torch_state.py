@@ -58,3 +58,18 @@ def test_buffers_and_extra_state_arrive_on_this_ranks_gpu(gpus):
         same(model[2].shift, table + 1)
 
     gpus(3, run)
+
+
+def test_diloco_moves_weights_on_a_gpu_as_on_the_host(gpus):
+    def train(where):
+        model, world = loops.mlp().to(where), loops.World(2, hvd.rank(), where)
+        optimizer = hvd.DiLoCo(loops.sgd(model), sync_every=2, fragments=2, delay=1)
+        for step in range(5):
+            optimizer.zero_grad()
+            world.loss(model, step).backward()
+            optimizer.step()
+        assert {each.device for each in model.state_dict().values()} == {where}
+        optimizer.synchronize()
+        return [param.detach().cpu() for param in model.parameters()]
+
+    gpus(2, lambda: torch.testing.assert_close(train(place()), train(torch.device("cpu"))))

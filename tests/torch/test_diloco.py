@@ -95,7 +95,7 @@ def test_it_follows_the_published_rule(size, settings):
         torch.testing.assert_close(replicas(loop, size, bucket_bytes), expected, rtol=0, atol=1e-10)
 
 
-def test_only_hosts_drift_apart_with_dense_within_host():
+def test_only_hosts_drift_apart_with_dense_within_host(tmp_path):
     def loop(world):
         runtime.engine().job.hosts = ["a", "a", "b", "b"]
         model = mlp()
@@ -103,6 +103,9 @@ def test_only_hosts_drift_apart_with_dense_within_host():
         for t in range(1, 10):
             step(model, optimizer, t)
             optimizer.clip_grad_norm_(1e9)
+            if t in (3, 5):
+                hvd.save(tmp_path / "run.pt", model=model, optimizer=optimizer)
+                hvd.load(tmp_path / "run.pt", model=model, optimizer=optimizer)
         optimizer.synchronize()
         return weights(model)
 
@@ -197,10 +200,12 @@ def test_in_mid_round_a_model_saves_and_compares_as_the_last_shared_one():
         same([shared[name] for name, _ in model.named_parameters()], anchors)
         hvd.check_replicas(shared)
         hvd.check_replicas(model)
+        own = weights(model)
+        hvd.elastic.TorchState(model, optimizer).sync()
+        same(weights(model), own)
         with pytest.raises(ValueError, match=r"optimizer\.synchronize"):
             pickle.dumps(model)
         # A script may evaluate other weights, and then put back what it had.
-        own = weights(model)
         model.load_state_dict(normalised().state_dict())
         same(weights(model), weights(normalised()))
         model.load_state_dict(shared)

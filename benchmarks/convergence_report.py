@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
+PAGE = DOCS / "convergence.md"
 LABELS = {
     "dense": "none",
     "fp16": "fp16",
@@ -51,15 +52,15 @@ def cell(values: Sequence[float]) -> str:
     return f"{mean(values):.2f} ({min(values):.1f} to {max(values):.1f}{seeds})"
 
 
-def write_table(page: str, rows: Sequence[Sequence[str]]) -> None:
-    """Replace the table on `page` that has the same heading."""
+def write_table(rows: Sequence[Sequence[str]]) -> None:
+    """Replace the table that has the same heading."""
     heading, *lines = ("| " + " | ".join(row) + " |\n" for row in rows)
     table = heading + "|---" * len(rows[0]) + "|\n" + "".join(lines)
     pattern = re.escape(heading) + r"(\|.*\n)*"
-    text, found = re.subn(pattern, lambda _: table, (DOCS / page).read_text())
+    text, found = re.subn(pattern, lambda _: table, PAGE.read_text())
     if found != 1:
-        raise SystemExit(f"{page} must have one table that begins with {heading}")
-    (DOCS / page).write_text(text)
+        raise SystemExit(f"{PAGE.name} must have one table that begins with {heading}")
+    PAGE.write_text(text)
 
 
 def tables(slow: Rows, local: Rows, runs: Rows) -> None:
@@ -69,7 +70,7 @@ def tables(slow: Rows, local: Rows, runs: Rows) -> None:
         name, sent = row["variant"], row["MB sent"]
         figures = f"{sent:.2f}", f"{slow[0]['MB sent'] / sent:.1f}", f"{row['step / alone']:.2f}"
         rows.append([LABELS.get(name, name), *figures, on_one_host.get(name, "")])
-    write_table("compression.md", rows)
+    write_table(rows)
 
     rows = [["Compression", "Momentum SGD", "Adam"]]
     for name, label in LABELS.items():
@@ -77,7 +78,7 @@ def tables(slow: Rows, local: Rows, runs: Rows) -> None:
         rows.append(
             [label, *(cell(accuracies(runs, **wanted, optimizer=o)) for o in ("SGD", "Adam"))]
         )
-    write_table("compression.md", rows)
+    write_table(rows)
 
     rows = [["Batch", "Steps", *OPTIMIZERS.values()]]
     for batch in sorted({run["batch"] for run in runs if run["study"] == "batch"}):
@@ -85,7 +86,7 @@ def tables(slow: Rows, local: Rows, runs: Rows) -> None:
         if baseline := accuracies(runs, batch=batch, optimizer="SGD"):
             cells = ["", "", cell(baseline), cell(baseline)]
         rows.append([f"{batch:,}", f"{20 * 60000 // batch:,}", *cells])
-    write_table("large-batches.md", rows)
+    write_table(rows)
 
 
 def plot_compression(slow: Rows, runs: Rows) -> None:

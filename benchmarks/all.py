@@ -30,6 +30,7 @@ RUNS = {
     "loops": "training_step --models deep --loops clipping fused --variants hvdp DDP",
     "resources": "resources",
     "growth": "growth",
+    "slow-link": "slow_link",
     "1gbit": "hosts --ddp 1 4 --turns 4",
     "1gbit-mpi": "hosts --mpi --options none shard_gradients --ddp 1 --turns 3",
     "8hosts": "hosts --hosts 8 --rate 500mbit --model sleeping --ddp 2 4 --turns 2 "
@@ -146,6 +147,15 @@ def write_tables(page: Path, found: dict[str, list[Row]]) -> None:
     page.write_text(text)
 
 
+def write_slow_links() -> None:
+    from benchmarks import slow_link
+
+    timed, page = RESULTS / "slow-link.json", PAGE.with_name("slow-links.md")
+    runs = json.loads(timed.read_text()) if timed.exists() else []
+    write_tables(page, slow_link.tables(runs))
+    slow_link.plot(runs, page.with_suffix(".png"))
+
+
 def measure(name: str) -> list[Row]:
     module, *arguments = RUNS[name].split()
     with tempfile.NamedTemporaryFile("r") as file:
@@ -167,6 +177,7 @@ def main() -> None:
     write_tables(PAGE, tables())
     write_tables(README, {"headlines": headlines()})
     plot(tables()["training"], PAGE.with_suffix(".png"))
+    write_slow_links()
 
 
 if __name__ == "__main__":

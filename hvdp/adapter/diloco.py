@@ -155,7 +155,7 @@ class _Fragment(Replica):
         opened, self._round = self._round, None
         if opened is not None and opened.is_running:
             opened.vote(self._report(STEP))
-        return opened and opened.wait()
+        return opened.wait() if opened else None
 
 
 class OuterLoop:

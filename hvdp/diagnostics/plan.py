@@ -15,8 +15,7 @@ from hvdp.log import printable
 
 _ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _FIRST_TABLE = ("none", "fp16", "onebit", "topk", "powersgd")  # all would not fit a terminal
-_LEAST_LOSS_FIRST = ("none", "fp16", "int8", "onebit")
-"""Not topk and powersgd, which at these settings can lose more than DiLoCo does."""
+_NEARLY_EXACT = ("none", "fp16", "int8")  # the others can cost as many steps as DiLoCo does
 _FLAGS = {"parameters": "--parameters", "step_seconds": "--step-time", "bandwidth": "--bandwidth"}
 _CHECK_FIGURES = (
     ("bandwidth", "bandwidth_bytes_per_second", 1),
@@ -119,7 +118,7 @@ def _diloco_table(model: CostModel, every: int, sizes: Sequence[int]) -> str:
     for ranks in sizes:
         variants = ("none", 0), ("int8", 0), ("int8", 4)
         steps = [model.diloco_step(name, ranks, every, hidden) for name, hidden in variants]
-        near = (each for each in _LEAST_LOSS_FIRST if model.step(each, ranks) <= 1.1 * steps[-1])
+        near = (each for each in _NEARLY_EXACT if model.step(each, ranks) <= 1.1 * steps[-1])
         rows.append([*_row(model, ranks, steps), next(near, "DiLoCo")])
     return units.table(rows)
 
@@ -142,8 +141,8 @@ def main(argv: list[str]) -> int:
         _table(model, _FIRST_TABLE, options.ranks) + "\n",
         _table(model, [each for each in choices if each not in _FIRST_TABLE], options.ranks),
         f"\nDiLoCo with sync_every={options.sync_every}; streaming adds fragments=4, delay=1. It "
-        "needs more steps for the same\nloss, so choose compression wherever that is within 10% "
-        "of its step.\n",
+        "needs more steps for the same\nloss, so none, fp16 or int8 is chosen wherever it is "
+        "within 10% of its step.\n",
         _diloco_table(model, options.sync_every, options.ranks),
         sep="\n",
     )

@@ -164,7 +164,7 @@ def test_plan_takes_the_link_from_hvdp_check_and_says_what_is_missing(tmp_path, 
 
 @pytest.mark.parametrize(
     ("link", "choice"),
-    [("100Gbit/s", "none"), ("2Gbit/s", "int8"), ("200Mbit/s", "onebit"), ("50Mbit/s", "DiLoCo")],
+    [("100Gbit/s", "none"), ("2Gbit/s", "int8"), ("50Mbit/s", "DiLoCo")],
 )
 def test_plan_chooses_diloco_only_where_no_compressor_comes_near(link, choice, capsys):
     flags = f"--parameters 124M --step-time 2s --bandwidth {link} --ranks 8"

@@ -229,6 +229,8 @@ def _read(path: Path) -> dict[str, Any] | None:
 def _loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], object]:
     """The call that restores `value`, from states that nothing else refers to."""
     size, is_module = runtime.size(), isinstance(value, nn.Module)
+    if isinstance(value, torch.amp.GradScaler) and len(states) != size:
+        states = states[:1]  # under DiLoCo each rank finds its own scale, and any is a good start
     if not (is_module or isinstance(value, Optimizer)):
         return ranks.loading(value, name, states, partial(mapped, _original))
     if is_module and len(states) != size:

@@ -95,6 +95,22 @@ def test_it_follows_the_published_rule(size, settings):
         torch.testing.assert_close(replicas(loop, size, bucket_bytes), expected, rtol=0, atol=1e-10)
 
 
+def test_one_rank_with_tied_weights_a_closure_and_a_script_module():
+    def run():
+        first, second = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+        second.weight = first.weight
+        model = nn.Sequential(first, second, torch.jit.trace(nn.Linear(2, 1), torch.ones(2)))
+        optimizer, start = hvd.DiLoCo(adam(model), sync_every=5), weights(model)
+        assert optimizer.step(lambda: model(torch.ones(2)).backward() or 7) == 7
+        same(list(model.state_dict().values()), [start[0], *start])
+        expected = [a - 0.7 * 1.9 * (a - w) for a, w in zip(start, weights(model), strict=True)]
+        with torch.inference_mode():
+            optimizer.synchronize()
+        torch.testing.assert_close(weights(model), expected)
+
+    on_ranks(1, run)
+
+
 def test_only_hosts_drift_apart_with_dense_within_host(tmp_path):
     def loop(world):
         runtime.engine().job.hosts = ["a", "a", "b", "b"]
@@ -253,7 +269,8 @@ def test_save_and_load_resume_exactly_and_other_ranks_go_on_from_the_mean(tmp_pa
         overlap()
         model, optimizer = resumable()
         train(model, optimizer, 1, 7)
-        hvd.save(tmp_path / "run.pt", policy=model, optimizer=optimizer)
+        scaler = torch.amp.GradScaler("cpu", 2.0 ** hvd.rank())
+        hvd.save(tmp_path / "run.pt", policy=model, optimizer=optimizer, scaler=scaler)
         mean = hvd.grouped_allreduce(weights(model))
         train(model, optimizer, 8, 12)
         optimizer.synchronize()
@@ -266,7 +283,9 @@ def test_save_and_load_resume_exactly_and_other_ranks_go_on_from_the_mean(tmp_pa
 
     def second():
         model, optimizer = resumable()
-        hvd.load(tmp_path / "run.pt", policy=model, optimizer=optimizer)
+        scaler = torch.amp.GradScaler("cpu")
+        hvd.load(tmp_path / "run.pt", policy=model, optimizer=optimizer, scaler=scaler)
+        assert scaler.get_scale() == 1
         loaded = weights(model)
         train(model, optimizer, 8, 12)
         optimizer.synchronize()

@@ -68,6 +68,8 @@ class Engine:
         """The ranks of every process set."""
         self.oversubscribed = not has_spare_core(job.local_size)
         self._set_keys: dict[int, str] = {}
+        self._closed_after: dict[int, int] = {}
+        """The cycles of closed communicators, whose last one a peer may still be finishing."""
         self._opened = 0
         self.failure: str | None = None
         self._left: dict[int, Goodbye] = {}
@@ -144,8 +146,11 @@ class Engine:
         """All ranks call, members or not."""
         self.require_equal("The process set being removed", set_id)
         del self.sets[set_id]
-        if set_id in self.communicators:
-            comm = self.communicators.pop(set_id)
+        self.close_communicator(set_id)
+
+    def close_communicator(self, set_id: int) -> None:
+        if comm := self.communicators.pop(set_id, None):
+            self._closed_after[set_id] = comm.cycles
             comm.close(f"Process set {set_id} was removed.")
             for link in devices.links([comm]):
                 link.await_release()
@@ -156,14 +161,14 @@ class Engine:
         if self.job.rank in ranks:
             self._connect_set(set_id, ranks, f"set/{self._opened}")
 
-    def communicator_among(self, ranks: Sequence[int]) -> Communicator:
-        """The communicator of these ranks, in this order. Only they call, and it is never removed.
+    def communicator_among(self, ranks: Sequence[int], apart: int = 0) -> Communicator:
+        """The communicator of these ranks, in this order, or another for each number `apart`.
 
-        The other ranks do not hear of it, so its id is derived from the ranks and not counted.
+        Only they call. The others do not hear of it, so its id is derived and not counted.
         """
         members = list(ranks)
-        is_world = members == self.sets[0]
-        set_id = 0 if is_world else _FIRST_DERIVED_ID + zlib.crc32(repr(members).encode())
+        is_world = members == self.sets[0] and not apart
+        set_id = 0 if is_world else _FIRST_DERIVED_ID + zlib.crc32(repr((members, apart)).encode())
         if set_id not in self.communicators:
             self._connect_set(set_id, members, f"among/{set_id}")
         return self.communicators[set_id]
@@ -207,6 +212,7 @@ class Engine:
                 return
             self._said_goodbye = True
         done = {set_id: comm.cycles for set_id, comm in list(self.communicators.items())}
+        done = self._closed_after | done
         cycles = {key: done.get(set_id, 0) for set_id, key in list(self._set_keys.items())}
         self.job.close(Goodbye(reason, cycles, causes or {}))
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
+from operator import itemgetter
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -237,7 +238,8 @@ class Negotiator:
     def _responses(self, changed: Iterable[Key]) -> list[Response]:
         table, responses = self.table, []
         joined = table[JOIN].ranks if JOIN in table else 0
-        for key in list(table) if joined else changed:
+        # Numbered calls run in their order, though one rank may announce two and another the last.
+        for key in list(table) if joined else sorted(changed, key=itemgetter(1)):
             arrivals = table.get(key)
             if arrivals is None or not arrivals.ranks:
                 table.pop(key, None)
@@ -355,6 +357,8 @@ class WaitTracker:
     def tick(self) -> None:
         """Called now and then by a thread that has been waiting for a while."""
         self.native_ids[threading.get_ident()] = threading.get_native_id()
+        if (wait := self.by_thread.get(threading.get_ident())) and wait.request.on_slow:
+            wait.request.on_slow(monotonic() - wait.since)
         if self.is_long():
             self._wake_all()
 

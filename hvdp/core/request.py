@@ -141,6 +141,8 @@ class Request:
     """Whether it should stay out of the background while the rank is busy computing."""
     on_done: Callable[[], None] | None = None
     """Called under the communicator's lock, so it must not communicate or raise."""
+    on_slow: Callable[[float], None] | None = None
+    """Called now and then by a thread that waits for it, with the seconds that it has waited."""
 
     # The rest is its status, as in MPI. The communicator sets it by the next three methods.
     comm: Context

@@ -96,9 +96,9 @@ class GlooTransport(NetworkTransport):
     name = "Gloo"
     has_sum = True
 
-    def __init__(self, rank: int, size: int, job: Membership, key: str) -> None:
+    def __init__(self, rank: int, size: int, job: Membership, key: str, mesh: bool = False) -> None:
         super().__init__(rank, size)
-        self.connects_on_use = _CAN_CONNECT_ON_USE and size > _LARGEST_MESH
+        self.connects_on_use = _CAN_CONNECT_ON_USE and size > _LARGEST_MESH and not mesh
         # Packing costs two copies, and saves only hops, which count where the pieces are small.
         self.pack_below = min(size * _PIECE_BYTES, self.pack_below)
         self._has_neighbours = not self.connects_on_use
@@ -114,6 +114,11 @@ class GlooTransport(NetworkTransport):
                 f"Gloo could not connect from {job.address}: {error}\n"
                 "Choose an interface that all hosts reach with --network-interface."
             ) from error
+
+    @property
+    def group(self) -> dist.ProcessGroupGloo:
+        """For the backend of torch.distributed, which sends and receives on a mesh of its own."""
+        return self._group  # type: ignore[no-any-return]
 
     def _connect(self, address: str) -> Any:
         """Runs on a thread of its own, from which Gloo's threads inherit their scheduling."""

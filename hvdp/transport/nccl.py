@@ -121,7 +121,7 @@ class NcclTransport(StagedTransport):
         """None if NCCL cannot do it."""
         combine, prescale, postscale, divisor = reduction
         wire, name, is_scaled = dtype, _name(dtype), prescale != 1.0 or postscale != divisor
-        if "complex" in name:
+        if "complex" in name or combine not in _OPS:
             if name not in _PAIRS or combine != "sum":
                 return None
         elif name not in _NATIVE or (is_scaled and is_integral(dtype)):

@@ -18,6 +18,9 @@ _COMBINE: dict[str, np.ufunc] = {
     "min": np.minimum,
     "max": np.maximum,
     "product": np.multiply,
+    "BAND": np.bitwise_and,
+    "BOR": np.bitwise_or,
+    "BXOR": np.bitwise_xor,
 }
 _FLOAT32 = np.dtype(np.float32)
 _INT64 = np.dtype(np.int64)

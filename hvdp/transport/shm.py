@@ -12,6 +12,7 @@ import json
 import mmap
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from time import perf_counter, time
 
@@ -25,6 +26,7 @@ _CALLER_SPIN_SECONDS = 1e-3
 _BACKGROUND_SPIN_SECONDS = 50e-6
 _SEMAPHORE_BYTES = 128  # two cache lines, so that neighbours are not prefetched together
 _TOKEN_BYTES = 16
+_CACHED_BYTES = 512 << 10
 
 
 class Semaphore:
@@ -54,12 +56,12 @@ class Segment:
     token, by which they know that they have opened the right one.
     """
 
-    def __init__(self, size: int, ticket: bytes | None = None) -> None:
-        """Creates the segment, or attaches to the one whose `ticket()` is given."""
+    def __init__(self, size: int, ticket: bytes | None = None, room: int = 0) -> None:
+        """Creates it, or attaches by its `ticket()`. `room` bytes take the outboxes' place."""
         self.piece_bytes = max(16 << 10, (1 << 20) // size // 4096 * 4096)
         """What one rank sends to one peer in a move."""
         self.first_box = -(-size * _SEMAPHORE_BYTES // 4096) * 4096
-        end = self.first_box + 2 * size * size * self.piece_bytes
+        end = self.first_box + (room or 2 * size * size * self.piece_bytes)
         if ticket is None:
             self._descriptor = memfd.create("hvdp")
             os.pwrite(self._descriptor, os.urandom(_TOKEN_BYTES), end)
@@ -200,6 +202,34 @@ class SharedMemoryTransport(ScatteringTransport):
         for peer in self._peers:
             received[peer] = boxes[peer][at : at + counts[peer] * dtype.itemsize].view(dtype)
         return received
+
+    def share(self, nbytes: int) -> list[Array]:
+        """Bytes for each rank, which all ranks see. All call, and get none if one of them cannot."""
+        segment, room = None, -(-nbytes // 4096) * 4096
+        with suppress(OSError):
+            segment = None if self.rank else Segment(self.size, None, room * self.size)
+        ticket = self.exchange(segment.ticket() if segment else b"")[0]
+        with suppress(OSError):
+            segment = (
+                Segment(self.size, ticket, room * self.size) if self.rank and ticket else segment
+            )
+        all_have_it = all(self.exchange(b"!" if segment else b""))
+        if segment is None:
+            return []
+        segment.seal()
+        rows = np.frombuffer(segment.memory, np.uint8, room * self.size, segment.first_box)
+        return list(rows.reshape(self.size, room)[:, :nbytes]) if all_have_it else []
+
+    def allreduce_shared(self, arrays: Sequence[Array], reduction: Reduction) -> None:
+        """Reduce the arrays from `share` where they lie. All ranks must have filled theirs."""
+        counts, step = even_counts(len(arrays[0]), self.size), _CACHED_BYTES // arrays[0].itemsize
+        parts = [split(array, counts)[self.rank] for array in arrays]
+        for start in range(0, counts[self.rank], step):
+            pieces = [part[start : start + step] for part in parts]
+            fold(pieces, pieces[0], reduction)
+            for piece in pieces[1:]:
+                piece[...] = pieces[0]
+        self._meet()
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
         rank, dtype = self.rank, source.dtype

@@ -7,12 +7,13 @@ flat, and lie all on the host or all on the rank's GPU. Counts are in elements.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from datetime import timedelta
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hvdp.core import ops
-from hvdp.core.arrays import GPU, flat
+from hvdp.core.arrays import GPU
 from hvdp.core.collectives import Allreduce, Arrays
 from hvdp.core.communicator import Communicator
 from hvdp.core.request import KINDS, Request, label
@@ -21,7 +22,12 @@ from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.hook import CommHook, GradBucket
 from hvdp.transport.base import Flat, Transport
 from hvdp.transport.device import Device
+from hvdp.transport.reduction import Reduction
 from hvdp.transport.staged import StreamOrder
+from hvdp.transport.store import Membership
+
+if TYPE_CHECKING:
+    from hvdp.transport.gloo import GlooTransport
 
 Layout = tuple[tuple[str, tuple[int | str, ...]], ...]
 """The name of the dtype, and the shape, of each tensor on which the ranks must agree."""
@@ -63,14 +69,30 @@ class Ordered(Request):
 COMPRESSED = "compressed all_reduce"
 # They differ from the core's kinds, for which a rank in join() would stand in.
 _KINDS = "all_reduce all_gather all_to_all reduce_scatter reduce scatter dist.gather dist.broadcast"
-KINDS.update(dict.fromkeys([*_KINDS.split(), "sparse all_reduce", COMPRESSED, "barrier"], Ordered))
+KINDS.update(dict.fromkeys([*_KINDS.split(), COMPRESSED, "barrier"], Ordered))
+
+
+def mesh(job: Membership, comm: Communicator, key: str, timeout: timedelta) -> GlooTransport:
+    """New connections between every two members, who all call. This loads PyTorch."""
+    from hvdp.transport.gloo import GlooTransport
+
+    return GlooTransport(comm.rank, comm.size, job, key, timeout)
 
 
 def barrier() -> Plan:
     return Plan(lambda *_: None)
 
 
-def allreduce(comm: Communicator, arrays: Arrays, outs: Arrays, op: int, factor: float) -> Plan:
+def reduction(op: int | str, size: int, factor: float) -> Reduction:
+    """`op` is one of hvdp's, or the name of a bitwise one, which only torch.distributed has."""
+    return Reduction(op) if isinstance(op, str) else ops.reduction(op, size, factor)
+
+
+def allreduce(
+    comm: Communicator, arrays: Arrays, outs: Arrays, op: int | str, factor: float
+) -> Plan:
+    if isinstance(op, str):
+        return Plan(lambda transport, _: transport.allreduce(arrays, outs, Reduction(op)))
     request = Allreduce(comm, arrays, outs, op, factor)
     return Plan(request.run, request.metadata)
 
@@ -107,18 +129,8 @@ def allgather(source: Flat, out: Flat, counts: Sequence[int]) -> Plan:
     return Plan(lambda transport, _: transport.allgather(source, out, counts))
 
 
-def allgather_any(source: Flat, room: Callable[[list[int]], Flat]) -> Plan:
-    """For sources whose lengths the ranks do not know. `room(counts)` gives the output."""
-
-    def run(transport: Transport, counts: Sequence) -> None:
-        transport.allgather(source, flat(room(list(counts))), counts)
-
-    return Plan(run, len(source))
-
-
-def reducescatter(source: Flat, out: Flat, counts: Sequence[int], op: int, factor: float) -> Plan:
-    reduction = ops.reduction(op, len(counts), factor)
-    return Plan(lambda transport, _: transport.reducescatter(source, out, counts, reduction))
+def reducescatter(source: Flat, out: Flat, counts: Sequence[int], how: Reduction) -> Plan:
+    return Plan(lambda transport, _: transport.reducescatter(source, out, counts, how))
 
 
 def alltoall(

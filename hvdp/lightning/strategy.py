@@ -124,7 +124,7 @@ class HorovodStrategy(compat.DDPStrategy):
                 raise TypeError(f"HorovodStrategy has no argument {name!r}: {why}.")
         self._options = {"compression": compression, "shard_optimizer": shard_optimizer, **options}
         # Now and not in fit(), so that loggers and callbacks are built knowing their rank.
-        hvd.init_process_group()
+        hvd.init_process_group("hvdp")  # one order of launches must cover all that is on a GPU
         super().__init__(cluster_environment=_Job(), process_group_backend="hvdp")
         compat.rank_zero_only.rank = self.global_rank
 

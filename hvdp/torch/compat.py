@@ -8,9 +8,11 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from operator import attrgetter
-from types import CodeType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -227,21 +229,49 @@ def keep_from_flight_recorder(backend: str) -> None:
     exempt.add(backend)
 
 
+SAVING_THREAD = "AsyncCheckpointExecutor"
+"""How the name of the thread begins on which `dcp.async_save` makes its collectives."""
+swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+signers: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+
+
+def is_bucket() -> bool:
+    """Whether autograd's C++ code has called hvdp, as DDP does, in a version with `swap_memory`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("hvdp."):
+        frame = frame.f_back
+    return bool(swap_memory and frame and frame.f_code.co_name == "_engine_run_backward")
+
+
+def backend_asked_for() -> str:
+    """For a backend's creator, to which torch passes no such string as "cpu:hvdp,cuda:nccl"."""
+    return str(sys._getframe(2).f_locals.get("backend", ""))
+
+
+def sign_objects(group: object, signer: object) -> None:
+    """Sign the pickles of this group and, if it is the default one, of those with no signer."""
+    signers[group] = signer
+    _wrap_c10d()
+
+
 @functools.cache
-def _sign_object_collectives() -> None:
+def _wrap_c10d() -> None:
     """torch pickles objects before any backend sees them, in two functions that are wrapped here.
 
-    The job's secret signs for hvdp's groups, and for all others under a default group on hvdp.
+    Its `monitored_barrier` refuses every name but Gloo's, so hvdp's groups give it that one.
     """
     c10d: Any = torch.distributed.distributed_c10d
-    to_tensor, to_object = (
-        _private(f"torch.distributed.distributed_c10d:{name}", "the signing of objects")
-        for name in ("_object_to_tensor", "_tensor_to_object")
+    to_tensor, to_object, get_backend = (
+        _private(f"torch.distributed.distributed_c10d:{name}", "the backend")
+        for name in ("_object_to_tensor", "_tensor_to_object", "get_backend")
     )
 
+    def backend_of(group: object = None) -> object:
+        name, caller = get_backend(group), sys._getframe(1).f_code.co_name
+        return "gloo" if (name, caller) == ("hvdp", "monitored_barrier") else name
+
     def signer_of(group: object) -> Any:
-        ours = [each for each in (group, c10d.group.WORLD) if isinstance(each, PrivateGroupMethods)]
-        return ours[0].comm.transport.signer if ours else None
+        return signers.get(group or c10d.group.WORLD) or signers.get(c10d.group.WORLD)
 
     def sign(obj: object, device: torch.device, group: object, *more: Any, **named: Any) -> Any:
         if (signer := signer_of(group)) is None:
@@ -256,25 +286,30 @@ def _sign_object_collectives() -> None:
         tensor = tensor[: int(size)].cpu()
         return to_object(tensor, len(signer.checked(tensor.numpy().data)), group, *more, **named)
 
-    c10d._object_to_tensor, c10d._tensor_to_object = sign, check
+    c10d._object_to_tensor, c10d._tensor_to_object, c10d.get_backend = sign, check, backend_of
 
 
 class PrivateGroupMethods:
     """What torch.distributed calls on a process group under private names."""
 
-    comm: Any
+    _gloo: object
 
-    def __init_subclass__(cls) -> None:
-        """The backend's class is defined only once a script asks for a group on it."""
-        super().__init_subclass__()
-        _sign_object_collectives()
+    def use_gloo(self: Any, gloo: object) -> None:
+        """Have torch's operators go to it. It keeps the timeout, since torch changes that there."""
+        self._gloo = gloo
+        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, gloo)
+
+    def gloo_timeout(self: Any) -> timedelta:
+        return self._gloo.options._timeout
 
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device(name) for name in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]]
 
-    def _get_backend(self, device: torch.device) -> SimpleNamespace:
-        """A group in Python has no backend for each device, so this stands in for one."""
+    def _get_backend(self, device: torch.device) -> object:
+        """A group in Python has no backend for a GPU, so a namespace stands in for one."""
+        if device.type == "cpu":
+            return self._gloo
         return SimpleNamespace(
             supports_splitting=False, supports_coalescing=False, supports_time_estimate=False
         )

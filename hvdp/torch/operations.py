@@ -85,7 +85,7 @@ def _device_type(tensors: Tensors) -> str:
     return "cpu"
 
 
-def _is_usable(tensor: Tensor, gpu: TorchDevice | None) -> bool:
+def is_usable(tensor: Tensor, gpu: TorchDevice | None) -> bool:
     return is_plain(tensor) if gpu is None else lies_on(readable(tensor), gpu)
 
 
@@ -94,7 +94,7 @@ def _copy(tensor: Tensor, gpu: TorchDevice | None) -> Tensor:
 
 
 def _source(tensor: Tensor, gpu: TorchDevice | None, copied: bool) -> Any:
-    sent = tensor if _is_usable(tensor, gpu) and not copied else _copy(tensor, gpu)
+    sent = tensor if is_usable(tensor, gpu) and not copied else _copy(tensor, gpu)
     return view(sent) if gpu is None else gpu.array(sent)
 
 
@@ -110,7 +110,7 @@ def _same_shape(
     sources, outs, results = [], [], []
     staged: list[tuple[int, Tensor, Tensor]] = []
     for at, tensor in enumerate(tensors):
-        usable = _is_usable(tensor, gpu)
+        usable = is_usable(tensor, gpu)
         if usable and not copied and at not in overlaps:
             source = array(tensor)
             result = tensor if in_place else torch.empty_like(tensor)

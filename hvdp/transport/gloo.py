@@ -96,7 +96,10 @@ class GlooTransport(NetworkTransport):
     name = "Gloo"
     has_sum = True
 
-    def __init__(self, rank: int, size: int, job: Membership, key: str, mesh: bool = False) -> None:
+    def __init__(
+        self, rank: int, size: int, job: Membership, key: str, mesh: timedelta | None = None
+    ) -> None:
+        """With a timeout as `mesh`, every pair connects at once, and `group` has that limit."""
         super().__init__(rank, size)
         self.connects_on_use = _CAN_CONNECT_ON_USE and size > _LARGEST_MESH and not mesh
         # Packing costs two copies, and saves only hops, which count where the pieces are small.
@@ -106,7 +109,7 @@ class GlooTransport(NetworkTransport):
         self._work: Any = None
         self._previous, self._next, self._is_in_ring = (rank - 1) % size, (rank + 1) % size, False
         try:
-            self._group = _unless_job_fails(job, lambda: self._connect(job.address))
+            self._group = _unless_job_fails(job, lambda: self._connect(job.address, mesh or _NEVER))
         except PeerError:
             raise
         except RuntimeError as error:
@@ -120,11 +123,11 @@ class GlooTransport(NetworkTransport):
         """For the backend of torch.distributed, which sends and receives on a mesh of its own."""
         return self._group  # type: ignore[no-any-return]
 
-    def _connect(self, address: str) -> Any:
+    def _connect(self, address: str, timeout: timedelta) -> Any:
         """Runs on a thread of its own, from which Gloo's threads inherit their scheduling."""
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._timeout = _NEVER
+        options._timeout = timeout
         options._threads = 1
         # The device's thread spins on a lock, for a whole time slice if it displaced the holder.
         take_short_turns(preempt=False)

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
+from hvdp.environ import switch
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import notice
 from hvdp.transport.base import SLICE_SECONDS
@@ -173,7 +174,8 @@ class NcclComm:
         """All ranks call, with their GPU current."""
         nccl = self._nccl
         config = nccl.Config()
-        config.blocking = int(nccl.get_version() < _NON_BLOCKING_FROM)
+        is_old = nccl.get_version() < _NON_BLOCKING_FROM
+        config.blocking = int(is_old or switch("HVDP_NCCL_BLOCKING"))
         identifier = bytearray(unique_id)
         try:
             with self._failing():

@@ -204,7 +204,7 @@ class SharedMemoryTransport(ScatteringTransport):
         return received
 
     def share(self, nbytes: int) -> list[Array]:
-        """Bytes for each rank, which all ranks see. All call, and get none if one of them cannot."""
+        """Bytes for each rank, which all ranks see. All call, and get none if one cannot."""
         segment, room = None, -(-nbytes // 4096) * 4096
         with suppress(OSError):
             segment = None if self.rank else Segment(self.size, None, room * self.size)

@@ -33,7 +33,7 @@ def in_group(function):
     @functools.wraps(function)
     def run(*args):
         with gloo_on_loopback():
-            hvd.init_process_group()
+            hvd.init_process_group("hvdp")
             try:
                 return function(*args)
             finally:

@@ -71,6 +71,10 @@ def beyond_gloo():
     part = torch.empty(2)
     dist.reduce_scatter_single(part, torch.arange(6.0) + rank, dist.ReduceOp.PREMUL_SUM(0.5))
     assert part.tolist() == [3 * rank + 1.5, 3 * rank + 3]
+    dist.reduce_scatter_single(
+        bits := torch.empty(1).int(), torch.tensor([1, 2, 4]).int() << rank, dist.ReduceOp.BOR
+    )
+    assert bits == 7 << rank
     flags = torch.tensor([rank == 1, False, True])
     dist.all_reduce(flags)
     assert flags.tolist() == [True, False, True]
@@ -211,11 +215,6 @@ def mistakes():
     with pytest.raises(RuntimeError, match="disagree on the shape"):
         torch.futures.wait_all([future])
 
-    for call in (dist.send, dist.recv):
-        with pytest.raises(NotImplementedError, match=r"no send or recv.*new_group"):
-            call(x, (rank + 1) % 3)
-    with pytest.raises(NotImplementedError, match=r"no reduce_scatter with ReduceOp.BOR"):
-        dist.reduce_scatter_single(torch.empty(1).long(), x.long(), dist.ReduceOp.BOR)
     with pytest.raises(ValueError, match="takes integers or booleans"):
         dist.all_reduce(x, dist.ReduceOp.BAND)
 

@@ -3,6 +3,8 @@
 import copy
 import gc
 import itertools
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from hvdp.errors import MismatchError
+from hvdp.transport import shm
 from tests.backend.support import Net, batch, loss_of, on_group, same_weights, sgd, train
 
 pytestmark = pytest.mark.xdist_group("torch")
@@ -42,6 +45,49 @@ def ddp_options():
 @pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.quick), 3, 4])
 def test_ddp_trains_as_one_process(size):
     on_group(size, ddp_options)
+
+
+def wide_net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(70, 8001), nn.Tanh(), nn.Linear(8001, 70))
+
+
+def buckets_in_shared_memory():
+    def trained(**options):
+        model = DDP(wide_net(), bucket_cap_mb=2, **options)
+        train(model, torch.optim.SGD(model.parameters(), 0.01), range(6))
+        return model
+
+    transport = runtime.communicator().transport
+    expected = alone(range(6), wide_net(), lambda params: torch.optim.SGD(params, 0.01))
+    with mock.patch.object(transport, "allreduce_shared", wraps=transport.allreduce_shared) as spy:
+        with (
+            mock.patch.object(shm, "Segment", side_effect=OSError)
+            if hvd.rank() == 1
+            else nullcontext()
+        ):
+            copied = trained()
+        assert not spy.called
+        same_weights(copied, expected, 1e-5)
+        for view in (False, True):
+            spy.reset_mock()
+            same_weights(model := trained(gradient_as_bucket_view=view), copied, 0)
+            assert spy.call_count == 2 * 3, "two buckets, from the fourth step on"
+
+    # A rank in join() sends zeros from other memory, and a wrapped optimizer follows the move.
+    with model.join():
+        train(model, torch.optim.SGD(model.parameters(), 0.01), range(1 + hvd.rank()))
+    with copied.join():
+        train(copied, torch.optim.SGD(copied.parameters(), 0.01), range(1 + hvd.rank()))
+    same_weights(model, copied, 0)
+    model = DDP(wide_net(), bucket_cap_mb=2, gradient_as_bucket_view=True)
+    train(model, hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.01)), range(6))
+    same_weights(model, expected, 1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_large_buckets_are_reduced_where_they_lie_to_the_same_bits(size):
+    on_group(size, buckets_in_shared_memory)
 
 
 def evaluate_save_and_resume(path):

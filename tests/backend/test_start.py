@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import hvdp.torch as hvd
+from hvdp.core import runtime
 from hvdp.errors import PeerError
 from tests.backend.support import gloo_on_loopback, in_group, on_group
 from tests.harness import ROOT, on_ranks, run_command
@@ -52,7 +54,7 @@ def starting():
     dist.destroy_process_group()
     assert os.environ == before and hvd.is_initialized()
 
-    dist.init_process_group("hvdp", "hvdp://", timedelta(seconds=9))
+    dist.init_process_group("hvdp", "hvdp://", timedelta(seconds=90))
     assert total_of_ranks() == found[1]
     dist.destroy_process_group()
     with pytest.raises(ValueError, match=r"as rank \d of 7, but hvdp as"):
@@ -60,10 +62,9 @@ def starting():
     return found
 
 
-def test_under_horovodrun(capsys):
+def test_under_horovodrun():
     for rank, found in enumerate(on_ranks(3, starting, init=False)):
         assert found == ([str(rank), "3", str(rank), "3", "0", "127.0.0.1"], 3)
-    assert capsys.readouterr().out.count("ignores `timeout`") == 1
 
 
 def as_under_torchrun():
@@ -134,6 +135,60 @@ def beside_gloo(file):
 
 def test_a_subgroup_under_another_default_group(tmp_path):
     assert on_ranks(2, beside_gloo, tmp_path / "store") == [2, 2]
+
+
+def mixed():
+    for backend in ("cpu:hvdp,cuda:gloo", "cpu:gloo,cuda:hvdp"):
+        with pytest.raises(ValueError, match="leave the other backend out"):
+            dist.new_group(backend=backend)
+    dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="cpu:hvdp"))
+    assert total == 2
+
+
+def test_a_mixed_backend_string_is_refused():
+    on_group(2, mixed)
+
+
+def on_machines_with_gpus():
+    """Gloo takes NCCL's place in the call that makes the group."""
+    make, asked = dist.init_process_group, []
+
+    def record(backend, *arguments, device_id):
+        asked.append((backend, device_id and device_id.index))
+        make(backend.replace("nccl", "gloo"), *arguments)
+
+    def start(cards, *arguments, current=0):
+        cuda = {"is_available": lambda: cards > 0, "device_count": lambda: cards}
+        cuda |= {"is_initialized": lambda: current > 0, "current_device": lambda: current}
+        cuda["get_device_properties"] = lambda where: SimpleNamespace(uuid=where.index)
+        with (
+            mock.patch.multiple(torch.cuda, **cuda),
+            mock.patch.multiple(dist, is_nccl_available=lambda: True, init_process_group=record),
+        ):
+            hvd.init_process_group(*arguments)
+        hvd.init_process_group()
+        assert total_of_ranks() == 1 and os.environ["LOCAL_RANK"] == str(hvd.rank())
+        if "nccl" in asked[-1][0]:
+            with pytest.raises(ValueError, match=r"on cpu:gloo.*init_process_group\('hvdp'\)"):
+                hvd.init_process_group("hvdp")
+            signer = runtime.communicator().transport.signer
+            with mock.patch.object(signer, "checked", wraps=signer.checked) as checked:
+                dist.all_gather_object([None] * 2, "signed")
+            assert checked.call_count == 2
+        dist.destroy_process_group()
+
+    start(2)
+    start(4, current=2 + hvd.rank())
+    start(2, "hvdp")
+    start(1)  # the ranks would share it
+    start(2 * hvd.rank())
+    return asked
+
+
+def test_ranks_with_a_gpu_each_get_torchs_own_nccl():
+    for rank, asked in enumerate(on_ranks(2, on_machines_with_gpus)):
+        torchs = [("cpu:gloo,cuda:nccl", rank), ("cpu:gloo,cuda:nccl", 2 + rank)]
+        assert asked == [*torchs, *[("hvdp", None)] * 3]
 
 
 def leaving():

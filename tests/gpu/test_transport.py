@@ -207,12 +207,18 @@ def test_ranks_share_a_gpu_through_nccl_if_each_claims_a_host_of_its_own(pretend
     assert results == [([3], "NCCL", results[0][2])] * 3
 
 
-@pytest.mark.parametrize(("version", "blocking"), [(22105, True), (22602, True), (22703, False)])
-def test_one_thread_uses_two_communicators_in_every_version(pretending, version, blocking):
+@pytest.mark.parametrize(
+    ("version", "asked", "blocking"),
+    [(22105, "0", True), (22602, "0", True), (22703, "0", False), (22703, "1", True)],
+)
+def test_one_thread_uses_two_communicators_in_every_version(pretending, version, asked, blocking):
     def run():
         engine, gpu = runtime.engine(), torch_gpu()
         pair = engine.communicators.get(engine.add_set([0, 1]))
-        with mock.patch.object(stand_in, "version", version):
+        with (
+            mock.patch.object(stand_in, "version", version),
+            mock.patch.dict("os.environ", HVDP_NCCL_BLOCKING=asked),
+        ):
             for comm in filter(None, [engine.communicators[0], pair] * 2):
                 array = put(gpu, np.ones(1))
                 calls.run(comm, Allreduce(comm, [array], [array], ops.Sum), "sum", None)

@@ -1,7 +1,8 @@
 """torch.distributed's `ProcessGroup`, on one of hvdp's communicators.
 
 The methods have the names and arguments with which torch calls them, from Python and from C++.
-Every member makes each call, in the same order.
+Every member makes each call, in the same order. A Gloo group of the same ranks takes the rest:
+send and recv, `monitored_barrier`, sparse tensors, and the operators that pass these methods by.
 """
 
 # The stubs list overloads that torch's own functions never call.
@@ -11,8 +12,11 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, Protocol
 
 import torch
@@ -24,7 +28,6 @@ from hvdp.adapter import (
     KINDS,
     Average,
     Communicator,
-    Flat,
     Max,
     Min,
     Product,
@@ -34,18 +37,18 @@ from hvdp.adapter import (
     runtime,
 )
 from hvdp.adapter.ordered import Layout, Ordered, Plan
-from hvdp.torch import compat
+from hvdp.torch import compat, device
 from hvdp.torch.device import TorchDevice
+from hvdp.torch.distributed import buckets
 from hvdp.torch.distributed.staging import Staging, counts, layout
 from hvdp.torch.distributed.work import Courier, Work, submit
-from hvdp.torch.refusals import Refusal, refusal
+from hvdp.torch.refusals import Refusal, readable, refusal
 from hvdp.torch.tensors import never_compiled
 
 P = ParamSpec("P")
 Tensors = Sequence[Tensor]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 _INVALID = "a call with invalid arguments"
 KINDS[_INVALID] = Refusal
 
@@ -69,6 +72,13 @@ class _Op(NamedTuple):
         name = getattr(op, "op", op).name
         return cls(name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0)
 
+    def on(self, tensors: Tensors) -> int | str:
+        """What `ordered` calls it."""
+        for tensor in () if self.name in _OPS else tensors:
+            if tensor.is_floating_point() or tensor.is_complex():
+                raise ValueError(f"ReduceOp.{self} takes integers or booleans, not {tensor.dtype}.")
+        return _OPS.get(self.name, self.name)
+
     def __str__(self) -> str:
         return self.name if self.factor == 1.0 else f"{self.name}({self.factor})"
 
@@ -84,70 +94,109 @@ class _Call(NamedTuple):
 
 
 def _collective(
-    prepare: Callable[Concatenate[Group, P], _Call],
-) -> Callable[Concatenate[Group, P], Work]:
+    prepare: Callable[Concatenate[Group, P], _Call | dist.Work],
+) -> Callable[Concatenate[Group, P], dist.Work]:
     """Turns a method that prepares a call into one that starts it."""
 
     @never_compiled
     @functools.wraps(prepare)
-    def start(self: Group, /, *args: P.args, **kwargs: P.kwargs) -> Work:
+    def start(self: Group, /, *args: P.args, **kwargs: P.kwargs) -> dist.Work:
         try:
             call = prepare(self, *args, **kwargs)
         except Exception as error:
             self._refuse(args, error)
+        if not isinstance(call, _Call):
+            return call
         root = None if call.root is None else self.comm.ranks[call.root]
         agreed = (call.layout, call.op and str(call.op), root)
         request = Ordered(call.kind, agreed, call.plan, call.staging.gpu, call.staging.finish)
         opts = kwargs.get("opts", args[-1] if args else None)
-        is_async = getattr(opts, "asyncOp", True)
-        return self.start(request, list(call.outputs), call.staging.gpu, is_async)
+        # As under NCCL, work is on the GPU when the call returns, so a wait for the GPU covers it.
+        is_async = getattr(opts, "asyncOp", True) and call.staging.gpu is None
+        work = self.start(request, list(call.outputs), call.staging, is_async, opts)
+        if call.staging.gpu is not None:
+            work.settle(raising=True)
+        return work
 
     return start
 
 
 class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc]
-    """Groups of the same ranks share a communicator, in which each has a name of its own."""
+    """Groups of the same ranks share a communicator, in which each has a name of its own.
+
+    One that `is_apart` has a communicator to itself, so that its timeout fails no other group.
+    """
 
     def __init__(
         self,
         store: dist.Store,
         comm: Communicator,
         name: str,
+        number: int,
+        timeout: timedelta,
+        is_apart: bool,
         on_shutdown: Callable[[], None] | None,
     ) -> None:
+        """It is the `number`th group of these ranks. Only the default group has `on_shutdown`."""
         dist.ProcessGroup.__init__(self, comm.rank, comm.size)  # type: ignore[call-arg]
         self.comm, self._store, self._name, self._description = comm, store, name, ""
-        # As with hvdp's own unnamed calls, `hvdp report` adds up what ends in "noname".
-        self._calls = f"torch.distributed{'' if on_shutdown else f'.group_{name}'}.noname"
-        self._on_shutdown, self._courier = on_shutdown, Courier()
+        self._prefix = f"torch.distributed{'' if on_shutdown else f'.group_{name}'}"
+        self._on_shutdown, self._courier, self._is_apart = on_shutdown, Courier(), is_apart
         self._defers = comm.transport.processor_bound and runtime.engine().oversubscribed
         self._latest: Callable[[], Request | None] = lambda: None
+        self._callers: dict[str, weakref.WeakSet[threading.Thread]] = defaultdict(weakref.WeakSet)
+        self._mesh = ordered.mesh(
+            runtime.engine().job, comm, f"group/{comm.set_id}/{number}", timeout
+        )
+        self.use_gloo(self._mesh.group)
+        compat.sign_objects(self, comm.transport.signer)
 
     def start(
         self,
         request: Request,
         value: list[Tensor] | Tensor,
-        gpu: TorchDevice | None = None,
+        staging: Staging,
         is_async: bool = True,
+        opts: object = None,
     ) -> Work:
         """Submit the group's next request. `value` is what the future will hold."""
+        # As under "cpu:gloo,cuda:nccl", calls on the host keep no order with those on the GPU. Nor
+        # do those of dcp.async_save with training's. `hvdp report` adds up what ends in "noname".
+        thread, on_host = threading.current_thread(), staging.gpu is None
+        saving = ".async_save" if thread.name.startswith(compat.SAVING_THREAD) else ""
+        name = f"{self._prefix}{saving}{'' if on_host else '.gpu'}.noname"
+        if not thread.name.startswith(("hvdp-", "Dummy-")):  # those act for the script's thread
+            self._callers[name].add(thread)
         # With no core to spare, copying beside the backward pass hides nothing and costs double.
-        request.deferred = self._defers and gpu is None and compat.current_task() >= 0
-        submit(self.comm, request, self._calls, wake=is_async and not request.deferred)
-        work = Work(self.comm, request, value, self._courier, gpu)
+        request.deferred = self._defers and on_host and compat.current_task() >= 0
+        request.on_slow = functools.partial(self._end_if_late, opts)
+        submit(self.comm, request, name, wake=is_async and not request.deferred)
+        work = Work(self.comm, request, value, self._courier, staging, self._callers[name])
         if is_async:
             self._latest = weakref.ref(request)
             if request.deferred:
                 self._courier.watch(work)
         return work
 
+    def _end_if_late(self, opts: object, waited: float) -> None:
+        """A rank cannot take back what it has sent, so the communicator is of no more use."""
+        own = getattr(opts, "timeout", timedelta()).total_seconds()
+        if waited > (limit := own if own > 0 else self.gloo_timeout().total_seconds()):
+            reason = (
+                f"A collective of torch.distributed has reached its timeout of {limit:g} s, since "
+                f"one of ranks {self.comm.ranks} is late. dist.monitored_barrier() names that rank."
+            )
+            self.comm.fail(reason) if self._is_apart else self.comm.abandon(TimeoutError(reason))
+
     def _refuse(self, args: Sequence[object], error: Exception) -> NoReturn:
         """Fail on every member, or their call would be matched with this rank's next one."""
+        tensors, staging = _tensors_in(args), Staging(self.comm)
+        staging.gpu = device.gpu_for(self.comm.gpu, tensors)
         try:
-            request = refusal(_tensors_in(args), error)
+            request = refusal(tensors, error)
         except Exception:
             request = Refusal(_INVALID, error)
-        self.start(request, [], is_async=False).wait()
+        self.start(request, [], staging, is_async=False).wait()
         raise error
 
     def is_alive(self) -> bool:
@@ -159,6 +208,8 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         if (request := self._latest()) and not request.done and not self.comm.forked:
             self.comm.block(request)
         self._courier.close()
+        if self._is_apart and self.is_alive() and not self.comm.forked:
+            runtime.engine().close_communicator(self.comm.set_id)
         if self._on_shutdown:
             self._on_shutdown()
 
@@ -206,9 +257,14 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
 
     @_collective
     def barrier(self, opts: _Options | None = None) -> _Call:
-        return _Call(
-            "barrier", Staging(self.comm, torch.empty(0, device="cpu")), ordered.barrier(), [], ()
-        )
+        """As under NCCL, it holds the host until every rank's GPU has come this far."""
+        if isinstance(gpu := self.comm.gpu.device, TorchDevice):
+            gpu.record().synchronize()
+            with gpu.side():
+                gpu.record().synchronize()
+        elif torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        return _Call("barrier", Staging(self.comm), ordered.barrier(), [], ())
 
     @_collective
     def broadcast(self, tensors: Tensors | Tensor, opts: _Options | int | None = None) -> _Call:
@@ -222,12 +278,21 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         return _Call("dist.broadcast", staging, plan, tensors, layout(tensors), root=root)
 
     @_collective
-    def allreduce(self, tensors: Tensors | Tensor, opts: _Options | None = None) -> _Call:
+    def allreduce(
+        self, tensors: Tensors | Tensor, opts: _Options | None = None
+    ) -> _Call | dist.Work:
         tensors, op = _listed(tensors), _Op.of(opts)
-        if len(tensors) == 1 and tensors[0].is_sparse:
-            return self._sparse_allreduce(tensors[0], op)
+        if len(tensors) == 1 and tensors[0].is_sparse:  # as DDP sends that of a sparse embedding
+            if op.name not in ("SUM", "AVG"):
+                raise ValueError(f"A sparse tensor takes ReduceOp.SUM or AVG, not {op}.")
+            terms = [tensors[0].div_(self.comm.size)] if op.name == "AVG" else [*tensors]
+            return self._mesh.group.allreduce(terms)
         staging = Staging(self.comm, tensors[0])
+        home = buckets.home_of(self.comm, tensors[0]) if len(tensors) == 1 else None
         plan = self._reduction(staging, tensors, op, keep=True)
+        if home is not None:
+            how = ordered.reduction(op.on(tensors), self.comm.size, op.factor)
+            plan = buckets.in_place(home, tensors[0], how, plan)
         return _Call("all_reduce", staging, plan, tensors, layout(tensors), op)
 
     allreduce_coalesced = allreduce
@@ -239,51 +304,12 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         return _Call("reduce", staging, plan, tensors, layout(tensors), op, root)
 
     def _reduction(self, staging: Staging, tensors: Tensors, op: _Op, keep: bool) -> Plan:
-        if op.name in _BITWISE:
-            return ordered.each([self._bitwise(staging, each, op, keep) for each in tensors])
         if keep:
             arrays = outs = list(map(staging.in_place, tensors))
         else:
             arrays = [staging.source([each], each.dtype) for each in tensors]
             outs = [staging.array(staging.empty(each.numel(), each.dtype)) for each in tensors]
-        return ordered.allreduce(self.comm, arrays, outs, _OPS[op.name], op.factor)
-
-    def _bitwise(self, staging: Staging, tensor: Tensor, op: _Op, keep: bool) -> Plan:
-        """The transports lack these ops, so each rank combines all ranks' tensors itself."""
-        if tensor.is_floating_point() or tensor.is_complex():
-            raise ValueError(f"ReduceOp.{op} takes integers or booleans, not {tensor.dtype}.")
-        size, result = self.comm.size, tensor.data
-        rows = staging.empty(size * tensor.numel(), tensor.dtype).view(size, *tensor.shape)
-        if keep:
-            staging.then(lambda: result.copy_(functools.reduce(_BITWISE[op.name], rows)))
-        source = staging.source([tensor], tensor.dtype)
-        return ordered.allgather(source, staging.array(rows), [tensor.numel()] * size)
-
-    def _sparse_allreduce(self, tensor: Tensor, op: _Op) -> _Call:
-        """Every rank gets all ranks' entries. DDP sends the gradient of a sparse embedding so."""
-        if op.name not in ("SUM", "AVG"):
-            raise ValueError(f"A sparse tensor takes ReduceOp.SUM or AVG, not {op}.")
-        mine = tensor.detach().coalesce()
-        staging, gathered = Staging(self.comm, mine.values()), []
-
-        def plan(part: Tensor) -> Plan:
-            def room(lengths: list[int]) -> Flat:
-                gathered.append(staging.empty(sum(lengths), part.dtype))
-                return staging.array(gathered[-1])
-
-            return ordered.allgather_any(staging.source([part], part.dtype), room)
-
-        def store() -> None:
-            indices = gathered[0].view(-1, mine.sparse_dim()).T
-            values = gathered[1].view(indices.shape[1], *mine.values().shape[1:])
-            values = values / self.comm.size if op.name == "AVG" else values
-            total = torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=False)
-            tensor.copy_(total.coalesce())
-
-        staging.then(store)
-        plans = ordered.each([plan(mine.indices().T), plan(mine.values())])
-        shape = (*layout([tensor]), ("int64", ("any", mine.sparse_dim())))
-        return _Call("sparse all_reduce", staging, plans, [tensor], shape, op)
+        return ordered.allreduce(self.comm, arrays, outs, op.on(tensors), op.factor)
 
     @_collective
     def allgather(
@@ -360,7 +386,7 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, opts: _Options | None = None
-    ) -> Work:
+    ) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     @_collective
@@ -420,13 +446,24 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         plan = ordered.alltoall(self.comm, source, out, sent, expected)
         return _Call("all_to_all", staging, plan, outputs, ((layout([first])[0][0], ("any",)),))
 
-    def send(self, *_: object) -> NoReturn:
-        raise NotImplementedError(
-            "The hvdp backend has collectives only, and no send or recv. Make a group for those, "
-            'on all ranks, with dist.new_group(backend="gloo") or "nccl", and pass it as `group`.'
-        )
+    def send(self, tensors: list[Tensor], rank: int, tag: int) -> dist.Work:
+        return self._mesh.group.send(_on_host(tensors), rank, tag)
 
-    recv = recv_anysource = send
+    def recv(self, tensors: list[Tensor], rank: int, tag: int) -> dist.Work:
+        return self._mesh.group.recv(_on_host(tensors), rank, tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
+        return self._mesh.group.recv_anysource(_on_host(tensors), tag)
+
+
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    """Gloo would take any other tensor's address for one on the host, and crash."""
+    if not readable(tensors[0]).is_cpu:
+        raise ValueError(
+            f"The hvdp backend sends and receives tensors on the host, not on {tensors[0].device}. "
+            "Call hvd.init_process_group() with no backend, which gives GPUs torch's own NCCL."
+        )
+    return tensors
 
 
 def _listed(tensors: Tensors | Tensor) -> Tensors:
@@ -447,11 +484,8 @@ def _require_count(tensor: Tensor, count: int, what: str) -> None:
 
 
 def _scattered(staging: Staging, output: Tensor, parts: Tensors, sizes: list[int], op: _Op) -> Plan:
-    if op.name in _BITWISE:
-        raise NotImplementedError(
-            f"The hvdp backend has no reduce_scatter with ReduceOp.{op}. Use all_reduce and take "
-            "a slice."
-        )
     source = staging.source(parts, output.dtype)
     out = staging.target([output], output.dtype, apart=source)
-    return ordered.reducescatter(source, out, sizes, _OPS[op.name], op.factor)
+    return ordered.reducescatter(
+        source, out, sizes, ordered.reduction(op.on(parts), len(sizes), op.factor)
+    )

@@ -75,7 +75,7 @@ class CompressionHook:
         if not isinstance(model.process_group, Group):
             raise ValueError(
                 f"This model communicates through {dist.get_backend(model.process_group)}. Call "
-                "hvd.init_process_group() in place of dist.init_process_group()."
+                'hvd.init_process_group("hvdp") to make the default group.'
             )
         if getattr(model, "skip_all_reduce_unused_params", False):
             raise ValueError(
@@ -163,7 +163,7 @@ class CompressionHook:
         plan = ordered.through_hook(self._hook, specs, arrays, unused, compat.current_task() < 0)
         agreed = (layout(params), self._hook.description, None)
         request = ordered.Ordered(ordered.COMPRESSED, agreed, plan, staging.gpu, staging.finish)
-        return group.start(request, [], staging.gpu)
+        return group.start(request, [], staging)
 
 
 def _arriving(hook: weakref.ref[CompressionHook], param_id: int, _: Tensor) -> None:

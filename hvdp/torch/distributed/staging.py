@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hvdp.adapter import Communicator, Flat, dtype_name
+from hvdp.adapter import Communicator, Event, Flat, dtype_name
 from hvdp.adapter.ordered import Layout
-from hvdp.torch.device import gpu_for, lies_on
+from hvdp.torch.device import gpu_for
+from hvdp.torch.operations import is_usable
 from hvdp.torch.refusals import readable
-from hvdp.torch.tensors import is_plain, numpy_dtype, view
+from hvdp.torch.tensors import numpy_dtype, view
 
 
 def layout(tensors: Sequence[Tensor]) -> Layout:
@@ -30,12 +31,15 @@ class Staging:
     `finish`, under the side stream, so the results arrive even if nobody waits for them.
     """
 
-    def __init__(self, comm: Communicator, first: Tensor) -> None:
-        self._where = first.device if isinstance(first, Tensor) else torch.device("cpu")
-        self.gpu = None if self._where.type == "cpu" else gpu_for(comm.gpu, [first])
-        self._steps: list[Callable[[], object]] = []
+    def __init__(self, comm: Communicator, first: Tensor | None = None) -> None:
+        tensors = [first] if isinstance(first, Tensor) else []
+        self._where = tensors[0].device if tensors else torch.device("cpu")
+        self.gpu = None if self._where.type == "cpu" else gpu_for(comm.gpu, tensors)
+        self._results: list[tuple[Tensor, Tensor]] = []
+        self.finished: Event | None = None
+        """On a GPU, it follows the last of the call's work."""
         if self._where.type != "cpu" and (self.gpu is None or self.gpu.where != self._where):
-            readable(first)
+            readable(tensors[0])
             own = f"on {self.gpu.name}, this rank's GPU" if self.gpu else "on the rank's CUDA GPU"
             raise ValueError(
                 f"The hvdp backend takes tensors on the host or {own}, but got one on "
@@ -48,14 +52,13 @@ class Staging:
     def empty(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self._where)
 
-    def then(self, step: Callable[[], object]) -> None:
-        self._steps.append(step)
-
     def finish(self) -> None:
-        if self._steps:
+        if self._results:
             with torch.inference_mode():  # so that inference tensors can be written too
-                for step in self._steps:
-                    step()
+                for tensor, part in self._results:
+                    tensor.copy_(part)
+        if self.gpu is not None:
+            self.finished = self.gpu.record()
 
     def source(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Flat:
         """The tensors' elements, end to end."""
@@ -83,9 +86,7 @@ class Staging:
                     f"The tensors of this collective must all be {dtype} on {self._where}, but "
                     f"one is {tensor.dtype} on {tensor.device}."
                 )
-        if len(tensors) != 1:
-            return False
-        return is_plain(tensors[0]) if self.gpu is None else lies_on(readable(tensors[0]), self.gpu)
+        return len(tensors) == 1 and is_usable(tensors[0], self.gpu)
 
     def _overlap(self, *arrays: Flat) -> bool:
         starts = [array.ctypes.data if self.gpu is None else array.pointer for array in arrays]
@@ -94,13 +95,16 @@ class Staging:
 
     def _joined(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         joined = self.empty(sum(counts(tensors)), dtype)
+        if self.gpu is not None:  # as under NCCL, it reads the results of calls not yet waited for
+            with self.gpu.side():
+                earlier = self.gpu.record()
+            self.gpu.wait(earlier)
         for tensor, part in _pairs(tensors, joined):
             part.copy_(tensor)
         return joined
 
     def _copied_back(self, tensors: Sequence[Tensor], joined: Tensor) -> Flat:
-        pairs = _pairs(tensors, joined)
-        self.then(lambda: [tensor.copy_(part) for tensor, part in pairs])
+        self._results += _pairs(tensors, joined)
         return self.array(joined)
 
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import os
 import socket
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import parse_qsl, urlparse
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from hvdp import lonely
 from hvdp.adapter import broadcast_object, lending, runtime
-from hvdp.log import notice
+from hvdp.control.net.network import interface_addresses
+from hvdp.environ import switch
 from hvdp.torch import compat
 
 if TYPE_CHECKING:
@@ -23,7 +26,10 @@ if TYPE_CHECKING:
 
 NAME = "hvdp"
 _OLDEST_TORCH = "2.8"
+_NEVER = timedelta(days=20)
 
+_made: WeakKeyDictionary[object, Counter[tuple[int, ...]]] = WeakKeyDictionary()
+"""For each engine, how many groups there have been of the same ranks."""
 _replaced: dict[str, str | None] = {}
 """The variables that were set for the default group, with the values that they had before."""
 
@@ -45,27 +51,55 @@ def register_backend() -> None:
         dist.register_rendezvous_handler(NAME, _rendezvous)
 
 
-def init_process_group() -> None:
-    """Start hvdp, and make torch.distributed's default group on it, under any launcher or none.
+def init_process_group(
+    backend: str | None = None,
+    *,
+    timeout: timedelta | None = None,
+    device_id: torch.device | None = None,
+) -> None:
+    """Start hvdp, and make torch.distributed's default group, under any launcher or none.
 
-    All ranks call, and further calls do nothing. It sets RANK, WORLD_SIZE, LOCAL_RANK and the other
-    variables of torchrun, until `torch.distributed.destroy_process_group()`.
+    The backend is "cpu:gloo,cuda:nccl" if each rank has a GPU of its own, and else "hvdp". All
+    ranks call, and further calls do nothing. It sets RANK and the other variables of torchrun.
     """
     if not dist.is_available():
         raise RuntimeError("This build of PyTorch has no torch.distributed. Install one that has.")
     from hvdp.torch.distributed.group import Group
 
+    _require_version()
     if dist.is_initialized():
-        if not isinstance(world := dist.group.WORLD, Group):
+        world = dist.group.WORLD
+        present = NAME if isinstance(world, Group) else dist.get_backend()
+        if world not in compat.signers or backend not in (None, present):
+            call = f"hvd.init_process_group({f'{backend!r}' if backend else ''})"
             raise ValueError(
-                f"torch.distributed already has a default group, on {dist.get_backend()}. Call "
-                "hvd.init_process_group() in place of dist.init_process_group(), and before a "
-                "Trainer, its arguments or an Accelerator is made."
+                f"torch.distributed already has a default group, on {present}. Call {call} in "
+                "place of what made it, and before a Trainer, its arguments or an Accelerator."
             )
-        if world.is_alive():
-            return
+        if not isinstance(world, Group) or world.is_alive():
+            return runtime.init()
         dist.destroy_process_group()  # hvdp has been shut down since it was made
-    dist.init_process_group(NAME, init_method=f"{NAME}://")
+    runtime.init()
+    if backend is None:
+        device_id = _own_gpu(device_id)
+        backend = NAME if device_id is None else "cpu:gloo,cuda:nccl"
+    if backend == NAME:
+        timeout, device_id = timeout or _NEVER, None  # hvdp's stall limits apply instead
+    dist.init_process_group(backend, f"{NAME}://", timeout, device_id=device_id)
+    compat.sign_objects(dist.group.WORLD, runtime.communicator().transport.signer)
+
+
+def _own_gpu(chosen: torch.device | None) -> torch.device | None:
+    """None on all ranks unless each has one to itself, since torch's NCCL backend needs that."""
+    engine, cuda, identity = runtime.engine(), torch.cuda, None
+    if cuda.is_available() and dist.is_nccl_available() and not switch("HVDP_NO_NCCL"):
+        index = cuda.is_initialized() and cuda.current_device()  # the script may have set one
+        chosen = chosen or torch.device(
+            "cuda", index or engine.job.local_rank % cuda.device_count()
+        )
+        identity = f"{cuda.get_device_properties(chosen).uuid} {os.environ.get('NCCL_HOSTID')}"
+    identities = set(engine.gather("init_process_group.gpu", identity)) - {None}
+    return chosen if len(identities) == engine.job.size else None
 
 
 def _require_version() -> None:
@@ -89,6 +123,10 @@ def _rendezvous(url: str, timeout: timedelta) -> Iterator[tuple[dist.Store, int,
         "GROUP_RANK": list(dict.fromkeys(job.hosts)).index(job.hosts[job.rank]),
     }
     defaults: dict[str, object] = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port}
+    if interface := interface_addresses().get(job.address):  # or torch's groups choose another
+        defaults["GLOO_SOCKET_IFNAME"] = interface.name
+    if runtime.engine().gpu.is_on_one_host:
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
     if not torch.accelerator.is_available():  # or Accelerate and the Trainer run each rank alone
         defaults["ACCELERATE_USE_CPU"] = "true"
     _set({name: value for name, value in defaults.items() if name not in os.environ} | variables)
@@ -148,6 +186,12 @@ def _create(options: _GroupOptions, _: object) -> Group:
     from hvdp.torch.distributed.group import Group
 
     _require_version()
+    asked = compat.backend_asked_for()
+    if any(pair.rpartition(":")[2] not in (NAME, "") for pair in asked.split(",")):
+        raise ValueError(
+            f"torch would give all of {asked!r} to hvdp, and leave the other backend out. Name "
+            '"hvdp" alone, or call hvd.init_process_group(), which gives GPUs torch\'s own NCCL.'
+        )
     compat.keep_from_flight_recorder(NAME)
     ranks, is_default = options.global_ranks_in_group, not options.global_ranks_in_group
     if is_default:
@@ -163,10 +207,12 @@ def _create(options: _GroupOptions, _: object) -> Group:
         with lending(options.store, rank, size):
             runtime.init()
     _require_place(rank, size)
-    if is_default and rank == 0 and options.timeout != dist.default_pg_timeout:
-        notice(
-            "The hvdp backend ignores `timeout`. It reports a dead rank or a deadlock at once; to "
-            "limit other waits, set HOROVOD_STALL_SHUTDOWN_TIME_SECONDS."
-        )
-    comm = runtime.engine().communicator_among(ranks or range(size))
-    return Group(options.store, comm, options.group_id, _restore_variables if is_default else None)
+    engine, members = runtime.engine(), tuple(ranks or range(size))
+    made = _made.setdefault(engine, Counter())
+    made[members] += 1
+    is_apart = not is_default and options.timeout != dist.default_pg_timeout
+    comm = engine.communicator_among(members, made[members] if is_apart else 0)
+    on_shutdown = _restore_variables if is_default else None
+    return Group(
+        options.store, comm, options.group_id, made[members], options.timeout, is_apart, on_shutdown
+    )

@@ -6,7 +6,7 @@ import atexit
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from time import monotonic, sleep
@@ -19,13 +19,12 @@ from torch.futures import Future
 from hvdp.adapter import Communicator, Request
 from hvdp.errors import MismatchError
 from hvdp.torch import compat
-from hvdp.torch.device import TorchDevice
+from hvdp.torch.distributed.staging import Staging
 from hvdp.torch.tensors import never_compiled
 
 _LOOK_SECONDS = 0.05
 _POLL_SECONDS = 0.001
 _NAMED_ADVICE = "Make them equal, or give different collectives different names."
-_ORDERED_ADVICE = "All members of a group must make the same calls, in the same order."
 
 
 class _Callbacks(threading.local):
@@ -70,12 +69,13 @@ class Work(dist.Work):
         request: Request,
         value: list[Tensor] | Tensor,
         courier: Courier,
-        gpu: TorchDevice | None = None,
+        staging: Staging,
+        callers: Collection[threading.Thread],
     ) -> None:
+        """`callers` are the threads whose calls are numbered together with this one."""
         super().__init__()
         self.request, self._comm, self._value = request, comm, value
-        self._courier, self._gpu = courier, gpu
-        self._cuda = [gpu.where] if gpu is not None and gpu.where.type == "cuda" else []
+        self._courier, self._staging, self._callers = courier, staging, callers
         self._future: Future | None = None
         self._trigger: Future | None = None
         self._delivery = threading.Lock()
@@ -85,20 +85,14 @@ class Work(dist.Work):
         """On a GPU it returns once the current stream has been ordered after the result."""
         if timeout:
             self._poll(timeout.total_seconds())
-        if not self.request.done:
-            self._comm.block(self.request)
-        if self._trigger is not None:
-            self._deliver()
-        if error := self.exception():
-            raise error
+        self.settle(raising=True)
         if self.request.stream is not None:
             self.request.stream.wait()
         return True
 
     def _poll(self, seconds: float) -> None:
-        self._comm.wake()
         deadline = monotonic() + seconds
-        while not self.request.done:
+        while not self.is_completed():
             if monotonic() > deadline:
                 raise dist.DistBackendError(
                     f"A collective timed out after {seconds:g} s. It is still pending, and can be "
@@ -113,23 +107,22 @@ class Work(dist.Work):
         if not self.request.done:
             self._comm.wake()
             return False
-        if self.request.error is None:
-            self._await_gpu()  # the caller may read the result on any stream
-        return True
-
-    def _await_gpu(self) -> None:
-        if self._gpu is not None:
-            with self._gpu.side():
-                self._gpu.record().synchronize()
+        return self._staging.finished is None or bool(self._staging.finished.query())
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
         error = self.request.error if self.request.done else None
-        if isinstance(error, MismatchError):
-            return type(error)(str(error).replace(_NAMED_ADVICE, _ORDERED_ADVICE))
-        return error
+        if not isinstance(error, MismatchError):
+            return error
+        advice = "All members of a group must make the same calls, in the same order."
+        if len(names := sorted(thread.name for thread in self._callers)) > 1:
+            advice += (
+                f" Here the threads {' and '.join(names)} share the group, so timing decides that "
+                "order. Give each thread a group of its own, from dist.new_group()."
+            )
+        return type(error)(str(error).replace(_NAMED_ADVICE, advice))
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -139,11 +132,18 @@ class Work(dist.Work):
     def get_future(self) -> Future:
         if self._future is not None:
             return self._future
-        trigger: Future = Future(devices=[*self._cuda])
+        gpu = self._staging.gpu
+        is_cuda = gpu is not None and gpu.where.type == "cuda"
+        trigger: Future = Future(devices=[gpu.where] if gpu and is_cuda else [])
         # Only a callback that raises gives a future an error that torch's C++ code can see.
         self._future, self._trigger = trigger.then(_unwrap), trigger
-        if _callbacks.are_running:
-            self._settle()  # the caller may wait for it, and be the courier
+        if gpu is not None:
+            if not is_cuda and self._staging.finished is not None:
+                self._staging.finished.synchronize()
+            with gpu.side():  # a future on CUDA notes the current stream, which is after the result
+                self.settle()
+        elif _callbacks.are_running:
+            self.settle()  # the caller may wait for it, and be the courier
         elif compat.current_task() >= 0:
             # DDP waits in C++, after this callback. Waiting here instead gives the script hvdp's
             # own errors, and shows the job's monitor that the rank is blocked.
@@ -151,22 +151,23 @@ class Work(dist.Work):
             compat.call_at_end(self.synchronize)
             self._courier.watch(self)  # a comm hook may wait for the future before then
         else:
-            self._courier.take(self._settle)
+            self._courier.take(self.settle)
         return self._future
 
-    def _settle(self) -> None:
+    def settle(self, raising: bool = False) -> None:
+        """Wait on the host, which on a GPU is only until the work is queued."""
         if not self.request.done:
             self._comm.block(self.request)
-        self._deliver()
+        if self._trigger is not None:
+            self._deliver()
+        if raising and (error := self.exception()):
+            raise error
 
     def nudge(self) -> bool:
         """Move it along without waiting. Returns whether it needs no more of that."""
-        if not self.request.done:
-            self._comm.wake()
-            return False
-        if self._trigger is not None:
-            self._deliver()
-        return True
+        if is_done := self.is_completed():
+            self.settle()
+        return is_done
 
     def _deliver(self) -> None:
         if not self._delivery.acquire(blocking=False):
@@ -175,13 +176,7 @@ class Work(dist.Work):
         assert trigger is not None
         name, number = self.request.key
         prefix = f"{name}.{number}" if self._asked_in_backward else _callbacks.prefix
-        # A future on CUDA notes the current stream, and the side stream is after the result.
-        if not self._cuda and self.request.error is None:
-            self._await_gpu()
-        with (
-            _callbacks.running(prefix) if self._asked_in_backward or not prefix else nullcontext(),
-            nullcontext() if self._gpu is None else self._gpu.side(),
-        ):
+        with _callbacks.running(prefix) if self._asked_in_backward or not prefix else nullcontext():
             trigger.set_result(self.exception() or self._value)
 
 

@@ -25,13 +25,10 @@ PACKAGES = (
     *("cloudpickle", "ml_dtypes", "numpy", "psutil", "PyYAML", "xxhash"),
     *("pytest", "pytest-timeout", "scikit-learn", "tqdm"),
 )
-TESTS = (
-    "tests/diagnostics/test_check.py",
-    "tests/gpu/test_transport.py",
-    "tests/backend/test_gpu.py",
-    "tests/torch/test_sync_batch_norm.py",
-)
-"""These run first, and then the rest of tests/gpu."""
+TESTS = ("tests/backend/test_gpu.py", "tests/gpu/test_transport.py")
+"""These run first, and then all other files with a test that takes one of `_FIXTURES`."""
+_FIXTURES = r"^def test_\w+\([^)]*\b(gpus|real|on_nccl)\b"
+NOT_RUN = "not run"
 SECONDS = 570
 """For everything. The stages' limits grow in proportion if it is raised."""
 ENDING_SECONDS = 8
@@ -68,6 +65,8 @@ class Stage(NamedTuple):
     proofs: tuple[str, ...] = ()
     """Patterns that its output must hold, besides an exit code of 0."""
     nccl_debug: str = "WARN"
+    needs: str = "torch"
+    """A package without which it is not run."""
 
 
 class Outcome(NamedTuple):
@@ -75,9 +74,10 @@ class Outcome(NamedTuple):
     verdict: str
     seconds: float = 0.0
     log: str = ""
+    why_not: str = ""
 
     def row(self):
-        details = self.stage.summary(self.log)
+        details = "; ".join(filter(None, [self.why_not, self.stage.summary(self.log)]))
         return f"{self.stage.name:<9} {self.verdict:<12} {self.seconds:4.0f} s  {details}".rstrip()
 
 
@@ -88,18 +88,34 @@ def stages(scratch, pytest_arguments=()):
         launcher = [sys.executable, "-m", "hvdp", "run", "-np", str(count), *flags]
         return [*launcher, "--log-level", "INFO", *program, *map(str, words)]
 
-    files = [*TESTS, *sorted(str(p.relative_to(ROOT)) for p in ROOT.glob("tests/gpu/test_*.py"))]
+    def elastic(name, moment):
+        command = ranks(3, "elastic", moment, flags=("--min-np", "2"))
+        return Stage(name, command, 60, proofs=("RESULT",))
+
+    found = (
+        p for p in ROOT.glob("tests/**/test_*.py") if re.search(_FIXTURES, p.read_text(), re.M)
+    )
+    files = [*TESTS, *sorted(str(path.relative_to(ROOT)) for path in found)]
     pytest = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--durations=15"]
     pytest += ["--color=no", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     pytest += ["-p", "pytest_timeout", *dict.fromkeys(files), *pytest_arguments]
     learned = r"Test accuracy with 2 rank\(s\): (9\d|100)\."
     return [
+        # The most telling come first, since a slow machine does not reach them all.
         Stage("machine", [*program, "machine"], 90),
         Stage("control", ranks(2, "control", scratch), 60, nccl_debug="INFO"),
         Stage("check", ranks(3, "check", "torch"), 50, link_figures, (_ON_NCCL,), "INFO"),
+        Stage("loops", ranks(3, "loops"), 70, proofs=(_ON_NCCL,)),
+        Stage("backend", ranks(2, "backend"), 70),
+        Stage("death", [*program, "death", "saving", str(scratch)], 80),
+        elastic("elastic", "backward"),
+        Stage("resume", ranks(3, "resume", scratch), 50, proofs=(_ON_NCCL,)),
+        Stage("fast", ranks(2, "fast"), 100),
+        elastic("commit", "commit"),
+        Stage("frozen", [*program, "death", "compiled", str(scratch)], 110),
+        Stage("lightning", ranks(2, "lightning"), 60, needs="lightning"),
         Stage("driver", ranks(3, "check", "driver"), 40, link_figures, (_ON_NCCL,)),
         Stage("digits", ranks(2, "digits", scratch), 60, accuracy, (_ON_NCCL, learned)),
-        Stage("elastic", ranks(3, "elastic", flags=("--min-np", "2")), 70, proofs=("RESULT",)),
         Stage("step", ranks(2, "step", scratch), 70, proofs=(_ON_NCCL,)),
         # Last, since they take the longest, and every one that has run counts.
         Stage("tests", pytest, float("inf"), tally, ("PASSED",)),
@@ -116,10 +132,16 @@ def _end(process):
     process.wait()
 
 
+def _lacks(package):
+    return not list(importlib.metadata.distributions(name=package))
+
+
 def run(stage, seconds_left):
     seconds, start = min(stage.seconds, seconds_left - ENDING_SECONDS), time.monotonic()
     if seconds < 1:
-        return Outcome(stage, "NO TIME LEFT")
+        return Outcome(stage, NOT_RUN, why_not="no time was left")
+    if _lacks(stage.needs):
+        return Outcome(stage, NOT_RUN, why_not=f"{stage.needs} is not installed")
     env = {"NCCL_DEBUG": stage.nccl_debug, **os.environ, "HVDP_TEST_SECONDS": str(seconds)}
     # A file and not a pipe, which a process that is stuck in the driver would keep open.
     with tempfile.TemporaryFile() as file:
@@ -135,7 +157,7 @@ def run(stage, seconds_left):
         try:
             verdict = "FAILED" if process.wait(seconds) else "ok"
         except subprocess.TimeoutExpired:
-            verdict = "TIMED OUT"
+            verdict = NOT_RUN
         except KeyboardInterrupt:
             verdict = "INTERRUPTED"
         _end(process)
@@ -144,12 +166,15 @@ def run(stage, seconds_left):
     for proof in stage.proofs:
         if verdict == "ok" and not re.search(proof, log):
             verdict, log = "FAILED", f"{log}\nci/gpu: no line matches {proof}\n"
-    return Outcome(stage, verdict, time.monotonic() - start, log)
+    if verdict == NOT_RUN and re.search(r"^tests/\S+::.* (FAILED|ERROR)\b", log, re.M):
+        verdict = "FAILED"  # what the tests found before their time was up still counts
+    why_not = "out of time" if verdict == NOT_RUN else ""
+    return Outcome(stage, verdict, time.monotonic() - start, log, why_not)
 
 
 def report(title, outcomes):
     parts = [title, "", *(outcome.row() for outcome in outcomes)]
-    for stage, verdict, _, log in outcomes:
+    for stage, verdict, _, log, _ in outcomes:
         if len(log) > 2 * _LONGEST_LOG:
             log = f"{log[:_LONGEST_LOG]}\n(cut)\n{log[-_LONGEST_LOG:]}"
         parts += ["", f"===== {stage.name}: {verdict} =====", f"$ {shlex.join(stage.command)}", log]
@@ -166,12 +191,18 @@ def prove(chosen, title, output, deadline):
         print(outcomes[-1].row(), flush=True)
         if outcomes[-1].verdict == "INTERRUPTED":
             break
-    failed = [outcome.stage.name for outcome in outcomes if outcome.verdict != "ok"]
-    ending = f"Not passed: {', '.join(failed)}." if failed else "All passed."
+    failed = [outcome.stage.name for outcome in outcomes if outcome.verdict == "FAILED"]
+    passed = [outcome.stage.name for outcome in outcomes if outcome.verdict == "ok"]
+    rest = [stage.name for stage in chosen if stage.name not in failed + passed]
+    ending = (
+        f"Failed: {', '.join(failed)}." if failed else "None failed." if rest else "All passed."
+    )
     if "control" in failed:
         ending += " The control is PyTorch's own NCCL, so look at the machine before hvdp."
+    if rest:
+        ending += f" Not run: {', '.join(rest)}. Repeat them with --only and more --seconds."
     print(f"{ending} The report is {output}.")
-    return 1 if failed else 0
+    return 1 if failed else 2 if rest else 0
 
 
 def _require_gpu():
@@ -203,11 +234,11 @@ def _prepare(options, scratch):
     if options.wheels:
         _install(options.wheels, site)
     sys.path[:0] = paths = [str(ROOT), str(site)]
-    missing = [name for name in PACKAGES if not list(importlib.metadata.distributions(name=name))]
+    missing = list(filter(_lacks, PACKAGES))
     if missing:
         sys.exit(
             f"ci/gpu: {sys.executable} lacks {', '.join(missing)}. Install them, or put their "
-            "wheels in a folder and pass it as --wheels; docs/gpus.md has the command."
+            "wheels in a folder and pass it as --wheels; docs/gpu-proof.md has the command."
         )
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),

@@ -10,7 +10,6 @@ import os
 import platform
 import runpy
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from hvdp.transport.nccl_communicator import version_or_problem, version_text
 from tests.gpu import cards
 
 IS_REHEARSAL = cards.STAND_IN in os.environ
-STEPS, FATAL_STEP = 12, 5
+_NOT_ON_THE_STAND_IN = ("backend", "fast", "lightning")
 
 
 def result(text):
@@ -36,7 +35,7 @@ def gpu():
     import torch
 
     if IS_REHEARSAL:
-        return torch.device("pretend", 0)
+        return torch.device("pretend", 0) if hasattr(torch, "pretend") else torch.device("cpu")
     torch.cuda.set_device(detect_launcher().rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
@@ -106,53 +105,6 @@ def digits(scratch):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def elastic():
-    """A rank dies with its part of an allreduce still queued, so the others' kernels are stuck."""
-    import torch
-
-    import hvdp.torch as hvd
-    from tests.gpu.ranks import transport_name
-    from tests.torch import loops
-
-    def learn(model, optimizer, x, y, is_fatal=False):
-        optimizer.zero_grad()
-        loss = (model(x) - y).square().mean()
-        if is_fatal and loss.is_cuda:
-            torch.cuda._sleep(4_000_000_000)  # two seconds or more
-        loss.backward()
-        if is_fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-        optimizer.step()
-
-    hvd.init()
-    where, world, times = gpu(), loops.World(3), {}
-    model = loops.mlp().to(where)
-    optimizer = hvd.DistributedOptimizer(loops.sgd(model), model.named_parameters())
-
-    @hvd.elastic.run
-    def train(state):
-        while state.step < STEPS:
-            x, y = (part[hvd.rank() :: hvd.size()].to(where) for part in world.batch(state.step))
-            learn(
-                model, optimizer, x, y, (state.step, hvd.rank(), hvd.size()) == (FATAL_STEP, 1, 3)
-            )
-            state.step += 1
-            state.commit()
-            times[state.step] = time.monotonic()
-            assert transport_name() == "NCCL"
-
-    train(hvd.elastic.TorchState(model, optimizer, step=0))
-    alone = loops.mlp()
-    judge = loops.sgd(alone)
-    for step in range(STEPS):
-        learn(alone, judge, *world.batch(step))
-    weights = [param.detach().cpu() for param in model.parameters()]
-    torch.testing.assert_close(weights, [param.detach() for param in alone.parameters()])
-    assert hvd.size() == 2
-    lost = times[FATAL_STEP + 1] - times[FATAL_STEP]
-    result(f"2 of 3 ranks went on after {lost:.1f} s, to one process's weights")
-
-
 def step(scratch):
     """Ranks that share a card take turns on it, so only the host's time then says much."""
     import torch
@@ -207,10 +159,13 @@ def main(name, *arguments):
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(float(os.environ["HVDP_TEST_SECONDS"]) - 6, 1))
     if IS_REHEARSAL:
-        cards.pretend(torch=arguments != ("driver",), one_card=True)
+        cards.pretend(
+            torch=arguments != ("driver",) and name not in _NOT_ON_THE_STAND_IN, one_card=True
+        )
     elif launcher := detect_launcher():
         cards.share_if_too_few(launcher.size)
-    return globals()[name](*arguments)
+    function = globals().get(name) or getattr(importlib.import_module("ci.prove_training"), name)
+    return function(*arguments)
 
 
 if __name__ == "__main__":

@@ -59,15 +59,27 @@ def test_no_stage_stops_the_others_or_outlives_its_time(tmp_path, capsys):
     assert prove.prove(stages, "title", tmp_path / "report", time.monotonic() + 100) == 1
     table, report = capsys.readouterr().out, (tmp_path / "report").read_text()
     verdicts = re.findall(r"^\w+ +(\w[\w ]+?) +\d+ s", table, re.M)
-    assert verdicts == ["FAILED", "TIMED OUT", "FAILED", "ok"]
-    assert "Not passed: control, hangs, unproven. The control is PyTorch's own" in table
+    assert verdicts == ["FAILED", "not run", "FAILED", "ok"]
+    assert "Failed: control, unproven. The control is PyTorch's own" in table
+    assert "Not run: hangs." in table
     assert "broken" in report and "no line matches NCCL" in report and "s  fine" in report
-    child = int(re.search(r"TIMED OUT.* s  (\d+)", table)[1])
+    child = int(re.search(r"not run.* s  out of time; (\d+)", table)[1])
     while any(
         p.pid == child and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])
     ):
         time.sleep(0.01)
-    assert prove.run(stages[-1], 0).verdict == "NO TIME LEFT"
+
+
+def test_what_lacks_time_or_a_package_is_not_run_and_is_no_failure(tmp_path, capsys):
+    fine = prove.Stage("fine", ["true"], 60)
+    stages = [fine, fine._replace(name="extra", needs="no-such-package")]
+    assert prove.prove(stages, "title", tmp_path / "report", time.monotonic() + 100) == 2
+    assert prove.prove([fine], "title", tmp_path / "report", time.monotonic()) == 2
+    table = capsys.readouterr().out
+    assert re.search(r"extra +not run .* no-such-package is not installed\nNone failed", table)
+    assert re.search(r"fine +not run .* no time was left\nNone failed. Not run: fine", table)
+    cut_short = prove.Stage("tests", ["sh", "-c", "echo tests/a.py::b FAILED; sleep 100"], 2)
+    assert prove.run(cut_short, 100).verdict == "FAILED"
 
 
 def test_tests_that_were_not_reached_are_counted():

@@ -84,7 +84,7 @@ def loops():
 
 
 def resume(scratch):
-    """Uneven batches from `prepare`, a sharded optimizer, and a new start from a checkpoint."""
+    """Uneven batches from `prepare`, sharding, a new start from a checkpoint, and DiLoCo."""
     data = TensorDataset(*World(5).batch(0))
 
     def epoch(model, optimizer, loader):
@@ -106,6 +106,12 @@ def resume(scratch):
             epoch(model, optimizer, loader)
             hvd.save(path, model=model, optimizer=optimizer)
         compare(option, model, judge=judge)
+    # With these settings, DiLoCo's mean of the ranks' steps is one step on the mean gradient.
+    model = mlp().to(gpu())
+    optimizer = hvd.DiLoCo(sgd(model), sync_every=1, outer_lr=1.0, outer_momentum=0.0)
+    train(model, optimizer)
+    optimizer.synchronize()
+    compare("DiLoCo", model, tolerance=1e-4)
 
 
 def backend():

@@ -46,7 +46,7 @@ def parse_arguments():
 
 def main():
     args = parse_arguments()
-    hvd.init_process_group()  # hvdp: before TrainingArguments, which looks for other ranks
+    hvd.init_process_group("hvdp")  # hvdp: before TrainingArguments, which looks for other ranks
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.eos_token

@@ -31,7 +31,7 @@ from hvdp.core.request import KINDS, Metadata, Request, members
 from hvdp.log import name_ranks
 from hvdp.transport.base import Flat, Transport, even_counts, split
 from hvdp.transport.cuda import DriverDevice, driver_device, gpu_count
-from hvdp.transport.device import Device, DeviceArray, DType, Event
+from hvdp.transport.device import Device, DeviceArray, DType
 from hvdp.transport.reduction import Reduction, is_full_float, is_integral, register_cast_kernel
 from hvdp.transport.shm import SharedMemoryTransport
 from hvdp.transport.staged import DeviceState, StreamOrder

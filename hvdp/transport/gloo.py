@@ -119,9 +119,9 @@ class GlooTransport(NetworkTransport):
             ) from error
 
     @property
-    def group(self) -> dist.ProcessGroupGloo:
+    def group(self) -> Any:
         """For the backend of torch.distributed, which sends and receives on a mesh of its own."""
-        return self._group  # type: ignore[no-any-return]
+        return self._group
 
     def _connect(self, address: str, timeout: timedelta) -> Any:
         """Runs on a thread of its own, from which Gloo's threads inherit their scheduling."""

@@ -31,6 +31,7 @@ def pretend(torch, one_card):
     if torch:
         from tests.gpu import pretend_torch
 
+        pretend_torch.Module.set_device = lambda *_: None  # a rank has only the one
         pretend_torch.install()
     streams.uuid = (1 if one_card else os.getpid()).to_bytes(16, "big")
     os.environ.pop("NCCL_HOSTID", None)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdp.adapter import Communicator, Event, Flat, dtype_name
+from hvdp.adapter import Communicator, Flat, dtype_name
 from hvdp.adapter.ordered import Layout
 from hvdp.torch.device import gpu_for
 from hvdp.torch.operations import is_usable
@@ -36,7 +36,7 @@ class Staging:
         self._where = tensors[0].device if tensors else torch.device("cpu")
         self.gpu = None if self._where.type == "cpu" else gpu_for(comm.gpu, tensors)
         self._results: list[tuple[Tensor, Tensor]] = []
-        self.finished: Event | None = None
+        self.finished: torch.Event | None = None
         """On a GPU, it follows the last of the call's work."""
         if self._where.type != "cpu" and (self.gpu is None or self.gpu.where != self._where):
             readable(tensors[0])

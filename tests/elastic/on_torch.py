@@ -9,6 +9,22 @@ INPUTS = torch.randn(SAMPLES, 6, generator=_generator)
 TARGETS = torch.randn(SAMPLES, 1, generator=_generator)
 
 
+class Ledger:
+    """The samples that this rank has trained on, and those that it has taken over from others."""
+
+    def __init__(self):
+        self.samples = []
+
+    def state_dict(self):
+        return self.samples
+
+    def load_state_dict(self, state):
+        self.samples = state
+
+    def load_state_dicts(self, states):
+        self.samples = [each for state in states[hvd.rank() :: hvd.size()] for each in state]
+
+
 def build(seed):
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
@@ -41,6 +57,7 @@ def train(state):
             faults.reach(len(state.batches))
             state.batches.append([sampler.epoch, hvd.allgather(indices).tolist()])
             step(state.model, state.optimizer, state.scheduler, state.scaler, indices)
+            state.ledger.samples += indices.tolist()
             sampler.record_batch(number, BATCH)
             state.commit()
             faults.pause_if_planned(len(state.batches), state)
@@ -56,9 +73,17 @@ def main():
     hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard_optimizer=True)
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES))
     state = hvd.elastic.TorchState(
-        model, optimizer, scheduler=scheduler, scaler=scaler, sampler=sampler, batches=[]
+        model,
+        optimizer,
+        scheduler=scheduler,
+        scaler=scaler,
+        sampler=sampler,
+        batches=[],
+        ledger=Ledger(),
     )
     train(state)
+    kept = [each for samples in hvd.allgather_object(state.ledger.samples) for each in samples]
+    assert sorted(kept) == sorted(each for _, batch in state.batches for each in batch)
     faults.note("done", batches=state.batches, **outcome(*parts))
 
 

@@ -3,6 +3,7 @@
 An adapter imports `*` from here, and adds this module's `__all__` to its own.
 """
 
+from hvdp.adapter.batches import batches
 from hvdp.adapter.capabilities import (
     ccl_built,
     cuda_built,
@@ -51,6 +52,7 @@ __all__ = [
     "Sum",
     "add_process_set",
     "average_metrics",
+    "batches",
     "ccl_built",
     "cross_rank",
     "cross_size",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from hvdp.core import runtime
-from hvdp.gradients import digest
 from hvdp.transport.base import even_counts
 
 _STEPS_PER_MEASUREMENT = 8
@@ -92,7 +92,9 @@ def columns(data: Any) -> Iterator[Any]:
 
 def count_rows(data: Any) -> int:
     lengths = [
-        None if np.isscalar(column) or getattr(column, "ndim", 1) == 0 else len(column)
+        len(column)
+        if isinstance(column, tuple | list | range)
+        else (*getattr(column, "shape", ()), None)[0]
         for column in columns(data)
     ]
     if len(set(lengths)) != 1 or lengths[0] is None:
@@ -100,43 +102,15 @@ def count_rows(data: Any) -> int:
             "Data is divided by rows, so it must be an array, or a tuple or dict of arrays of "
             f"equal length, such as (inputs, labels). Here the lengths are {lengths}."
         )
-    return lengths[0]
+    return int(lengths[0])
 
 
 def take_rows(data: Any, rows: Sequence[int]) -> Any:
     def take(column: Any) -> Any:
         if isinstance(column, tuple | list | range):
             return [column[row] for row in rows]
+        if type(column).__module__.startswith("tensorflow."):  # which takes no array as an index
+            return sys.modules["tensorflow"].gather(column, np.array(rows, np.intp))
         return getattr(column, "iloc", column)[np.array(rows, np.intp)]
 
     return map_columns(take, data)
-
-
-def fingerprint(sample: object) -> int:
-    """A digest of the numbers and strings in a sample. Other objects count by their type."""
-
-    def plain(value: Any) -> object:
-        if hasattr(value, "__array__"):
-            try:
-                array = np.asarray(value)
-            except (TypeError, ValueError, RuntimeError):  # NumPy lacks its dtype or its device
-                return str(value)
-            return digest.of_bytes(array.tobytes()) if array.dtype != object else array.tolist()
-        return value if np.isscalar(value) or isinstance(value, tuple | list) else type(value)
-
-    return digest.of_value([plain(column) for column in columns(sample)])
-
-
-def _is_hugging_face_stream(data: object) -> bool:
-    return type(data).__module__ == "datasets.iterable_dataset"
-
-
-def has_files_for(data: Any, size: int) -> bool:
-    """Whether it is a Hugging Face stream of which each rank can read equally many files."""
-    return _is_hugging_face_stream(data) and data.n_shards % size == 0
-
-
-def is_shard(data: object) -> bool:
-    """Whether it is known to be one rank's part."""
-    is_split = _is_hugging_face_stream(data) and getattr(data, "_distributed", None)
-    return bool(is_split or getattr(type(data), "is_shard", False))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
+import mmap
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdp.adapter import order
 from hvdp.core import runtime
 from hvdp.core.arrays import Array
 from hvdp.core.calls import allgather_object
@@ -18,23 +22,6 @@ from hvdp.core.mismatch import who_sent
 from hvdp.core.process_sets import ProcessSet, global_process_set
 
 __all__ = ["average_metrics", "shard"]
-
-
-class _Subset(Sequence[Any]):
-    """Some samples of a data set that can only be indexed one by one."""
-
-    is_shard = True
-
-    def __init__(self, data: Any, indices: range) -> None:
-        self._data, self._indices = data, indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return _Subset(self._data, self._indices[at])
-        return self._data[self._indices[at]]
 
 
 class _Part(NamedTuple):
@@ -53,29 +40,90 @@ class _Part(NamedTuple):
         return itertools.islice(samples, self.rank, None, self.size)
 
 
+class _Following:
+    """Gives the part for the ranks as they are now."""
+
+    def __init__(self, process_set: ProcessSet, equal: bool) -> None:
+        self.process_set, self.check = process_set, order.OrderCheck("shard", process_set)
+        self._equal = equal
+        self._shared = np.frombuffer(mmap.mmap(-1, 16), np.int64)
+        """The rank and the size, in memory that workers which were forked earlier see too."""
+        _following.add(self)
+
+    def __call__(self) -> _Part:
+        if runtime.current() is not None:
+            comm = runtime.communicator(self.process_set)
+            self._shared[:] = comm.rank, comm.size
+        return _Part(*self._shared.tolist(), self._equal)
+
+
+_following: weakref.WeakSet[_Following] = weakref.WeakSet()
+
+
+def follow_ranks() -> None:
+    """The ranks have changed. A stream's persistent workers would learn that in no other way."""
+    for each in _following:
+        if each.process_set.process_set_id is not None and each.process_set.included():
+            each()
+
+
+class _Subset(Sequence[Any]):
+    """Some samples of a data set that can only be indexed one by one."""
+
+    is_shard = True
+
+    def __init__(self, data: Any, indices: range | Callable[[], _Part]) -> None:
+        self._data, self._indices = data, indices
+
+    def _now(self) -> range:
+        indices = self._indices
+        return indices if isinstance(indices, range) else indices().indices(len(self._data))
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return _Subset(self._data, self._now()[at])
+        return self._data[self._now()[at]]
+
+    def __reduce__(self) -> Any:
+        return _Subset, (self._data, self._now())
+
+
 class _Stream:
     """A part of the samples, on each pass."""
 
     is_shard = True
 
-    def __init__(self, data: Any, part: _Part) -> None:
+    def __init__(self, data: Any, part: Callable[[], _Part]) -> None:
         self._data, self._part = data, part
 
     def __iter__(self) -> Iterator[Any]:
-        return self._part.pick(self._data)
+        samples, part = self._data, self._part
+        if isinstance(part, _Following):
+            samples = part.check.passing(samples)
+        return part().pick(samples)
 
     def __reduce__(self) -> Any:
-        return _stream, (self._data, *self._part)
+        return _stream, (self._data, *self._part())
 
 
 def _stream(data: Any, rank: int, size: int, equal: bool = False) -> Any:
+    return _view(data, lambda: _Part(rank, size, equal))
+
+
+def _view(data: Any, part: Callable[[], _Part]) -> Any:
     """A DataLoader needs an `IterableDataset`, so the shard of one inherits that class too."""
     bases = [kind for kind in type(data).__mro__ if kind.__name__ == "IterableDataset"][-1:]
-    return type("Shard", (_Stream, *bases), {})(data, _Part(rank, size, equal))
+    return type("Shard", (_Stream, *bases), {})(data, part)
 
 
 def _own_shard(data: Any, part: _Part) -> Any:
     """For tf.data and Hugging Face's datasets, which have a `shard` of their own."""
+    if order.is_hugging_face_stream(data) and data.n_shards < part.size:
+        split = importlib.import_module("datasets.distributed").split_dataset_by_node
+        return split(data, part.rank, part.size)
     mine = data.shard(part.size, part.rank)
     if not part.equal:
         return mine
@@ -87,21 +135,31 @@ def _own_shard(data: Any, part: _Part) -> Any:
 
 
 def _shard(data: Any, rank: int, size: int, equal: bool = False) -> Any:
-    part = _Part(rank, size, equal)
+    return _divide(data, lambda: _Part(rank, size, equal))
+
+
+def _divide(data: Any, now: Callable[[], _Part]) -> Any:
+    part, has_own = now(), callable(getattr(data, "shard", None))
+    must_follow = isinstance(now, _Following) and order.is_before_elastic_run()
     if isinstance(data, numbers.Integral) and int(data) >= 0:
-        return part.indices(int(data))
-    if callable(getattr(data, "shard", None)):
-        return _own_shard(data, part)
+        data = range(int(data))
+    if order.is_hugging_face_stream(data) and (must_follow or part.equal):
+        return _view(data, now)
+    if has_own or isinstance(data, Mapping | tuple) or getattr(data, "shape", None):
+        if must_follow:
+            order.require_lasting_ranks("shard", data)
+        if has_own:
+            return _own_shard(data, part)
     if isinstance(data, Mapping | tuple):
         return _shard_columns(data, part)
-    if isinstance(data, list | range) or getattr(data, "shape", None):
-        return data[rank : part.indices(len(data)).stop if equal else None : size]
-    streams = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+    if (isinstance(data, list | range) and not must_follow) or getattr(data, "shape", None):
+        return data[part.rank : part.indices(len(data)).stop if part.equal else None : part.size]
     if not isinstance(data, str | bytes):
-        if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not streams:
-            return _Subset(data, part.indices(len(data)))
+        is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+        if is_indexed and not order.inherits(data, "IterableDataset"):
+            return _Subset(data, now)
         if isinstance(data, Iterable) and not isinstance(data, set | frozenset):
-            return part.pick(data) if isinstance(data, Iterator) else _stream(data, *part)
+            return iter(_view(data, now)) if isinstance(data, Iterator) else _view(data, now)
     raise ValueError(
         "shard takes a count, an array, a list, a data set or a stream with the same order on all "
         f"ranks, not this {type(data).__name__}."
@@ -127,11 +185,17 @@ def shard(data: Any, process_set: ProcessSet = global_process_set, *, equal: boo
     """This rank's part of `data`. The parts are disjoint and complete, so their sizes may differ.
 
     With `equal`, fewer than N samples are left out, so that all ranks take equally many steps. A
-    count gives indices, and a tuple or dict of arrays is sharded column by column. This involves
-    no other rank.
+    count gives indices, and a tuple or dict of arrays is sharded column by column. This waits for
+    no other rank, but raises if one is known to have the data in another order.
     """
-    comm = runtime.communicator(process_set)
-    return _shard(data, comm.rank, comm.size, bool(equal))
+    runtime.communicator(process_set)  # raises unless this rank is a member
+    part = _Following(process_set, bool(equal))
+    mine = _divide(data, part)
+    if part.check and order.is_hugging_face_stream(mine):
+        list(itertools.islice(part.check.passing(data), order.SAMPLES + 1))
+    elif part.check:
+        part.check.require_same(order.outline(data))
+    return mine
 
 
 def _numbers(what: str, value: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from hvdp.control.environment import Placement
 from hvdp.control.net.codec import Message, Query
-from hvdp.control.stalls import RankSnapshot
+from hvdp.control.stalls import RankSnapshot, Waited
 from hvdp.control.timeouts import Timeouts
 
 
@@ -99,6 +99,7 @@ class Heartbeat(Query[HeartbeatReply]):
     unanswered: list[str] | None  # addresses that ignore its packets; None if it did not look
     stack: list[str] | None
     held_up_by: tuple[str, ...] = ()  # the threads that keep it alive after the script's exit
+    waited: Waited | None = None
 
 
 class ProbeReady(Message):

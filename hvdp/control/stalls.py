@@ -11,6 +11,7 @@ from hvdp.log import name_ranks, printable
 
 _NAMES_PER_RANK = 6
 _MOST_LINES = 16
+_WASTED_SHARE, _LEAST_WAITS = 0.2, 10
 REMEDY = (
     "Every rank must call the same collectives under the same names. If ranks have different "
     "numbers of batches, call hvd.join() on each after its last one."
@@ -37,6 +38,15 @@ class WaitState:
     name: str
     number: int  # differs from one wait to the next
     where: str
+
+
+@dataclass
+class Waited:
+    """How long and how often a rank has waited in collectives, up to a time on its own clock."""
+
+    clock: float
+    seconds: float
+    count: int
 
 
 @dataclass
@@ -160,3 +170,45 @@ class StallInspector:
 
 def _at(where: str) -> str:
     return f" at {where}" if where else ""
+
+
+class SlowRanks:
+    """Finds ranks that hold up the others for two periods in a row, and says so once."""
+
+    def __init__(self, period: float) -> None:
+        self._period, self._has_said = period, False
+        self._before: dict[int, Waited] = {}
+        self._suspects: list[int] = []
+
+    def review(self, latest: Mapping[int, Waited | None], hosts: Mapping[int, str]) -> str:
+        now, before = {rank: each for rank, each in latest.items() if each}, self._before
+        if self._has_said or len(now) < max(len(latest), 2):
+            return ""
+        if now.keys() != before.keys():
+            self._before = now
+            return ""
+        # One long wait is a stall or an evaluation, and a rank in join() waits only once.
+        if any(
+            now[r].clock - old.clock < self._period or now[r].count - old.count < _LEAST_WAITS
+            for r, old in before.items()
+        ):
+            return ""
+        shares = {
+            r: (now[r].seconds - old.seconds) / (now[r].clock - old.clock)
+            for r, old in before.items()
+        }
+        # The transfer is a wait for all ranks, the slowest included.
+        least = min(shares.values())
+        lost = [share - least for share in shares.values() if share - least > _WASTED_SHARE]
+        slow = [rank for rank, share in shares.items() if share - least <= _WASTED_SHARE]
+        self._has_said = len(lost) >= len(slow) and slow == self._suspects
+        self._before, self._suspects = now, slow
+        if not self._has_said:
+            return ""
+        return (
+            f"The other ranks spend {sum(lost) / len(lost):.0%} of their time waiting for "
+            f"{name_ranks(slow)} on {', '.join(sorted({hosts[rank] for rank in slow}))}. If that "
+            "is slower hardware, hvd.prepare(..., balance=True) gives it fewer samples. If it has "
+            "more to do, such as logging or longer samples, share that out. --timeline-filename "
+            "and `hvdp report` show where its time goes."
+        )

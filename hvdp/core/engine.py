@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from hvdp.control.messages import Goodbye, Loss
 from hvdp.control.net.network import LOOPBACK
-from hvdp.control.stalls import RankSnapshot
+from hvdp.control.stalls import RankSnapshot, Waited
 from hvdp.core import devices
 from hvdp.core.collectives import Gather, Join, Shadow
 from hvdp.core.communicator import Communicator, RankState
@@ -35,6 +35,7 @@ class Job(Membership, Protocol):
     local_size: int
     cross_rank: int
     cross_size: int
+    waited: Callable[[], Waited | None]
 
     def on_leave(self, callback: Callable[[int, Goodbye | None], None]) -> None: ...
 
@@ -78,6 +79,7 @@ class Engine:
         job.on_failure(self.fail)
         job.on_leave(self._on_leave)
         job.report_waits(WaitReporter(self.communicators, self.waits))
+        job.waited = self.waits.totals
         try:
             self._open_set(0, list(range(job.size)))
             for variable, value in self.settings.shared().items():

@@ -19,6 +19,7 @@ from operator import itemgetter
 from time import monotonic
 from typing import Any, NamedTuple
 
+from hvdp.control.stalls import Waited
 from hvdp.core import mismatch
 from hvdp.core.request import KINDS, Context, Key, Metadata, Request, Signature, label, members
 from hvdp.log import name_ranks
@@ -300,8 +301,8 @@ class WaitTracker:
         """The threads that have ever submitted a request."""
         self.native_ids: dict[int, int] = {}
         """The kernel's numbers for the threads that have had a slow wait."""
-        self.seconds = 0.0
-        """How long the training thread has waited in all."""
+        self.seconds, self.finished = 0.0, 0
+        """How long the training thread has waited in all, and how often."""
         self._wake_all = wake_all
         self._count = 0
         self._told: dict[int, int] = {}
@@ -326,7 +327,11 @@ class WaitTracker:
         if wait is None or thread != self.training_thread:
             return None
         self.seconds += monotonic() - wait.since
+        self.finished += 1
         return wait
+
+    def totals(self) -> Waited:
+        return Waited(monotonic(), self.seconds, self.finished)
 
     def train_on_this_thread(self) -> None:
         self.training_thread = threading.get_ident()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hvdp.adapter.dlpack import await_results
+from hvdp.adapter.evaluation import follow_ranks
 from hvdp.control.rank import elastic_client
 from hvdp.core import runtime
 from hvdp.elastic.state import State
@@ -78,6 +79,7 @@ class _Attempts:
             try:
                 if self._client:
                     registry().enter_elastic_run()
+                    follow_ranks()
                 self._state._resume(first, keep_values, skip_sync)
                 result = self._guarded(train) if self._client else train()
                 if failure := self._state._finish():

@@ -9,7 +9,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -359,17 +359,33 @@ def begin_at_counters(model: Layer, choose: Callable[[Any], Any], end_backup: bo
     vars(model)[name] = initial_counters
 
 
-class EndOfEpoch:
-    """As a model's `stop_training`, this ends the epoch but not `fit`.
+def skip_batches(fit: Mapping[str, Any], count: int) -> None:
+    """Make the epoch that begins leave out its first batches. `fit` is what `running` gave."""
+    feature = "resuming in the middle of an epoch"
+    if (handler := fit.get("data_handler")) is not None:  # as in tf-keras
+        _private(handler, "_initial_step", feature)
+        handler._initial_step = count
+        for _ in range(count):
+            next(fit["iterator"], None)
+        return
+    epochs = fit["epoch_iterator"]
+    steps = _private(epochs, "_enumerate_iterator", feature)
 
-    `fit` reads the flag after each batch and again after the epoch, and this is true only once.
-    """
+    def later_steps() -> Iterator[Any]:
+        del epochs._enumerate_iterator
+        # On JAX, newer versions give the batches of several steps as one item.
+        is_stacked = hasattr(epochs, "_one_batch_ahead_iterator") and hasattr(
+            sys.modules.get("keras.src.trainers.data_adapters.data_adapter_utils"),
+            "super_batch_iterator",
+        )
+        for step in steps():
+            if step[0] >= count:
+                yield step
+                continue
+            for _ in range(1 if is_stacked else epochs.steps_per_execution):
+                next(step[-1], None)
 
-    def __init__(self) -> None:
-        self._answers = iter([True])
-
-    def __bool__(self) -> bool:
-        return next(self._answers, False)
+    epochs._enumerate_iterator = later_steps
 
 
 class Callback(keras.callbacks.Callback):

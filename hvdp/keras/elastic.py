@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from hvdp import elastic
 from hvdp.elastic import ObjectState, State
 from hvdp.gradients.arguments import require_positive
+from hvdp.keras import compat
 from hvdp.keras.backend import keras
 from hvdp.keras.callbacks import Logs
-from hvdp.keras.compat import Callback, EndOfEpoch, Layer, Optimizer
+from hvdp.keras.compat import Callback, Layer, Optimizer
 from hvdp.keras.hooks import batches_per_update
 from hvdp.keras.state import handlers_for, is_accumulating
 
@@ -74,35 +75,24 @@ def _counters_of(state: State) -> list[_Counter]:
 class UpdateBatchStateCallback(_Counter):
     """Keeps `state.batch` at the index of the last finished batch, and at 0 between epochs.
 
-    An epoch that is resumed runs only as many batches as it had left.
+    An epoch that is resumed leaves out the batches that it had finished.
     """
 
     def __init__(self, state: State) -> None:
         super().__init__(state, batch=0, _in_epoch=False)
-        self._done_before = 0
-        self._steps: int | None = None
-
-    def on_train_begin(self, logs: Logs = None) -> None:
-        super().on_train_begin(logs)
-        self._steps = self.params.get("steps")
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        begun = self.state.batch or getattr(self.state, "_in_epoch", False)
-        self._done_before = self.state.batch + 1 if begun else 0
-        if self._steps:
-            self.params["steps"] = max(self._steps - self._done_before, 1)
+        is_begun = self.state.batch or getattr(self.state, "_in_epoch", False)
+        if is_begun and (fit := compat.running("fit", self)):
+            # More ranks may have made the epoch shorter, and Keras needs one batch in it.
+            last = (self.params.get("steps") or math.inf) - 1
+            compat.skip_batches(fit, min(self.state.batch + 1, last))
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self.state.batch, self.state._in_epoch = self._done_before + batch, True
-        # Keras ignores the shortened params["steps"], so a resumed epoch is ended here.
-        is_last = self._done_before and self._steps and batch + 1 >= self.params["steps"]
-        if is_last and self.model.stop_training is False:
-            self.model.stop_training = EndOfEpoch()
+        self.state.batch, self.state._in_epoch = batch, True
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.batch, self.state._in_epoch = 0, False
-        if isinstance(self.model.stop_training, EndOfEpoch):
-            self.model.stop_training = False
 
 
 class UpdateEpochStateCallback(_Counter):
@@ -111,6 +101,10 @@ class UpdateEpochStateCallback(_Counter):
     def __init__(self, state: State) -> None:
         super().__init__(state, epoch=0)
         self._running = 0
+
+    def finished_epochs(self) -> int:
+        """By this, `fit` gives `hvd.batches` the order that a resumed epoch had."""
+        return int(self.state.epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._running = self.state.epoch

@@ -7,18 +7,21 @@ chose them. Resuming reads that far again, and compares the last batch with the 
 from __future__ import annotations
 
 import copy
-import random
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from hvdp.adapter import allgather_object, name_ranks, runtime, who_sent
-from hvdp.adapter.dealing import Pace, fingerprint, has_files_for, is_shard
+from hvdp.adapter import allgather_object, broadcast_object, runtime, who_sent
+from hvdp.adapter.dealing import Pace
+from hvdp.adapter.order import fingerprint, is_hugging_face_stream, outline
+from hvdp.elastic.ranks import Generator
 from hvdp.gradients.digest import sides
+from hvdp.torch import generators as generators  # which lets `Generator` know PyTorch's
 from hvdp.torch.sources import (
     Cost,
     Epoch,
@@ -62,7 +65,9 @@ class PreparedLoader:
                 f"prepare() would bypass the __iter__ of {type(loader).__name__}. Pass a plain "
                 "DataLoader; the prepared one has state_dict() and load_state_dict()."
             )
-        if is_shard(loader.dataset) or any(hasattr(o, "num_replicas") for o in self._parts()):
+        marks = ("is_shard", "_distributed")  # from hvd.shard and split_dataset_by_node
+        is_shard = any(getattr(loader.dataset, mark, None) for mark in marks)
+        if is_shard or any(hasattr(o, "num_replicas") for o in self._parts()):
             raise ValueError(
                 "This loader's data is divided among the ranks already, and prepare() would divide "
                 "rank 0's part again. Give it the whole data set, with no DistributedSampler, "
@@ -90,33 +95,27 @@ class PreparedLoader:
         stream = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
         return [loader, loader.batch_sampler, loader.sampler, inner, stream]
 
+    def _generators(self) -> dict[str, Generator]:
+        return {
+            f"{number}.{name}": generator
+            for number, part in enumerate(self._parts())
+            for name, value in getattr(part, "__dict__", {}).items()
+            if (generator := Generator.of(value))
+        }
+
     def _own_state(self) -> dict[str, Any]:
         """Their generators and epochs."""
-        state: dict[str, Any] = {}
-        for number, part in enumerate(self._parts()):
-            for name, value in getattr(part, "__dict__", {}).items():
-                if isinstance(value, torch.Generator | np.random.RandomState):
-                    state[f"{number}.{name}"] = value.get_state()
-                elif isinstance(value, random.Random):
-                    state[f"{number}.{name}"] = value.getstate()
-                elif isinstance(value, np.random.Generator):
-                    state[f"{number}.{name}"] = value.bit_generator.state
-            if isinstance(getattr(part, "epoch", None), int):
-                state[f"{number}.epoch"] = part.epoch
-        return state
+        epochs = [getattr(part, "epoch", None) for part in self._parts()]
+        state = {key: generator.state_dict() for key, generator in self._generators().items()}
+        return {**state, "epochs": [each if isinstance(each, int) else None for each in epochs]}
 
     def _set_own_state(self, state: Mapping[str, Any]) -> None:
-        for key in state.keys() & self._own_state().keys():
-            number, name = key.split(".")
-            part, saved = self._parts()[int(number)], state[key]
-            if name == "epoch":
-                part.set_epoch(saved) if hasattr(part, "set_epoch") else setattr(part, name, saved)
-            elif isinstance(value := getattr(part, name), np.random.Generator):
-                value.bit_generator.state = saved
-            elif isinstance(value, random.Random):
-                value.setstate(saved)
-            else:
-                value.set_state(saved.cpu() if isinstance(saved, torch.Tensor) else saved)
+        for part, epoch in zip(self._parts(), state["epochs"], strict=True):
+            if epoch is not None and part is not None:
+                getattr(part, "set_epoch", partial(setattr, part, "epoch"))(epoch)
+        for key, generator in self._generators().items():
+            if (saved := state.get(key)) is not None:
+                generator.load_state_dict(saved.cpu() if torch.is_tensor(saved) else saved)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest batch. It involves no other rank."""
@@ -156,9 +155,10 @@ class PreparedLoader:
         by_files = (
             not (past or self._is_indexed or self._balance or self._cost)
             and (loader.batch_size or 0) >= size
-            and has_files_for(loader.dataset, size)
+            and is_hugging_face_stream(loader.dataset)
+            and self.dataset.n_shards % size == 0
         )
-        data = _outline(loader.dataset) if self._is_indexed else None
+        data = outline(loader.dataset) if self._is_indexed else None
         data = fingerprint(next(iter(loader.dataset), None)) if by_files else data
         mine = (past["batches"] if past else 0, past and past["lanes"], data, ahead)
         batches, lanes, outlines, aheads = zip(*allgather_object(mine, "data.epoch"), strict=True)
@@ -200,15 +200,12 @@ class PreparedLoader:
                 token = source.read()
         finally:
             set_global_generators(outer)
-        reads = runtime.rank() == 0 or past["lanes"] == runtime.size()
-        faults = allgather_object(reads and fingerprint(token) != past["check"], "data.resumed")
-        if any(faults):
+        if broadcast_object(fingerprint(token) != past["check"], 0, "data.resumed"):
             raise ValueError(
-                f"The loader cannot resume: on {name_ranks(np.flatnonzero(faults).tolist())}, "
-                f"batch {past['batches']} of the epoch is not what it was. Keep the data, "
-                "batch_size and a stream's num_workers the same, and let a sampler or stream of "
-                "your own shuffle with a seeded generator that is one of its attributes. To begin "
-                "the epoch anew, leave the loader out when loading."
+                f"The loader cannot resume: batch {past['batches']} of the epoch is not what it "
+                "was. Keep the data, batch_size and a stream's num_workers the same, and let a "
+                "sampler or stream of your own shuffle with a seeded generator that is one of its "
+                "attributes. To begin the epoch anew, leave the loader out when loading."
             )
         return source, seed
 
@@ -261,15 +258,6 @@ class PreparedLoader:
         if dealt is self._dealt:
             ended = {"epochs": position["epochs"] + 1, "seed": position["seed"], "batches": 0}
             self._position, self._step = ended, None
-
-
-def _outline(data: Any) -> object:
-    """What can be compared of indexed data without loading any."""
-    if isinstance(data, Subset):
-        return fingerprint(np.asarray(data.indices)), _outline(data.dataset)
-    is_in_memory = type(data) in (TensorDataset, list, torch.Tensor, np.ndarray)
-    length = len(data) if hasattr(data, "__len__") else None
-    return length, fingerprint((data[0], data[-1])) if is_in_memory and length else None
 
 
 def _plain(value: Any) -> Any:

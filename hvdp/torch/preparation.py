@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from hvdp.adapter import runtime
-from hvdp.control.rank import elastic_client
-from hvdp.gradients.registry import registry
+from hvdp.adapter.order import is_before_elastic_run
 from hvdp.torch import device
 from hvdp.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from hvdp.torch.loader import PreparedLoader
@@ -62,7 +61,7 @@ def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: 
                 optimizer, **{"named_parameters": _names(models, optimizer), **options}
             )
     # A rank that joins an elastic job comes here alone, and gets its weights from the state.
-    if registry().in_elastic_run or not elastic_client.current():
+    if not is_before_elastic_run():
         known = {param for model in models for param in model.parameters()}
         for model in models:
             broadcast_parameters(model, 0)
@@ -86,7 +85,7 @@ def _names(models: Sequence[nn.Module], optimizer: Optimizer) -> Any:
 
 def _use_own_gpu(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
     gpus = getattr(torch, device.GPU_TYPE)
-    if not gpus.is_available() or (runtime.size() == 1 and not elastic_client.current()):
+    if not gpus.is_available() or (runtime.size() == 1 and not is_before_elastic_run()):
         return
     own = torch.device(device.GPU_TYPE, runtime.local_rank() % gpus.device_count())
     gpus.set_device(own)

@@ -20,7 +20,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hvdp.adapter import allgather_object, broadcast_object, even_counts, runtime
-from hvdp.adapter.dealing import Pace, count_rows, deal, fingerprint, take_rows
+from hvdp.adapter.dealing import Pace, count_rows, deal, take_rows
+from hvdp.adapter.order import fingerprint
 from hvdp.torch import compat
 
 Cost = Callable[[Any], float] | Sequence[float] | None

@@ -17,7 +17,14 @@ from hvdp.control.messages import JoinGroup
 from hvdp.control.process.oom import OomKills
 from hvdp.control.process.stacks import StackEntry, call_site
 from hvdp.control.rank.job import JoinedJob
-from hvdp.control.stalls import CommunicatorState, RankSnapshot, StallInspector, WaitState
+from hvdp.control.stalls import (
+    CommunicatorState,
+    RankSnapshot,
+    SlowRanks,
+    StallInspector,
+    Waited,
+    WaitState,
+)
 from hvdp.control.timeouts import Timeouts
 from hvdp.core import calls
 from hvdp.core.collectives import Gather
@@ -151,6 +158,38 @@ def test_the_stall_check_can_be_turned_off(check):
             assert events.get(timeout=60).text.startswith("deadlock")
         else:
             assert all(beats.acquire(timeout=60) for _ in range(20)) and events.empty()
+        for job in jobs:
+            job.close()
+
+
+@pytest.mark.parametrize(
+    ("shares", "waits", "said"),
+    [
+        ([0.7, 0.7, 0.1, 0.7], 50, "spend 60% of their time waiting for rank 2 on b."),
+        ([0.6, 0.5, 0.45, 0.6], 50, None),  # a slow link
+        ([0.0, 0.9, 0.9, 0.9], 1, None),  # a long evaluation
+        ([0.1, 0.1, 0.6, 0.1], 50, None),  # one rank is faster
+    ],
+)
+def test_a_slow_rank_is_named_once(shares, waits, said):
+    watch, hosts = SlowRanks(5), dict(enumerate("aabb"))
+    found = [
+        watch.review({r: Waited(r + t, t * s, t * waits // 5) for r, s in enumerate(shares)}, hosts)
+        for t in range(40)
+    ]
+    assert [said in text for text in found if text] == ([True] if said else [])
+
+
+def test_the_notice_of_a_slow_rank_reaches_the_log(monkeypatch):
+    timeouts, said = Timeouts(warning=0.4), queue.SimpleQueue()
+    monkeypatch.setattr("hvdp.control.rank.heartbeat.notice", said.put)
+    with joined(timeouts, [1, 1]) as (clients, _):
+        jobs = [JoinedJob(r, ["here"] * 2, client=clients[r], timeouts=timeouts) for r in range(2)]
+        for job, share in zip(jobs, (0.5, 0.0), strict=True):
+            job.waited = (
+                Waited(t, t * share, t * 20) for t, share in enumerate([share] * 999)
+            ).__next__
+        assert "50% of their time waiting for rank 1" in said.get(timeout=60)
         for job in jobs:
             job.close()
 

@@ -38,6 +38,26 @@ def test_pytorch_shrinks_by_deaths_in_backward_and_by_discovery(tmp_path):
         np.testing.assert_allclose(result[name], expected, atol=1e-5)
 
 
+def test_a_prepared_script_gives_its_own_weights_through_resizes_in_mid_epoch(tmp_path):
+    from tests.elastic import on_prepared
+
+    faults, pauses = [[0, 5, "compute", "SIGKILL"]], [[2, 3], [7, 1]]
+    settings = {"worker": "on_prepared", "hosts": "localhost:2", "faults": faults, "pauses": pauses}
+    with Job(tmp_path, "-np", 2, "--min-np", 1, **settings) as job:
+        job.offer_when_paused(2, "localhost:3")
+        job.offer_when_paused(7, "localhost:2")
+        result = agreed(job.end())
+        resumed = {(event["step"], event["size"]) for event in job.events("resumed")}
+        assert resumed == {(0, 2), (2, 3), (5, 2), (7, 1)}
+        assert "lose samples once they change" in job.events("refused")[0]["text"]
+    model, optimizer, loader = on_prepared.build(0)
+    for _ in range(on_prepared.EPOCHS):
+        for (rows,) in loader:
+            on_prepared.step(model, optimizer, rows)
+    assert result["step"] == 12
+    np.testing.assert_allclose(result["weights"], model.weight.tolist(), atol=1e-12)
+
+
 def test_pytorch_grows_after_changing_its_optimizer_and_keeps_what_its_codec_owes(tmp_path):
     settings = {
         "hosts": "localhost:2",

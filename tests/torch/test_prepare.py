@@ -335,7 +335,7 @@ def test_a_position_in_other_data_is_refused():
         list(islice(loader, 2))
         other = hvd.prepare(DataLoader(Rows(), 5, shuffle=True))
         other.load_state_dict(loader.state_dict())
-        with pytest.raises(ValueError, match="on rank 0, batch 2 of the epoch is not what it was"):
+        with pytest.raises(ValueError, match="batch 2 of the epoch is not what it was"):
             iter(other)
         with pytest.raises(ValueError, match="not the state of a loader"):
             other.load_state_dict({"epoch": 1})

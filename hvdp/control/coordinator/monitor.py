@@ -15,7 +15,7 @@ from hvdp.control.coordinator.events import EventKind
 from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, JoinGroup, ProcessState
 from hvdp.control.process import exits
 from hvdp.control.process.probe import RUNNING, STOPPED, Probes
-from hvdp.control.stalls import StallInspector
+from hvdp.control.stalls import SlowRanks, StallInspector
 from hvdp.log import name_ranks
 from hvdp.threads import start_thread
 
@@ -97,6 +97,7 @@ class Monitor:
         self._is_debugged = is_debugged
         self._resumed = -math.inf
         """When the job was last held by Ctrl-Z or a debugger. No wait counts from before that."""
+        self._slow_ranks = SlowRanks(self._timeouts.warning / 6)
         self._warned_at_age = 0.0
         self._warned_of_threads = self._warned_of_bug = False
         self._collecting_since: float | None = None
@@ -152,6 +153,9 @@ class Monitor:
             inspector = StallInspector(hosts, snapshots, silent, self._now - self._resumed)
             if not self._find_held_up_exit(inspector):
                 self._find_deadlock(inspector)
+            waited = {number: rank.beat.waited for number, rank in self._ranks.items()}
+            if text := self._slow_ranks.review(waited, hosts):
+                self._warn(text)
 
     def _find_cut_host(self) -> bool:
         """Neither the host's ranks nor its probe answer."""

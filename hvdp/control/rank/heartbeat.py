@@ -13,7 +13,7 @@ from hvdp.control.client import CoordinatorClient
 from hvdp.control.messages import Heartbeat, StackDump
 from hvdp.control.net import network
 from hvdp.control.process import exits, probe, stacks
-from hvdp.control.stalls import RankSnapshot
+from hvdp.control.stalls import RankSnapshot, Waited
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 from hvdp.log import notice
@@ -28,7 +28,7 @@ def start_heartbeat(
     client: CoordinatorClient,
     timeouts: Timeouts,
     address: str,
-    sample: Callable[[], RankSnapshot | None],
+    sample: Callable[[], tuple[RankSnapshot | None, Waited | None]],
 ) -> None:
     """Beats on a thread until the client closes. The calling thread is the one that trains."""
     thread, dump_file = threading.get_ident(), probe.allow_stack_dumps()
@@ -39,11 +39,12 @@ def start_heartbeat(
         stack = None
         with contextlib.suppress(PeerError):
             for count in itertools.count():
-                snapshot, unanswered = sample(), None
+                (snapshot, waited), unanswered = sample(), None
                 if snapshot and address != network.LOOPBACK and count % _BEATS_PER_LINK_CHECK == 0:
                     unanswered = unanswered_addresses()
                 threads = tuple(exits.threads_holding_up_exit())
-                reply = client.call(Heartbeat(address, dump, snapshot, unanswered, stack, threads))
+                news = Heartbeat(address, dump, snapshot, unanswered, stack, threads, waited)
+                reply = client.call(news)
                 with contextlib.suppress(OSError, ValueError):  # a closed stderr, or no fork
                     for text in reply.warnings:
                         notice(text)

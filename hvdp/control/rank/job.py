@@ -35,7 +35,7 @@ from hvdp.control.process import exits
 from hvdp.control.rank import admission, elastic_client, rendezvous
 from hvdp.control.rank.heartbeat import start_heartbeat
 from hvdp.control.rank.init_timer import init_timer
-from hvdp.control.stalls import RankSnapshot
+from hvdp.control.stalls import RankSnapshot, Waited
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 from hvdp.log import log
@@ -78,8 +78,11 @@ class JoinedJob:
         self._values: dict[str, bytes] = {}  # the store of a job with no coordinator
         self._pid = os.getpid()
         self._sample: Callable[[], RankSnapshot | None] = lambda: None
+        self.waited: Callable[[], Waited | None] = lambda: None
         if client:
-            start_heartbeat(client, timeouts or Timeouts(), address, lambda: self._sample())
+            start_heartbeat(
+                client, timeouts or Timeouts(), address, lambda: (self._sample(), self.waited())
+            )
             _open_jobs.append(self)
 
     def report_waits(self, sample: Callable[[], RankSnapshot | None]) -> None:

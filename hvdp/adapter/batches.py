@@ -1,0 +1,96 @@
+"""`batches`: each rank's part of one process's batches, from arrays or tf.data."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hvdp.adapter.dealing import count_rows, deal, map_columns, take_rows
+from hvdp.adapter.order import OrderCheck, is_tf_data, outline, require_lasting_ranks
+from hvdp.core import runtime
+from hvdp.gradients.arguments import require_positive
+from hvdp.gradients.registry import registry
+
+
+class Batches:
+    """Each loop over it is an epoch, whose order depends only on the seed and on `epoch`."""
+
+    def __init__(self, data: Any, batch_size: int, shuffle: bool, seed: int) -> None:
+        self.batch_size, self.epoch = batch_size, 0
+        self._data, self._length, self._seed = data, count_rows(data), seed if shuffle else None
+        self._done = 0
+        self._ranks: object = None
+        """Who began the last loop, unless a position has been loaded since."""
+        self._order: tuple[int, Any] = (-1, None)
+
+    def __len__(self) -> int:
+        return -(-self._length // self.batch_size)
+
+    def __getitem__(self, number: int) -> Any:
+        """This rank's part of that batch of the present epoch. It may have no rows."""
+        if self._order[0] != self.epoch:
+            shuffled = self._seed is not None and np.random.default_rng([self._seed, self.epoch])
+            order = shuffled.permutation(self._length) if shuffled else np.arange(self._length)
+            self._order = self.epoch, order
+        start = range(len(self))[number] * self.batch_size
+        rows = self._order[1][start : start + self.batch_size]
+        return take_rows(self._data, rows[deal(len(rows), [1] * runtime.size())[runtime.rank()]])
+
+    def __iter__(self) -> Iterator[Any]:
+        # A loop that was left early ends its epoch, unless it was left for other ranks.
+        if self._done and self._ranks is registry():
+            self.epoch, self._done = self.epoch + 1, 0
+        self._ranks = registry()
+        for number in range(self._done, len(self)):
+            self._done = number + 1
+            yield self[number]
+        self.epoch, self._done = self.epoch + 1, 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "samples": self._done * self.batch_size}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The next loop goes on from there, on any number of ranks."""
+        if state["samples"] % self.batch_size:
+            raise ValueError("This position is that of another batch_size. Keep it the same.")
+        self.epoch, self._done = state["epoch"], state["samples"] // self.batch_size
+        self._ranks = None
+
+
+def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0) -> Any:
+    """This rank's part of each batch of `data`, where `batch_size` is that of all ranks together.
+
+    `data` is an array, a tuple or dict of arrays, or a `tf.data.Dataset` of single samples, for
+    which the result is one too. All ranks have the whole of it. They get equally many batches,
+    which hold every sample once, and so may differ in length or be empty.
+    """
+    batch_size = require_positive("batch_size", batch_size)
+    if isinstance(data, list) or not (isinstance(seed, numbers.Integral) and seed >= 0):
+        raise ValueError(
+            "batches() takes an array, a tuple or dict of arrays or a tf.data.Dataset, and a seed "
+            f"of 0 or more, but got a {type(data).__name__} and seed={seed!r}."
+        )
+    if not is_tf_data(data):
+        data = map_columns(lambda each: each if hasattr(each, "shape") else np.asarray(each), data)
+        dealt = Batches(data, batch_size, shuffle, seed)
+        OrderCheck("batches").require_same((outline(data), batch_size, bool(shuffle) and seed))
+        return dealt
+    require_lasting_ranks("batches", data)
+    if shuffle and (length := int(data.cardinality())) < 0:
+        raise ValueError(
+            "batches(shuffle=True) needs a tf.data.Dataset of known length. Shuffle this one "
+            "yourself, with dataset.shuffle(buffer_size, seed=...)."
+        )
+    data = data.shuffle(max(length, 1), seed) if shuffle else data
+    OrderCheck("batches").require_same((outline(data), batch_size))
+    import tensorflow as tf
+
+    mine = slice(runtime.rank(), None, runtime.size())
+
+    def part(*batch: Any) -> Any:
+        return tf.nest.map_structure(lambda each: each[mine], batch if batch[1:] else batch[0])
+
+    return data.batch(batch_size).map(part)

@@ -1,0 +1,63 @@
+"""Lets `fit` and `evaluate` take `hvd.batches`, in its own order and at the right epoch."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hvdp.adapter import allgather_object
+from hvdp.adapter.batches import Batches
+from hvdp.keras.compat import Callback, Layer
+
+
+class _SetEpoch(Callback):
+    """The epoch is that of an elastic state, or else counts on from one `fit` to the next."""
+
+    _needs_batches = False
+
+    def __init__(self, batches: Batches, others: list[Any]) -> None:
+        super().__init__()
+        self._batches = batches
+        self._counters = [each for each in others if hasattr(each, "finished_epochs")]
+
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        counted = [counter.finished_epochs() for counter in self._counters]
+        mine = counted[0] if counted else max(epoch, self._batches.epoch)
+        self._batches.epoch = max(allgather_object(mine, "keras.batches"))  # a rank may be new
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        self._batches.epoch += 1
+
+
+@functools.cache
+def take_batches(package: Any) -> None:
+    class Dealt(package.utils.Sequence):  # type: ignore[misc]
+        def __init__(self, batches: Batches) -> None:
+            super().__init__()
+            self._batches = batches
+
+        def __len__(self) -> int:
+            return len(self._batches)
+
+        def __getitem__(self, number: int) -> Any:
+            return self._batches[number]
+
+    def taking(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(model: Layer, *args: Any, **kwargs: Any) -> Any:
+            if not any(isinstance(each, Batches) for each in (*args, *kwargs.values())):
+                return original(model, *args, **kwargs)
+            call = inspect.signature(original).bind(model, *args, **kwargs)
+            given = call.arguments
+            if original.__name__ == "fit" and isinstance(given.get("x"), Batches):
+                others = list(given.get("callbacks") or ())
+                given.update(shuffle=False, callbacks=[_SetEpoch(given["x"], others), *others])
+            given.update({k: Dealt(v) for k, v in given.items() if isinstance(v, Batches)})
+            return original(*call.args, **call.kwargs)
+
+        return method
+
+    package.Model.fit = taking(package.Model.fit)
+    package.Model.evaluate = taking(package.Model.evaluate)

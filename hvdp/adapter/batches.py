@@ -27,7 +27,7 @@ class Batches:
         self._order: tuple[int, Any] = (-1, None)
 
     def __len__(self) -> int:
-        return -(-self._length // self.batch_size)
+        return len(range(0, self._length, self.batch_size))
 
     def __getitem__(self, number: int) -> Any:
         """This rank's part of that batch of the present epoch. It may have no rows."""

@@ -16,8 +16,8 @@ from hvdp.adapter import Average, ProcessSet, Sum, global_process_set, runtime
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras import replica
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
-from hvdp.keras.batches import take_batches
 from hvdp.keras.compat import Layer, key_of, layers_of, trains_on_jax, xla_off
+from hvdp.keras.fitting import take_batches
 from hvdp.keras.hooks import options_of, with_batch_size
 from hvdp.keras.layer_state import running_statistics
 from hvdp.keras.sync_batch_norm import synchronize, was_synchronized

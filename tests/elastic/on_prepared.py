@@ -46,7 +46,8 @@ def train(state, shards):
 def main():
     hvd.init()
     model, optimizer, loader = hvd.prepare(*build(hvd.rank()))
-    workers = DataLoader(hvd.shard(Stream()), None, num_workers=1, persistent_workers=True)
+    options = {"num_workers": 1, "persistent_workers": True, "generator": torch.Generator()}
+    workers = DataLoader(hvd.shard(Stream()), None, **options)
     try:
         hvd.shard(ROWS)
     except ValueError as error:

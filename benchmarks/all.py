@@ -29,6 +29,7 @@ RUNS = {
     "interfaces": "interfaces --seconds 4",
     "loops": "training_step --models deep --loops clipping fused --variants hvdp DDP",
     "resources": "resources",
+    "balance": "balance",
     "growth": "growth",
     "slow-link": "slow_link",
     "1gbit": "hosts --ddp 1 4 --turns 4",
@@ -175,6 +176,9 @@ def main() -> None:
             runs.append(measure(name))
             (RESULTS / f"{name}.json").write_text(json.dumps(runs, indent=1) + "\n")
     write_tables(PAGE, tables())
+    if "balance" in results:
+        slow, equal = rows("balance")
+        write_tables(ROOT / "docs" / "data-and-metrics.md", {"slow": [slow], "equal": [equal]})
     write_tables(README, {"headlines": headlines()})
     plot(tables()["training"], PAGE.with_suffix(".png"))
     write_slow_links()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,9 @@ class Batches:
             raise ValueError("This position is that of another batch_size. Keep it the same.")
         self.epoch, self._done = state["epoch"], state["samples"] // self.batch_size
         self._ranks = None
+
+    def load_state_dicts(self, states: Sequence[Mapping[str, int]]) -> None:
+        self.load_state_dict(states[0])
 
 
 def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -53,7 +54,8 @@ class Pace:
 
     def __init__(self) -> None:
         self.speeds = [1.0] * runtime.size()
-        self._steps, self._work, self._seconds, self._began = 0, 0.0, 0.0, 0.0
+        self._steps, self._began = 0, 0.0
+        self._rates = deque[float](maxlen=_STEPS_PER_MEASUREMENT)
 
     def begin(self) -> None:
         self._began = monotonic() - runtime.engine().waits.seconds
@@ -62,14 +64,10 @@ class Pace:
         """All ranks call, after each step."""
         began, self._steps = self._began, self._steps + 1
         self.begin()
-        if self._steps == 1:  # which also loads kernels and starts workers
-            return
-        self._work += work
-        self._seconds += self._began - began
-        if self._steps % _STEPS_PER_MEASUREMENT == 0 or self._steps == 4:
-            speeds = runtime.engine().gather("data.speeds", self._work / max(self._seconds, 1e-9))
-            # Halving lets older steps fade, so that one slow step does not move the parts far.
-            self._work, self._seconds = self._work / 2, self._seconds / 2
+        self._rates.append(work / max(self._began - began, 1e-9))
+        if self._steps % _STEPS_PER_MEASUREMENT == 0 or self._steps == 3:
+            # The median leaves out a step that loads kernels, evaluates or saves a checkpoint.
+            speeds = runtime.engine().gather("data.speeds", float(np.median(self._rates)))
             if min(speeds) > 0:
                 self.speeds = speeds if max(speeds) > _NOISE * min(speeds) else [1.0] * len(speeds)
 

@@ -98,7 +98,11 @@ class _Weighting:
         loader.factors.append(None if min(parts) == max(parts) else tuple(n * scale for n in parts))
         loader.unused, self.has_stand_in = loader.unused + 1, not parts[runtime.rank()]
         self._loaders[loader] = None
-        if not (any(self._current) or any(any(each.candidates()) for each in self._loaders)):
+        self._place_hooks(syncs)
+
+    def _place_hooks(self, syncs: Sequence[GradientSync]) -> None:
+        in_use = (each for each in self._loaders if each.is_open or each.unused or each.ahead)
+        if not (any(self._current) or any(any(each.candidates()) for each in in_use)):
             self._unhook()
         elif not self._hooks:
             for sync in syncs:
@@ -109,6 +113,7 @@ class _Weighting:
         loader.is_open = False
         if loader.has_trained and not (loader.unused or loader.ahead):
             self._current, self.has_stand_in = set(), False
+            self._place_hooks(())
 
     def _settle(self) -> None:
         """A backward pass is running, on the batches that have come since the last one."""

@@ -138,7 +138,7 @@ class OrderCheck:
         """The samples of a stream, whose first ones are compared as they pass."""
         samples, seen = iter(samples), []
         for sample in itertools.islice(samples, SAMPLES):
-            seen.append([fingerprint(column) for column in columns(sample)])
+            seen.append([*map(fingerprint, sample if type(sample) is tuple else columns(sample))])
             yield sample
         # Augmented images may differ, as long as something that tells samples apart does not.
         self.require_same(*(column for column in zip(*seen, strict=False) if len(set(column)) > 1))

@@ -61,3 +61,24 @@ def take_batches(package: Any) -> None:
 
     package.Model.fit = taking(package.Model.fit)
     package.Model.evaluate = taking(package.Model.evaluate)
+
+
+def with_a_row(package: Any, data: Any, size: Any) -> Any:
+    """The batch, or if it has no samples, one row of zeros. `size` is a tensor in a graph."""
+    if isinstance(size, int) and package.backend.backend() != "tensorflow":
+
+        def zeros(array: Any) -> Any:
+            is_empty = getattr(array, "shape", ())[:1] == (0,)
+            return package.ops.zeros((1, *array.shape[1:]), array.dtype) if is_empty else array
+
+        return package.tree.map_structure(zeros, data)
+    import tensorflow as tf
+
+    def padded(array: Any) -> Any:
+        if not (isinstance(array, tf.Tensor) and array.shape.rank and not array.shape[0]):
+            return array
+        more = [[0, tf.cast(tf.equal(size, 0), tf.int32)], *[[0, 0]] * (array.shape.rank - 1)]
+        longer = tf.pad(array, more, constant_values=tf.zeros((), array.dtype))
+        return tf.ensure_shape(longer, [None, *array.shape[1:]])
+
+    return tf.nest.map_structure(padded, data)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from hvdp.adapter import ProcessSet, Sum, global_process_set
@@ -14,6 +15,21 @@ __all__ = ["SyncBatchNormalization"]
 
 _Base: Any = keras.layers.BatchNormalization
 _NAME = "sync_batch_norm"
+batch_sizes: list[Any] = []
+"""That of the training step under way, if the rank's gradients will be weighted by it."""
+
+
+def _weighted(ops: Any, total: Callable[[Any], Any], value: Any) -> Any:
+    """A sum over the ranks, whose gradient keeps the weight of the rank that it comes from.
+
+    A rank with no samples computes on a row of zeros, and adds nothing.
+    """
+    if not batch_sizes:
+        return total(value)
+    fixed, size = ops.stop_gradient, ops.cast(batch_sizes[-1], value.dtype)
+    is_there = ops.cast(size > 0, value.dtype)
+    sums = total((fixed(value) + (value - fixed(value)) / (size + 1 - is_there)) * is_there)
+    return fixed(sums) + (sums - fixed(sums)) * size
 
 
 def _in_one_pass(
@@ -35,7 +51,8 @@ def _in_one_pass(
     # numbers the calls of one name in order, and the depth keeps nested graphs apart.
     name = _NAME if tf.executing_eagerly() else f"{_NAME}@{len(framework.graphs())}"
     options = {"ignore_name_scope": True, "process_set": layer._hvdp_process_set}
-    sums = framework.collective("allreduce", moments, op=Sum, name=name, **options)
+    summed = partial(framework.collective, "allreduce", op=Sum, name=name, **options)
+    sums = _weighted(tf, summed, moments)
     total, first, second = tf.unstack(sums, 3)
     first = tf.math.divide_no_nan(first, total)
     spread = tf.maximum(tf.math.divide_no_nan(second, total) - first * first, 0)
@@ -50,9 +67,8 @@ def _in_two_passes(
     ops, shape = keras.ops, mean.shape
 
     def summed(value: Any) -> Any:
-        return backend().collective(
-            "allreduce", value, op=Sum, name=_NAME, process_set=layer._hvdp_process_set
-        )
+        options = {"op": Sum, "name": _NAME, "process_set": layer._hvdp_process_set}
+        return _weighted(ops, partial(backend().collective, "allreduce", **options), value)
 
     mean, variance = ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
     if mask is None:

@@ -17,10 +17,10 @@ from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras import replica
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.compat import Layer, key_of, layers_of, trains_on_jax, xla_off
-from hvdp.keras.fitting import take_batches
+from hvdp.keras.fitting import take_batches, with_a_row
 from hvdp.keras.hooks import options_of, with_batch_size
 from hvdp.keras.layer_state import running_statistics
-from hvdp.keras.sync_batch_norm import synchronize, was_synchronized
+from hvdp.keras.sync_batch_norm import batch_sizes, synchronize, was_synchronized
 from hvdp.log import notice
 
 
@@ -129,7 +129,15 @@ def _weighted(model: Layer, step: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     def weighted(*args: Any) -> Any:
-        return with_batch_size(model.optimizer, _batch_size(package, args[-1]), step, *args)
+        size, data = _batch_size(package, args[-1]), args[-1]
+        # Keras cannot differentiate a batch that it knows to be empty, and its statistics are NaN.
+        if size == 0 if isinstance(size, int) else running_statistics(layers_of(model)):
+            data = with_a_row(package, data, size)
+        batch_sizes.append(size)
+        try:
+            return with_batch_size(model.optimizer, size, step, *args[:-1], data)
+        finally:
+            batch_sizes.pop()
 
     return weighted
 

@@ -40,6 +40,27 @@ def test_fit_gives_the_weights_of_one_process(pool):
     assert np.isfinite(logs.history["loss"]).all()
 
 
+@ranks
+def test_synchronized_statistics_with_uneven_parts_and_an_empty_one(pool):
+    def trained(norm, wrap, *data, **options):
+        layers = [
+            keras.layers.Dense(5),
+            norm,
+            keras.layers.Activation("tanh"),
+            keras.layers.Dense(2),
+        ]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        layers[0].set_weights(support.weights()[:2])
+        layers[3].set_weights(support.weights()[2:])
+        model.compile(wrap(keras.optimizers.SGD(0.1)), "mse")
+        model.fit(*data, verbose=0, **options)
+        return model.get_weights()
+
+    dealt = trained(hvd.SyncBatchNormalization(), hvd.DistributedOptimizer, hvd.batches((X, Y), 5))
+    norm = keras.layers.BatchNormalization()
+    all_close(dealt, trained(norm, hvd.DistributedOptimizer, X, Y, 5, shuffle=False), 1e-4)
+
+
 @pytest.mark.parametrize("pool", ["tensorflow", "tf-keras"])
 @ranks
 def test_fit_takes_the_batches_of_tf_data(pool):

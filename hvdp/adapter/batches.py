@@ -78,7 +78,7 @@ def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0)
         )
     if not is_tf_data(data):
         data = map_columns(lambda each: each if hasattr(each, "shape") else np.asarray(each), data)
-        dealt = Batches(data, batch_size, shuffle, seed)
+        dealt: Any = Batches(data, batch_size, shuffle, seed)
         OrderCheck("batches").require_same((outline(data), batch_size, bool(shuffle) and seed))
         return dealt
     require_lasting_ranks("batches", data)
@@ -96,4 +96,7 @@ def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0)
     def part(*batch: Any) -> Any:
         return tf.nest.map_structure(lambda each: each[mine], batch if batch[1:] else batch[0])
 
-    return data.batch(batch_size).map(part)
+    dealt = data.batch(batch_size).map(part)
+    # Keras's evaluate looks for this.
+    dealt.without_empty_batches = dealt.filter(lambda *x: tf.shape(tf.nest.flatten(x)[0])[0] > 0)
+    return dealt

@@ -9,6 +9,7 @@ from typing import Any
 
 from hvdp.adapter import allgather_object
 from hvdp.adapter.batches import Batches
+from hvdp.adapter.dealing import count_rows
 from hvdp.keras.compat import Callback, Layer
 
 
@@ -34,27 +35,36 @@ class _SetEpoch(Callback):
 @functools.cache
 def take_batches(package: Any) -> None:
     class Dealt(package.utils.Sequence):  # type: ignore[misc]
-        def __init__(self, batches: Batches) -> None:
+        def __init__(self, batches: Batches, length: int) -> None:
             super().__init__()
-            self._batches = batches
+            self._batches, self._length = batches, length
 
         def __len__(self) -> int:
-            return len(self._batches)
+            return self._length
 
         def __getitem__(self, number: int) -> Any:
             return self._batches[number]
 
+    def evaluated(data: Any) -> Any:
+        """Without an empty last batch, which would make the metrics NaN."""
+        if not isinstance(data, Batches):
+            is_harmless = package.backend.backend() == "tensorflow"
+            return data if is_harmless else getattr(data, "without_empty_batches", data)
+        return Dealt(data, len(data) - (len(data) > 1 and not count_rows(data[-1])))
+
     def taking(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(model: Layer, *args: Any, **kwargs: Any) -> Any:
-            if not any(isinstance(each, Batches) for each in (*args, *kwargs.values())):
+            if all(evaluated(each) is each for each in (*args, *kwargs.values())):
                 return original(model, *args, **kwargs)
             call = inspect.signature(original).bind(model, *args, **kwargs)
-            given = call.arguments
-            if original.__name__ == "fit" and isinstance(given.get("x"), Batches):
-                others = list(given.get("callbacks") or ())
-                given.update(shuffle=False, callbacks=[_SetEpoch(given["x"], others), *others])
-            given.update({k: Dealt(v) for k, v in given.items() if isinstance(v, Batches)})
+            given, x = call.arguments, call.arguments.get("x")
+            given.update({name: evaluated(value) for name, value in given.items()})
+            if original.__name__ == "fit" and given.get("x") is not x:
+                given.update(x=x, shuffle=False)
+                if isinstance(x, Batches):
+                    others = list(given.get("callbacks") or ())
+                    given.update(x=Dealt(x, len(x)), callbacks=[_SetEpoch(x, others), *others])
             return original(*call.args, **call.kwargs)
 
         return method

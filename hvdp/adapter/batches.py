@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -89,9 +90,7 @@ def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0)
         )
     data = data.shuffle(max(length, 1), seed) if shuffle else data
     OrderCheck("batches").require_same((outline(data), batch_size))
-    import tensorflow as tf
-
-    mine = slice(runtime.rank(), None, runtime.size())
+    tf, mine = sys.modules["tensorflow"], slice(runtime.rank(), None, runtime.size())
 
     def part(*batch: Any) -> Any:
         return tf.nest.map_structure(lambda each: each[mine], batch if batch[1:] else batch[0])

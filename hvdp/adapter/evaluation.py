@@ -54,7 +54,7 @@ class _Following:
         if runtime.current() is not None:
             comm = runtime.communicator(self.process_set)
             self._shared[:] = comm.rank, comm.size
-        return _Part(*self._shared.tolist(), self._equal)
+        return _Part(int(self._shared[0]), int(self._shared[1]), self._equal)
 
 
 _following: weakref.WeakSet[_Following] = weakref.WeakSet()

@@ -86,7 +86,7 @@ class UpdateBatchStateCallback(_Counter):
         if is_begun and (fit := compat.running("fit", self)):
             # More ranks may have made the epoch shorter, and Keras needs one batch in it.
             last = (self.params.get("steps") or math.inf) - 1
-            compat.skip_batches(fit, min(self.state.batch + 1, last))
+            compat.skip_batches(fit, int(min(self.state.batch + 1, last)))
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self.state.batch, self.state._in_epoch = batch, True

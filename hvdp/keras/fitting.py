@@ -34,7 +34,7 @@ class _SetEpoch(Callback):
 
 @functools.cache
 def take_batches(package: Any) -> None:
-    class Dealt(package.utils.Sequence):  # type: ignore[misc]
+    class Dealt(package.utils.Sequence):
         def __init__(self, batches: Batches, length: int) -> None:
             super().__init__()
             self._batches, self._length = batches, length

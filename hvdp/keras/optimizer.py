@@ -13,6 +13,7 @@ from hvdp.compression.catalogue import warn_if_slow
 from hvdp.gradients.functional import ReducerOptions, weights_of
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.compat import Optimizer, innermost
+from hvdp.keras.fitting import take_batches
 from hvdp.keras.train_function import extend_models
 
 
@@ -34,6 +35,7 @@ def distribute(optimizer: Optimizer, options: ReducerOptions) -> Optimizer:
     module = "hvdp.keras.apply" if is_keras_3(package) else "hvdp.keras.apply_legacy"
     importlib.import_module(module).install(inner, options)
     extend_models(package)
+    take_batches(package)
     warn_if_slow(options.compression, adaptive=hasattr(inner, "epsilon"))
 
     def register_local_var(var: Any) -> None:

@@ -17,7 +17,7 @@ from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras import replica
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.compat import Layer, key_of, layers_of, trains_on_jax, xla_off
-from hvdp.keras.fitting import take_batches, with_a_row
+from hvdp.keras.fitting import with_a_row
 from hvdp.keras.hooks import options_of, with_batch_size
 from hvdp.keras.layer_state import running_statistics
 from hvdp.keras.sync_batch_norm import batch_sizes, synchronize, was_synchronized
@@ -31,7 +31,6 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     `process_sets` is the same list of sets on all ranks, or "dynamic" to allow `add_process_set`.
     """
     runtime.init(comm, process_sets)
-    take_batches(keras)
     # A custom step may reduce through a tape, which is wrapped only once XLA is tracing it.
     if _may_use_xla(keras):
         extend_models(keras)
@@ -208,4 +207,3 @@ def extend_models(package: Any) -> None:
         return made
 
     package.Model.make_train_function = make_train_function
-    take_batches(package)

@@ -5,6 +5,7 @@ This serves every framework whose gradients are values that an optimizer is hand
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,10 +16,11 @@ from hvdp.adapter.dlpack import NARROW_FLOATS, WIDE_FLOATS, stay_on_gpu
 from hvdp.adapter.framework import Framework
 from hvdp.core import calls, ops
 from hvdp.core.arrays import GPU, Array
-from hvdp.core.collectives import Allreduce
+from hvdp.core.collectives import Allreduce, Broadcast
 from hvdp.gradients.arguments import choose_groups
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, spec_name
+from hvdp.gradients.replicas import Replica
 
 
 def reducer_options(
@@ -85,9 +87,20 @@ def mean_over_ranks(store: FunctionalStore, values: Array) -> Array:
     return (sums[:-1] / sums[-1]).astype(values.dtype)
 
 
-def placed(store: FunctionalStore, arrays: Sequence[Any]) -> list[Any]:
-    """Gradients on the GPU, with copies on the host of those that the store reduces there."""
-    return [
-        array if array is None or spec.device == GPU else np.asarray(array)
-        for spec, array in zip(store.specs, arrays, strict=True)
-    ]
+class StoreReplica(Replica):
+    """Knows Horovod's recipe, in which a broadcast just after the first step is in time."""
+
+    def __init__(self, store: FunctionalStore) -> None:
+        self._store: FunctionalStore = weakref.proxy(store)
+        self._steps = self._broadcasts = 0
+        self._last: dict[str, int] = {}
+
+    def stepped(self) -> None:
+        self._steps, self._broadcasts = self._store.reducer.steps, Broadcast.made
+
+    def left_by_last_step(self) -> dict[str, int]:
+        return self._last
+
+    def last_digests(self) -> dict[str, int]:
+        is_mended = self._steps == 1 and self._broadcasts != Broadcast.made
+        return {} if is_mended else self.left_by_last_step()

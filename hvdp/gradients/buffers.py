@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Container, Sequence
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,8 @@ LARGE_BYTES = 128 << 10  # the allocator reuses smaller blocks by itself
 _SPARES = 2  # a framework may let go of one step's results only during the next
 
 Gradient = Array | DeviceArray | Sparse | None
+Piece = int | tuple[int, ...]
+"""The position of a gradient, or those of the gradients in a pack."""
 
 
 class BufferPool:
@@ -140,33 +141,44 @@ class ArrayStore:
         return results
 
 
-class InPlaceStore(ArrayStore):
-    """Its results replace the gradients, which are all dense and on the host.
+class PackStore(ArrayStore):
+    """Also takes packs, which are gradients that the framework has laid end to end.
 
-    It keeps its flat arrays from step to step, since cutting one up costs more than copying it.
+    A pack that is an array of the plan travels as it is, since cutting one up and joining it again
+    costs more than its reduction. Until it is cut up, it stands in for each of its gradients.
     """
 
-    def __init__(self, count: int, pool: BufferPool) -> None:
-        super().__init__([], None, pool, range(count))
-        self._flats: dict[tuple[int, ...], tuple[Array, list[Flat]]] = {}
+    def __init__(self, specs: Sequence[TensorSpec], pool: BufferPool, owned: Container[int]):
+        super().__init__([None] * len(specs), None, pool, owned)
+        self._specs, self._packs = specs, dict[tuple[int, ...], Flat]()
+
+    def add(self, indices: tuple[int, ...], flat: Flat) -> None:
+        for index in indices:
+            self.gradients[index] = flat
+        self._packs[indices] = flat
+
+    def cut_up(self, mask: int = ALL) -> list[Gradient]:
+        """The gradients. Those in `mask` are arrays of their own."""
+        for indices, flat in list(self._packs.items()):
+            if self.gradients[indices[0]] is flat and mask & mask_of(indices):
+                parts = split_like(flat, [self._specs[index] for index in indices])
+                for index, part in zip(indices, parts, strict=True):
+                    self.gradients[index] = part
+        return self.gradients
 
     def pack(self, layout: FlatLayout, packing: Packing) -> Packed:
-        if len(layout.indices) == 1:
-            return super().pack(layout, packing)
-        if layout.indices not in self._flats:
-            out = aligned_empty(layout.whole.shape, layout.whole.numpy_dtype)
-            self._flats[layout.indices] = out, split_like(out, layout.specs)
-        out, _ = self._flats[layout.indices]
-        np.concatenate(itemgetter(*layout.indices)(self.gradients), axis=None, out=out)
-        return Packed(layout, out, out)
+        first = layout.indices[0]
+        if (flat := self._packs.get(layout.indices)) is not None:
+            one = ArrayStore([flat], self.device, self._pool, [0] * (first in self._owned))
+            whole = FlatLayout((0,), (layout.whole,), 1, layout.whole)
+            return one.pack(whole, packing)._replace(layout=layout)
+        if any(self.gradients[i] is flat for flat in list(self._packs.values()) for i in layout[0]):
+            self.cut_up(layout.mask)
+        return super().pack(layout, packing)
 
-    def results(self, outcome: Outcome) -> dict[int, Gradient]:
-        gradients: list[Any] = self.gradients
-        for layout, _, out, _ in outcome.flats:
-            alone = len(layout.indices) == 1
-            parts = split_like(out, layout.specs) if alone else self._flats[layout.indices][1]
-            for index, part in zip(layout.indices, parts, strict=True):
-                gradients[index][...] = part  # NumPy skips this if it is there already
-        if len(self._flats) > len(outcome.flats):  # the plan has changed
-            self._flats = {}
-        return {}
+    def results_by_pack(self, outcome: Outcome) -> dict[Piece, Gradient]:
+        """`results`, in which a pack that has travelled as it is stays whole."""
+        flats, packs = outcome.flats, self._packs
+        rest = outcome._replace(flats=[each for each in flats if each.layout.indices not in packs])
+        whole = {each.layout.indices: each.out for each in flats if each.layout.indices in packs}
+        return dict([*self.results(rest).items(), *whole.items()])

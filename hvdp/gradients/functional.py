@@ -11,7 +11,7 @@ import math
 import re
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,7 +20,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from hvdp.control.rank import elastic_client
-from hvdp.core import ops
+from hvdp.core import ops, runtime
 from hvdp.core.arrays import Array, aligned_empty, flat
 from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet, global_process_set
@@ -28,13 +28,17 @@ from hvdp.errors import HorovodInternalError
 from hvdp.gradients import digest
 from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
-from hvdp.gradients.buffers import ArrayStore, BufferPool, Gradient, InPlaceStore
+from hvdp.gradients.buffers import BufferPool, Gradient, PackStore, Piece, concatenate, split_like
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.plan import mask_of
 from hvdp.gradients.protocol import ALL, RUNNING, STEP, Report
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.registry import JoinPart
 from hvdp.gradients.round import Round
 from hvdp.transport.reduction import scale
+
+_have_tapes: weakref.WeakSet[Communicator] = weakref.WeakSet()
+"""Where no tape has reduced anything, a step need not look at each variable's mark."""
 
 
 class VariableKey:
@@ -96,6 +100,8 @@ class ReducerOptions:
     stores: dict[Hashable, FunctionalStore] = field(default_factory=dict)
     compression: object = None
     """The user's object that `make_hook` works from, where stores outlive their settings."""
+    latest: FunctionalStore | None = None
+    """What `store` last returned."""
 
     def __post_init__(self) -> None:
         self.passes = require_positive("backward_passes_per_step", self.passes)
@@ -136,7 +142,8 @@ class ReducerOptions:
         key = (tuple(keys), tuple(specs), local, groups_key, settings, use)
         if key not in self.stores:
             self.stores[key] = FunctionalStore(self, specs, keys, local, order)
-        return self.stores[key]
+        self.latest = self.stores[key]
+        return self.latest
 
 
 @dataclass
@@ -147,11 +154,11 @@ class _Pass:
     adding: bool
     due: bool
     release: Callable[[], None] | None
-    values: list[Any]
-    """By position, each gradient as it was given and later as it was reduced."""
+    values: dict[Piece, Any]
+    """Each gradient or pack as it was given, and later as it was reduced."""
     count: float | None
     """This rank's, over the step's passes so far."""
-    store: ArrayStore
+    store: PackStore
     """The same gradients by the reducer's indices."""
     owned: set[int]
     """The indices of those whose memory may be overwritten."""
@@ -162,6 +169,16 @@ class _Pass:
     suspects: set[int] = field(default_factory=set)
     """The positions whose gradients a tape may have reduced already."""
     batch_size: int | None = None
+    packs: list[tuple[int, ...]] = field(default_factory=list)
+
+
+class Settling(JoinPart):
+    def __init__(self, store: FunctionalStore) -> None:
+        self._store = weakref.ref(store)
+
+    def before(self) -> None:
+        if (store := self._store()) is not None:
+            store.settle()
 
 
 class FunctionalStore:
@@ -185,8 +202,10 @@ class FunctionalStore:
         """The position among `specs` of each gradient that the reducer knows."""
         self._index = {at: index for index, at in enumerate(self._shared)}
         self._order = tuple(self._index[at] for at in order if at not in local)
+        self._has_local = bool(local)
         shared, groups = [specs[at] for at in self._shared], self._groups()
         self.reducer = options.reducer(shared)
+        self.reducer.joining = Settling(self)
         self.reducer.set_specs(shared, groups)
         self.reducer.bind()
         self.on_gpu = self.reducer.plan.on_gpu
@@ -199,10 +218,9 @@ class FunctionalStore:
         self._round: Round | None = None
         """One that was opened early, until it has been awaited."""
         self._pool = BufferPool()
-        self._in_place = InPlaceStore(len(specs), self._pool)
         self._lock = threading.Lock()
         self._generation = self._passes = 0
-        self._totals: dict[int, Array] = {}
+        self._totals: dict[Piece, Array] = {}
         """The sums over the earlier passes of this step."""
         self._count: float | None = None
         self._pass: _Pass | None = None
@@ -257,13 +275,12 @@ class FunctionalStore:
         due = self._passes + 1 == self.options.passes if due is None else due
         if loss_scale is not None:
             self.reducer.hook.use_loss_scale(lambda: loss_scale)
-        values: list[Any] = [None] * len(self.specs)
         owned = set[int]()
-        store = ArrayStore([None] * len(self._shared), None, self._pool, owned)
+        store = PackStore(self.reducer.plan.tensors, self._pool, owned)
         comm = comm if due else None
-        self._pass = _Pass(comm, final, adding, due, release, values, items, store, owned)
+        self._pass = _Pass(comm, final, adding, due, release, {}, items, store, owned)
         self._pass.batch_size = batch_size
-        if comm is not None and final and items is None:
+        if comm is not None and final and items is None and comm in _have_tapes:
             self._pass.suspects = {
                 at for at, key in enumerate(self.keys) if key.is_reduced_on(comm)
             }
@@ -285,31 +302,43 @@ class FunctionalStore:
         return None if count is None else checked_count(count) + (earlier or 0)
 
     def start(
-        self,
-        number: int,
-        gradients: Sequence[Gradient],
-        early: bool = True,
-        owned: Container[int] = (),
+        self, given: Mapping[Piece, Gradient], early: bool = True, owned: Container[Piece] = ()
     ) -> None:
-        """Take a part. If `early`, buckets that are now full leave while the pass goes on.
+        """Take some gradients. If `early`, buckets that are now full leave while the pass goes on.
 
-        Only the gradients at the `owned` positions within the part may be overwritten.
+        A pack is one flat array, and so is its result. Only what is `owned` may be overwritten.
         """
-        current, part = self._current, self.parts[number]
-        summing = current.adding and current.due
-        for place, (at, gradient) in enumerate(zip(part, gradients, strict=True)):
-            if (index := self._index.get(at)) is not None:
-                _require_size(self.specs[at], gradient)
-            if summing:
-                gradient = self._total(at, gradient, place in owned)
-            current.values[at] = gradient
-            if index is not None:
-                current.store.gradients[index] = gradient
-                if summing or place in owned:
-                    current.owned.add(index)
+        current = self._current
+        is_plain = not (current.adding or current.suspects or self._has_local)
+        for piece, gradient in given.items():
+            if isinstance(piece, int):
+                self._take(piece, gradient, piece in owned)
+                continue
+            current.packs.append(piece)
+            if is_plain:
+                current.values[piece] = gradient
+                current.store.add(piece, gradient)
+                current.owned.update(piece[:1] if piece in owned else ())
+            else:
+                parts = split_like(gradient, [self.specs[at] for at in piece])
+                for at, part in zip(piece, parts, strict=True):
+                    self._take(at, part, piece in owned)
         if early and current.comm is not None and not current.suspects and self.reducer.overlaps:
+            arrived = (at for each in given for at in ([each] if isinstance(each, int) else each))
             with self._lock:
-                self._send_early(mask_of(self._index[at] for at in part if at in self._index))
+                self._send_early(mask_of(self._index[at] for at in arrived if at in self._index))
+
+    def _take(self, at: int, gradient: Gradient, is_owned: bool) -> None:
+        current, index = self._current, self._index.get(at)
+        if index is not None:
+            _require_size(self.specs[at], gradient)
+        if current.adding and current.due:
+            gradient, is_owned = self._total(at, gradient, is_owned), True
+        current.values[at] = gradient
+        if index is not None:
+            current.store.gradients[index] = gradient
+            if is_owned:
+                current.owned.add(index)
 
     def _send_early(self, arrived: int) -> None:
         current, buckets = self._current, self.reducer.plan.buckets
@@ -327,7 +356,7 @@ class FunctionalStore:
         order = () if self.reducer.plan.order else self._order
         fields = {"is_local": True, "has_count": current.count is not None, "order": order}
         fields["batch_size"] = current.batch_size
-        return self.reducer.report(at, lambda: current.store.gradients, **held, **fields)
+        return self.reducer.report(at, current.store.cut_up, **held, **fields)
 
     def _open(self, at: int) -> Round:
         current = self._current
@@ -337,20 +366,28 @@ class FunctionalStore:
         opened.open(self._report(at), current.count, wake=at == RUNNING)
         return opened
 
-    def finish(self) -> tuple[list[Any], bool]:
-        """The pass's gradients, and whether an update is due. If not, ignore them."""
+    def finish(self) -> tuple[dict[Piece, Any], bool]:
+        """The pass's gradients, and whether an update is due. If not, ignore them.
+
+        There are also results for gradients that only other ranks had.
+        """
         current = self._current
         try:
             if current.adding:
                 self._count_pass()
             divisor = None if current.count is None else current.count or 1
             if current.comm is not None:
-                for key in self.keys:
+                if not current.final:
+                    _have_tapes.add(current.comm)
+                for key in self.keys if current.comm in _have_tapes else ():
                     key.mark_reduced_on(None if current.final else current.comm)
                 shared = self._reduce(current.comm)
                 divisor = shared if self.options.scale_local else divisor
             if current.due and divisor is not None:
                 self._divide_unreduced(divisor)
+            for pack in current.packs:
+                if pack[0] in current.values:
+                    current.values[pack] = self._joined(pack)
         except BaseException:
             self.settle()  # or the next pass would get this one's results
             self.reducer.hook.discard()
@@ -366,24 +403,24 @@ class FunctionalStore:
     ) -> tuple[list[Any], bool]:
         """A whole pass, for gradients that are all at hand. Takes the arguments of `begin`."""
         self.begin(*settings, **named)
-        for number, part in enumerate(self.parts):
-            self.start(number, [gradients[at] for at in part], early=False)
-        return self.finish()
+        self.start(dict(enumerate(gradients)), early=False)
+        results, due = self.finish()
+        return list(map(results.get, range(len(gradients)))), due
 
-    def run_in_place(self, gradients: list[Any], **settings: Any) -> bool:
-        """Like `run`, but quicker, for writeable host arrays that the results are to replace.
+    def copy(self, piece: Piece, array: Array) -> Array:
+        """Of a gradient or a pack, in memory that is reused from step to step."""
+        copy = self._pool.take(TensorSpec(array.dtype.name, array.shape, f"copy of {piece}"))
+        copy[...] = array.ravel()
+        return copy.reshape(array.shape)
 
-        Returns False, and does nothing, if the pass is more than a reduction of all of them.
-        """
-        is_plain = self.options.passes == 1 and "due" not in settings
-        if not is_plain or len(self._shared) < len(self.specs) or self.reducer.bind() is None:
-            return False
-        self.begin(**settings)
-        self._current.store, self._in_place.gradients = self._in_place, gradients
-        try:
-            return self.finish()[1]
-        finally:
-            self._in_place.gradients = []
+    def _joined(self, pack: tuple[int, ...]) -> Gradient:
+        parts = list(map(self._current.values.pop, pack))
+        if all(isinstance(part, np.ndarray) for part in parts):
+            return np.concatenate(parts, axis=None)
+        gpu = runtime.engine().gpu.device
+        assert gpu is not None
+        with gpu.side():
+            return concatenate(gpu, [self.specs[at] for at in pack], parts)
 
     def _total(self, at: int, gradient: Any, owned: bool) -> Gradient:
         """The sum over the step's passes. The earlier ones' is kept, as this one may yet fail."""
@@ -407,7 +444,7 @@ class FunctionalStore:
             self._passes, self._totals = 0, {}
             return
         self._passes, self._count = self._passes + 1, self._current.count
-        for at, gradient in enumerate(self._current.values):
+        for at, gradient in self._current.values.items():
             if gradient is not None and at in self._totals:
                 with np.errstate(all="ignore"):
                     self._totals[at] += gradient
@@ -417,8 +454,8 @@ class FunctionalStore:
     def _divide_unreduced(self, divisor: float) -> None:
         """Local gradients are divided as the reduced ones were, and a lone rank's by its count."""
         current = self._current
-        if current.comm is None or len(self._shared) < len(self.specs):
-            for at, gradient in enumerate(current.values):
+        if current.comm is None or self._has_local:
+            for at, gradient in current.values.items():
                 if current.comm is None or at not in self._index:
                     current.values[at] = _divided(gradient, divisor)
 
@@ -442,15 +479,16 @@ class FunctionalStore:
                 raise
             self._round = None
         self.reducer.conclude(outcome)
-        for index, result in current.store.results(outcome).items():
-            current.values[self._shared[index]] = result
+        for index, result in current.store.results_by_pack(outcome).items():
+            current.values[self._shared[index] if isinstance(index, int) else index] = result
         self.reducer.commit()
         divisor = outcome.transfer.total or len(outcome.reports)
         return divisor / factor if (factor := outcome.transfer.factors[comm.rank]) else divisor
 
     def _find_equal(self, comm: Communicator) -> list[int]:
         """A tape's result, however it was transformed since, is equal on all ranks."""
-        suspects, values = self._current.suspects, enumerate(self._current.values)
+        suspects = self._current.suspects
+        values = enumerate(map(self._current.values.get, range(len(self.specs))))
         mine = tuple(
             _digest(each) if each is None or at in suspects else None for at, each in values
         )

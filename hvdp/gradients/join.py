@@ -11,7 +11,7 @@ from hvdp.errors import HorovodInternalError
 from hvdp.gradients.buffers import ArrayStore
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.plan import Plan
-from hvdp.gradients.registry import Registry, registry
+from hvdp.gradients.registry import Registry, registry, standing_members
 from hvdp.gradients.round import Round
 
 
@@ -23,7 +23,7 @@ def join(engine: Engine | None = None) -> int:
         gc.collect()  # an optimizer that was dropped has no say
         if refusal := _refusal(known):
             raise HorovodInternalError(refusal)
-    members = dict(known.members)
+    members = {**standing_members, **known.members}
     for member in members.values():
         member.joining.before()
     shadows = _Shadows(engine, known)

@@ -25,8 +25,14 @@ class JoinPart:
 
 class Member(Protocol):
     hook: CommHook
-    steps: int
     joining: JoinPart
+
+    @property
+    def steps(self) -> int: ...
+
+
+standing_members: dict[str, Member] = {}
+"""Those that `join()` serves in any job, so also on a rank that has never taken a step."""
 
 
 class LastCheck(Protocol):

@@ -60,6 +60,9 @@ def compare(named: Iterable[tuple[str, Array]], process_set: ProcessSet) -> None
 class Replica:
     """What an adapter shows of this rank's model. This one shows nothing."""
 
+    is_read_after_step = False
+    """Whether it can be read only as a step ends, where the adapter calls `compare_now`."""
+
     def digests(self) -> dict[str, int]:
         """Of whole tensors, by name. What some rank leaves out is not compared."""
         return {}
@@ -94,7 +97,6 @@ class ReplicaCheck:
         self.replica = Replica()
         self.cause = ""
         """What the loop has done that is likely to be the cause, if the replicas part."""
-        self.spares_first_step = True
         self._comm: Communicator | None = None
 
     def restart(self, comm: Communicator | None, name: str, known: Registry) -> None:
@@ -106,8 +108,9 @@ class ReplicaCheck:
     def report(self, steps: int) -> tuple[int, bool]:
         """The `weights` and `compares` of a rank that is about to step."""
         if not steps:
-            return digest.of_value(self.replica.progress()), not self.spares_first_step
-        if self._known.broadcast_to_come or type(self.replica) is Replica:
+            return digest.of_value(self.replica.progress()), False
+        is_shown = type(self.replica) is not Replica and not self.replica.is_read_after_step
+        if self._known.broadcast_to_come or not is_shown:
             return 0, False
         return digest.of_value(self.replica.summary()), monotonic() >= self._due
 
@@ -127,6 +130,13 @@ class ReplicaCheck:
                 "before the first step."
             )
         elif differ or any(each.compares for each in distinct):
+            self._compare()
+
+    def compare_now(self, summary: int) -> None:
+        """All ranks that have stepped call, each with a digest of all its replica's `digests`."""
+        if self._comm is None or self._known.broadcast_to_come:
+            return
+        if not self._were_equal or sides(self._comm.gather(f"{self._name}.stepped", summary)):
             self._compare()
 
     def _compare(self) -> None:

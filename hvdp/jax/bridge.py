@@ -8,6 +8,8 @@ dependence at the last moment.
 
 from __future__ import annotations
 
+import atexit
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -20,8 +22,10 @@ from jax.interpreters import ad, batching, mlir
 
 from hvdp.adapter import Array, contiguous, dlpack
 from hvdp.compression.catalogue import make_hook
+from hvdp.control.rank import elastic_client
 from hvdp.gradients.hook import CommHook
 from hvdp.jax import compat, device
+from hvdp.log import fatal
 
 Shape: TypeAlias = jax.ShapeDtypeStruct
 Arrays: TypeAlias = Sequence[jax.Array]
@@ -56,6 +60,17 @@ def wait_for_effects() -> None:
             jnp.negative(fence).block_until_ready()
 
 
+_failure: list[str] = []
+"""The error of the last step, if that was compiled and has failed."""
+
+
+def _fail_if_the_last_step_has() -> None:
+    wait_for_effects()
+    # An uncaught exception speaks for itself, and an elastic rank may leave in mid-step.
+    if _failure and not hasattr(sys, "last_value") and not elastic_client.current():
+        fatal(f"The last training step of this rank failed. {_failure[0]}")
+
+
 class HostCall:
     """Calls `run` on the host, in program order, under any of JAX's transformations."""
 
@@ -63,6 +78,8 @@ class HostCall:
     """Whether `run` gets `DeviceArray`s. By default that follows from the dtypes."""
     in_place = 0
     """So many of the first inputs may be overwritten, if they reach `serve` as NumPy's arrays."""
+    is_step = False
+    """Whether it is a part of an optimizer's step."""
 
     def __call__(self, *inputs: jax.typing.ArrayLike) -> list[jax.Array]:
         return list(_primitive.bind(*map(jnp.asarray, inputs), call=self))
@@ -103,15 +120,17 @@ class HostCall:
         if compiled is not None:
             return compiled()
         wait_for_effects()
+        if self.is_step:
+            _failure.clear()
         if self._is_on_gpu(inputs):
             return device.call_now(self.serve, inputs)
-        return list(jax.device_put(self._run_on_host(*inputs)))
+        return list(jax.device_put(device.on_host(self.serve(inputs, device.on_host))))
 
     def in_order(self, inputs: Arrays, shapes: Sequence[Shape], on_cpu: bool) -> Arrays:
         """As a part of a compiled function that has the effect."""
         compat.allow_retries()
-        if not (self._is_on_gpu(inputs) or (on_cpu and self.in_place)):
-            return compat.io_callback(self._run_on_host, list(shapes), *inputs, ordered=True)
+        if not (self._is_on_gpu(inputs) or (on_cpu and self.is_step)):
+            return compat.io_callback(self._compiled_on_host(), list(shapes), *inputs, ordered=True)
         # A buffer callback has no place in the order of effects, so it goes between two that have.
         token = compat.io_callback(lambda: np.int32(0), device.TOKEN, ordered=True)
         *results, token = self.in_chain([*inputs, token], [*shapes, device.TOKEN], on_cpu)
@@ -122,22 +141,42 @@ class HostCall:
         """As a part of one that has none. The last input and the last result are tokens."""
         if (on_gpu := self._is_on_gpu(inputs[:-1])) or on_cpu:
             in_place = 0 if on_gpu else self.in_place
-            return device.call_traced(self.serve, inputs, shapes, on_gpu, in_place)
-        return compat.io_callback(lambda *a: [*self._run_on_host(*a[:-1]), a[-1]], shapes, *inputs)
+            return device.call_traced(self.noted(self.serve), inputs, shapes, on_gpu, in_place)
+        run = self._compiled_on_host()
+        return compat.io_callback(lambda *given: [*run(*given[:-1]), given[-1]], shapes, *inputs)
+
+    def noted(self, function: device.Function) -> device.Function:
+        """`function` for a compiled step, whose failure a script sees only if it reads a result."""
+        if not self.is_step:
+            return function
+        atexit.unregister(_fail_if_the_last_step_has)
+        atexit.register(_fail_if_the_last_step_has)
+
+        def noting(inputs: Sequence[object], view: device.View) -> Sequence[Array]:
+            _failure.clear()
+            try:
+                return function(inputs, view)
+            except Exception as error:
+                _failure.append(f"{type(error).__name__}: {error}")
+                raise
+
+        return noting
 
     def _is_on_gpu(self, inputs: Arrays) -> bool:
         if self.on_gpu is None:
             return device.available() and dlpack.stay_on_gpu(each.dtype.name for each in inputs)
         return self.on_gpu
 
-    def _run_on_host(self, *arrays: jax.Array) -> list[Array]:
-        return device.on_host(self.serve(arrays, device.on_host))
+    def _compiled_on_host(self) -> Callable[..., list[Array]]:
+        serve = self.noted(self.serve)
+        return lambda *arrays: device.on_host(serve(arrays, device.on_host))
 
 
 class Callback(HostCall):
     """A function of a few small arrays, whose result is a scalar with no derivative."""
 
     on_gpu = False
+    _dtype: type = np.int32
 
     def __init__(self, function: Callable[..., float | None], dtype: type = np.int32) -> None:
         self._function, self._dtype = function, dtype
@@ -150,7 +189,7 @@ class Callback(HostCall):
 
 
 def _abstract(*inputs: jax.core.ShapedArray, call: HostCall) -> tuple[Arrays, set[object]]:
-    if call.in_place:
+    if call.is_step:
         compat.before_compiling(_chained)
     shapes = call.shapes(list(map(shape_of, inputs)))
     return [jax.core.ShapedArray(each.shape, each.dtype) for each in shapes], {compat.EFFECT}
@@ -163,7 +202,7 @@ def _chained(jaxpr: Jaxpr) -> Jaxpr:
     """
     effectful = [each for each in jaxpr.eqns if each.effects]
     if any(each.primitive is not _primitive for each in effectful) or not any(
-        each.params["call"].in_place for each in effectful
+        each.params["call"].is_step for each in effectful
     ):
         return jaxpr
     aval, equations = jax.core.ShapedArray((), np.int32), []
@@ -180,16 +219,17 @@ def _chained(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _lower(
-    way: Callable[[HostCall, Arrays, Sequence[Shape], bool], Arrays],
+    method: str,
     context: mlir.LoweringRuleContext,
     *values: mlir.Value,
     call: HostCall,
 ) -> Sequence[mlir.Value]:
     shapes, module = list(map(shape_of, context.avals_out)), context.module_context
     on_cpu = [*module.platforms] == ["cpu"] and getattr(module.axis_context, "num_devices", 0) == 1
+    on_cpu = on_cpu and not device.available()
 
     def evaluate(*inputs: jax.Array) -> Arrays:
-        return call.evaluate(inputs, partial(way, call, inputs, shapes, on_cpu))
+        return call.evaluate(inputs, partial(getattr(call, method), inputs, shapes, on_cpu))
 
     return mlir.lower_fun(evaluate)(context, *values)
 
@@ -216,8 +256,8 @@ _primitive, _link = Primitive("hvdp"), Primitive("hvdp_link")
 _primitive.multiple_results = _link.multiple_results = True
 _primitive.def_impl(lambda *inputs, call: call.evaluate(inputs))
 _primitive.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_primitive, partial(_lower, HostCall.in_order))
-mlir.register_lowering(_link, partial(_lower, HostCall.in_chain))
+mlir.register_lowering(_primitive, partial(_lower, "in_order"))
+mlir.register_lowering(_link, partial(_lower, "in_chain"))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = lambda inputs, axes, *, call: call.vmap(inputs, axes)

@@ -94,6 +94,15 @@ def before_compiling(rewrite: Callable[[Jaxpr], Jaxpr]) -> None:
     vars(import_module(_prune.__module__))[_prune.__name__] = prune
 
 
+def order_of(arrays: Sequence[object]) -> list[int]:
+    """Their positions, in the order in which a trace has computed them. Empty if it cannot tell."""
+    frame = getattr(getattr(arrays[0], "_trace", None), "frame", None) if arrays else None
+    traced = (each() if callable(each) else each for each in getattr(frame, "tracing_eqns", ()))
+    turns = {id(equation): turn for turn, equation in enumerate(traced) if equation is not None}
+    found = [turns.get(id(getattr(each, "parent", None)), -1) for each in arrays]
+    return sorted(range(len(arrays)), key=lambda at: (found[at], -at)) if turns else []
+
+
 def vmap_axis_names() -> list[str]:
     """The `axis_name` of each `vmap` that is being traced."""
     of_devices = _abstract_mesh().axis_names

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvdp.adapter import Array, runtime
-from hvdp.adapter.packs import Pack, plan_packs
-from hvdp.adapter.stores import placed
+from hvdp.adapter import Array
+from hvdp.adapter.packs import plan_packs
 from hvdp.errors import MismatchError
+from hvdp.gradients.buffers import Piece
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, require_shape
 from hvdp.jax import device
-from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape
+from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_traced
 from hvdp.jax.operations import reduction
-from hvdp.jax.weights import Weights
+from hvdp.jax.residuals import StateHook, refuse_several_states
 
 
 def mean_count(options: ReducerOptions, count: jax.typing.ArrayLike) -> jax.Array:
@@ -34,48 +34,75 @@ def mean_count(options: ReducerOptions, count: jax.typing.ArrayLike) -> jax.Arra
 class _Pass(HostCall):
     """One pass through the store. It returns the gradients, and whether an update is due.
 
-    Its inputs are the gradients at `positions`, a tensor for each of `packs`, a value for each of
-    `settings`, and the weights that are `named`, for the check of the replicas.
+    Its inputs are an array for each of `pieces`, and a value for each of `settings`.
     """
 
     store: FunctionalStore
-    positions: Sequence[int]
-    packs: Sequence[Pack]
+    pieces: Sequence[Piece]
     settings: Sequence[str]
-    named: Sequence[str]
+    is_step = True
 
     def __post_init__(self) -> None:
-        self.on_gpu, self.in_place = self.store.on_gpu, len(self.positions) + len(self.packs)
+        self.on_gpu, self.in_place = self.store.on_gpu, len(self.pieces)
 
     def serve(self, inputs: Sequence[Any], view: device.View) -> list[Array]:
-        store, count = self.store, self.in_place
-        end = count + len(self.settings)
-        values = (np.asarray(array).tolist() for array in view(inputs[count:end]))
-        settings, gradients = dict(zip(self.settings, values, strict=True)), list(inputs[:count])
-        with Weights.of(store).showing(self.named, inputs[end:], view):
-            is_ours = 0 < count == len(store.specs) and isinstance(inputs[0], np.ndarray)
-            if is_ours and inputs[0].flags.writeable and store.run_in_place(gradients, **settings):
-                return [*gradients, np.array(True)]
-            return self._one_by_one(view(gradients), settings)
+        self._begin(inputs[self.in_place :], view)
+        given = dict(zip(self.pieces, view(inputs[: self.in_place]), strict=True))
+        if self.on_gpu:  # whatever is in no pack is reduced on the host
+            given |= {at: np.asarray(each) for at, each in given.items() if isinstance(at, int)}
+        is_ours = bool(given) and isinstance(inputs[0], np.ndarray)
+        self.store.start(given, early=False, owned=given if is_ours else ())
+        return self._finish()
 
-    def _one_by_one(self, arrays: Sequence[Array], settings: dict[str, float]) -> list[Array]:
-        store = self.store
-        specs, local = store.specs, dict(zip(self.positions, arrays, strict=False))
-        for pack, flat in zip(self.packs, arrays[len(self.positions) :], strict=False):
-            local |= pack.split(flat)
-        given = list(map(local.get, range(len(specs))))
-        results, due = store.run(placed(store, given) if self.on_gpu else given, **settings)
-        for at, result in enumerate(results):
-            if result is not None and at not in local:
-                raise MismatchError(
-                    f"The gradient {specs[at].name!r} is None here but not on every rank. "
-                    "Pass zeros instead."
-                )
-        flats = [pack.join(results, runtime.engine().gpu.device) for pack in self.packs]
-        return [*(results[at] for at in self.positions), *flats, np.array(due)]
+    def _begin(self, values: Sequence[object], view: device.View) -> list[Array]:
+        pairs = zip(self.settings, view(values), strict=True)
+        self.store.begin(**{name: np.asarray(value).tolist() for name, value in pairs})
+        return []
+
+    def _start(
+        self, pieces: Sequence[Piece], inputs: Sequence[object], view: device.View
+    ) -> list[Array]:
+        # XLA reuses the buffers as soon as the callback returns, so what leaves later is a copy.
+        given = zip(pieces, view(inputs), strict=True)
+        copies = {piece: self.store.copy(piece, array) for piece, array in given}
+        self.store.start(copies, owned=copies)
+        return []
+
+    def _finish(self, *_: object) -> list[Array]:
+        results, due = self.store.finish()
+        mine = list(map(results.pop, self.pieces))
+        for at in (at for at in results if isinstance(at, int)):
+            raise MismatchError(
+                f"The gradient {self.store.specs[at].name!r} is None here but not on every rank. "
+                "Pass zeros instead."
+            )
+        return [*mine, np.array(due)]
+
+    def in_chain(self, inputs: Arrays, shapes: Sequence[Shape], on_cpu: bool) -> Arrays:
+        """Between hosts each part has a callback of its own, which XLA runs once it is computed."""
+        store, comm = self.store, self.store.reducer.comm
+        overlaps = comm is not None and comm.transport.overlaps and len(store.parts) > 1
+        if self.on_gpu or not (on_cpu and overlaps):
+            return super().in_chain(inputs, shapes, on_cpu)
+
+        def call(function: device.Function, arrays: Arrays, outs: Sequence[Shape]) -> Arrays:
+            return device.call_traced(self.noted(function), arrays, outs, False, 0)
+
+        given = dict(zip(self.pieces, inputs, strict=False))
+        token = call(self._begin, inputs[self.in_place :], [device.TOKEN])
+        for part in map(set, store.parts):
+            pieces = [each for each in given if np.ravel(each)[0] in part]
+            arrays = [given[each] for each in pieces]
+            token = call(partial(self._start, pieces), [*arrays, *token], [device.TOKEN])
+        return call(self._finish, token, shapes)
 
     def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
         return [*inputs[: self.in_place], Shape((), np.bool_)]
+
+    def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
+        if isinstance(self.store.reducer.hook, StateHook):
+            refuse_several_states()
+        return super().vmap(inputs, axes)
 
     def jvp(self, inputs: Arrays, tangents: dict[int, jax.Array]) -> dict[int, jax.Array]:
         """For a derivative through the update. Compression counts as exact in it."""
@@ -89,69 +116,21 @@ class _Pass(HostCall):
         return reduce.jvp(inputs, own) if own and options.process_set.included() else own
 
 
-@dataclass(eq=False)
-class _PassOfState(_Pass):
-    """Also takes a state's marks and its index under `vmap`, and gives what `choose` returns."""
-
-    choose: Callable[[Sequence[int], int], int]
-
-    def serve(self, inputs: Sequence[object], view: device.View) -> list[Array]:
-        marks, index = (np.asarray(each).tolist() for each in view(inputs[-2:]))
-        chosen = np.array(self.choose(marks, index), np.int32)
-        return [*super().serve(inputs[:-2], view), chosen]
-
-    def shapes(self, inputs: Sequence[Shape]) -> Sequence[Shape]:
-        return [*super().shapes(inputs), Shape((), np.int32)]
-
-    def vmap(self, inputs: Arrays, axes: Axes) -> tuple[Arrays, Axes]:
-        size = next(x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
-        index = inputs[-1] * size + jnp.arange(size)
-        return super().vmap([*inputs[:-1], index], [*axes[:-1], 0])
-
-
-def _reduce(
-    store: FunctionalStore,
-    gradients: Sequence[jax.Array | None],
-    weights: Mapping[str, jax.Array],
-    settings: dict[str, jax.typing.ArrayLike],
-    make: Callable[..., _Pass],
-    more: Arrays = (),
-) -> tuple[list[jax.Array | None], Arrays]:
+def reduce_gradients(
+    store: FunctionalStore, gradients: Sequence[jax.Array | None], **settings: jax.typing.ArrayLike
+) -> tuple[list[jax.Array | None], jax.Array]:
+    """The reduced gradients, and whether an update is due. `settings` go to the store's `begin`."""
     given = {at: jnp.asarray(each) for at, each in enumerate(gradients) if each is not None}
     for at, gradient in given.items():
         if gradient.shape != (spec := store.specs[at]).shape:
             require_shape(spec, gradient.shape)
             given[at] = gradient.reshape(spec.shape)
-    packs = plan_packs(store, {at: g.dtype.name for at, g in given.items() if store.on_gpu})
+    dtypes = {at: gradient.dtype.name for at, gradient in given.items()}
+    packs = plan_packs(store, dtypes, on_host=is_traced(gradients))
     flats = [device.concatenate(pack, list(map(given.pop, pack.positions))) for pack in packs]
-    call = make(store, list(given), packs, list(settings), list(weights))
-    outs = iter(call(*given.values(), *flats, *settings.values(), *weights.values(), *more))
+    call = _Pass(store, [*given, *(pack.positions for pack in packs)], list(settings))
+    outs = iter(call(*given.values(), *flats, *settings.values()))
     reduced = {at: next(outs) for at in given}
     for pack in packs:
         reduced |= device.split(pack, next(outs))
-    return list(map(reduced.get, range(len(gradients)))), list(outs)
-
-
-def reduce_gradients(
-    store: FunctionalStore,
-    gradients: Sequence[jax.Array | None],
-    weights: Mapping[str, jax.Array],
-    **settings: jax.typing.ArrayLike,
-) -> tuple[list[jax.Array | None], jax.Array]:
-    """The reduced gradients, and whether an update is due. `settings` go to the store's `begin`."""
-    reduced, (due,) = _reduce(store, gradients, weights, settings, _Pass)
-    return reduced, due
-
-
-def reduce_for_state(
-    store: FunctionalStore,
-    gradients: Sequence[jax.Array | None],
-    weights: Mapping[str, jax.Array],
-    marks: jax.Array,
-    choose: Callable[[Sequence[int], int], int],
-    **settings: jax.typing.ArrayLike,
-) -> tuple[list[jax.Array | None], jax.Array]:
-    """The reduced gradients, and the result of `choose(marks, index)`, which runs just before."""
-    make = partial(_PassOfState, choose=choose)
-    reduced, (_, chosen) = _reduce(store, gradients, weights, settings, make, [marks, jnp.int32(0)])
-    return reduced, chosen
+    return list(map(reduced.get, range(len(gradients)))), next(outs)

@@ -58,3 +58,16 @@ def _checksum(arrays: Sequence[jax.Array], most: int) -> jax.Array:
         odd = jnp.arange(1, 2 * len(bits), 2, dtype=jnp.uint32)
         total = total * 1_000_003 + jnp.sum(bits * odd, dtype=jnp.uint32)
     return total
+
+
+@jax.jit
+def fold(array: jax.Array) -> jax.Array:
+    """Up to 256 words that depend on every bit and on its place, for a digest on the host."""
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag])
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.dtype.itemsize, 4)}").ravel()
+    if words.size <= 256:
+        return words.astype(jnp.uint32)
+    rows = jnp.pad(words, (0, -words.size % 256)).reshape(-1, 256).astype(jnp.uint32)
+    rows = (rows ^ rows >> 16) * jnp.arange(1, 2 * len(rows), 2, dtype=jnp.uint32)[:, None]
+    return (rows ^ rows >> 13).sum(0, dtype=jnp.uint32)

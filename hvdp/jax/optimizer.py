@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from hvdp.adapter import Array, Average, ProcessSet, global_process_set
+from hvdp.adapter import Array, Average, ProcessSet, global_process_set, runtime
 from hvdp.adapter.stores import reducer_options, store_for
 from hvdp.compression import Compression
 from hvdp.compression.feedback import CodecHook
 from hvdp.frameworks import require
 from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.functional import ReducerOptions
+from hvdp.gradients.hook import CommHook
+from hvdp.gradients.registry import registry
 from hvdp.jax import bridge, compat, device, losses
 from hvdp.jax.collectives import require_same_indices, with_values
 from hvdp.jax.compat import PyTree
 from hvdp.jax.gradients import reduce_gradients
 from hvdp.jax.leaves import is_float0, is_key, is_sparse, named_leaves
 from hvdp.jax.operations import FRAMEWORK
-from hvdp.jax.residuals import Residuals
+from hvdp.jax.residuals import Inits, StateHook, tell
 from hvdp.jax.weights import Unshown, Weights, floating_leaves
 
 if TYPE_CHECKING:
@@ -53,14 +56,19 @@ class _Distributed:
     def __init__(
         self, inner: optax.GradientTransformationExtraArgs, options: ReducerOptions
     ) -> None:
+        self._initial, self._inits = Unshown(), None
+        self._joins = registry().generation if runtime.current() else 0
+        if isinstance(hook := options.make_hook(), CodecHook):
+            self._inits = Inits()
+            options = replace(options, make_hook=partial(StateHook, hook.codec, self._inits))
         self._inner, self.options = inner, options
-        hook, self._initial = options.make_hook(), Unshown()
-        self._residuals = Residuals(hook.codec) if isinstance(hook, CodecHook) else None
 
     def init(self, params: PyTree) -> PyTree:
         self._initial.note(params)
         state = self._inner.init(params)
-        return self._residuals.init(state, params) if self._residuals else state
+        if self._inits and jax.tree.leaves(params):  # optax.tree_map_params only wants a structure
+            tell(self._inits.note, state, params)
+        return state
 
     def update(
         self,
@@ -78,17 +86,22 @@ class _Distributed:
         self, updates: PyTree, state: PyTree, params: PyTree, count: Count, extra: dict[str, PyTree]
     ) -> Update:
         self._check(extra)
-        reduced, track = self._reduce(updates, state, params, count)
+        reduced, hook = self._reduce(updates, state, params, count)
+        unshown = self._initial if params is None else None
+        weights = Weights.of_latest(self.options, unshown, self._joins)
         if extra and self.options.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
             reduced, extra = losses.join(self.options, extra, updates, reduced, state)
         changes, new = self._inner.update(reduced, state, params, **extra)
-        if self._residuals:
-            new = self._residuals.finish(track, state, new, _applied(params, changes))
+        applied = _applied(params, changes, is_exact=isinstance(hook, StateHook))
+        if isinstance(hook, StateHook):
+            tell(hook.after, new, applied)
+        shown = ("updates", changes) if params is None else ("params", applied)
+        weights.compare_after_step(floating_leaves(*shown))
         return changes, new
 
     def _check(self, extra: dict[str, PyTree]) -> None:
-        if "value_fn" in extra and self._residuals:
+        if "value_fn" in extra and self._inits:
             raise ValueError(
                 "A line search needs exact gradients, so it cannot converge with this "
                 "compression. Use Compression.none, or do not pass value_fn."
@@ -103,7 +116,7 @@ class _Distributed:
 
     def _reduce(
         self, updates: PyTree, state: PyTree, params: PyTree, count: Count
-    ) -> tuple[PyTree, jax.Array | None]:
+    ) -> tuple[PyTree, CommHook]:
         named, known = named_leaves(updates, is_sparse), dict(named_leaves(params, is_sparse))
         given = {
             at: self._dense(name, leaf, known.get(name))
@@ -111,23 +124,16 @@ class _Distributed:
             if not is_float0(leaf) and not is_key(leaf)
         }
         gradients, names = list(given.values()), [named[at][0] for at in given]
-        weights = floating_leaves(params)
-        on_gpu, narrow = device.available(), count is None
-        store = store_for(
-            FRAMEWORK, self.options, gradients, (), names, on_gpu=on_gpu, narrow=narrow
-        )
-        Weights.of(store, self._initial)
-        settings = {} if count is None else {"count": count}
-        if self._residuals:
-            results, track = self._residuals.reduce(
-                store, gradients, weights, state, params, **settings
-            )
-        else:
-            results, track = reduce_gradients(store, gradients, weights, **settings)[0], None
+        how = {"on_gpu": device.available(), "narrow": count is None}
+        order = compat.order_of(gradients)
+        store = store_for(FRAMEWORK, self.options, gradients, (), names, order=order, **how)
+        if isinstance(hook := store.reducer.hook, StateHook):
+            tell(hook.before, state, params)
+        results, _ = reduce_gradients(store, gradients, **{} if count is None else {"count": count})
         leaves = [leaf for _, leaf in named]
         for at, result in zip(given, results, strict=True):
             leaves[at] = _in_form_of(leaves[at], result, known.get(named[at][0]))
-        return jax.tree.structure(updates, is_sparse).unflatten(leaves), track
+        return jax.tree.structure(updates, is_sparse).unflatten(leaves), hook
 
     def _dense(self, name: str, gradient: PyTree, weight: PyTree) -> jax.Array:
         if not is_sparse(gradient):
@@ -151,19 +157,22 @@ def _in_form_of(gradient: PyTree, result: jax.Array, weight: PyTree) -> PyTree:
     return with_values(gradient, result)
 
 
-def _applied(params: PyTree, changes: PyTree) -> PyTree:
+def _applied(params: PyTree, changes: PyTree, is_exact: bool) -> PyTree:
     """The weights that `optax.apply_updates` will give."""
     if params is None:
         return None
     moves = {name: each for name, each in named_leaves(changes) if bridge.is_inexact(each)}
-    # Otherwise XLA might fuse this sum with the learning rate, and round it in another way.
-    moves = jax.lax.optimization_barrier(jax.lax.stop_gradient(moves))
-    return [
-        (leaf + moves[name]).astype(leaf.dtype)
+    # XLA might fuse the sum with the learning rate, and round it in another way. And it adds the
+    # weight into a scatter that is a function's only result, as if nothing else used that.
+    if is_exact or len(moves) == 1:
+        moves = jax.lax.optimization_barrier(jax.lax.stop_gradient(moves))
+    leaves = [
+        (leaf + moves[name]).astype(leaf.dtype)  # as there, so that XLA computes it only once
         if name in moves and bridge.is_inexact(leaf)
         else leaf
         for name, leaf in named_leaves(params)
     ]
+    return jax.tree.structure(params).unflatten(leaves)
 
 
 class _Accumulating:

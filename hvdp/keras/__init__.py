@@ -3,7 +3,7 @@
 from hvdp.adapter import allgather_object, basics, broadcast_object
 from hvdp.adapter.basics import *
 from hvdp.compression.checkpoints import compression_state, load_compression_state
-from hvdp.keras import callbacks, elastic, functions
+from hvdp.keras import callbacks, catch_up, elastic, functions  # noqa: F401 (it extends join())
 from hvdp.keras.diloco import DiLoCo
 from hvdp.keras.functions import *
 from hvdp.keras.large_batch import LAMB, LARS, ScaledWarmup

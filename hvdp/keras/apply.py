@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import keras
@@ -99,6 +100,7 @@ def _apply(
         call_counter(optimizer).assign_add(1)
 
     hooks.update_if_due(options, due, keras.ops.cond, update, wait)
+    backend(keras).after_update(options, ())
 
 
 def _stateless_apply(
@@ -124,7 +126,10 @@ def _stateless_apply(
         advanced = [value + 1 if variable is counter else value for variable, value in pairs]
         return list(trainable_variables), advanced
 
-    return hooks.update_if_due(options, due, keras.ops.cond, update, wait)
+    results = hooks.update_if_due(options, due, keras.ops.cond, update, wait)
+    values = zip([*built_for(optimizer), *own], chain(*results), strict=True)
+    backend(keras).after_update(options, [*values, *hooks.frozen_of(optimizer)])
+    return results
 
 
 def install(optimizer: Optimizer, options: ReducerOptions) -> None:

@@ -64,7 +64,7 @@ class DiLoCo(OuterLoop):
     def find(self) -> tuple[list[str], list[str]]:
         weights = self._model.trainable_weights
         found = [*weights, *layer_state.running_statistics(compat.layers_of(self._model))]
-        self._variables = {spec_name(at, each.name): each for at, each in enumerate(found)}
+        self._variables = {spec_name(at, v.name or "buffer"): v for at, v in enumerate(found)}
         return list(self._variables)[: len(weights)], list(self._variables)[len(weights) :]
 
     def read(self, name: str) -> Array:

@@ -35,6 +35,8 @@ class _Wrapping:
         """The `count=` of the call under way."""
         self.batch_size: Any = None
         """That of the `train_step` under way, if its loss is a mean over the batch."""
+        self.frozen: Any = None
+        """On JAX, that step's non-trainable variables, each with its value."""
         self.in_hook = False
         """An optimizer's methods call each other, and only the outermost call may reduce."""
 
@@ -46,7 +48,7 @@ class _Wrapping:
             self.in_hook = False
 
     def run_with(self, name: str, value: Any, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` while `count` or `batch_size` has this value."""
+        """Call `function` while `count`, `batch_size` or `frozen` has this value."""
         setattr(self, name, value)
         try:
             return function(*args, **kwargs)
@@ -69,9 +71,14 @@ def batches_per_update(optimizer: Optimizer) -> int:
     return int(own or getattr(options_of(optimizer), "passes", 1))
 
 
-def with_batch_size(optimizer: Optimizer, size: Any, step: Hook, *args: Any) -> Any:
+def telling(optimizer: Optimizer, name: str, value: Any, step: Hook, *args: Any) -> Any:
+    """Run a model's step, and tell its optimizer the `batch_size` or what is `frozen`."""
     wrapping = _wrapping_of(optimizer)
-    return wrapping.run_with("batch_size", size, step, *args) if wrapping else step(*args)
+    return wrapping.run_with(name, value, step, *args) if wrapping else step(*args)
+
+
+def frozen_of(optimizer: Optimizer) -> list[tuple[Any, Any]]:
+    return getattr(_wrapping_of(optimizer), "frozen", None) or []
 
 
 def counted(optimizer: Optimizer, gradients: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -249,12 +249,14 @@ def shared_weights(model: Layer) -> list[Any]:
 
 def running_statistics(layers: Iterable[Layer]) -> list[Any]:
     """Those of batch normalisation that is being trained, and is not synchronised."""
-    return [
-        weight
-        for layer in layers
-        if hasattr(layer, "moving_variance") and layer.trainable and not spans_ranks(layer)
-        for weight in layer.non_trainable_weights
-    ]
+    found = []
+    for layer in (layer for layer in layers if layer.trainable):
+        if hasattr(layer, "moving_variance") and not spans_ranks(layer):
+            found += layer.non_trainable_weights
+        elif _wraps_module(layer):
+            buffers = layer.module.named_buffers()
+            found += [buffer for name, buffer in buffers if name.endswith(_BATCH_STATISTICS)]
+    return found
 
 
 def compared_weights(model: Layer) -> list[Any]:

@@ -5,32 +5,34 @@ It serves tapes too. Their stores live as long as a variable, so none is held st
 
 from __future__ import annotations
 
-import gc
-import re
+import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from hvdp.adapter import Array, ProcessSet, allgather_object
-from hvdp.adapter.stores import mean_over_ranks
+from hvdp.adapter import Array, ProcessSet, global_process_set
+from hvdp.adapter.stores import StoreReplica, mean_over_ranks
 from hvdp.control.rank import elastic_client
 from hvdp.gradients import digest
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey, spec_name
-from hvdp.gradients.registry import JoinPart
-from hvdp.gradients.replicas import Replica
+from hvdp.gradients.registry import Registry
 from hvdp.keras import compat, layer_state, variables
 from hvdp.keras.compat import Optimizer, key_of
 
 Named = dict[str, Any]
 """Variables, by names that are the same on all ranks."""
+R = TypeVar("R", bound="VariableReplica")
 
 _SMALL_BYTES = 16 << 10
 declared_local: weakref.WeakSet[VariableKey] = weakref.WeakSet()
 wrapped: weakref.WeakKeyDictionary[ReducerOptions, weakref.ref[Optimizer]]
 wrapped = weakref.WeakKeyDictionary()
+steps_since_join: weakref.WeakKeyDictionary[Registry, Counter[str]] = weakref.WeakKeyDictionary()
+"""By the name of each reducer of the global set."""
+replicas: weakref.WeakSet[VariableReplica] = weakref.WeakSet()
 _in_a_store: weakref.WeakSet[VariableKey] = weakref.WeakSet()
 
 
@@ -38,18 +40,18 @@ def _weakly(named: Iterable[tuple[str, Any]]) -> weakref.WeakValueDictionary[str
     return weakref.WeakValueDictionary(named)
 
 
-class _Shown:
+class Shown:
     """Variables that were broadcast together, or a model that is being fitted."""
 
-    def __init__(self, number: int, weights: Sequence[Any], statistics: Sequence[Any]) -> None:
-        self.number, self.keys = number, frozenset(map(key_of, weights))
-        names = (f"model {number}: {spec_name(at, w.name)}" for at, w in enumerate(weights))
+    def __init__(self, label: str, weights: Sequence[Any], statistics: Sequence[Any]) -> None:
+        self.label, self.keys = label, frozenset(map(key_of, weights))
+        names = (f"{label}: {spec_name(at, w.name)}" for at, w in enumerate(weights))
         self.weights = _weakly(zip(names, weights, strict=True))
         self.statistics = list(map(weakref.ref, statistics))
 
 
-_shown: defaultdict[ProcessSet, list[_Shown]] = defaultdict(list)
-_numbers: defaultdict[ProcessSet, int] = defaultdict(int)
+shown: defaultdict[ProcessSet, list[Shown]] = defaultdict(list)
+_copies: Counter[tuple[ProcessSet, str]] = Counter()
 
 
 def show(given: Iterable[Any], process_set: ProcessSet) -> None:
@@ -64,12 +66,19 @@ def show(given: Iterable[Any], process_set: ProcessSet) -> None:
             statistics += layer_state.running_statistics(compat.layers_of(each))
         elif getattr(each, "trainable", False):
             weights.append(each)
-    shown, keys = _shown[process_set], frozenset(map(key_of, weights))
+    known, keys = shown[process_set], frozenset(map(key_of, weights))
     # A rank that came late to an elastic job would number the models differently.
-    if keys and not elastic_client.current() and all(each.keys != keys for each in shown):
-        _numbers[process_set] += 1
-        shown[:] = [each for each in shown if each.weights]
-        shown.append(_Shown(_numbers[process_set], weights, statistics))
+    if keys and not elastic_client.current() and all(each.keys != keys for each in known):
+        # Each shape of model has its own numbers, as a rank in join() shows its models later.
+        kind = f"{digest.of_value([tuple(each.shape) for each in weights]) >> 48:04x}"
+        _copies[process_set, kind] += 1
+        known[:] = [each for each in known if each.weights]
+        known.append(Shown(f"model {kind}.{_copies[process_set, kind]}", weights, statistics))
+
+
+def count_step(store: FunctionalStore) -> None:
+    if store.reducer.comm is not None and store.options.process_set is global_process_set:
+        steps_since_join.setdefault(store.reducer.registry, Counter())[store.reducer.name] += 1
 
 
 def _settings(optimizer: Optimizer, *names: str) -> Named:
@@ -77,42 +86,41 @@ def _settings(optimizer: Optimizer, *names: str) -> Named:
     return {name: v for v in found if (name := spec_name(0, v.name)[2:]) in names}
 
 
-def _stem(variable: Any) -> str:
-    return re.sub(r"\W", "_", getattr(variable, "path", variable.name).partition(":")[0])
-
-
-class VariableReplica(Replica, JoinPart):
+class VariableReplica(StoreReplica):
     """The variables of one store, the models that were shown beside them, and their optimizer."""
 
     def __init__(self, store: FunctionalStore, given: Sequence[Any]) -> None:
-        options, self._store = store.options, store
-        self._process_set, self._keys = options.process_set, frozenset(store.keys)
+        super().__init__(store)
+        options, self.name = store.options, store.reducer.name
+        self._check, self._keys = weakref.ref(store.reducer.replicas), frozenset(store.keys)
+        self._process_set, self._local = options.process_set, options.local
         _in_a_store.update(self._keys | options.local)
-        own = [(spec, v) for spec, v in zip(store.specs, given, strict=True) if self._shares(v)]
+        self.given = _weakly(zip((spec.name for spec in store.specs), given, strict=True))
+        own = [(spec, v) for spec, v in zip(store.specs, given, strict=True) if self.shares(v)]
         self._own = _weakly((spec.name, v) for spec, v in own)
-        self._local = _weakly((_stem(v), v) for v in given if not self._shares(v))
+        self._keys_by_name = {spec.name: key_of(v) for spec, v in own}
         limit = max(_SMALL_BYTES, min((spec.nbytes for spec, _ in own), default=0))
         self._small = [spec.name for spec, _ in own if spec.nbytes <= limit]
-        self._wrapped = wrapped.get(options)
-        optimizer = self._wrapped and self._wrapped()
-        self._options = _weakly(_settings(optimizer, "learning_rate").items() if optimizer else ())
-        self._counters = _weakly(self._find_counters() if own else ())
+        optimizer = wrapped.get(options, lambda: None)()
+        self._rates = _weakly(_settings(optimizer, "learning_rate").items() if optimizer else ())
+        self._counters = _weakly(self._find_counters(optimizer) if own else ())
         self._first_seen: dict[str, int] = {}
-        self._last: dict[str, int] = {}
         self.steady: frozenset[VariableKey] | None = None
         """If set, only these are certain not to be written while the ranks compare."""
-        self._statistics: tuple[int, list[weakref.ref[Any]]] = -1, []
+        self._statistics: tuple[object, list[weakref.ref[Any]]] = None, []
+        replicas.add(self)
 
     @classmethod
-    def of(
-        cls, store: FunctionalStore, given: Sequence[Any], compares: bool = True
-    ) -> VariableReplica:
-        """The store's, which is made at the first call. It only `compares` what it can read."""
-        reducer = store.reducer
-        if not isinstance(reducer.joining, cls):
-            reducer.joining = made = cls(store, given)
-            reducer.replicas.replica = made if compares else reducer.replicas.replica
-        return reducer.joining
+    def of(cls: type[R], store: FunctionalStore, given: Sequence[Any]) -> R:
+        """The store's, which is made at the first call."""
+        check = store.reducer.replicas
+        if not isinstance(check.replica, cls):
+            check.replica = cls(store, given)
+        return check.replica
+
+    def is_served_by(self, known: Registry) -> bool:
+        """Whether `join()` stands in for its store."""
+        return getattr(known.members.get(self.name), "replicas", False) is self._check()
 
     def can_read(self, variable: Any) -> bool:
         return True
@@ -120,52 +128,46 @@ class VariableReplica(Replica, JoinPart):
     def read(self, variable: Any) -> Array:
         return variables.read([variable])[0]
 
-    def broadcast(self, given: Sequence[Any], root_rank: int) -> None:
-        variables.broadcast_variables(given, root_rank)
+    def shares(self, variable: Any) -> bool:
+        return self._shares(key_of(variable))
 
-    def _shares(self, variable: Any) -> bool:
-        key = key_of(variable)
-        return key not in declared_local and key not in self._store.options.local
+    def _shares(self, key: VariableKey) -> bool:
+        return key not in declared_local and key not in self._local
 
-    def _models(self, related: bool) -> list[_Shown]:
-        shown = _shown[self._process_set]
-        return [each for each in shown if self._keys.isdisjoint(each.keys) != related]
+    def _models(self, related: bool) -> list[Shown]:
+        return [m for m in shown[self._process_set] if self._keys.isdisjoint(m.keys) != related]
 
     def others(self, related: bool) -> Named:
         """What no store has, of the models that these variables belong to, or of the rest."""
         pairs = (pair for each in self._models(related) for pair in each.weights.items())
         pairs = ((name, v) for name, v in pairs if key_of(v) not in _in_a_store)
-        return {name: v for name, v in pairs if self._shares(v) and self.can_read(v)}
+        return {name: v for name, v in pairs if self.shares(v) and self.can_read(v)}
+
+    def trained(self) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+        """The store's shared variables, and the options of their optimizer, each with its name."""
+        own = [(name, v) for name, v in self._own.items() if self.shares(v)]
+        return own, [(repr(name), v) for name, v in self._rates.items() if own]
 
     def always_read(self) -> list[Any]:
-        return [*self._own.values(), *self._options.values(), *self._counters.values()]
+        return [*self._own.values(), *self._rates.values(), *self._counters.values()]
 
-    def _optimizers(self, or_unbuilt: bool) -> dict[str, Optimizer]:
-        """A tape does not know its optimizers, so this has to search for them."""
-        if self._wrapped:
-            return {"optimizer": found} if (found := self._wrapped()) else {}
-        if not or_unbuilt:
-            gc.collect()  # so that one which the script has dropped does not count
-        named = {}
-        for each in compat.optimizers():
-            updated = compat.updated_by(each, self._own)
-            if updated or (or_unbuilt and updated is None):
-                named[f"{type(each).__name__} of {updated[0] if updated else id(each)}"] = each
-        return named
+    def _find_counters(self, optimizer: Optimizer | None) -> Iterable[tuple[str, Any]]:
+        """A tape's first gradients are right if its weights were broadcast, whatever the count.
 
-    def _find_counters(self) -> Iterable[tuple[str, Any]]:
-        """A tape's first gradients are right if its weights were broadcast, whatever the count."""
-        if elastic_client.current() or (self._models(True) and not self._wrapped):
+        Otherwise its optimizers have to be searched for, since it does not know them.
+        """
+        if elastic_client.current() or (self._models(True) and optimizer is None):
             return
-        for name, optimizer in self._optimizers(or_unbuilt=True).items():
-            counters = _settings(optimizer, "iter", "iteration").values()
-            yield from ((name, each) for each in counters if self.can_read(each))
+        for each in compat.optimizers() if optimizer is None else [optimizer]:
+            if each is optimizer or compat.updated_by(each, self._own) != []:
+                counters = _settings(each, "iter", "iteration").values()
+                yield from ((str(id(v)), v) for v in counters if self.can_read(v))
 
     def progress(self) -> Hashable:
         return max((int(self.read(each)) for each in self._counters.values()), default=0)
 
     def options(self) -> dict[str, Hashable]:
-        named = self._options.items() if self._own else ()
+        named = self._rates.items() if self._own else ()
         return {repr(name): self.read(variable).tolist() for name, variable in named}
 
     def summary(self) -> object:
@@ -179,7 +181,7 @@ class VariableReplica(Replica, JoinPart):
         return {
             name: digest.of_array(self.read(variable))
             for name, variable in named.items()
-            if self._shares(variable) and (self.steady is None or key_of(variable) in self.steady)
+            if self.shares(variable) and (self.steady is None or key_of(variable) in self.steady)
         }
 
     def digests(self) -> dict[str, int]:
@@ -189,22 +191,20 @@ class VariableReplica(Replica, JoinPart):
         return self._digests({**self._own, **self.others(related=True)}) | changed
 
     def stepped(self) -> None:
-        self._last = {}
-
-    def last_digests(self) -> dict[str, int]:
-        return self._last
+        super().stepped()
+        self._last, self.name = {}, self._store.reducer.name
+        count_step(self._store)
 
     def keep_last_digests(self) -> None:
         self._last = self._digests({**self._own, **self.others(related=True)})
 
     def statistics(self) -> list[Any]:
         """Those of the plain batch normalisation that is trained along with these variables."""
-        if self._statistics[0] != (number := _numbers[self._process_set]):
-            scales = (v for v in self._own.values() if "gamma" in v.name or "beta" in v.name)
-            found = layer_state.running_statistics(compat.owners(scales))
+        if self._statistics[0] != (models := shown[self._process_set]):
+            found = layer_state.running_statistics(compat.owners(self._own.values()))
             found += [each() for model in self._models(True) for each in model.statistics]
-            unique = {key_of(v): v for v in found if v is not None and self._shares(v)}
-            self._statistics = number, list(map(weakref.ref, unique.values()))
+            unique = {key_of(v): v for v in found if v is not None and self.shares(v)}
+            self._statistics = list(models), list(map(weakref.ref, unique.values()))
         return [variable for each in self._statistics[1] if (variable := each()) is not None]
 
     def average_statistics(self) -> None:
@@ -214,29 +214,13 @@ class VariableReplica(Replica, JoinPart):
             means = mean_over_ranks(self._store, np.concatenate(arrays, axis=None))
             parts = np.split(means, np.cumsum([array.size for array in arrays])[:-1])
             for variable, array, part in zip(found, arrays, parts, strict=True):
-                variable.assign(part.reshape(array.shape).astype(array.dtype))
-
-    def before(self) -> None:
-        self._store.settle()
-
-    def catch_up(self, root_rank: int) -> None:
-        named = {**self._own, **self.others(related=True)}
-        named |= {f"statistic {at}": each for at, each in enumerate(self.statistics())}
-        for name, optimizer in self._optimizers(or_unbuilt=False).items():
-            for at, state in enumerate(variables.of_optimizer(optimizer)):
-                # An optimizer names its state after the variable that it is for.
-                local = (v for stem, v in self._local.items() if stem in _stem(state))
-                if all(tuple(v.shape) != tuple(state.shape) for v in local):
-                    named[f"{name} {at}"] = state
-        mine = {name for name, variable in named.items() if self._shares(variable)}
-        common = sorted(mine.intersection(*allgather_object(mine, "catch_up")))
-        self.broadcast([named[name] for name in common], root_rank)
+                variables.assign(variable, part.reshape(array.shape).astype(array.dtype))
 
 
 def end_of_fit(options: ReducerOptions, _: Optimizer, original: Any, *args: Any, **kw: Any) -> Any:
     """Around `finalize_variable_values`, the last that `fit` does before its callbacks' turn."""
     result = original(*args, **kw)
-    for store in options.stores.values():
+    for store in () if sys.exc_info()[1] else options.stores.values():
         if isinstance(replica := store.reducer.replicas.replica, VariableReplica):
             replica.keep_last_digests()
     return result

@@ -18,7 +18,7 @@ from hvdp.keras import replica
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.compat import Layer, key_of, layers_of, trains_on_jax, xla_off
 from hvdp.keras.fitting import with_a_row
-from hvdp.keras.hooks import options_of, with_batch_size
+from hvdp.keras.hooks import options_of, telling
 from hvdp.keras.layer_state import running_statistics
 from hvdp.keras.sync_batch_norm import batch_sizes, synchronize, was_synchronized
 from hvdp.log import notice
@@ -134,7 +134,7 @@ def _weighted(model: Layer, step: Callable[..., Any]) -> Callable[..., Any]:
             data = with_a_row(package, data, size)
         batch_sizes.append(size)
         try:
-            return with_batch_size(model.optimizer, size, step, *args[:-1], data)
+            return telling(model.optimizer, "batch_size", size, step, *args[:-1], data)
         finally:
             batch_sizes.pop()
 
@@ -171,7 +171,14 @@ def _around_step(model: Layer, options: ReducerOptions, step: Callable[..., Any]
     is_mean = has_builtin_step(model) and options.op == Average and not _has_summed_loss(model)
     if is_mean or options.weight_by_batch_size:
         step = _weighted(model, step)
-    return _averaging_statistics(model, options, step) if trains_on_jax(model) else step
+    if not trains_on_jax(model):
+        return step
+
+    def showing(state: Any, data: Any) -> Any:
+        frozen = list(zip(model.non_trainable_variables, state[1], strict=False))
+        return telling(model.optimizer, "frozen", frozen, step, state, data)
+
+    return _averaging_statistics(model, options, showing)
 
 
 def _calling_with(model: Layer, function: Callable[..., Any], **attributes: Any) -> Any:

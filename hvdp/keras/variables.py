@@ -35,11 +35,19 @@ def read(variables: Sequence[Any], package: Any = keras) -> list[Array]:
     return list(map(contiguous, package.backend.batch_get_value(variables)))
 
 
+def assign(variable: Any, value: Any) -> None:
+    """It also takes a buffer of a `TorchModuleWrapper`."""
+    if hasattr(variable, "assign"):
+        variable.assign(value)
+    else:
+        variable.data.copy_(keras.ops.convert_to_tensor(value))
+
+
 def write(variables: Sequence[Any], values: Sequence[Any], package: Any = keras) -> None:
     pairs = list(zip(variables, values, strict=True))
     if is_keras_3(package):
         for variable, value in pairs:
-            variable.assign(value)
+            assign(variable, value)
     else:
         package.backend.batch_set_value(pairs)
 

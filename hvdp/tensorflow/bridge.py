@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -90,6 +90,8 @@ class GraphState:
         self.unordered: list[tf.Operation] = []
         """The collectives that are not in program order, which `join` must still follow."""
         self.has_tape = False
+        self.local: list[Container[object]] = []
+        """In a v1 graph, the keys of the local variables of each pass over the global set."""
 
     @staticmethod
     def of(graph: tf.Graph) -> GraphState:

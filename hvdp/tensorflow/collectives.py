@@ -8,19 +8,30 @@ collective too. It gives the true gradient of the sum of the ranks' losses, or w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from hvdp.adapter import OP_NAMES, Average, ProcessSet, Sum, choose_op, global_process_set, runtime
+from hvdp.adapter import (
+    OP_NAMES,
+    Array,
+    Average,
+    ProcessSet,
+    Sum,
+    choose_op,
+    global_process_set,
+    runtime,
+)
 from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
 from hvdp.adapter.framework import Call, Collective
 from hvdp.compression import Compression
 from hvdp.gradients import join as joining
+from hvdp.keras.catch_up import CATCH_UP
 from hvdp.tensorflow.bridge import GraphState, blocking_call, quick_call, unconverted
 from hvdp.tensorflow.operations import FRAMEWORK, call_named, dense
-from hvdp.tensorflow.variables import native
+from hvdp.tensorflow.variables import key_of, native
 
 __all__ = [
     "allgather",
@@ -282,9 +293,35 @@ def join() -> tf.Tensor:
     """Serve the others' reductions until all ranks have called this. Returns the last to call."""
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies([] if tf.executing_eagerly() else GraphState.of(graph).unordered):
-        (last,) = blocking_call(lambda: [np.int32(joining.join())], [], [tf.int32], ordered=True)
+        last, root = blocking_call(_join, [], [tf.int32, tf.int32], ordered=True)
+    if shared := [] if tf.executing_eagerly() else _shared_globals(GraphState.of(graph)):
+        update = tf.cond(tf.reshape(root, []) < 0, tf.no_op, partial(_catch_up, root, shared))
+        with tf.control_dependencies([update]):
+            last = tf.identity(last)
     last.set_shape([])
     return last
+
+
+def _join() -> list[np.int32]:
+    CATCH_UP.root = -1
+    return [np.int32(joining.join()), np.int32(CATCH_UP.root)]
+
+
+def _shared_globals(state: GraphState) -> list[tf.Variable]:
+    """Those of a v1 graph that trains. A slot is named after the variable that it is for."""
+    found = [v for v in tf.compat.v1.global_variables() if v.dtype.base_dtype != tf.string]
+    local = tuple(f"{v.op.name}/" for v in found if any(key_of(v) in keys for keys in state.local))
+    return [v for v in found if state.local and not f"{v.op.name}/".startswith(local)]
+
+
+def _catch_up(root: tf.Tensor, variables: Sequence[tf.Variable]) -> tf.Operation:
+    def send(rank: Array, *arrays: Array) -> Sequence[Array]:
+        call = Call("broadcast_", "catch_up", global_process_set)
+        return call.run(Broadcast(int(rank)), arrays).result
+
+    mine = [variable.read_value() for variable in variables]
+    values = blocking_call(send, [root, *mine], [each.dtype.base_dtype for each in mine])
+    return tf.group([variable.assign(new) for variable, new in zip(variables, values, strict=True)])
 
 
 def _set_size(set_id: int) -> int:

@@ -27,6 +27,10 @@ _FORWARD = "forward-mode derivatives"
 stop_recording = _private.get("tensorflow.python.eager.record:stop_recording", _FORWARD)
 record_operation = _private.get("tensorflow.python.eager.record:record_operation", _FORWARD)
 
+WRITERS = ["assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update"]
+WRITERS += ["scatter_nd_add", "scatter_nd_sub", "scatter_nd_update", "_restore_from_tensors"]
+"""The methods of a variable that write to it. `tf.train.Checkpoint` uses the last."""
+
 if "_tape" not in getattr(tf.GradientTape(), "__dict__", ()):
     raise _private.missing("a GradientTape whose state is its __dict__", "wrapping tapes")
 

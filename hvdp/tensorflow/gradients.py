@@ -10,21 +10,21 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from hvdp.adapter import GPU, Array, DeviceArray, dlpack, runtime
+from hvdp.adapter import GPU, Array, dlpack, global_process_set
 from hvdp.adapter.packs import Pack, plan_packs
 from hvdp.adapter.stores import mean_over_ranks, store_for
 from hvdp.compression.applied import Sample, TapeHook, stride
 from hvdp.compression.catalogue import succeeding
 from hvdp.errors import MismatchError
 from hvdp.gradients.buckets import Sparse, TensorSpec
-from hvdp.gradients.buffers import LARGE_BYTES
+from hvdp.gradients.buffers import LARGE_BYTES, Piece
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey
 from hvdp.keras.sync_batch_norm import refuse_unsynchronized
 from hvdp.tensorflow import bridge, compat, device
@@ -32,22 +32,8 @@ from hvdp.tensorflow.operations import FRAMEWORK, Tensors, dense
 from hvdp.tensorflow.replica import SessionReplica, TensorFlowReplica, values_of
 from hvdp.tensorflow.variables import key_of, native
 
-_NONE, _DENSE, _SLICES, _ON_GPU, _PACKED = range(5)
-"""The forms in which a gradient crosses to the store."""
-
-_PACKED_BYTES = 32 << 10  # two more copies of a larger gradient cost more than its own crossing
-_V1_STEPS_BETWEEN = 32
-"""How often a v1 graph makes digests of its variables."""
 _uses = itertools.count(1)
 known_stores: weakref.WeakSet[FunctionalStore] = weakref.WeakSet()
-
-
-def _form(gradient: Any, spec: TensorSpec) -> int:
-    if gradient is None:
-        return _NONE
-    if isinstance(gradient, tf.IndexedSlices):
-        return _SLICES
-    return _ON_GPU if spec.device == GPU else _DENSE
 
 
 def _tensors(gradients: Iterable[Any]) -> list[tf.Tensor]:
@@ -114,44 +100,30 @@ class _Pass:
     ) -> None:
         self.store, self._options, self.final = store, options, final
         self.sampler = _Sampler(store, variables)
-        replica = store.reducer.joining
+        replica = store.reducer.replicas.replica
         self.replica = replica if isinstance(replica, TensorFlowReplica) else None
+        self.session = replica if isinstance(replica, SessionReplica) else None
         self.steady: frozenset[VariableKey] | None = None
         """In a graph, the variables whose updates cannot run at the same time as `finish`."""
-        self.forms = list(map(_form, gradients, store.specs))
-        self.everything = range(len(gradients))
-        on_gpu = (at for at, form in enumerate(self.forms) if form == _ON_GPU)
-        self.packs = plan_packs(store, {at: gradients[at].dtype.base_dtype.name for at in on_gpu})
-        small = {
-            at: spec.dtype
-            for at, spec in enumerate(() if tf.executing_eagerly() else store.specs)
-            if self.forms[at] == _DENSE and spec.nbytes < _PACKED_BYTES
-        }
-        self.host_packs = plan_packs(store, small, on_host=True)
-        for at in (at for pack in self.host_packs for at in pack.positions):
-            self.forms[at] = _PACKED
+        given = {at: each for at, each in enumerate(gradients) if each is not None}
+        self.missing = set(range(len(gradients))) - set(given)
+        self.sparse = {at for at, each in given.items() if isinstance(each, tf.IndexedSlices)}
+        dtypes = {at: g.dtype.base_dtype.name for at, g in given.items() if at not in self.sparse}
+        packs = plan_packs(store, dtypes, on_host=not tf.executing_eagerly())
+        self.packs = [pack for pack in packs if pack.specs[0].device == GPU]
+        self.host_packs = [pack for pack in packs if pack.specs[0].device != GPU]
+        packed = {at for pack in packs for at in pack.positions}
+        self.alone = [[at for at in p if at in given and at not in packed] for p in store.parts]
+        """By part, the positions of the gradients that cross on the host, each by itself."""
         self.shelves = [device.Shelf() for _ in range(len(store.parts) + 1)]
 
-    def on_host(self, gradients: Sequence[Any], positions: Sequence[int]) -> Tensors:
-        """The tensors of those gradients that cross on the host, each by itself."""
-        return _tensors(gradients[at] for at in positions if self.forms[at] in (_DENSE, _SLICES))
-
-    def merge(
-        self,
-        on_host: Iterable[Array],
-        packed: Iterable[tuple[Pack, DeviceArray | Array]],
-        positions: Sequence[int],
-    ) -> list[Any]:
-        """The gradients as the store takes them, from the arrays of the tensors that crossed."""
-        arrays, gradients = iter(on_host), dict[int, Any]()
-        for pack, flat in packed:
-            gradients |= pack.split(flat)
-        for at in positions:
-            if self.forms[at] == _SLICES:
-                gradients[at] = Sparse(next(arrays).reshape(-1, 1), next(arrays))
-            elif self.forms[at] == _DENSE:
-                gradients[at] = next(arrays)
-        return list(map(gradients.get, positions))
+    def pieces(self, positions: Iterable[int], arrays: Iterable[Array]) -> dict[Piece, Any]:
+        """Those gradients as the store takes them, from the arrays of their `_tensors`."""
+        take = iter(arrays).__next__
+        return {
+            at: Sparse(take().reshape(-1, 1), take()) if at in self.sparse else take()
+            for at in positions
+        }
 
     def prepare(self, names: Sequence[str], values: Sequence[Array]) -> dict[str, Any]:
         """The settings with these names. The sampler's tensors follow them in `values`."""
@@ -166,19 +138,21 @@ class _Pass:
         return {name: value.tolist() for name, value in zip(names, values, strict=False)}
 
     def begin(self, names: Sequence[str], *values: Array) -> int:
-        """Returns 1 if a v1 graph is to make digests, as it first is in the second step."""
+        """Returns 1 if a v1 graph is to make digests, and otherwise 0."""
         self.store.begin(self.final, release=self._clear_shelves, **self.prepare(names, values))
-        return self.store.reducer.steps % _V1_STEPS_BETWEEN
+        return self.session is not None and self.session.needs_digests()
 
     def _clear_shelves(self) -> None:
         for shelf in self.shelves:
             shelf.clear()
 
-    def start(self, number: int, owned: Sequence[int], _: Array, *arrays: Array) -> int:
-        on_gpu = zip(_of_part(self.packs, number), self.shelves[number].look(), strict=True)
-        small = list(zip(_of_part(self.host_packs, number), arrays, strict=False))
-        gradients = self.merge(arrays[len(small) :], [*on_gpu, *small], self.store.parts[number])
-        self.store.start(number, gradients, owned=owned)
+    def start(self, number: int, owned: Container[Piece], _: Array, *arrays: Array) -> int:
+        small = _of_part(self.host_packs, number)
+        given = self.pieces(self.alone[number], arrays[len(small) :])
+        given |= _by_pack(small, arrays)
+        given |= _by_pack(_of_part(self.packs, number), self.shelves[number].look())
+        absent = (at for at in self.store.parts[number] if at in self.missing)
+        self.store.start(given | dict.fromkeys(absent if self.missing else ()), owned=owned)
         return 0
 
     def finish(self, started: Array, *statistics: Array) -> list[Any]:
@@ -186,38 +160,38 @@ class _Pass:
 
         A graph's structure is fixed, so each result must have the form of its gradient.
         """
-        if isinstance(replica := self.store.reducer.replicas.replica, SessionReplica):
-            replica.take(started[len(self.store.parts) :])
+        if self.session:
+            self.session.take(started[len(self.store.parts) :])
         results, due = self.store.finish()
         if self.packs:
             try:  # TensorFlow reuses the memory of the parts once their shelves are cleared
                 dlpack.await_results()
             finally:
                 self._clear_shelves()
-        on_host: list[Any] = [pack.join(results, None) for pack in self.host_packs]
-        for spec, form, result in zip(self.store.specs, self.forms, results, strict=True):
-            if form == _NONE:
-                if result is not None:
-                    raise MismatchError(
-                        f"The gradient of variable {spec.name!r} is None in this rank's graph but "
-                        "not on every rank. Pass unconnected_gradients='zero' to tape.gradient."
-                    )
-            elif form == _DENSE:
-                on_host.append(result)
-            elif isinstance(result, Sparse):
+        for at in (at for at in self.missing if results.get(at) is not None):
+            raise MismatchError(
+                f"The gradient of variable {self.store.specs[at].name!r} is None in this rank's "
+                "graph but not on every rank. Pass unconnected_gradients='zero' to tape.gradient."
+            )
+        on_host = [results[pack.positions] for pack in self.host_packs]
+        for at in itertools.chain(*self.alone):
+            if isinstance(result := results[at], Sparse):
                 on_host += [result.indices.ravel(), result.values]
-            elif form == _SLICES:  # it is dense on another rank
-                on_host += [np.arange(spec.shape[0], dtype=np.int64), np.asarray(result)]
+            elif at in self.sparse:  # it is dense on another rank
+                on_host += [np.arange(len(result), dtype=np.int64), np.asarray(result)]
+            else:
+                on_host.append(result)
         on_host += [mean_over_ranks(self.store, each) if due else each for each in statistics]
-        return [np.bool_(due), self.shelves[-1].put(_joined(self.packs, results)), *on_host]
+        token = self.shelves[-1].put([results[pack.positions] for pack in self.packs])
+        return [np.bool_(due), token, *on_host]
 
 
 def _of_part(packs: Sequence[Pack], number: int) -> list[Pack]:
     return [pack for pack in packs if pack.part == number]
 
 
-def _joined(packs: Sequence[Pack], results: Sequence[Any]) -> list[DeviceArray | Array]:
-    return [pack.join(results, runtime.engine().gpu.device) for pack in packs]
+def _by_pack(packs: Sequence[Pack], flats: Sequence[Any]) -> dict[Piece, Any]:
+    return {pack.positions: flat for pack, flat in zip(packs, flats, strict=False)}
 
 
 def _fetch(shelf: device.Shelf, token: Any, packs: Sequence[Pack]) -> dict[int, tf.Tensor]:
@@ -234,20 +208,18 @@ def _weakly(method: Callable[..., int], *first: object) -> Callable[..., int]:
 
 def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: Any) -> tf.Tensor:
     """The op that hands one part over. Large gradients are then reduced where they lie."""
-    store, owned = host.store, []
-    part = store.parts[number]
-    given: Any = {at: gradients[at] for at in part}
-    for index, at in enumerate(part):
-        if host.forms[at] == _DENSE and store.specs[at].nbytes >= LARGE_BYTES:
+    specs, given, owned = host.store.specs, list(gradients), set()
+    for at in host.alone[number]:
+        if at not in host.sparse and specs[at].nbytes >= LARGE_BYTES:
             # This is zero, but the graph cannot know that. So it neither folds this op, nor
             # merges it with that of another variable which has the very same gradient.
-            zero = begun // _V1_STEPS_BETWEEN * (at + 1)
+            zero = begun // 2 * (at + 1)
             with tf.device(None), tf.device("CPU:0"):
-                shape = zero + tf.constant(store.specs[at].shape)
+                shape = zero + tf.constant(specs[at].shape)
                 given[at] = compat.exclusive(tf.reshape(given[at], shape))
-            owned.append(index)
+            owned.add(at)
     small = [device.concatenate(pack, gradients) for pack in _of_part(host.host_packs, number)]
-    inputs = [begun, *small, *host.on_host(given, part)]
+    inputs = [begun, *small, *_tensors(given[at] for at in host.alone[number])]
     if on_gpu := [device.concatenate(pack, gradients) for pack in _of_part(host.packs, number)]:
         with tf.control_dependencies([begun]):  # which clears the shelves of a failed step
             inputs.append(host.shelves[number].put_tensors(on_gpu))
@@ -284,59 +256,69 @@ def _in_graph(
 ) -> tuple[list[Any], tf.Tensor]:
     # An optimizer's pass must follow a tape's. A tf.function keeps that order, but a v1 graph
     # does so only if this pass begins after the tape's results exist.
-    state = bridge.GraphState.of(tf.compat.v1.get_default_graph())
+    store, state = host.store, bridge.GraphState.of(tf.compat.v1.get_default_graph())
     after_tape = host.final and state.has_tape and not tf.inside_function()
     state.has_tape |= not host.final
     with tf.control_dependencies(_tensors(gradients) if after_tape else []):
         inputs = [*settings.values(), *host.sampler.tensors()]
         begun = bridge.quick_call(_weakly(host.begin, list(settings)), inputs)
-    parts = range(len(host.store.parts))
+    parts = range(len(store.parts))
     started = tf.stack([_start_in_graph(host, number, gradients, begun) for number in parts])
-    if isinstance(replica := host.store.reducer.replicas.replica, SessionReplica):
-        digests = replica.fingerprints(variables, tf.equal(begun, 1))
+    if host.session:
+        make, nothing = partial(host.session.fingerprints, variables), tf.zeros([0], tf.int64)
+        digests = tf.cond(tf.equal(begun, 1), make, lambda: nothing)
         started = tf.concat([tf.cast(started, tf.int64), digests], 0)
+        state.local += [store.options.local] * (store.options.process_set is global_process_set)
+    alone = list(itertools.chain(*host.alone))
     dtypes = [tf.as_dtype(pack.dtype) for pack in host.host_packs]
-    dtypes += [tensor.dtype.base_dtype for tensor in host.on_host(gradients, host.everything)]
+    dtypes += [tensor.dtype.base_dtype for tensor in _tensors(gradients[at] for at in alone)]
     due, token, *outs = _finish_in_graph(host, started, dtypes)
     due.set_shape([])
     tensors, results = iter(outs), _fetch(host.shelves[-1], token, host.packs)
     for pack in host.host_packs:
         results |= device.split(pack, next(tensors))
-    for at, (spec, form) in enumerate(zip(host.store.specs, host.forms, strict=True)):
-        if form == _SLICES:
-            results[at] = _slices(next(tensors), next(tensors), spec, gradients[at])
-        elif form == _DENSE:
+    for at in alone:
+        if at in host.sparse:
+            results[at] = _slices(next(tensors), next(tensors), store.specs[at], gradients[at])
+        else:
             results[at] = next(tensors)
-            results[at].set_shape(spec.shape)
-    return list(map(results.get, host.everything)), due
+            results[at].set_shape(store.specs[at].shape)
+    return list(map(results.get, range(len(gradients)))), due
 
 
 def _eagerly(
     host: _Pass, gradients: Sequence[Any], settings: dict[str, tf.Tensor]
 ) -> tuple[list[Any], bool]:
-    store, shelf = host.store, host.shelves[-1]
+    store, shelf, alone = host.store, host.shelves[-1], list(itertools.chain(*host.alone))
     if store.on_gpu:  # even if no gradient is there, since this claims the GPU
         shelf.put_tensors([device.concatenate(pack, gradients) for pack in host.packs])
-    on_host = map(bridge.to_array, host.on_host(gradients, host.everything))
-    given = host.merge(on_host, zip(host.packs, shelf.take(), strict=True), host.everything)
+    given = host.pieces(alone, map(bridge.to_array, _tensors(gradients[at] for at in alone)))
+    given |= _by_pack(host.packs, shelf.take()) | dict.fromkeys(host.missing)
     inputs = [*settings.values(), *host.sampler.tensors()]
     values = host.prepare(list(settings), list(map(bridge.to_array, inputs)))
-    reduced, due = bridge.translated(partial(store.run, given, host.final, **values))
-    if due and host.replica:
-        bridge.translated(host.replica.average_statistics)
-    results, on_gpu = dict(enumerate(gradients)), {}
-    for at, (spec, before, after) in enumerate(zip(store.specs, given, reduced, strict=True)):
-        if after is None or after is before:
-            continue
-        if isinstance(after, Sparse):
+
+    def run() -> tuple[dict[Piece, Any], bool]:
+        store.begin(host.final, **values)
+        store.start(given, early=False)
+        reduced, due = store.finish()
+        if due and host.replica:
+            host.replica.average_statistics()
+        return reduced, due
+
+    reduced, due = bridge.translated(run)
+    results, packs = dict(enumerate(gradients)), list(host.packs)
+    for at in (*alone, *host.missing):
+        spec, after = store.specs[at], reduced[at]
+        if isinstance(after, Sparse) and after is not given[at]:
             indices, rows = bridge.to_tensor(after.indices.ravel()), bridge.to_tensor(after.values)
             results[at] = _slices(indices, rows, spec, gradients[at])
-        elif spec.device == GPU:
-            on_gpu[at] = spec.dtype if before is None else gradients[at].dtype.name
-        else:
+        elif after is not given[at] and spec.device == GPU:
+            packs.append(Pack(0, (at,), (spec,), spec.dtype))
+            reduced[(at,)] = after
+        elif after is not given[at]:
             results[at] = bridge.to_tensor(after)
-    if packs := plan_packs(store, on_gpu):
-        results |= _fetch(shelf, shelf.put(_joined(packs, reduced)), packs)
+    if packs:
+        results |= _fetch(shelf, shelf.put([reduced[pack.positions] for pack in packs]), packs)
     return list(results.values()), due
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,13 +10,14 @@ import tensorflow as tf
 from hvdp.adapter import Adasum, Average, ProcessSet, Sum, global_process_set
 from hvdp.adapter.stores import reducer_options
 from hvdp.compression import Compression
-from hvdp.gradients.functional import ReducerOptions
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions
 from hvdp.keras.optimizer import distribute
 from hvdp.tensorflow import gradients
-from hvdp.tensorflow.bridge import unconverted
+from hvdp.tensorflow.bridge import quick_call, unconverted
 from hvdp.tensorflow.collectives import grouped_allreduce
 from hvdp.tensorflow.operations import FRAMEWORK
-from hvdp.tensorflow.variables import key_of
+from hvdp.tensorflow.replica import SessionReplica
+from hvdp.tensorflow.variables import key_of, native
 
 __all__ = ["DistributedOptimizer"]
 
@@ -32,6 +33,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         super().__init__(use_locking, name)
         self._optimizer, self.distribution = optimizer, options
         self._due: Any = True
+        self._reduced: tuple[FunctionalStore | None, Sequence[Any]] = None, ()
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
@@ -44,6 +46,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     def _reduce(self, pairs: Pairs) -> Pairs:
         local, variables = zip(*pairs, strict=True)
         reduced, self._due = gradients.reduce_gradients(self.distribution, local, variables)
+        self._reduced = self.distribution.latest, list(map(native, variables))
         return list(zip(reduced, variables, strict=True))
 
     @unconverted
@@ -60,7 +63,13 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         )
 
     def _update(self, pairs: Pairs, global_step: Any, **more: Any) -> Any:
-        return self._optimizer.apply_gradients(pairs, global_step, **more)
+        update = self._optimizer.apply_gradients(pairs, global_step, **more)
+        store, variables = self._reduced
+        replica = store and store.reducer.replicas.replica
+        if not isinstance(replica, SessionReplica):
+            return update
+        with tf.control_dependencies([update]):
+            return tf.group(quick_call(replica.take, [replica.fingerprints(variables)]))
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.get_slot(*args, **kwargs)

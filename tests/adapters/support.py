@@ -10,6 +10,8 @@ from unittest import mock
 import numpy as np
 
 from hvdp.core import calls, runtime
+from hvdp.errors import MismatchError
+from hvdp.gradients.replicas import compare_last_steps
 from hvdp.gradients.transfer import Transfer
 from tests.harness import on_ranks
 
@@ -60,6 +62,15 @@ def restart_with(**variables):
     """Join the job anew, with these settings."""
     with mock.patch.dict(os.environ, variables):
         runtime.restart()
+
+
+def error_at_exit():
+    """What some rank would say of the last step if all left now, or nothing."""
+    try:
+        compare_last_steps()
+    except MismatchError as error:
+        return max(calls.allgather_object(str(error)))
+    return max(calls.allgather_object(""))
 
 
 def close(actual, expected, tolerance=1e-5):

@@ -1,5 +1,6 @@
 """A compiled training step declares no effect, and its calls still run once each and in order."""
 
+import time
 from unittest import mock
 
 import jax
@@ -10,7 +11,9 @@ import pytest
 
 import hvdp.jax as hvd
 from hvdp.core.communicator import Communicator
+from hvdp.gradients.buffers import PackStore
 from hvdp.gradients.functional import FunctionalStore
+from tests.adapters import support
 from tests.jax.support import same, two_ranks
 
 pytestmark = pytest.mark.xdist_group("adapters")
@@ -122,7 +125,32 @@ def test_steps_that_reduce_in_place_have_the_bits_of_eager_ones(compression):
     ]
     compiled, eager = (averaging(compression=how) for _ in range(2))
     expected, compiled = list(map(eager, trees)), jax.jit(compiled)
-    with mock.patch.object(FunctionalStore, "run", autospec=True, side_effect=FunctionalStore.run):
-        found = jax.block_until_ready(list(map(compiled, trees)))
-        assert not FunctionalStore.run.called
+    found = jax.block_until_ready(list(map(compiled, trees)))
     assert jax.tree.all(jax.tree.map(np.array_equal, found, expected))
+    with mock.patch.object(PackStore, "cut_up", side_effect=AssertionError):
+        jax.block_until_ready(compiled(trees[0]))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["flat", "nested"])
+@two_ranks
+def test_between_hosts_buckets_leave_in_the_order_in_which_they_are_computed(wrap):
+    def gradients(x):
+        return {name: (x := x * 2) for name in "acbd"}
+
+    def finish_last(store, finish=FunctionalStore.finish):
+        deadline = time.monotonic() + 30
+        while len(sent) < 4:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        return finish(store)
+
+    support.restart_with(HOROVOD_FUSION_THRESHOLD="100000")
+    average, x = averaging(), jnp.full(20_000, hvd.rank(), jnp.float32)
+    step = jax.jit(wrap(lambda x: average(gradients(x))))
+    with support.sent_buckets(overlapping=True) as sent:
+        same(step(x), [1, 4, 2, 8])
+        sent.clear()
+        with mock.patch.object(FunctionalStore, "finish", finish_last):
+            same(step(x * 2), [2, 8, 4, 16])
+    assert sorted(bucket.specs[0].name for bucket in sent) == [f"['{name}']" for name in "abcd"]
+    assert sent[0].plan.order == (0, 2, 1, 3)

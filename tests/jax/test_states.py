@@ -1,4 +1,4 @@
-"""Each state of a transformation has its own error feedback, however the script handles it."""
+"""Error feedback follows the state of a transformation, however the script handles that."""
 
 import pickle
 
@@ -49,37 +49,41 @@ def alone(momentum, gradients, weight=START, **options):
 
 
 @momenta
-@pytest.mark.parametrize("way", ["eager", "jit", "scan", "vmap", "scan over networks"])
-@three_ranks
-def test_two_networks_share_a_transformation(members, way, momentum):
-    optimizer = make(momentum, process_set=members)
-    step, both = stepper(optimizer), np.stack([gradients(0), gradients(1)], 1)
-    if way in ("vmap", "scan over networks"):
+@pytest.mark.parametrize("way", ["eager", "jit", "vmap", "without params", "edited"])
+@two_ranks
+def test_two_networks_that_share_a_transformation_are_refused(way, momentum):
+    optimizer, both = make(momentum), np.stack([gradients(0), gradients(1)], 1)
+
+    def step(network, gradient):
+        weight, state = network
+        update, state = optimizer.update(gradient, state, None if way[0] == "w" else weight)
+        return (weight + update) * (0.9 if way == "edited" else 1), state
+
+    if way == "vmap":
         networks = jax.vmap(lambda w: (w, optimizer.init(w)))(np.stack([START, START]))
-        mapped = jax.vmap(step) if way == "vmap" else lambda *x: jax.lax.map(lambda y: step(*y), x)
-        found = list(run(jax.jit(mapped), networks, both)[0])
+        step_both = jax.vmap(step)
     else:
-        init = jax.jit(optimizer.init) if way == "jit" else optimizer.init
-        step = jax.jit(step) if way == "jit" else step
-        networks = [(START, init(START)) for _ in range(2)]
-        if way == "scan":
-            networks, _ = jax.lax.scan(lambda n, g: (list(map(step, n, g)), None), networks, both)
-        else:
-            order = [(0, 0), (0, 1), (1, 0), (0, 2), (1, 1), (1, 2), (1, 3), (0, 3)]
-            for which, number in order:
-                networks[which] = step(networks[which], both[number, which])
-        found = [weight for weight, _ in networks]
-    same(found, [alone(momentum, both[:, at], process_set=members)[0] for at in range(2)])
+        networks = [(START, optimizer.init(START)) for _ in range(2)]
+        each = jax.jit(step) if way == "jit" else step
+
+        def step_both(networks, gradients):
+            return jax.block_until_ready(list(map(each, networks, gradients)))
+
+    with pytest.raises(Exception, match="Give each network a DistributedOptimizer of its own"):
+        jax.block_until_ready(run(step_both, networks, both))
 
 
 @momenta
-@two_ranks
-def test_states_are_told_apart_without_their_weights(momentum):
-    optimizer = make(momentum)
-    first, second = optimizer.init(START), optimizer.init(START)
-    _, first = optimizer.update(gradients(0)[0], first)
-    assert not optimizer.update(START, second)[0].any()
-    assert np.count_nonzero(optimizer.update(START, first)[0]) > 6
+@three_ranks
+def test_networks_of_different_shapes_share_a_transformation(members, momentum):
+    optimizer, starts = make(momentum, process_set=members), [START, START[:5]]
+    networks = [(weight, optimizer.init(weight)) for weight in starts]
+    both = [gradients(0), gradients(1)[:, :5]]
+    found = run(lambda n, g: list(map(stepper(optimizer), n, g)), networks, zip(*both, strict=True))
+    same(
+        found,
+        [alone(momentum, *pair, process_set=members) for pair in zip(both, starts, strict=True)],
+    )
 
 
 @momenta
@@ -141,24 +145,13 @@ def test_states_that_cannot_be_told_apart_are_refused():
     optimizer = make(None)
     step, network = stepper(optimizer), (START, optimizer.init(START))
     first, _ = step(network, gradients(0)[0]), step(network, gradients(1)[0])
-    with pytest.raises(hvd.HorovodInternalError, match=r"optimizer.init\(\) once for each"):
+    with pytest.raises(hvd.HorovodInternalError, match="updating several states"):
         step(first, START)
-
-
-@two_ranks
-def test_join_is_refused_while_states_take_turns():
-    optimizer = make(0.5)
-    networks = [(START, optimizer.init(START)) for _ in range(2)]
-    run(
-        lambda n, g: list(map(stepper(optimizer), n, g)), networks, gradients(0).reshape(2, 2, 8, 8)
-    )
-    with pytest.raises(Exception, match="several states"):
-        hvd.join()
 
 
 @momenta
 @two_ranks
-def test_an_exact_checkpoint_finds_its_state_among_several(momentum):
+def test_an_exact_checkpoint_has_the_residuals_of_the_last_state(momentum):
     codec, later = (hvd.Compression.topk(0.1, min_elements=1) for _ in range(2))
     optimizer = make(momentum, codec)
     for seed in range(2):
@@ -176,9 +169,7 @@ def test_an_exact_checkpoint_finds_its_state_among_several(momentum):
 def test_every_state_has_the_leaves_and_paths_of_the_wrapped_one(momentum):
     optimizer, plain = make(momentum), optax.sgd(0.3, momentum).init(START)
     first, second = optimizer.init(START), optimizer.init(START)
-    assert jax.tree.structure(first) == jax.tree.structure(plain)
-    assert serialization.to_bytes(second) == serialization.to_bytes(plain)
-    assert isinstance(second[0], type(plain[0]))
+    assert jax.tree.structure(first) == jax.tree.structure(second) == jax.tree.structure(plain)
     same(optax.tree_map_params(optimizer, jnp.negative, first), plain)
 
 

@@ -1,12 +1,14 @@
 """All ranks end `fit` with one model, or get an error."""
 
+import re
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import hvdp.keras as hvd
-from hvdp.errors import MismatchError
+from hvdp.gradients import replicas
 from hvdp.gradients.join import join
-from hvdp.gradients.replicas import compare_last_steps
 from hvdp.keras import variables
 from hvdp.keras.backend import keras
 from tests.adapters import support
@@ -52,16 +54,17 @@ def test_sparse_gradients_of_uneven_batches_are_weighted(pool):
     close(train(mine, [hvd.rank()]), train(one, range(hvd.size())))
 
 
+@pytest.mark.parametrize("steps", [0, 2])
 @ranks
-def test_join_leaves_one_model_and_one_optimizer(pool):
+def test_join_leaves_one_model_and_one_optimizer(pool, steps):
     model = compiled()
-    fit(model, my_batches(4)[: 4 if hvd.rank() else 2])
+    if batches := my_batches(4)[: 4 if hvd.rank() else steps]:
+        fit(model, batches)
     join()
     assert_identical(variables.read([*model.weights, *variables.of_optimizer(model.optimizer)]))
     assert int(model.optimizer.iterations.numpy()) == 4
 
 
-@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
 @ranks
 def test_a_frozen_weight_that_differs_is_found_unless_it_is_local(pool):
     def train(is_local):
@@ -78,7 +81,6 @@ def test_a_frozen_weight_that_differs_is_found_unless_it_is_local(pool):
         train(is_local=False)
 
 
-@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
 @ranks
 def test_a_rate_that_differs_in_the_last_step_is_found(pool):
     model, batch = compiled(), my_batches(1)[0]
@@ -89,19 +91,46 @@ def test_a_rate_that_differs_in_the_last_step_is_found(pool):
         model.train_on_batch(*batch)
 
 
-@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
 @ranks
 def test_the_last_step_of_fit_is_compared_but_not_what_follows(pool):
-    def has_failed(moment):
+    def error(moment):
         model = compiled()
         callback = keras.callbacks.LambdaCallback(**{moment: lambda *_: nudge(model.weights[-1])})
         fit(model, my_batches(3), callbacks=[callback])
-        try:
-            compare_last_steps()
-        except MismatchError as error:
-            assert "'3.bias' differs" in str(error) and "after the last step" in str(error)
-            return True
-        return False
+        return support.error_at_exit()
 
-    assert not any(hvd.allgather_object(has_failed("on_train_end")))
-    assert any(hvd.allgather_object(has_failed("on_epoch_end")))
+    assert not error("on_train_end")
+    assert re.search(r"'3\.bias' differs .* after the last step", error("on_epoch_end"))
+
+
+@pytest.mark.parametrize("pool", ["tensorflow", "torch", "tf-keras"])
+@ranks
+def test_the_last_batch_outside_fit_is_compared_but_not_what_follows(pool):
+    def error(is_late):
+        model, batch = compiled(), my_batches(1)[0]
+        for number in range(4):
+            if number == 3 and not is_late:
+                nudge(model.weights[0])
+            model.train_on_batch(*batch)
+        if is_late:
+            nudge(model.weights[-1])
+        return support.error_at_exit()
+
+    assert not error(is_late=True)
+    with mock.patch.object(replicas, "monotonic", lambda: 0):
+        assert re.search(r"'0\.kernel' differs .* after the last step", error(is_late=False))
+
+
+@pytest.mark.parametrize("pool", ["torch"])
+@ranks
+def test_running_statistics_of_a_torch_module_are_the_same_on_all_ranks(pool):
+    import torch
+
+    norm = torch.nn.BatchNorm1d(4, momentum=0.5)
+    layers = [keras.Input((4,)), keras.layers.TorchModuleWrapper(norm), keras.layers.Dense(2)]
+    model = compiled(keras.Sequential(layers))
+    norm.reset_running_stats()
+    fit(model, my_batches(3), callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert_identical(norm.buffers())
+    means = [x.mean(0) for x, _ in support.joined_batches(3)]
+    close(norm.running_mean, np.dot([1 / 8, 1 / 4, 1 / 2], means))

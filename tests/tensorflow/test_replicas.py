@@ -1,5 +1,6 @@
 """Loops with a tape keep one model on all ranks, or get an error."""
 
+import gc
 from unittest import mock
 
 import keras
@@ -103,3 +104,94 @@ def test_join_leaves_one_model_and_one_optimizer_but_for_what_is_local(wrap):
     support.close(
         norm.moving_mean, np.dot([1 / 16, 1 / 8, 1 / 4, 1 / 2], [x.mean(0) for x in rows])
     )
+
+
+@both_ways
+@pytest.mark.parametrize("deed", ["nothing", "an element", "the rate", "a checkpoint"])
+@ranks
+def test_the_last_update_is_compared_but_not_what_follows(wrap, deed, tmp_path):
+    def main():
+        weight, is_odd = tf.Variable(tf.zeros(9000), name="table"), hvd.rank() == 2
+        bias, saved = tf.Variable(0.0), tf.train.Checkpoint(weight=weight)
+        path = saved.write(str(tmp_path / str(hvd.rank())))
+
+        @wrap
+        def step(rate):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = tf.reduce_sum(weight + bias) * hvd.rank()
+            weight.assign(weight - rate * tape.gradient(loss, [bias, weight])[1])
+
+        for is_last in (False, False, False, True):
+            if is_last and is_odd and deed == "an element":
+                weight.scatter_nd_add([[4321]], [1.0])
+            step(tf.constant(1.0 + (is_last and is_odd and deed == "the rate")))
+        if is_odd and deed != "the rate":
+            saved.read(path)
+
+    with mock.patch.object(replicas, "monotonic", lambda: 0):
+        main()
+    gc.collect()
+    error = support.error_at_exit()
+    assert "'1.table' differs" in error if deed in ("an element", "the rate") else not error
+
+
+@both_ways
+@ranks
+def test_a_rank_that_joins_before_its_first_step_is_caught_up(wrap):
+    def train(is_broadcast):
+        layers = [keras.Input((4,)), keras.layers.BatchNormalization(), keras.layers.Dense(2)]
+        keras.utils.set_random_seed(0)
+        model, optimizer = keras.Sequential(layers), keras.optimizers.Adamax()
+        if is_broadcast:
+            hvd.broadcast_variables(model.trainable_weights, 0)
+        step = wrap(stepper(model, optimizer))
+        for batch in my_batches(2)[: hvd.rank()]:
+            step(*batch)
+        hvd.join()
+        assert_identical([*model.weights, *optimizer.variables])
+        assert optimizer.iterations.numpy() == 2
+
+    train(is_broadcast=True)
+    with pytest.raises(tf.errors.OpError, match="to rank 0, which took no step"):
+        train(is_broadcast=False)
+
+
+def v1_loop(rates, nudge_at=None, by_tape=False):
+    """Returns the values of all global variables after a `join()`. The last one is local."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight, own = tf.Variable(tf.zeros(3), name="weight"), tf.Variable(0.0, name="own")
+        rate = v1.placeholder(tf.float32, [])
+        optimizer = v1.train.MomentumOptimizer(rate, 0.5)
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = tf.reduce_sum(weight) + own
+        if by_tape:
+            step = optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+        else:
+            optimizer = hvd.DistributedOptimizer(optimizer, scale_local_gradients=False)
+            optimizer.register_local_var(own)
+            step = optimizer.minimize(loss)
+        session.run(v1.global_variables_initializer())
+        for number, value in enumerate(rates):
+            if number == nudge_at and hvd.rank() == 1:
+                session.run(weight.assign_add([0, 1, 0]))
+            session.run(step, {rate: value})
+        session.run(hvd.join())
+        return session.run(v1.global_variables())
+
+
+@ranks
+def test_a_v1_graph_is_compared_in_every_step():
+    with pytest.raises(tf.errors.OpError, match=r"'0\.weight' differs"):
+        v1_loop([1] * 5, nudge_at=4, by_tape=True)
+    with pytest.raises(tf.errors.OpError, match=r"'0\.weight' differs"):
+        v1_loop([1] * 5, nudge_at=3)
+    v1_loop([1, 1, 1, 1 + hvd.rank()])
+    assert "'0.weight' differs" in support.error_at_exit()
+
+
+@ranks
+def test_join_in_a_v1_graph_leaves_one_model_but_for_what_is_local():
+    weight, own, momentum, own_momentum = v1_loop([1] * hvd.rank())
+    all_close([weight, momentum], [-2.5, 1.5])
+    all_close([own, own_momentum], [(0, 0), (-1, 1), (-2.5, 1.5)][hvd.rank()])

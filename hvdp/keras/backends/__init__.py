@@ -6,6 +6,8 @@
 - `collective(kind, value, **arguments)`: that adapter's function `kind`, on any array-like value;
 - `reduce_gradients(options, gradients, variables, **settings)`: the reduced gradients, and
   whether an update is due;
+- `after_update(options, values)`: lets the check of the replicas see what the update has left.
+  `values` pairs variables with the values that a stateless step has for them;
 - `uncompiled(function)`: the function, hidden from the framework's compiler.
 """
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 
 from hvdp.adapter.stores import store_for
 from hvdp.gradients.functional import ReducerOptions
-from hvdp.jax import collectives, device, gradients
-from hvdp.jax.bridge import is_traced
+from hvdp.gradients.replicas import Replica
+from hvdp.jax import collectives, compat, device, gradients
+from hvdp.jax.bridge import is_inexact, is_traced
 from hvdp.jax.operations import Jax
+from hvdp.jax.weights import Weights
 from hvdp.keras.backends import KerasVariables
 from hvdp.keras.replica import VariableReplica
 
 
 class _Jax(KerasVariables, Jax):
     pass
+
+
+class _Replica(Weights, VariableReplica):
+    """While `fit` runs, the variables are empty, so their values are compared inside each step."""
+
+    progress, summary = Replica.progress, Replica.summary
 
 
 FRAMEWORK = _Jax()
@@ -36,12 +44,22 @@ def reduce_gradients(
 ) -> tuple[list[Any], Any]:
     given = [None if g is None else keras.ops.convert_to_tensor(g, sparse=False) for g in local]
     on_gpu, narrow = device.available(), not {"due", "count"} & settings.keys()
-    store = store_for(FRAMEWORK, options, given, variables, on_gpu=on_gpu, narrow=narrow)
-    weights = {
-        spec.name: variable.value
-        for spec, key, variable in zip(store.specs, store.keys, variables, strict=True)
-        if key not in options.local
-    }
-    reduced, due = gradients.reduce_gradients(store, given, weights, **settings)
-    VariableReplica.of(store, variables, compares=False)
+    order = compat.order_of(given)
+    store = store_for(
+        FRAMEWORK, options, given, variables, on_gpu=on_gpu, narrow=narrow, order=order
+    )
+    _Replica.of(store, variables)
+    reduced, due = gradients.reduce_gradients(store, given, **settings)
     return reduced, due if is_traced([due]) else bool(due)
+
+
+def after_update(options: ReducerOptions, values: Iterable[tuple[Any, Any]]) -> None:
+    replica = options.latest and options.latest.reducer.replicas.replica
+    assert isinstance(replica, _Replica)
+    known = {id(variable): value for variable, value in values}
+    own, rates = (
+        {name: known[id(v)] if known else v.value for name, v in each} for each in replica.trained()
+    )
+    # Outside the step's state, a weight would be compiled in as a constant.
+    frozen = {n: known[id(v)] for n, v in replica.others(related=True).items() if id(v) in known}
+    replica.compare_after_step({n: v for n, v in (own | frozen).items() if is_inexact(v)}, rates)

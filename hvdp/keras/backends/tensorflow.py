@@ -13,8 +13,12 @@ from hvdp.tensorflow.functions import broadcast_global_variables
 from hvdp.tensorflow.gradients import mark_reduced, reduce_gradients
 from hvdp.tensorflow.operations import FRAMEWORK
 
-__all__ = ["FRAMEWORK", "collective", "reduce_gradients", "uncompiled"]
+__all__ = ["FRAMEWORK", "after_update", "collective", "reduce_gradients", "uncompiled"]
 __all__ += ["broadcast_global_variables", "graphs", "mark_reduced"]  # only TensorFlow needs these
+
+
+def after_update(options: object, values: object) -> None:
+    """`TensorFlowReplica` watches the variables themselves, since that also serves tapes."""
 
 
 def collective(kind: str, value: Any, **arguments: Any) -> Any:

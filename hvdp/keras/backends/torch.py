@@ -3,22 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import keras
+import numpy as np
+from torch import Tensor
 
-from hvdp.adapter import DeviceArray, runtime
-from hvdp.adapter.stores import placed, store_for
+from hvdp.adapter import GPU, DeviceArray, runtime
+from hvdp.adapter.stores import store_for
 from hvdp.gradients.functional import ReducerOptions
 from hvdp.keras.backends import KerasVariables
 from hvdp.keras.replica import VariableReplica
 from hvdp.torch import collectives
+from hvdp.torch.aliasing import digest_of
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
-from hvdp.torch.tensors import never_compiled, to_array, to_tensor
+from hvdp.torch.tensors import never_compiled, to_array, to_tensor, versions
 
 
 class _PyTorch(KerasVariables, collectives.PyTorch):
     pass
+
+
+class _Replica(VariableReplica):
+    _writes = -1
+
+    def after_update(self) -> None:
+        self._writes = sum(versions(self._tensors))
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        return [variable.value for variable in self._own.values()]
+
+    def left_by_last_step(self) -> dict[str, int]:
+        """The names and the tensors, unlike the variables, outlive a model that is dropped."""
+        if self._last or self._writes != sum(versions(self._tensors)):
+            return self._last
+        pairs = zip(self._keys_by_name.items(), self._tensors, strict=True)
+        return {name: digest_of(tensor) for (name, key), tensor in pairs if self._shares(key)}
+
+
+def after_update(options: ReducerOptions, values: object) -> None:
+    replica = options.latest and options.latest.reducer.replicas.replica
+    assert isinstance(replica, _Replica)
+    replica.after_update()
 
 
 FRAMEWORK, uncompiled = _PyTorch(), never_compiled
@@ -40,8 +68,10 @@ def reduce_gradients(
             gpu.wait(computed)
     values = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in settings.items()}
     store = store_for(FRAMEWORK, options, given, variables, on_gpu=gpu is not None, narrow=False)
-    given = given if gpu is None else placed(store, given)
-    replica = VariableReplica.of(store, variables)
+    for at, spec in enumerate(() if gpu is None else store.specs):
+        if spec.device != GPU and given[at] is not None:
+            given[at] = np.asarray(given[at])
+    replica = _Replica.of(store, variables)
     reduced, due = store.run(given, **values)
     if due:
         replica.average_statistics()

@@ -31,6 +31,9 @@ RUNS = {
     "balance": "balance",
     "growth": "growth",
     "slow-link": "slow_link",
+    "backend-ddp": "ddp_backend --kinds DDP",
+    "backend-fsdp2": "ddp_backend --kinds FSDP2 --models wide transformer",
+    "backend-hosts": "ddp_backend --rate 1gbit --models transformer --turns 6",
     "1gbit": "hosts --ddp 1 4 --turns 4",
     "1gbit-mpi": "hosts --mpi --options none shard_gradients --ddp 1 --turns 3",
     "8hosts": "hosts --hosts 8 --rate 500mbit --model sleeping --ddp 2 4 --turns 2 "
@@ -180,6 +183,8 @@ def main() -> None:
     write_tables(README, {"headlines": headlines()})
     plot(tables()["training"], PAGE.with_suffix(".png"))
     write_slow_links()
+    timed = [path.stem for path in RESULTS.glob("backend-*.json")]
+    write_tables(PAGE.with_name("backend.md"), {name: rows(name) for name in timed})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The step of DDP and FSDP2 on hvdp's backend and on Gloo, over the step with no communication.
 
-Each is also timed in a group of one rank, which shows what its own copies and hooks cost.
+On one host, DDP is also timed in a group of one rank, which shows the cost of its own copies.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hvdp.torch as hvd
 from benchmarks import models, timing
 
-TURNS = {"wide": 4, "deep": 40, "transformer": 7, "distilgpt2": 4}
+TURNS = {"wide": 4, "deep": 40, "transformer": 8, "distilgpt2": 4}
 
 
 def variant(name: str, kind: str, group: dist.ProcessGroup | None) -> Callable[[], None]:
@@ -54,10 +54,10 @@ def main() -> None:
     if args.rate:
         timing.become_hosts("benchmarks.ddp_backend", args.rate)
     timing.become_ranks("benchmarks.ddp_backend")
-    hvd.init_process_group()
+    hvd.init_process_group("hvdp")
     groups = {"hvdp": dist.new_group(), "Gloo": dist.new_group(backend="gloo")}
     if not args.rate and args.kinds == ["DDP"]:
-        groups["group of one"] = dist.new_subgroups(1)[0]
+        groups["group of one"] = dist.new_subgroups(1, backend="gloo")[0]
     rows = [
         measure(name, kind, groups, args.turns or TURNS[name])
         for kind in args.kinds

@@ -135,7 +135,7 @@ class CommitFolder:
     def _dump(
         self, number: int, name: str, content: Any, places: Mapping[int, tuple[str, int]]
     ) -> None:
-        class Referring(self._pickler):  # type: ignore[misc,name-defined]
+        class Referring(self._pickler):  # type: ignore[name-defined]
             def persistent_id(self, value: object) -> tuple[str, int] | None:
                 return places.get(id(value))
 

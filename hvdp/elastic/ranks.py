@@ -52,6 +52,13 @@ def are_equal(states: Sequence[object]) -> bool:
     return len(distinct) < 2 or len(set(map(fingerprint, distinct))) == 1
 
 
+def is_counter(value: object) -> bool:
+    """Whether a plain value is small, and could be a position in the data."""
+    if isinstance(value, tuple | list | dict) and len(value) < 9:
+        return all(map(is_counter, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) or (isinstance(value, str) and len(value) < 256)
+
+
 def outline(state: object) -> tuple[int, list[int]]:
     """The fingerprints of a state's keys, if it has any, and of its parts."""
     if isinstance(state, dict):
@@ -191,7 +198,8 @@ class RankHandler(StateHandler):
         """A rank that is absent keeps its earlier state, unless all ranks move in step."""
         if len(now) < size and are_equal(earlier) and are_equal([*now.values()]):
             return [now[min(now)]] * size
-        return [now[rank] if rank in now else earlier[rank] for rank in range(size)]
+        known = {**dict(enumerate(earlier if len(earlier) == size else ())), **now}
+        return [known[rank] for rank in sorted(known)]
 
     def _agree(self, states: list[Any]) -> None:
         self._next = states, (runtime.rank(), runtime.size())

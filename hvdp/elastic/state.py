@@ -23,7 +23,7 @@ from hvdp.core import calls, runtime
 from hvdp.core.collectives import Gather
 from hvdp.elastic.folder import CommitFolder, Reducers
 from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
-from hvdp.elastic.ranks import OBJECTS, RANKS, Generator, RankHandler
+from hvdp.elastic.ranks import OBJECTS, RANKS, Generator, RankHandler, is_counter
 from hvdp.elastic.writer import Commit, CommitWriter
 from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt, PeerError
 from hvdp.gradients.arguments import require_positive
@@ -33,12 +33,6 @@ from hvdp.transport.reduction import Reduction
 
 # How long a rank that cannot reach rank 0 watches the folder for the last commit.
 _WATCH_SECONDS = 30.0
-
-
-def _is_counter(value: object) -> bool:
-    if isinstance(value, tuple | list | dict) and len(value) < 9:
-        return all(map(_is_counter, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) or (isinstance(value, str) and len(value) < 256)
 
 
 class _Stop(Gather):
@@ -445,7 +439,7 @@ class ObjectState(State):
 
     def _counters(self) -> dict[str, str]:
         values = {name: getattr(self, name) for name in self._saved if not name.startswith("_")}
-        return {name: repr(value) for name, value in values.items() if _is_counter(value)}
+        return {name: repr(value) for name, value in values.items() if is_counter(value)}
 
     def _is_accumulating(self) -> bool:
         return any(handler.is_accumulating() for handler in self._handlers.values())

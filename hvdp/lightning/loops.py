@@ -19,8 +19,9 @@ from hvdp.log import notice
 class Preemption(compat.Callback):
     """After SIGTERM to any rank, all save a checkpoint at the next update, and exit."""
 
-    def __init__(self) -> None:
-        self._step = 0
+    def __init__(self, callbacks: list[compat.Callback]) -> None:
+        self._step, self._callbacks = 0, callbacks
+        callbacks.append(self)
         preemption.listen(self._on_signal)
 
     def _on_signal(self) -> None:
@@ -28,6 +29,7 @@ class Preemption(compat.Callback):
 
     def close(self) -> None:
         preemption.stop_listening(self._on_signal)
+        self._callbacks[:] = [each for each in self._callbacks if each is not self]
 
     def on_train_start(self, trainer: compat.Trainer, *_: object) -> None:
         self._step = trainer.global_step

@@ -113,6 +113,7 @@ class HorovodStrategy(compat.DDPStrategy):
     strategy_name = "horovod"
     parallel_devices: list[torch.device]
     num_nodes: int
+    _preemption: Preemption | None = None
 
     def __init__(
         self, compression: Any = hvd.Compression.none, shard_optimizer: bool = False, **options: Any
@@ -167,7 +168,7 @@ class HorovodStrategy(compat.DDPStrategy):
         super().setup(trainer)
         compat.leave_signals_alone(trainer)
         if trainer.state.fn == "fit":
-            trainer.callbacks.append(Preemption())  # type: ignore[attr-defined]
+            self._preemption = Preemption(trainer.callbacks)
 
     def configure_ddp(self) -> None:
         for layer in self.model.modules():
@@ -268,10 +269,8 @@ class HorovodStrategy(compat.DDPStrategy):
                 ) from None
 
     def teardown(self) -> None:
-        callbacks = self.lightning_module.trainer.callbacks
-        for callback in [each for each in callbacks if isinstance(each, Preemption)]:
-            callback.close()
-            callbacks.remove(callback)
+        if self._preemption:
+            self._preemption.close()
         # The hooks stay on the parameters, and one rank alone may run backward() after fit().
         for optimizer in filter(_is_wrapped, self.optimizers):
             optimizer.set_backward_passes_per_step(sys.maxsize)  # type: ignore[attr-defined]

@@ -61,12 +61,16 @@ def _plain(value: Any) -> Any:
         dtype = value.dtype.name  # torch cannot unpickle the wider unsigned types
         value = torch.from_numpy(value.astype(dtype).view(dtype.replace("uint", "int")))
         value.numpy_dtype = dtype
-    return value.item() if isinstance(value, np.generic) else to_host(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _original(value: Any) -> Any:
     is_array = isinstance(value, Tensor) and "numpy_dtype" in vars(value)
-    return value.numpy().view(value.numpy_dtype) if is_array else from_host(value)
+    return value.numpy().view(value.numpy_dtype) if is_array else value
+
+
+def _fresh(state: object) -> Any:
+    return mapped(from_host, mapped(_original, state))
 
 
 def _objects(call: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -124,11 +128,11 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
             mine = value.state_dict() if name in objects else value
             # These two load from any device, and are too large to be copied.
             is_large = isinstance(value, nn.Module | Optimizer)
-            content[name] = mine if is_large else mapped(_plain, mine)
+            content[name] = mapped(_plain, mine if is_large else mapped(to_host, mine))
             if not _is_replicated(value):
                 outlines[name] = ranks.outline(content[name])
     for name, outline in outlines.items():
-        states = ranks.collect(content[name], outline, partial(mapped, _plain))
+        states = ranks.collect(content[name], outline, partial(mapped, to_host))
         content[RANKS][name] = list(states.values())
     with together(comm, "save.written"):
         await_results()
@@ -200,6 +204,10 @@ def _read(path: Path) -> dict[str, Any] | None:
         if comm.rank == 0 and (path.is_dir() or (is_commit(path) and path.exists())):
             folder, name = (path, "") if path.is_dir() else (path.parent, path.name)
             _, commit = mapped(to_host, CommitFolder(folder, writes=False).read(name) or (0, None))
+            if commit is None and any(each.suffix != ".hvdp" for each in folder.glob("[!.]*")):
+                raise ValueError(
+                    f"{path} is a folder with no commit in it. Name a checkpoint's file."
+                )
         elif comm.rank == 0 and os.path.lexists(path):
             data = io.BytesIO(path.read_bytes())
             if not _is_ours(data, checks_sums=True):
@@ -232,7 +240,7 @@ def _loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], objec
     if isinstance(value, torch.amp.GradScaler) and len(states) != size:
         states = states[:1]  # under DiLoCo each rank finds its own scale, and any is a good start
     if not (is_module or isinstance(value, Optimizer)):
-        return ranks.loading(value, name, states, partial(mapped, _original))
+        return ranks.loading(value, name, states, _fresh)
     if is_module and len(states) != size:
         # Each rank's running statistics last only until the next step, which takes rank 0's.
         slots = model_state.slots(value).items()
@@ -240,8 +248,8 @@ def _loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], objec
         if ranks.are_equal([[v for k, v in each.items() if k not in own] for each in states]):
             states = states[:1]
     if hasattr(value, "load_state_dicts") or (len(states) != size and not ranks.are_equal(states)):
-        return ranks.loading(value, name, states)
-    mine = states[runtime.rank() if len(states) == size else 0]
+        return ranks.loading(value, name, states, partial(mapped, _original))
+    mine = mapped(_original, states[runtime.rank() if len(states) == size else 0])
     return partial(load_model, value, mine) if is_module else partial(value.load_state_dict, mine)
 
 
@@ -279,7 +287,7 @@ def load(path: str | os.PathLike[str], /, **state: object) -> dict[str, Any] | N
     for name in (name for name in names if name not in (*objects, *content.get(OBJECTS, ()))):
         states = by_rank[name]
         if len(states) == size or ranks.are_equal(states):
-            values[name] = mapped(_original, states[runtime.rank() % len(states)])
+            values[name] = _fresh(states[runtime.rank() % len(states)])
             continue
         values.pop(name, None)
         without_owner[name] = (

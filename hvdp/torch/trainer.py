@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import Accelerator
-from accelerate.utils import find_batch_size
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers.trainer_pt_utils import find_batch_size
 
 from hvdp.control.rank import preemption
 from hvdp.log import notice
@@ -34,8 +33,8 @@ def _setting(owner: object, name: str, value: bool) -> Iterator[None]:
 class _Preemption(transformers.TrainerCallback):
     """After SIGTERM to any rank, all save a checkpoint at the next update, and exit."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator, self._is_stopping = accelerator, False
+    def __init__(self, trainer: transformers.Trainer) -> None:
+        self._accelerator, self._is_stopping = trainer.accelerator, False
 
     def on_signal(self) -> None:
         """Nothing can be done before the update."""
@@ -83,7 +82,7 @@ class Trainer(transformers.Trainer):
         if needs_ddp and compat.without_compiler(self.model_wrapped) is self.model:
             self.model_wrapped = self.model
             compat.forget_preparation(self.model)
-        self.add_callback(stopper := _Preemption(self.accelerator))
+        self.add_callback(stopper := _Preemption(self))
         preemption.listen(stopper.on_signal)
         try:
             output = super().train(*args, **kwargs)
@@ -141,14 +140,14 @@ class Trainer(transformers.Trainer):
         loss, *rest = step(model, dict(inputs), *args, **kwargs)
         if loss is None or self.args.world_size == 1 or not state.end_of_dataloader:
             return loss, *rest
-        rows = find_batch_size(inputs)
+        rows = find_batch_size(inputs) or 0
         if 0 < state.remainder < rows * self.args.world_size:
             real = min(max(state.remainder - rows * self.args.process_index, 0), rows)
             inputs = _first_rows(inputs, rows, max(real, 1))  # a sharded model needs every rank
             count = self._count(inputs, everywhere=False)
             weight = real if count is None or not real else int(count)
             with _setting(self.args, "average_tokens_across_devices", False):
-                own = step(model, inputs, True)[0]
+                own: Any = step(model, inputs, True)[0]
             mine = torch.tensor([weight * float(own) if weight else 0, weight], dtype=torch.float64)
             total, weights = self.accelerator.reduce(mine.to(loss.device), "sum")
             loss = (total / weights).to(loss.dtype)

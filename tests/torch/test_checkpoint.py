@@ -68,7 +68,8 @@ def build(number, kind="plain", is_random=True):
     if kind:
         hvd.DistributedOptimizer(optimizer, model.named_parameters(), **OPTIONS[kind]())
         seed(10 * number + hvd.rank())
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    # With NumPy's numbers, which weights_only does not open.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 9))
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
 
@@ -181,6 +182,7 @@ def test_a_failure_on_one_rank_is_an_error_on_all_and_leaves_the_file(tmp_path):
         fails(ValueError, "keyword of its own", models=[parts["model"]])
         fails(ValueError, "could not be written", where=path / "below", step=1)
         fails(ValueError, "has no other, only model", hvd.load, other=parts["model"])
+        fails(ValueError, "a folder with no commit", hvd.load, where=tmp_path)
         fails(ValueError, "'model' in .* does not fit", hvd.load, model=nn.Linear(1, 1))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))

@@ -22,6 +22,8 @@ class Batches:
     def __init__(self, data: Any, batch_size: int, shuffle: bool, seed: int) -> None:
         self.batch_size, self.epoch = batch_size, 0
         self._data, self._length, self._seed = data, count_rows(data), seed if shuffle else None
+        self.is_never_empty = False
+        """Under DiLoCo a rank steps on its own mean, so one with no sample borrows the first."""
         self._done = 0
         self._ranks: object = None
         """Who began the last loop, unless a position has been loaded since."""
@@ -38,7 +40,8 @@ class Batches:
             self._order = self.epoch, order
         start = range(len(self))[number] * self.batch_size
         rows = self._order[1][start : start + self.batch_size]
-        return take_rows(self._data, rows[deal(len(rows), [1] * runtime.size())[runtime.rank()]])
+        mine = rows[deal(len(rows), [1] * runtime.size())[runtime.rank()]]
+        return take_rows(self._data, rows[:1] if self.is_never_empty and not len(mine) else mine)
 
     def __iter__(self) -> Iterator[Any]:
         # A loop that was left early ends its epoch, unless it was left for other ranks.

@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any
 
 from hvdp.adapter import Array
+from hvdp.adapter.batches import Batches
 from hvdp.adapter.diloco import OuterLoop, State
 from hvdp.gradients.functional import spec_name
 from hvdp.keras import compat, layer_state, variables
 from hvdp.keras.backend import package_of
 from hvdp.keras.callbacks import BroadcastGlobalVariablesCallback, Logs
+from hvdp.keras.fitting import take_batches
 from hvdp.keras.hooks import options_of
 from hvdp.keras.optimizer import DistributedOptimizer
 
@@ -50,6 +52,7 @@ class DiLoCo(OuterLoop):
         self._model, self._package = model, package_of(model)
         self._variables: dict[str, Any] = {}
         self._follow_optimizer()
+        take_batches(self._package)
         methods = {"fit": self._fit, "train_on_batch": self._train_on_batch}
         for name, method in (methods | dict.fromkeys(["save", "save_weights"], self._save)).items():
             vars(model)[name] = partial(method, partial(getattr(type(model), name), model))
@@ -83,6 +86,8 @@ class DiLoCo(OuterLoop):
         if any(isinstance(each, BroadcastGlobalVariablesCallback) for each in callbacks):
             raise ValueError("DiLoCo broadcasts by itself. Drop BroadcastGlobalVariablesCallback.")
         given["callbacks"] = [_Steps(self), *callbacks]  # first, so that the rest see one model
+        if isinstance(given.get("x"), Batches):
+            given["x"].is_never_empty = True
         self._follow_optimizer()
         if not self.is_in_mid_round:
             variables.broadcast_variables(layer_state.shared_weights(self._model), 0, self._package)

@@ -54,6 +54,19 @@ def test_an_elastic_state_goes_back_to_each_ranks_place_in_the_round(pool):
     all_close(model.get_weights(), on_the_small_problem(7))
 
 
+@pytest.mark.parametrize("pool", ["tensorflow", "jax"])
+@ranks
+def test_fit_takes_dealt_batches_and_a_rank_with_no_sample_borrows_one(pool):
+    (model, _), (other, _) = compiled(), compiled()
+    x, y = support.joined_batches(1)[0]
+    size = len(x) - 1  # so the second batch has one sample
+    first = hvd.batches((x, y), size)[0]
+    model.fit(hvd.batches((x, y), size), verbose=0)
+    other.train_on_batch(*first)
+    other.fit(x[size:], y[size:], verbose=0)
+    all_close(model.get_weights(), other.get_weights())
+
+
 @ranks
 def test_dense_within_host():
     runtime.engine().job.hosts = ["a", "a", "b"]

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import hvdp.torch as hvd
 from benchmarks import models, timing
 
-RANKS, BATCH, STEPS, LAYERS = 4, 80, 16, 4
+RANKS, BATCH, LAYERS = 4, 80, 4
 SECONDS_PER_SAMPLE = 0.002
 IDEAL = [24, 24, 24, 8]
 
@@ -37,18 +37,18 @@ class Layer(nn.Linear):
         return out
 
 
-def variant(kind: str, slowness: int) -> Callable[[], None]:
+def variant(kind: str, slowness: int, steps: int) -> Callable[[], None]:
     """One epoch."""
     torch.manual_seed(0)
     model: Any = nn.Sequential(*(Layer(slowness) for _ in range(LAYERS)))
     optimizer: Any = torch.optim.SGD(model.parameters(), 1e-3)
-    data = TensorDataset(torch.randn(BATCH * STEPS, 64))
+    data = TensorDataset(torch.randn(BATCH * steps, 64))
     if kind in ("prepared", "balanced"):
         loader = DataLoader(data, BATCH, shuffle=True)
         model, optimizer, loader = hvd.prepare(model, optimizer, loader, balance=kind == "balanced")
     elif kind == "ideal":
         mine = IDEAL[hvd.rank()]
-        loader = DataLoader(data, mine, sampler=range(mine * STEPS))
+        loader = DataLoader(data, mine, sampler=range(mine * steps))
     else:
         loader = DataLoader(data, BATCH // RANKS, sampler=DistributedSampler(data))
     if kind == "DDP":
@@ -66,24 +66,26 @@ def variant(kind: str, slowness: int) -> Callable[[], None]:
     return epoch
 
 
-def one_slow_rank(turns: int) -> dict[str, object]:
+def one_slow_rank(turns: int, steps: int = 12) -> dict[str, object]:
     slowness = 3 if hvd.rank() == RANKS - 1 else 1
     kinds = ["DDP", "ideal", "balanced"]
-    times = timing.take_turns({kind: variant(kind, slowness) for kind in kinds}, turns, warmup=1)
+    times = timing.take_turns(
+        {kind: variant(kind, slowness, steps) for kind in kinds}, turns, warmup=1
+    )
     return {
-        "DDP, ms": times.median("DDP") / STEPS * 1e3,
-        "ideal split, ms": times.median("ideal") / STEPS * 1e3,
-        "`balance=True`, ms": times.median("balanced") / STEPS * 1e3,
+        "DDP, ms": times.median("DDP") / steps * 1e3,
+        "ideal split, ms": times.median("ideal") / steps * 1e3,
+        "`balance=True`, ms": times.median("balanced") / steps * 1e3,
         "over DDP": times.ratio("balanced", "DDP"),
         "over the ideal": times.ratio("balanced", "ideal"),
     }
 
 
-def equal_ranks(turns: int) -> dict[str, object]:
+def equal_ranks(turns: int, steps: int = 40) -> dict[str, object]:
     kinds = ["by hand", "prepared", "balanced"]
-    times = timing.take_turns({kind: variant(kind, 1) for kind in kinds}, turns, warmup=1)
+    times = timing.take_turns({kind: variant(kind, 1, steps) for kind in kinds}, turns, warmup=1)
     return {
-        "`DistributedSampler`, ms": times.median("by hand") / STEPS * 1e3,
+        "`DistributedSampler`, ms": times.median("by hand") / steps * 1e3,
         "`prepare` adds, %": 100 * (times.ratio("prepared", "by hand") - 1),
         "with `balance=True`, %": 100 * (times.ratio("balanced", "by hand") - 1),
     }
@@ -91,12 +93,12 @@ def equal_ranks(turns: int) -> dict[str, object]:
 
 def main() -> None:
     parser = timing.parser(__doc__)
-    parser.add_argument("--turns", type=int, default=3, help="equal ranks get three times as many")
+    parser.add_argument("--turns", type=int, default=3, help="equal ranks get two more")
     args = parser.parse_args()
     timing.become_ranks("benchmarks.balance", RANKS)
     hvd.init()
     models.start_torch_distributed()
-    timing.report([one_slow_rank(args.turns), equal_ranks(3 * args.turns)], args.json)
+    timing.report([one_slow_rank(args.turns), equal_ranks(args.turns + 2)], args.json)
     dist.destroy_process_group()
 
 

@@ -229,7 +229,7 @@ class PreparedLoader:
             "start": global_generators(),
         }
         source, position["seed"] = self._replay(past) if past else self._begin(position)
-        steps = source.steps(self._pace, hash((position["seed"], position["epochs"])), ahead)
+        steps = source.steps(self._pace, position, ahead)
         next(steps)
         weighting.begin(dealt)
         self._open += 1

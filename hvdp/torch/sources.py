@@ -38,6 +38,11 @@ def set_global_generators(states: Sequence[Any]) -> None:
     np.random.set_state(states[2])
 
 
+def _drawn() -> object:
+    of_torch, of_python, of_numpy = global_generators()
+    return of_torch.numpy().tobytes(), of_python, of_numpy[1].tobytes(), of_numpy[2:]
+
+
 class Step(NamedTuple):
     """One global batch, as a rank sees it."""
 
@@ -143,11 +148,11 @@ class Indexed:
                 known |= theirs
         return [known[int(index)] for index in indices]
 
-    def steps(self, pace: Pace, seed: int, ahead: int) -> Iterator[Any]:
+    def steps(self, pace: Pace, position: dict[str, Any], ahead: int) -> Iterator[Any]:
         """Yields None once it is ready, and then pairs of a `Step` and this rank's part."""
         loader, rank, size = self._loader, runtime.rank(), runtime.size()
         chosen, numbers = self._chosen(), itertools.count(self._read)
-        tasks, dealt = cast(_Tasks, self._inner.batch_sampler), deque[tuple[Step, int]]()
+        tasks, dealt = cast(_Tasks, self._inner.batch_sampler), deque[tuple[Step, int, int]]()
         tasks.clear()
 
         def deal_ahead() -> None:
@@ -155,24 +160,29 @@ class Indexed:
                 costs = self._costs_of(indices)
                 parts = deal(len(indices), pace.speeds, costs)
                 task = _Task(indices[place] for place in parts[rank] or parts[0])
-                task.seed = hash((seed, next(numbers), rank)) % 2**63
+                number = next(numbers)
+                task.seed = hash((position["seed"], position["epochs"], number, rank)) % 2**63
                 tasks.append(task if size > 1 else indices)
                 work = sum(costs[place] for place in parts[rank]) if costs else len(parts[rank])
-                dealt.append((Step(list(map(len, parts)), work, indices, generators), task.seed))
+                step = Step(list(map(len, parts)), work, indices, generators)
+                dealt.append((step, number, task.seed))
 
         if ahead:
             deal_ahead()
         batches = iter(self._inner)
         yield None
         while deal_ahead() or dealt:  # type: ignore[func-returns-value]
-            step, own_seed = dealt.popleft()
-            if loader.num_workers or size == 1:
+            step, number, own_seed = dealt.popleft()
+            is_due = position.get("draws") or number % _BATCHES_PER_MESSAGE == 0
+            if loader.num_workers or size == 1 or not is_due:
                 yield step, next(batches)
                 continue
+            # Seeding takes time, so it goes on only once loading is seen to draw random numbers.
             outer = global_generators()
             try:
                 _seeded(own_seed, [])
-                batch = next(batches)
+                before, batch = position.get("draws") or _drawn(), next(batches)
+                position["draws"] = before is True or before != _drawn()
             finally:
                 set_global_generators(outer)
             yield step, batch
@@ -248,7 +258,7 @@ class Streamed:
     def read(self) -> Any:
         return self._next()[0]
 
-    def steps(self, pace: Pace, seed: int, ahead: int) -> Iterator[Any]:
+    def steps(self, pace: Pace, position: dict[str, Any], ahead: int) -> Iterator[Any]:
         yield None
         while True:
             generators, (token, reads) = global_generators(), self._next()

@@ -117,7 +117,7 @@ class _Weighting:
 
     def _settle(self) -> None:
         """A backward pass is running, on the batches that have come since the last one."""
-        fresh = [each for each in self._loaders if each.unused]
+        fresh = [each for each in self._loaders if each.unused] if self._loaders else []
         # A loader that has come and gone meanwhile was for evaluation, if there is another.
         if used := [each for each in fresh if each.is_open] or fresh:
             self._current = set().union(*(each.candidates() for each in used))
@@ -161,6 +161,8 @@ class _Weighting:
         return [_times(result, factor and 1 / factor) for result in results]
 
     def before_pass(self, count: counts.ItemCount) -> None:
+        if self._hooks and self._transfers != owners.transfers:  # parameters have been added
+            self._place_hooks(self._follow())
         self._settle()
         if self._hooks and count.pending:
             count.pending *= self._own(is_sum=True)

@@ -2,7 +2,10 @@
 
 import io
 import random
-from itertools import chain, islice
+import sys
+from itertools import chain, islice, pairwise
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from torch.utils.data import (
 )
 
 import hvdp.torch as hvd
+from hvdp.core import runtime
 from tests.harness import on_ranks
 
 ROWS = torch.randn(23, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
@@ -222,10 +226,7 @@ def test_an_evaluation_in_mid_epoch_counts_each_sample_once_and_disturbs_nothing
             loss_of(model, rows).backward()
             optimizer.step()
             optimizer.zero_grad()
-            assert (
-                loader is test
-                or getattr(loader, "state_dict", dict)().get("batches", number + 1) == number + 1
-            )
+            assert prepare is not hvd.prepare or loader.state_dict()["batches"] == number + 1
         return weights(model), [seen]
 
     assert_same(on_ranks(3, run, hvd.prepare), run(lambda *objects: objects))
@@ -278,55 +279,106 @@ def test_data_that_is_divided_already_or_differs_between_ranks_is_refused():
     on_ranks(3, run)
 
 
-def resumable(kind, stop, saved=None, middle=nn.Identity):
-    """Trains up to step `stop`, in epochs of 12 steps at most. Returns a checkpoint too."""
-    model, optimizer, loader = hvd.prepare(*build(kind, hvd.rank() + 5 * bool(saved), middle))
-    seen = []
-    if saved:
-        states = [torch.load(io.BytesIO(each), weights_only=True) for each in saved]
-        mine = states[hvd.rank() % len(states)]
-        model.load_state_dict(mine["model"])
-        optimizer.load_state_dict(mine["optimizer"])
-        if len(states) == hvd.size():
-            loader.load_state_dict(mine["loader"])
-        else:
-            loader.load_state_dicts([each["loader"] for each in states])
-        torch.set_rng_state(mine["torch"])
-        random.setstate(mine["random"])
+def resumable(kind, stop, path=None, middle=nn.Identity):
+    """Goes on from the file, if there is one, for `stop` steps, and saves."""
+    seed = hvd.rank() + 5 * bool(path and path.exists())
+    model, optimizer, loader = hvd.prepare(*build(kind, seed, middle))
+    state, seen = {"model": model, "optimizer": optimizer, "loader": loader}, []
+    if path:
+        hvd.load(path, **state)
     while len(seen) < stop:
-        for rows, indices in loader:
+        for rows, indices in islice(loader, stop - len(seen)):
             seen.append(indices.tolist()[: loader.count])
             loss_of(model, rows).backward()
             optimizer.step()
             optimizer.zero_grad()
-            if len(seen) == stop:
-                break
-    state = {"model": model, "optimizer": optimizer, "loader": loader}
-    state = {name: each.state_dict() for name, each in state.items()}
-    file = io.BytesIO()
-    torch.save({**state, "torch": torch.get_rng_state(), "random": random.getstate()}, file)
-    return weights(model), seen, file.getvalue()
+    if path:
+        hvd.save(path, **state)
+    torch.save(loader.state_dict(), file := io.BytesIO())
+    loader.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return weights(model), seen
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_an_epoch_goes_on_with_other_numbers_of_ranks(kind):
-    saved, seen = None, []
+def test_an_epoch_goes_on_with_other_numbers_of_ranks(kind, tmp_path):
+    seen = []
     for size, steps in ((3, 2), (4, 2), (1, 2), (3, 7)):
-        results = on_ranks(size, resumable, kind, steps, saved)
-        saved, seen = [each[2] for each in results], seen + joined([each[1] for each in results])
-    ((alone, wanted, _),) = on_ranks(1, resumable, kind, 13)
+        results = on_ranks(size, resumable, kind, steps, tmp_path / "run.pt")
+        seen += joined([each for _, each in results])
+    ((alone, wanted),) = on_ranks(1, resumable, kind, 13)
     assert seen == joined([wanted])
     torch.testing.assert_close(results[0][0], alone, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream", "whole batches", *NOISY])
-def test_a_resumed_run_with_dropout_repeats_the_whole_one_bit_for_bit(kind):
+def test_a_resumed_run_with_dropout_repeats_the_whole_one_bit_for_bit(kind, tmp_path):
     def run():
-        saved = hvd.allgather_object(resumable(kind, 6, None, nn.Dropout)[2])
-        resumed = resumable(kind, 5, saved, nn.Dropout)[0]
+        for steps in (6, 1, 4):
+            resumed, _ = resumable(kind, steps, tmp_path / "run.pt", nn.Dropout)
         return torch.equal(resumed, resumable(kind, 11, None, nn.Dropout)[0])
 
     assert all(on_ranks(3, run))
+
+
+def test_a_slower_rank_gets_fewer_samples_and_the_weights_stay_the_same():
+    def run():
+        model, optimizer, _ = build("shuffled")
+        loader = DataLoader(Rows(), 14, sampler=[*range(23)] * 8)
+        model, optimizer, loader = hvd.prepare(model, optimizer, loader, balance=True)
+        work, waits = [0.0], runtime.engine().waits
+
+        def loss(model, rows):
+            work[0] += len(rows) * (3 if hvd.rank() == 1 else 1)
+            return loss_of(model, rows)
+
+        with mock.patch("hvdp.adapter.dealing.monotonic", lambda: work[0] + waits.seconds):
+            return train(model, optimizer, loader, loss=loss)
+
+    results = on_ranks(3, run)
+    assert [len(seen[-1]) for _, seen in results] == [6, 2, 6]
+    assert_same(
+        results, train(*build("shuffled")[:2], DataLoader(Rows(), 14, sampler=[*range(23)] * 8))
+    )
+
+
+class Files(IterableDataset):
+    """What hvdp uses of a Hugging Face stream, whose package the tests do without."""
+
+    __module__, epoch = "datasets.iterable_dataset", 0
+
+    def __init__(self, files):
+        self.files, self.n_shards = files, len(files)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return ((ROWS[index], index) for file in self.files for index in file)
+
+
+def _train_on_files(stop, path):
+    files = [range(*ends) for ends in pairwise([0, 1, 3, 12, 13, 18, 23])]
+    module = SimpleNamespace(split_dataset_by_node=lambda d, rank, size: Files(d.files[rank::size]))
+    with (
+        mock.patch.dict(sys.modules, {"datasets.distributed": module}),
+        mock.patch.dict(LOADERS, files=lambda: DataLoader(Files(files), 7)),
+    ):
+        return resumable("files", stop, path)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_stream_is_split_by_files_and_resumes_on_any_ranks(size, tmp_path):
+    first = on_ranks(3, _train_on_files, 2, tmp_path / "run.pt")
+    assert [seen for _, seen in first] == [[[0, 12], []], [[1, 2], [13, 14]], [[3, 4], [5, 6]]]
+    rest = on_ranks(size, _train_on_files, 5, tmp_path / "run.pt")
+    steps = joined([seen for _, seen in first]) + joined([seen for _, seen in rest])
+    assert sorted(chain(*steps)) == list(range(23))
+    model, optimizer, _ = build("shuffled")
+    for indices in steps:
+        loss_of(model, ROWS[indices]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(rest[0][0], weights(model), rtol=0, atol=1e-12)
 
 
 def test_a_position_in_other_data_is_refused():

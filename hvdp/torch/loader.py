@@ -115,7 +115,7 @@ class PreparedLoader:
                 getattr(part, "set_epoch", partial(setattr, part, "epoch"))(epoch)
         for key, generator in self._generators().items():
             if (saved := state.get(key)) is not None:
-                generator.load_state_dict(saved.cpu() if torch.is_tensor(saved) else saved)
+                generator.load_state_dict(saved.cpu().numpy() if torch.is_tensor(saved) else saved)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest batch. It involves no other rank."""
@@ -266,4 +266,6 @@ def _plain(value: Any) -> Any:
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
         return value if len(value) > 8 else type(value)(map(_plain, value))
-    return tuple(value.tolist()) if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value) if value.dtype == np.uint8 else tuple(value.tolist())
+    return value

@@ -25,6 +25,8 @@ from typing import Any
 import numpy as np
 
 from hvdp.compression.catalogue import make_hook
+from hvdp.compression.hooks import CastHook
+from hvdp.compression.int8 import Int8Hook
 from hvdp.control.rank import elastic_client, preemption
 from hvdp.core import calls, runtime
 from hvdp.core.arrays import Array
@@ -34,13 +36,14 @@ from hvdp.gradients import digest
 from hvdp.gradients.arguments import require_positive
 from hvdp.gradients.buckets import TensorSpec
 from hvdp.gradients.buffers import ArrayStore
-from hvdp.gradients.hook import CommHook
+from hvdp.gradients.hook import CommHook, GradBucket
 from hvdp.gradients.protocol import RUNNING, STEP, Report
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.replicas import Replica
 from hvdp.gradients.round import Outcome, Round
 from hvdp.log import fatal, notice
-from hvdp.transport.reduction import DType, is_integral
+from hvdp.transport.base import SoloTransport
+from hvdp.transport.reduction import DType, Reduction, is_integral
 
 VERSION = 1
 Arrays = dict[str, Array]
@@ -104,6 +107,8 @@ class _Fragment(Replica):
         self.sent_at = 0
         self.feedback: State = {}
         """The hook's state from before they left, since another thread has the hook now."""
+        self.owed: Arrays = {}
+        """What rounding has kept back of the changes, if the compressor keeps no residuals."""
         self._round: Round | None = None
         self._store = ArrayStore([])
 
@@ -120,6 +125,20 @@ class _Fragment(Replica):
         held = self._store.describe()
         report = self.reducer.report(at, lambda: self._store.gradients, is_local=True, **held)
         return report._replace(steps=self.sent_at - 1)
+
+    def rounded(self, changes: Arrays) -> Arrays:
+        """Error feedback for fp16, bf16 and int8: what they would round away goes next time."""
+        hook, owed = self.reducer.hook, self.owed
+        if not (isinstance(hook, CastHook | Int8Hook) and self.reducer.bind()):
+            return changes
+        fitting = {n: each for n, each in owed.items() if each.shape == np.shape(changes.get(n))}
+        exact = {name: each + fitting.get(name, 0) for name, each in changes.items()}
+        sent = {name: np.array(each, order="C") for name, each in exact.items()}
+        specs = [TensorSpec(d.dtype.name, d.shape, name) for name, d in sent.items()]
+        flats = [each.reshape(-1) for each in sent.values()]
+        hook.reduce(GradBucket(SoloTransport(), specs, flats, flats, Reduction(), ()))
+        self.owed = {name: np.asarray(exact[name] - sent[name]) for name in sent}
+        return sent
 
     def send(self, is_beside_training: bool) -> None:
         reducer, comm = self.reducer, self.reducer.bind()
@@ -301,7 +320,7 @@ class OuterLoop:
             is_constant = fragment is self._statistics and np.array_equal(value, anchor)
             start = self._start(fragment, name)
             sent[name] = np.asarray(start - (start if is_constant else _wide(value)))
-        fragment.sent, fragment.sent_at = sent, self._steps
+        fragment.sent, fragment.sent_at = fragment.rounded(sent), self._steps
         fragment.feedback = fragment.reducer.hook.state_dict() if is_beside_training else {}
         fragment.send(is_beside_training)
 
@@ -335,6 +354,7 @@ class OuterLoop:
                 "anchors": dict(each.anchors),
                 "has_moved": each.has_moved,
                 "sent": each.sent,
+                "owed": each.owed,
                 "sent_at": each.sent_at,
                 "feedback": each.feedback or each.reducer.hook.state_dict(),
             }
@@ -353,7 +373,7 @@ class OuterLoop:
             part = parts.get(at, {})
             each.anchors, each.sent = dict(part.get("anchors", {})), part.get("sent", {})
             each.has_moved, each.sent_at = part.get("has_moved", False), part.get("sent_at", 0)
-            each.feedback = {}
+            each.feedback, each.owed = {}, part.get("owed", {})
             each.reducer.hook.load_state_dict(part.get("feedback", {}))
         self._steps, self._momenta = state["steps"] if parts else 0, dict(state.get("momenta", {}))
         self._note_progress(is_saved=True)
@@ -379,7 +399,8 @@ class OuterLoop:
         merged["local"] = _mean([each["local"] for each in states])
         for at, first in states[0]["fragments"].items():
             parts = [each["fragments"][at] for each in states]
-            part = merged["fragments"][at] = {**first, "sent": _mean([p["sent"] for p in parts])}
+            part = merged["fragments"][at] = dict(first)
+            part |= {key: _mean([each[key] for each in parts]) for key in ("sent", "owed")}
             if first["feedback"]:
                 ranks = {rank: r for p in parts for rank, r in p["feedback"]["ranks"].items()}
                 part["feedback"] = {**first["feedback"], "ranks": ranks}

@@ -157,23 +157,26 @@ class Doubled:
 
 
 def test_every_compressor_works_and_codecs_send_later_what_they_left_out():
-    def error(compression):
+    def error(compression, cancels=False):
         torch.manual_seed(0)
         moves, param = torch.randn(3, 64, 64), nn.Parameter(torch.zeros(64, 64))
+        size = moves.mean(0).norm()
+        moves -= moves.mean(0) * cancels  # which leaves no mean to be rounded
         settings = {"sync_every": 2, "delay": 1, "outer_lr": 1, "outer_momentum": 0}
         optimizer = hvd.DiLoCo(torch.optim.SGD([param], 1), compression=compression, **settings)
         for t in range(21):
             param.grad = -moves[hvd.rank()] * (t == 0)
             optimizer.step()
         hvd.check_replicas([param])
-        return float((param.detach() - moves.mean(0)).norm() / moves.mean(0).norm())
+        return float((param.detach() - moves.mean(0)).norm() / size)
 
     def run():
         overlap()
         kinds = hvd.Compression
         assert error(Doubled) < 1e-6
         for compression in (kinds.fp16, kinds.bf16, kinds.int8()):
-            assert 1e-5 < error(compression) < 0.02
+            assert 1e-5 < (of_the_mean := error(compression)) < 0.02
+            assert error(compression, cancels=True) < of_the_mean / 20
         for codec in (kinds.onebit, partial(kinds.topk, 0.25), partial(kinds.powersgd, rank=8)):
             assert error(codec()) < error(codec(error_feedback=False)) / 3, codec
 

@@ -4,13 +4,18 @@ import contextlib
 import os
 import re
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
-from hvdp.control.net import codec
-from hvdp.control.net.network import Endpoint
-from hvdp.control.rank import admission
+from hvdp.control.environment import Launcher
+from hvdp.control.net import codec, wire
+from hvdp.control.net.network import Endpoint, Listener
+from hvdp.control.rank import admission, rendezvous
+from hvdp.control.timeouts import Timeouts
 from hvdp.errors import HorovodInternalError
 from tests.harness import ROOT
 from tests.launch.support import last_line, listening_addresses, reports, wait_until
@@ -111,6 +116,68 @@ def test_a_job_outlasts_processes_without_its_secret():
         assert "this process has another" in last_line(another)
         (own,) = start("describe", [place(1, SECRET)])
         assert [report["size"] for report in reports(own.stdout)] == [2] and first.wait(60) == 0
+
+
+def test_a_process_on_this_host_cannot_fail_a_start_by_claiming_to_be_elsewhere(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # The first rank takes its address for a public one, though this test keeps it on loopback.
+    monkeypatch.setattr(rendezvous.environment, "read_master", lambda: ("pod-0", port))
+    monkeypatch.setattr(
+        rendezvous, "Listener", lambda *a, outside, port: Listener(*a, outside=False, port=port)
+    )
+    monkeypatch.setattr(admission, "start_coordinator", lambda *_, **__: Endpoint((), 1, b""))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    meeting = rendezvous.Meeting(Launcher("env", 0, 2), [0, 1], "", Timeouts(), give_up := Mock())
+    with rendezvous._through_master(meeting):
+        asker = wire.connect("127.0.0.1", port, rendezvous._KEY, 30)
+        with contextlib.closing(asker):
+            asker.receive()
+            with contextlib.suppress(OSError):
+                asker.socket.sendall(b"!")
+                asker.socket.recv(1)  # the first rank hangs up once it has decided
+    assert not give_up.called
+
+    elsewhere = Mock(remote_address="::ffff:192.0.2.77")
+    assert rendezvous._may_be_a_rank_elsewhere(elsewhere)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert not rendezvous._may_be_a_rank_elsewhere(elsewhere)
+
+
+def test_the_secret_does_not_show_in_what_mpi_carries(monkeypatch):
+    endpoint, size = Endpoint(("127.0.0.1",), 1, wire.make_secret()), 3
+    monkeypatch.setattr(rendezvous, "start_coordinator", lambda *_, **__: endpoint)
+    sent, turn = [[] for _ in range(size)], threading.Barrier(size, timeout=60)
+
+    def meet(rank):
+        def exchange(data):
+            sent[rank].append(bytes(data))
+            turn.wait()
+            return [each[len(sent[rank]) - 1] for each in sent]
+
+        def gather(mine, everyone):
+            everyone[:] = b"".join(exchange(mine))
+
+        def broadcast(data):
+            data[:] = exchange(data)[0]
+
+        comm = Mock(rank=rank, size=size, Allgather=gather, Bcast=broadcast)
+        return rendezvous._through_mpi(comm, f"host{rank}")
+
+    with ThreadPoolExecutor(size) as pool:
+        assert list(pool.map(meet, range(size))) == [endpoint] * size
+    traffic = b"".join(data for each in sent for data in each)
+    assert endpoint.secret.hex().encode() in codec.dumps(endpoint), (
+        "this is how the secret would show"
+    )
+    assert endpoint.secret not in traffic and endpoint.secret.hex().encode() not in traffic
+
+
+def test_the_exchange_uses_a_safe_prime_of_2048_bits():
+    prime = admission._PRIME
+    assert prime.bit_length() == 2048
+    assert all(pow(3, each - 1, each) == 1 for each in (prime, prime // 2))
 
 
 def test_nothing_else_unpickles():

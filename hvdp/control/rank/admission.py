@@ -3,11 +3,14 @@
 Anyone may read or forge what travels through MASTER_PORT or torch's store, so only an `Invitation`
 goes that way. If the user has given the ranks a shared secret, each derives the job's from that.
 If not, the first rank hands it out over a Unix socket, where the kernel names each end's user.
+MPI says who the ranks are but hides nothing, so there the secret travels under a `Masker`.
 """
 
 import contextlib
+import hashlib
 import hmac
 import os
+import secrets
 import socket
 import struct
 import sys
@@ -29,6 +32,15 @@ _ADVICE = (
     f"variable {_VARIABLE} or in the file {_FILE}, which only you may read."
 )
 NO_SECRET = f"Ranks on several hosts need a secret, so that no other user can join them. {_ADVICE}"
+_PRIME = int(  # the 2048-bit group of RFC 3526, whose generator is 2
+    "ffffffffffffffffc90fdaa22168c234c4c6628b80dc1cd129024e088a67cc74020bbea63b139b22514a08"
+    "798e3404ddef9519b3cd3a431b302b0a6df25f14374fe1356d6d51c245e485b576625e7ec6f44c42e9a637"
+    "ed6b0bff5cb6f406b7edee386bfb5a899fa5ae9f24117c4b1fe649286651ece45b3dc2007cb8a163bf0598"
+    "da48361c55d39a69163fa8fd24cf5f83655d23dca3ad961c62f356208552bb9ed529077096966d670c354e"
+    "4abc9804f1746c08ca18217c32905e462e36ce3be39e772c180e86039b2783a2ec07a28fb5c55df06f4c52"
+    "c9de2bcbf6955817183995497cea956ae515d2261898fa051015728e5a8aacaa68ffffffffffffffff",
+    16,
+)
 
 
 class OtherHostError(HorovodInternalError):
@@ -42,6 +54,20 @@ class Invitation:
     nonce: bytes
     proof: bytes
     """Tells whether a rank has the first rank's shared secret. Empty if that rank has none."""
+
+
+class Masker:
+    """One end of a Diffie-Hellman exchange, which tells nothing to whoever reads both ends."""
+
+    def __init__(self) -> None:
+        self._private = secrets.randbits(256)
+        self.public = pow(2, self._private, _PRIME).to_bytes(256, "big")
+
+    def apply(self, data: bytes, public: bytes) -> bytes:
+        """Hides `data` from all but the owner of `public`, who gets it back by the same call."""
+        shared = pow(int.from_bytes(public, "big"), self._private, _PRIME).to_bytes(256, "big")
+        mask = hashlib.shake_256(shared).digest(len(data))
+        return bytes(a ^ b for a, b in zip(data, mask, strict=True))
 
 
 def read_private(path: str | os.PathLike[str]) -> bytes:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from hvdp.control import environment
 from hvdp.control.coordinator.standalone import start_coordinator
 from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
 from hvdp.control.net import codec, wire
-from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, is_loopback
+from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, interface_addresses, is_loopback
 from hvdp.control.rank import admission
 from hvdp.control.rank.admission import Invitation
 from hvdp.control.timeouts import Timeouts
@@ -148,17 +148,25 @@ def _through_store(meeting: Meeting, store: Any, key: str, outside: bool) -> Ite
 
 def _through_mpi(comm: Any, host: str) -> Endpoint:
     """With buffers, since mpi4py's object calls would unpickle before any secret is proved."""
-    mine = hashlib.sha256(host.encode(errors="replace")).digest()
+    masker, place = admission.Masker(), hashlib.sha256(host.encode(errors="replace")).digest()
+    mine = place + masker.public
     everyone = bytearray(len(mine) * comm.size)
     comm.Allgather(mine, everyone)
-    text = bytearray()
+    said = [bytes(everyone[at : at + len(mine)]) for at in range(0, len(everyone), len(mine))]
+    publics, text = [each[len(place) :] for each in said], bytearray()
     if comm.rank == 0:
-        text += codec.dumps(start_coordinator(comm.size, outside=everyone != mine * comm.size))
+        outside = not all(each.startswith(place) for each in said)
+        endpoint = start_coordinator(comm.size, outside=outside)
+        masked = b"".join(masker.apply(endpoint.secret, public) for public in publics)
+        text += codec.dumps(replace(endpoint, secret=masked))
     length = bytearray(len(text).to_bytes(4, "big"))
     comm.Bcast(length)
     text = text.ljust(int.from_bytes(length, "big"))
     comm.Bcast(text)
-    return codec.loads(Endpoint, bytes(text))
+    endpoint = codec.loads(Endpoint, bytes(text))
+    width = len(endpoint.secret) // comm.size
+    masked = endpoint.secret[comm.rank * width :][:width]
+    return replace(endpoint, secret=masker.apply(masked, publics[0]))
 
 
 def _meeting_name(ranks: list[int], *variables: str) -> str:
@@ -216,7 +224,7 @@ def _through_master(meeting: Meeting) -> Iterator[Endpoint]:
         # Anyone may be asking, so no message is read. One byte says that it is on another host.
         asker.socket.settimeout(wire.HANDSHAKE_SECONDS)
         with contextlib.suppress(OSError):
-            if outside and not invitation.proof and asker.socket.recv(1):
+            if not invitation.proof and _may_be_a_rank_elsewhere(asker) and asker.socket.recv(1):
                 meeting.give_up()
 
     with admission.inviting(len(ranks), outside=outside) as (endpoint, invitation):
@@ -229,6 +237,13 @@ def _through_master(meeting: Meeting) -> Iterator[Endpoint]:
             ) from None
         with contextlib.closing(listener):
             yield endpoint
+
+
+def _may_be_a_rank_elsewhere(asker: wire.SignedChannel) -> bool:
+    """Only then may its word fail the start. With no secret, nothing can prove that it is one."""
+    address = asker.remote_address.removeprefix("::ffff:").partition("%")[0]
+    all_are_here = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    return not (all_are_here or is_loopback(address) or address in interface_addresses())
 
 
 def _ask_master(address: str, port: int, launcher: Launcher, meeting: str) -> Endpoint:

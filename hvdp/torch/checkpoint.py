@@ -6,6 +6,7 @@ rank 0 touches it, so the hosts need no common file system.
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import pickle
@@ -216,7 +217,9 @@ def _read(path: Path) -> dict[str, Any] | None:
                     "back a whole copy, or remove it to train from the start. Open a file from "
                     "torch.save() with torch.load()."
                 )
-    commit, size = calls.broadcast_object((commit, data.seek(0, os.SEEK_END)), 0, "load")
+    # The file's bytes travel unsigned, so their digest goes in a message that is signed.
+    mine = commit, data.seek(0, os.SEEK_END), hashlib.sha256(data.getbuffer()).digest()
+    commit, size, digest = calls.broadcast_object(mine, 0, "load")
     if not size:
         return commit
     if comm.rank:
@@ -225,6 +228,8 @@ def _read(path: Path) -> dict[str, Any] | None:
     calls.run(comm, Broadcast(comm, [array], [array], 0), "load", "file")
     data.seek(0)
     with together(comm, "load.opened"):
+        if comm.rank and hashlib.sha256(data.getbuffer()).digest() != digest:
+            raise ValueError(f"{path} was altered on its way from rank 0. Check the network.")
         content: dict[str, Any] = torch.load(data, "cpu", weights_only=True)
         if content[_FORMAT] != VERSION:
             raise ValueError(

@@ -13,6 +13,7 @@ from torch import nn
 
 import hvdp.torch as hvd
 from hvdp.core import runtime
+from hvdp.core.collectives import Broadcast
 from hvdp.elastic.folder import CommitFolder
 from hvdp.elastic.handlers import CopyingHandler
 from hvdp.errors import HostsUpdatedInterrupt, MismatchError
@@ -176,6 +177,12 @@ def test_a_failure_on_one_rank_is_an_error_on_all_and_leaves_the_file(tmp_path):
             assert path.read_bytes() == good and os.listdir(tmp_path) == ["run.pt"]
             hvd.barrier()
 
+        def altering(request, *arguments, run=Broadcast.run):
+            result = run(request, *arguments)
+            for array in result:
+                array.reshape(-1)[:1] ^= array.size == len(good)
+            return result
+
         fails(MismatchError, "keywords.*ranks 0-1 and rank 2", **{"a" if is_odd else "b": 1})
         fails(ValueError, "'args' holds an object", args=argparse.Namespace())
         fails(ValueError, "'args' holds an object", args=argparse.Namespace() if is_odd else 1)
@@ -187,6 +194,9 @@ def test_a_failure_on_one_rank_is_an_error_on_all_and_leaves_the_file(tmp_path):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "fsync", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
             fails(ValueError, "On rank 0: .*No space left", **parts)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Broadcast, "run", altering if is_odd else Broadcast.run)
+            fails(ValueError, "On rank 2: .*altered on its way", hvd.load, **parts)
         if is_odd:
             reader.state_dict = reader.load_state_dict = lambda *_: 1 / 0
             parts["model"][0].weight.data[0, 0] += 1

@@ -131,7 +131,7 @@ class _Fragment(Replica):
         hook, owed = self.reducer.hook, self.owed
         if not (isinstance(hook, CastHook | Int8Hook) and self.reducer.bind()):
             return changes
-        fitting = {n: each for n, each in owed.items() if each.shape == np.shape(changes.get(n))}
+        fitting = {n: owed[n] for n in owed.keys() & changes if owed[n].shape == changes[n].shape}
         exact = {name: each + fitting.get(name, 0) for name, each in changes.items()}
         sent = {name: np.array(each, order="C") for name, each in exact.items()}
         specs = [TensorSpec(d.dtype.name, d.shape, name) for name, d in sent.items()]

@@ -196,6 +196,8 @@ def leaving():
         return hvd.shutdown()
     with pytest.raises(PeerError, match="Rank 1 has exited"):
         dist.all_reduce(torch.ones(1))
+    with pytest.raises(PeerError, match="Rank 1 has exited"):
+        dist.new_group()
 
 
 def test_a_rank_that_leaves_is_named():

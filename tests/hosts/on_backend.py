@@ -9,6 +9,7 @@ import hvdp.torch as hvd
 from hvdp.core import runtime
 from tests.backend import calls
 from tests.backend.test_collectives import compare
+from tests.backend.test_like_gloo import point_to_point
 
 dist.init_process_group("gloo")  # as an unedited DDP script does
 dist.all_reduce(total := torch.tensor(dist.get_rank()))
@@ -16,6 +17,7 @@ assert total == 3
 dist.destroy_process_group()
 
 hvd.init_process_group()
+point_to_point()
 for ranks in ([0, 1, 2], [1, 2, 0], [0, 2]):
     groups = [dist.new_group(ranks, backend=name, sort_ranks=False) for name in ("hvdp", "gloo")]
     for call in calls.ON_TENSORS if hvd.rank() in ranks else ():

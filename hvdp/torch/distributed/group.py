@@ -145,6 +145,7 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         self._defers = comm.transport.processor_bound and runtime.engine().oversubscribed
         self._latest: Callable[[], Request | None] = lambda: None
         self._callers: dict[str, weakref.WeakSet[threading.Thread]] = defaultdict(weakref.WeakSet)
+        comm.gather("torch.distributed.new_group", 1)  # Gloo would not say who has failed to come
         self._mesh = ordered.mesh(
             runtime.engine().job, comm, f"group/{comm.set_id}/{number}", timeout
         )

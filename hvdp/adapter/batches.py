@@ -24,7 +24,7 @@ class Batches:
         self._data, self._length, self._seed = data, count_rows(data), seed if shuffle else None
         self.is_never_empty = False
         """Under DiLoCo a rank steps on its own mean, so one with no sample borrows the first."""
-        self._done = 0
+        self._done, self._is_saved = 0, False
         self._ranks: object = None
         """Who began the last loop, unless a position has been loaded since."""
         self._order: tuple[int, Any] = (-1, None)
@@ -44,16 +44,20 @@ class Batches:
         return take_rows(self._data, rows[:1] if self.is_never_empty and not len(mine) else mine)
 
     def __iter__(self) -> Iterator[Any]:
-        # A loop that was left early ends its epoch, unless it was left for other ranks.
-        if self._done and self._ranks is registry():
+        # A loop that was left early ends its epoch, unless the ranks regrouped at a commit.
+        is_first = self._ranks is not registry()
+        if self._done and not (is_first and self._is_saved):
             self.epoch, self._done = self.epoch + 1, 0
+        if is_first and self._seed is not None:  # a new rank would begin at epoch 0
+            OrderCheck("batches").require_same((self.epoch, self._done))
         self._ranks = registry()
         for number in range(self._done, len(self)):
-            self._done = number + 1
+            self._done, self._is_saved = number + 1, False
             yield self[number]
         self.epoch, self._done = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, int]:
+        self._is_saved = True
         return {"epoch": self.epoch, "samples": self._done * self.batch_size}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -61,7 +65,7 @@ class Batches:
         if state["samples"] % self.batch_size:
             raise ValueError("This position is that of another batch_size. Keep it the same.")
         self.epoch, self._done = state["epoch"], state["samples"] // self.batch_size
-        self._ranks = None
+        self._ranks, self._is_saved = None, True
 
     def load_state_dicts(self, states: Sequence[Mapping[str, int]]) -> None:
         self.load_state_dict(states[0])

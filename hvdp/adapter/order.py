@@ -131,7 +131,8 @@ class OrderCheck:
             raise ValueError(
                 f"The data of {self._call} differs between rank {rank} and rank {job.rank}, or its "
                 "order does, so their parts would overlap. Give every rank the whole data, sort "
-                "lists of files, and seed what shuffles it alike on all ranks."
+                "lists of files, and seed what shuffles it alike on all ranks. In an elastic job, "
+                "put shuffled batches in the state."
             )
 
     def passing(self, samples: Iterable[Any]) -> Iterator[Any]:

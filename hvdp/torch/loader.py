@@ -53,7 +53,7 @@ class PreparedLoader:
         """How many samples of the latest batch are this rank's."""
         self._position: Position = {"epochs": 0, "seed": 0, "batches": 0}
         self._step: Step | None = None
-        self._is_resumed = False
+        self._is_resumed = self._is_saved = False
         self._engine: weakref.ref[object] | None = None
         self._kept: dict[object, Any] = {}
         self._dealt, self._open = Dealt(), 0
@@ -119,7 +119,7 @@ class PreparedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest batch. It involves no other rank."""
-        state = {"version": _VERSION, **self._position}
+        state, self._is_saved = {"version": _VERSION, **self._position}, True
         if not state["batches"]:
             state["own"] = self._own_state()
         elif self._step is not None:
@@ -210,11 +210,12 @@ class PreparedLoader:
         return source, seed
 
     def _epoch(self) -> Iterator[Any]:
-        # Ranks that have only become fewer regroup without loading their state.
         is_regrouped = self._engine is not None and self._engine() is not runtime.engine()
         if is_regrouped or self._engine is None:
             self._engine, self._pace, self._kept = weakref.ref(runtime.engine()), Pace(), {}
-        is_resumed = (self._is_resumed or is_regrouped) and self._position["batches"]
+        # Ranks that have only become fewer go on from their commit without loading it.
+        is_resumed = self._is_resumed or (is_regrouped and self._is_saved)
+        is_resumed &= self._position["batches"] > 0
         past, self._is_resumed = self.state_dict() if is_resumed else None, False
         lanes, ahead = self._agree(past)
         # An evaluation on the training data, in the middle of an epoch, leaves the position.
@@ -247,7 +248,7 @@ class PreparedLoader:
             position.setdefault("first", step.generators)
             position["batches"] += 1
             if dealt is self._dealt:
-                self._position, self._step = position, step
+                self._position, self._step, self._is_saved = position, step, False
             self.count, is_training = step.counts[rank], weighting.is_training(dealt, not number)
             # A rank with no sample must still take the step. In an evaluation it need not.
             if self.count or is_training:

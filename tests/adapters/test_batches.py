@@ -87,6 +87,8 @@ def test_data_in_another_order_on_one_rank_is_refused():
         noise = np.random.default_rng(hvd.rank()).random(20)
         if hvd.rank() == 1:
             hvd.shard([3, 1, 2])  # which involves no other rank
+        new_rank = hvd.batches(np.arange(9), 4, shuffle=True)
+        new_rank.epoch = 0 if hvd.rank() == 2 else 5
         cases = [
             lambda: hvd.shard(rows),
             lambda: hvd.shard([f"part-{row}" for row in rows]),
@@ -94,11 +96,12 @@ def test_data_in_another_order_on_one_rank_is_refused():
             lambda: list(hvd.shard(iter(rows))),
             lambda: hvd.batches(rows, 4),
             lambda: hvd.batches(np.arange(9), 4, shuffle=True, seed=hvd.rank()),
+            lambda: list(new_rank),
             lambda: list(hvd.shard(zip(noise, range(20), strict=True))),  # augmented, but in order
         ]
         return list(map(_is_refused_somewhere, cases))
 
-    assert on_ranks(3, run) == [[True] * 6 + [False]] * 3
+    assert on_ranks(3, run) == [[True] * 7 + [False]] * 3
 
 
 @pytest.mark.parametrize("data", [[[1, 2], [3, 4]], (np.ones(2), np.ones(3)), 7, iter([])])

@@ -387,3 +387,27 @@ def test_a_pass_that_raises_on_one_rank_is_taken_back(gpus, op):
         same(loop(loops.World(3, hvd.rank()), place()), expected, 1e-10)
 
     gpus(3, with_small_buckets(run))
+
+
+def test_prepare_chooses_the_gpu_and_weights_uneven_parts_there(gpus):
+    def train(prepare, where):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 1).double().to(where)
+        loader = torch.utils.data.DataLoader(torch.randn(9, 3).double(), 7, shuffle=True)
+        model, optimizer, loader = prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+        for x in loader:
+            optimizer.zero_grad()
+            model(x.to(model.weight.device)).square().mean().backward()
+            optimizer.step()
+        return [param.detach() for param in model.parameters()]
+
+    def run():
+        api = getattr(torch, device.GPU_TYPE)
+        choose = mock.Mock(wraps=getattr(api, "set_device", None))
+        with mock.patch.object(api, "set_device", choose, create=True):
+            weights = train(hvd.prepare, torch.device(device.GPU_TYPE, 0))
+        choose.assert_any_call(place())
+        assert weights[0].device == place()
+        same(weights, train(lambda *objects: objects, "cpu"), 1e-10)
+
+    gpus(3, run)

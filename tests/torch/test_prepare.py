@@ -381,6 +381,20 @@ def test_a_stream_is_split_by_files_and_resumes_on_any_ranks(size, tmp_path):
     torch.testing.assert_close(rest[0][0], weights(model), rtol=0, atol=1e-12)
 
 
+def test_after_regrouping_only_a_loader_that_was_committed_goes_on():
+    def run():
+        loaders = hvd.prepare(DataLoader(Rows(), 6), DataLoader(Rows(), 6))
+        loaders += (hvd.batches(ROWS, 6), hvd.batches(ROWS, 6))
+        for loader in loaders:
+            next(iter(loader))
+        for committed in loaders[::2]:
+            committed.state_dict()
+        runtime.restart()
+        return [sum(1 for _ in loader) for loader in loaders]
+
+    assert on_ranks(3, run) == [[3, 4, 3, 4]] * 3
+
+
 def test_a_position_in_other_data_is_refused():
     def run():
         loader = hvd.prepare(DataLoader(Rows(), 4, shuffle=True))

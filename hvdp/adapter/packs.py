@@ -6,7 +6,7 @@ Python would take microseconds for each gradient, and the CUDA driver a copy for
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvdp.core.arrays import GPU
@@ -21,16 +21,13 @@ class Pack(NamedTuple):
     """The number of the store's part that these gradients belong to."""
     positions: tuple[int, ...]
     specs: tuple[TensorSpec, ...]
+    sizes: tuple[int, ...]
     dtype: str
     """That of the gradients. They travel in `wire_dtype`."""
 
     @property
     def wire_dtype(self) -> str:
         return self.specs[0].dtype
-
-    @property
-    def sizes(self) -> list[int]:
-        return [spec.size for spec in self.specs]
 
 
 def plan_packs(store: FunctionalStore, dtypes: Mapping[int, str], on_host: bool) -> list[Pack]:
@@ -44,7 +41,9 @@ def plan_packs(store: FunctionalStore, dtypes: Mapping[int, str], on_host: bool)
         for at in part:
             if at in dtypes and (store.specs[at].device == GPU or store.specs[at].nbytes < small):
                 groups.setdefault((number, dtypes[at]), []).append(at)
-    return [
-        Pack(number, tuple(positions), tuple(store.specs[at] for at in positions), dtype)
-        for (number, dtype), positions in groups.items()
-    ]
+    return [pack_of(store, ats, dtype, number) for (number, dtype), ats in groups.items()]
+
+
+def pack_of(store: FunctionalStore, positions: Sequence[int], dtype: str, part: int = 0) -> Pack:
+    specs = tuple(store.specs[at] for at in positions)
+    return Pack(part, tuple(positions), specs, tuple(spec.size for spec in specs), dtype)

@@ -7,56 +7,24 @@ collective too. It gives the true gradient of the sum of the ranks' losses, or w
 
 from __future__ import annotations
 
-from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from hvdp.adapter import (
-    Array,
-    Average,
-    ProcessSet,
-    Sum,
-    calls,
-    global_process_set,
-    runtime,
-    who_sent,
-)
+from hvdp.adapter import Array, Average, ProcessSet, calls, global_process_set, runtime, who_sent
 from hvdp.adapter.collectives import Allgather, Allreduce, Alltoall, Broadcast, Reducescatter
-from hvdp.adapter.framework import Call, Collective
+from hvdp.adapter.framework import Call
 from hvdp.compression import Compression
 from hvdp.errors import MismatchError
 from hvdp.jax.bridge import Arrays, Callback
 from hvdp.jax.compat import PyTree
 from hvdp.jax.leaves import checksum, is_float0, is_key, is_sparse, named_leaves
-from hvdp.jax.operations import FRAMEWORK, AllreduceOperation, AlltoallOperation, Jax
+from hvdp.jax.operations import FRAMEWORK, AlltoallOperation
 
 T = TypeVar("T")
-
-
-class ByHand(AllreduceOperation):
-    """A script's own allreduce. It is recorded, so that `losses` does not sum a result twice."""
-
-    runs: ClassVar[Counter[int]] = Counter()
-    """How many have run, by op."""
-    sums: ClassVar[deque[float]] = deque(maxlen=64)
-    """The latest scalar results of op=Sum."""
-
-    def run(self, *arrays: Array) -> Sequence[Array]:
-        results = super().run(*arrays)
-        self.runs[self.collective.op] += 1
-        if self.collective.op == Sum:
-            self.sums.extend(np.asarray(each).item() for each in results if not each.shape)
-        return results
-
-
-class _JaxByHand(Jax):
-    def apply(self, call: Call, collective: Collective, tensors: Arrays) -> Arrays:
-        return ByHand(call, collective)(*tensors)
 
 
 def gather_values(value: T, name: str, process_set: ProcessSet) -> dict[int, T]:
@@ -131,7 +99,7 @@ def allreduce(
 
     collective = Allreduce(op, prescale_factor, postscale_factor)
     call = Call("allreduce", name, process_set)
-    send = partial(_JaxByHand().apply_compressed, call, collective, compression=compression)
+    send = partial(FRAMEWORK.apply_compressed, call, collective, compression=compression)
     dense = jax.tree_util.tree_map_with_path(stored_values, tree, is_leaf=is_sparse)
     return jax.tree.map(
         lambda leaf, result: with_values(leaf, result) if is_sparse(leaf) else result,

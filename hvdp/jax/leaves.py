@@ -48,26 +48,20 @@ def checksum(tree: PyTree, most: int = sys.maxsize) -> jax.Array:
 
 @partial(jax.jit, static_argnums=1)
 def _checksum(arrays: Sequence[jax.Array], most: int) -> jax.Array:
-    total = jnp.uint32(1)
-    for array in arrays:
-        # An odd stride does not stay in one column of a matrix whose width is a power of two.
-        some = jax.lax.stop_gradient(array).reshape(-1)[:: (array.size // most) | 1]
-        bits = jax.lax.bitcast_convert_type(some.real.astype(jnp.float32), jnp.uint32)
-        # Round numbers differ only in their high bits, which a product would push out.
-        bits ^= bits >> 15
-        odd = jnp.arange(1, 2 * len(bits), 2, dtype=jnp.uint32)
-        total = total * 1_000_003 + jnp.sum(bits * odd, dtype=jnp.uint32)
-    return total
+    # An odd stride does not stay in one column of a matrix whose width is a power of two.
+    some = [each.ravel()[:: (each.size // most) | 1].real.astype(jnp.float32) for each in arrays]
+    return fold(jax.lax.stop_gradient(jnp.concatenate([jnp.ones(1, jnp.float32), *some])), 1)[0]
 
 
-@jax.jit
-def fold(array: jax.Array) -> jax.Array:
-    """Up to 256 words that depend on every bit and on its place, for a digest on the host."""
+@partial(jax.jit, static_argnums=1)
+def fold(array: jax.Array, width: int = 256) -> jax.Array:
+    """At most `width` words that depend on every bit and on its place."""
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag])
     words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.dtype.itemsize, 4)}").ravel()
-    if words.size <= 256:
+    if words.size <= width:
         return words.astype(jnp.uint32)
-    rows = jnp.pad(words, (0, -words.size % 256)).reshape(-1, 256).astype(jnp.uint32)
+    rows = jnp.pad(words, (0, -words.size % width)).reshape(-1, width).astype(jnp.uint32)
+    # Round numbers differ only in their high bits, which a product would push out.
     rows = (rows ^ rows >> 16) * jnp.arange(1, 2 * len(rows), 2, dtype=jnp.uint32)[:, None]
     return (rows ^ rows >> 13).sum(0, dtype=jnp.uint32)

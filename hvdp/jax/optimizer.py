@@ -91,7 +91,7 @@ class _Distributed:
         weights = Weights.of_latest(self.options, unshown, self._joins)
         if extra and self.options.process_set.included():
             # Line searches and plateau schedules decide by these, and all ranks must decide alike.
-            reduced, extra = losses.join(self.options, extra, updates, reduced, state)
+            extra = losses.join(self.options, extra, updates, reduced)
         changes, new = self._inner.update(reduced, state, params, **extra)
         applied = _applied(params, changes, is_exact=isinstance(hook, StateHook))
         if isinstance(hook, StateHook):

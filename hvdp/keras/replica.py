@@ -100,7 +100,8 @@ class VariableReplica(StoreReplica):
         self._own = _weakly((spec.name, v) for spec, v in own)
         self._keys_by_name = {spec.name: key_of(v) for spec, v in own}
         limit = max(_SMALL_BYTES, min((spec.nbytes for spec, _ in own), default=0))
-        self._small = [spec.name for spec, _ in own if spec.nbytes <= limit]
+        small = [spec.name for spec, _ in own if spec.nbytes <= limit]
+        self._small = small[:1] + small[1:][-1:]
         optimizer = wrapped.get(options, lambda: None)()
         self._rates = _weakly(_settings(optimizer, "learning_rate").items() if optimizer else ())
         self._counters = _weakly(self._find_counters(optimizer) if own else ())
@@ -170,12 +171,13 @@ class VariableReplica(StoreReplica):
         named = self._rates.items() if self._own else ()
         return {repr(name): self.read(variable).tolist() for name, variable in named}
 
+    def to_glance_at(self) -> list[Any]:
+        """Reading a variable is slow, so each step compares only the rate and two small ones."""
+        found = [*self._rates.values(), *map(self._own.get, self._small)] if self._own else []
+        return [each for each in found if each is not None and self.shares(each)]
+
     def summary(self) -> object:
-        """Reading a variable is slow, so the small ones take turns."""
-        turn = self._store.reducer.steps % max(len(self._small), 1)
-        variable = self._own.get(self._small[turn]) if self._small else None
-        is_read = variable is not None and key_of(variable) not in declared_local
-        return self.options(), is_read and digest.of_array(self.read(variable))
+        return [digest.of_array(self.read(variable)) for variable in self.to_glance_at()]
 
     def _digests(self, named: Named) -> dict[str, int]:
         return {

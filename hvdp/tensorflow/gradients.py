@@ -3,6 +3,7 @@
 In a graph a pass is three kinds of op. One begins it; one for each of the store's parts hands that
 over as soon as its gradients exist; one waits for them all. On the host that overlaps the backward
 pass. On a GPU it hardly does, since handing a tensor over waits for all kernels that are queued.
+Where nothing would overlap, as on shared memory, the last op does the work of all three.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,13 @@ import numpy as np
 import tensorflow as tf
 
 from hvdp.adapter import GPU, Array, dlpack, global_process_set
-from hvdp.adapter.packs import Pack, plan_packs
+from hvdp.adapter.packs import Pack, pack_of, plan_packs
 from hvdp.adapter.stores import mean_over_ranks, store_for
 from hvdp.compression.applied import Sample, TapeHook, stride
 from hvdp.compression.catalogue import succeeding
+from hvdp.control.rank import elastic_client
 from hvdp.errors import MismatchError
+from hvdp.gradients import digest
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.buffers import LARGE_BYTES, Piece
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey
@@ -32,6 +35,7 @@ from hvdp.tensorflow.operations import FRAMEWORK, Tensors, dense
 from hvdp.tensorflow.replica import SessionReplica, TensorFlowReplica, values_of
 from hvdp.tensorflow.variables import key_of, native
 
+_NOTHING = np.zeros(0, np.int64)
 _uses = itertools.count(1)
 known_stores: weakref.WeakSet[FunctionalStore] = weakref.WeakSet()
 
@@ -105,6 +109,10 @@ class _Pass:
         self.session = replica if isinstance(replica, SessionReplica) else None
         self.steady: frozenset[VariableKey] | None = None
         """In a graph, the variables whose updates cannot run at the same time as `finish`."""
+        self.owned: set[Piece] = set()
+        """The gradients whose memory nothing else in the graph sees."""
+        self.glanced = 0
+        """How many variables `finish` is given, for the check of the replicas."""
         given = {at: each for at, each in enumerate(gradients) if each is not None}
         self.missing = set(range(len(gradients))) - set(given)
         self.sparse = {at for at, each in given.items() if isinstance(each, tf.IndexedSlices)}
@@ -129,7 +137,7 @@ class _Pass:
         """The settings with these names. The sampler's tensors follow them in `values`."""
         store, options = self.store, self._options
         if self.replica:
-            self.replica.steady = self.steady
+            self.replica.steady, self.replica.glance = self.steady, None
         # Tapes share a store, yet two compressors of one class may do different things.
         if options.compression is not store.options.compression:
             store.use_options(options, succeeding(store.reducer.hook, options.make_hook()))
@@ -146,22 +154,33 @@ class _Pass:
         for shelf in self.shelves:
             shelf.clear()
 
-    def start(self, number: int, owned: Container[Piece], _: Array, *arrays: Array) -> int:
+    def start(self, number: int, _: Array, *arrays: Array, early: bool = True) -> int:
         small = _of_part(self.host_packs, number)
         given = self.pieces(self.alone[number], arrays[len(small) :])
         given |= _by_pack(small, arrays)
         given |= _by_pack(_of_part(self.packs, number), self.shelves[number].look())
-        absent = (at for at in self.store.parts[number] if at in self.missing)
-        self.store.start(given | dict.fromkeys(absent if self.missing else ()), owned=owned)
+        absent = self.missing.intersection(self.store.parts[number]) if self.missing else ()
+        self.store.start(given | dict.fromkeys(absent), early, self.owned)
         return 0
 
-    def finish(self, started: Array, *statistics: Array) -> list[Any]:
+    def at_once(self, names: Sequence[str], counts: Sequence[int], *arrays: Array) -> list[Any]:
+        """`begin`, each `start` and `finish`, of which all but the last take `counts` arrays."""
+        rest = iter(arrays)
+        self.begin(names, *itertools.islice(rest, counts[0]))
+        for number, count in enumerate(counts[1:]):
+            self.start(number, _NOTHING, *itertools.islice(rest, count), early=False)
+        return self.finish(_NOTHING, *rest)
+
+    def finish(self, started: Array, *shown: Array) -> list[Any]:
         """Whether an update is due, the last shelf's token, the results, and the statistics' mean.
 
         A graph's structure is fixed, so each result must have the form of its gradient.
         """
         if self.session:
             self.session.take(started[len(self.store.parts) :])
+        glance, statistics = shown[: self.glanced], shown[self.glanced :]
+        if self.replica:
+            self.replica.glance = list(map(digest.of_array, glance))
         results, due = self.store.finish()
         if self.packs:
             try:  # TensorFlow reuses the memory of the parts once their shelves are cleared
@@ -206,9 +225,9 @@ def _weakly(method: Callable[..., int], *first: object) -> Callable[..., int]:
     return lambda *arrays: reference()(*first, *arrays)  # type: ignore[misc]
 
 
-def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: Any) -> tf.Tensor:
-    """The op that hands one part over. Large gradients are then reduced where they lie."""
-    specs, given, owned = host.store.specs, list(gradients), set()
+def _part_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: Any) -> Tensors:
+    """The tensors that hand one part over. Large gradients are then reduced where they lie."""
+    specs, given = host.store.specs, list(gradients)
     for at in host.alone[number]:
         if at not in host.sparse and specs[at].nbytes >= LARGE_BYTES:
             # This is zero, but the graph cannot know that. So it neither folds this op, nor
@@ -217,16 +236,18 @@ def _start_in_graph(host: _Pass, number: int, gradients: Sequence[Any], begun: A
             with tf.device(None), tf.device("CPU:0"):
                 shape = zero + tf.constant(specs[at].shape)
                 given[at] = compat.exclusive(tf.reshape(given[at], shape))
-            owned.add(at)
+            host.owned.add(at)
     small = [device.concatenate(pack, gradients) for pack in _of_part(host.host_packs, number)]
-    inputs = [begun, *small, *_tensors(given[at] for at in host.alone[number])]
+    inputs = [*small, *_tensors(given[at] for at in host.alone[number])]
     if on_gpu := [device.concatenate(pack, gradients) for pack in _of_part(host.packs, number)]:
         with tf.control_dependencies([begun]):  # which clears the shelves of a failed step
             inputs.append(host.shelves[number].put_tensors(on_gpu))
-    return bridge.quick_call(_weakly(host.start, number, owned), inputs, stateful=False)
+    return inputs
 
 
-def _finish_in_graph(host: _Pass, started: tf.Tensor, results: Sequence[tf.DType]) -> Tensors:
+def _finish_in_graph(
+    host: _Pass, finish: bridge.HostFunction, given: Tensors, results: Sequence[tf.DType]
+) -> Tensors:
     """The op that waits for the reduction, and in which the ranks may compare their variables.
 
     A tf.function orders a variable's reads and writes, and knows nothing of a callback's. So a
@@ -240,9 +261,15 @@ def _finish_in_graph(host: _Pass, started: tf.Tensor, results: Sequence[tf.DType
     parts = [tf.reshape(value, [-1]) for value in values_of(statistics)]
     flats = [tf.concat([tf.cast(part, parts[0].dtype) for part in parts], 0)] if parts else []
     with tf.control_dependencies(values_of(compared)):
-        inputs = [tf.identity(started), *flats]
+        # Reading a variable from the callback would cost as much as a small reduction.
+        glance = values_of(replica.to_glance_at() if replica else [])
+        inputs, host.glanced = (
+            [*map(tf.identity, given[:1]), *given[1:], *glance, *flats],
+            len(glance),
+        )
     dtypes = [tf.bool, tf.int64, *results, *(flat.dtype for flat in flats)]
-    outs = bridge.blocking_call(host.finish, inputs, dtypes, ordered=True)
+    with compat.stop_recording():
+        outs = bridge.blocking_call(finish, inputs, dtypes, ordered=True)
     with tf.control_dependencies(outs[:1]):
         values_of(compared)
     means = tf.split(outs.pop(), [part.shape[0] for part in parts]) if parts else []
@@ -259,20 +286,35 @@ def _in_graph(
     store, state = host.store, bridge.GraphState.of(tf.compat.v1.get_default_graph())
     after_tape = host.final and state.has_tape and not tf.inside_function()
     state.has_tape |= not host.final
+    comm = store.reducer.comm
+    overlaps = store.on_gpu or elastic_client.current() or (comm and comm.transport.overlaps)
+    is_whole = tf.inside_function() and not host.session and not overlaps
     with tf.control_dependencies(_tensors(gradients) if after_tape else []):
-        inputs = [*settings.values(), *host.sampler.tensors()]
-        begun = bridge.quick_call(_weakly(host.begin, list(settings)), inputs)
-    parts = range(len(store.parts))
-    started = tf.stack([_start_in_graph(host, number, gradients, begun) for number in parts])
+        first = [*settings.values(), *host.sampler.tensors()]
+        if is_whole:
+            # A zero of which the graph knows as little as of a callback's result, not even a shape.
+            begun = tf.reshape(0, tf.zeros([tf.cast(tf.timestamp() < 0, tf.int32)], tf.int32))
+        else:
+            begun = bridge.quick_call(_weakly(host.begin, list(settings)), first)
+    parts = [_part_in_graph(host, number, gradients, begun) for number in range(len(store.parts))]
+    if is_whole:
+        finish = partial(host.at_once, list(settings), [len(first), *map(len, parts)])
+        given = [*first, *itertools.chain(*parts)]
+    else:
+        starts = (
+            bridge.quick_call(_weakly(host.start, number), [begun, *part], stateful=False)
+            for number, part in enumerate(parts)
+        )
+        finish, given = partial(host.finish), [tf.stack(list(starts))]
     if host.session:
         make, nothing = partial(host.session.fingerprints, variables), tf.zeros([0], tf.int64)
         digests = tf.cond(tf.equal(begun, 1), make, lambda: nothing)
-        started = tf.concat([tf.cast(started, tf.int64), digests], 0)
+        given = [tf.concat([tf.cast(given[0], tf.int64), digests], 0)]
         state.local += [store.options.local] * (store.options.process_set is global_process_set)
     alone = list(itertools.chain(*host.alone))
     dtypes = [tf.as_dtype(pack.dtype) for pack in host.host_packs]
     dtypes += [tensor.dtype.base_dtype for tensor in _tensors(gradients[at] for at in alone)]
-    due, token, *outs = _finish_in_graph(host, started, dtypes)
+    due, token, *outs = _finish_in_graph(host, finish, given, dtypes)
     due.set_shape([])
     tensors, results = iter(outs), _fetch(host.shelves[-1], token, host.packs)
     for pack in host.host_packs:
@@ -313,7 +355,7 @@ def _eagerly(
             indices, rows = bridge.to_tensor(after.indices.ravel()), bridge.to_tensor(after.values)
             results[at] = _slices(indices, rows, spec, gradients[at])
         elif after is not given[at] and spec.device == GPU:
-            packs.append(Pack(0, (at,), (spec,), spec.dtype))
+            packs.append(pack_of(store, [at], spec.dtype))
             reduced[(at,)] = after
         elif after is not given[at]:
             results[at] = bridge.to_tensor(after)

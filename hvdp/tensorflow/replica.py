@@ -81,6 +81,9 @@ def _watched(variable: Callable[[], Any], name: str, watches: Iterable[_Watch]) 
 
 
 class TensorFlowReplica(VariableReplica):
+    glance: list[int] | None = None
+    """The summary, if a graph has read the variables for it."""
+
     def __init__(self, store: FunctionalStore, given: Sequence[Any]) -> None:
         super().__init__(store, given)
         self._clock = [0]
@@ -98,6 +101,9 @@ class TensorFlowReplica(VariableReplica):
             if self._shares(self._keys_by_name[name]) and (watch.was_written or self._steps > 1)
         )
         return self._last or {name: value for name, value in found if value is not None}
+
+    def summary(self) -> object:
+        return self.glance or super().summary()
 
     def can_read(self, variable: Any) -> bool:
         """Not if it is of another backend of Keras, or of a v1 graph."""

@@ -154,32 +154,30 @@ def train(argument, optimizer, batches, objective, by_hand=lambda tree: tree):
     return carry[0]
 
 
-@pytest.mark.parametrize(
-    ("argument", "op"),
-    [("obj_fn", "Average"), ("grad_fn", "Average"), *((argument, "Sum") for argument in MAKERS)],
-)
+@pytest.mark.parametrize("argument", MAKERS)
 @three_ranks
-def test_optimizers_that_evaluate_the_loss(members, argument, op):
-    op, factor = getattr(hvd, op), 3 if op == "Sum" else 1
+def test_optimizers_that_evaluate_the_loss(members, argument):
     batches = [rows(3, 0 if argument == "value_fn" else step) for step in range(3)]
     mine = [batch[hvd.rank()] for batch in batches]
     found = []
-    for by_hand in (lambda tree: tree, partial(hvd.allreduce, op=op, process_set=members)):
-        optimizer = hvd.DistributedOptimizer(MAKERS[argument](), op=op, process_set=members)
+    for by_hand in (lambda tree: tree, partial(hvd.allreduce, process_set=members)):
+        optimizer = hvd.DistributedOptimizer(MAKERS[argument](), process_set=members)
         found.append(train(argument, optimizer, mine, loss, by_hand))
     hvd.check_replicas(found, members)
     if hvd.rank() == 0:
-        expected = train(argument, MAKERS[argument](), batches, lambda *both: factor * loss(*both))
-        same(found, [expected] * 2, 1e-4)
+        same(found, [train(argument, MAKERS[argument](), batches, loss)] * 2, 1e-4)
+    optimizer = hvd.DistributedOptimizer(MAKERS[argument](), op=hvd.Sum, process_set=members)
+    with pytest.raises(ValueError, match=r"under op=Sum.* Use op=Average"):
+        train(argument, optimizer, mine, loss)
 
 
 @two_ranks
-def test_equal_results_are_still_summed_and_a_losss_own_arguments_are_left_alone():
+def test_a_losss_own_arguments_are_left_alone():
     def update(updates, state, params, *, value_fn, grad_fn, loss_fn):
         return (value_fn(params, loss_fn=loss_fn), grad_fn(params)), state
 
     inner = optax.GradientTransformationExtraArgs(lambda _: (), update)
     extra = {"value_fn": lambda w, loss_fn: loss_fn(w) ** 2, "grad_fn": lambda w: w * 5}
-    optimizer, one = hvd.DistributedOptimizer(inner, op=hvd.Sum), jnp.ones(())
+    optimizer, one = hvd.DistributedOptimizer(inner), jnp.ones(())
     found, _ = optimizer.update(one, (), one, loss_fn=lambda w: w + hvd.rank(), **extra)
-    same(found, [1 + 4, 10])
+    same(found, [(1 + 4) / 2, 5])

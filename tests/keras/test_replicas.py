@@ -110,7 +110,7 @@ def test_the_last_batch_outside_fit_is_compared_but_not_what_follows(pool):
         model, batch = compiled(), my_batches(1)[0]
         for number in range(4):
             if number == 3 and not is_late:
-                nudge(model.weights[0])
+                nudge(model.weights[2])
             model.train_on_batch(*batch)
         if is_late:
             nudge(model.weights[-1])
@@ -118,7 +118,7 @@ def test_the_last_batch_outside_fit_is_compared_but_not_what_follows(pool):
 
     assert not error(is_late=True)
     with mock.patch.object(replicas, "monotonic", lambda: 0):
-        assert re.search(r"'0\.kernel' differs .* after the last step", error(is_late=False))
+        assert re.search(r"'2\.kernel' differs .* after the last step", error(is_late=False))
 
 
 @pytest.mark.parametrize("pool", ["torch"])

@@ -224,15 +224,15 @@ def test_buckets_leave_during_the_backward_pass():
 
     def wait_for_a_bucket(gradient):
         for _ in range(3000):
-            if sent or not is_watching:
+            if sent or not overlapped:
                 break
             time.sleep(0.01)
         overlapped.append([spec.name for bucket in sent for spec in bucket.specs])
         return [gradient]
 
     step = tf.function(lambda: taped(lambda: watched(1 * first) * last, [first, last], groups=2))
-    for is_watching in (False, True):  # the ranks agree on the buckets in the first step
-        with support.sent_buckets(overlapping=is_watching) as sent:
+    for _ in range(2):  # the ranks agree on the buckets in the first step
+        with support.sent_buckets(overlapping=True) as sent:
             all_close(step(), [2, 2])
     assert overlapped == [[], ["1.Variable"]]
 

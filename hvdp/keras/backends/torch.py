@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
+import torch
 from torch import Tensor
 
 from hvdp.adapter import GPU, DeviceArray, runtime
+from hvdp.adapter.packs import Pack, plan_packs
 from hvdp.adapter.stores import store_for
-from hvdp.gradients.functional import ReducerOptions
+from hvdp.gradients.buffers import Piece
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions
 from hvdp.keras.backends import KerasVariables
 from hvdp.keras.replica import VariableReplica
 from hvdp.torch import collectives
@@ -27,20 +29,23 @@ class _PyTorch(KerasVariables, collectives.PyTorch):
 
 class _Replica(VariableReplica):
     _writes = -1
+    made_for: object = None
+    """What the store was last chosen for. Choosing it takes microseconds for each variable."""
+    packs: Sequence[Pack] = ()
+
+    def __init__(self, store: FunctionalStore, given: Sequence[Any]) -> None:
+        super().__init__(store, given)
+        self.variables = list(given)
+        self._tensors = {name: variable.value for name, variable in self._own.items()}
 
     def after_update(self) -> None:
-        self._writes = sum(versions(self._tensors))
-
-    @cached_property
-    def _tensors(self) -> list[Tensor]:
-        return [variable.value for variable in self._own.values()]
+        self._writes = sum(versions([*self._tensors.values()]))
 
     def left_by_last_step(self) -> dict[str, int]:
-        """The names and the tensors, unlike the variables, outlive a model that is dropped."""
-        if self._last or self._writes != sum(versions(self._tensors)):
+        if self._last or self._writes != sum(versions([*self._tensors.values()])):
             return self._last
-        pairs = zip(self._keys_by_name.items(), self._tensors, strict=True)
-        return {name: digest_of(tensor) for (name, key), tensor in pairs if self._shares(key)}
+        tensors = self._tensors.items()
+        return {name: digest_of(t) for name, t in tensors if self._shares(self._keys_by_name[name])}
 
 
 def after_update(options: ReducerOptions, values: object) -> None:
@@ -56,30 +61,69 @@ def collective(kind: str, value: Any, **arguments: Any) -> Any:
     return getattr(collectives, kind)(keras.ops.convert_to_tensor(value), **arguments)
 
 
+def _store(
+    options: ReducerOptions, tensors: Sequence[Tensor | None], variables: Sequence[Any]
+) -> tuple[FunctionalStore, _Replica]:
+    forms = [None if each is None else (each.dtype, each.shape) for each in tensors]
+    call = (list(map(id, variables)), forms, len(options.local))
+    replica = options.latest and options.latest.reducer.replicas.replica
+    if options.latest and isinstance(replica, _Replica) and replica.made_for == call:
+        return options.latest, replica
+    on_gpu = gpu_for(runtime.engine().gpu, [variable.value for variable in variables]) is not None
+    arrays = [
+        None if each is None else to_array(each.new_empty(0, device="cpu")) for each in tensors
+    ]
+    store = store_for(FRAMEWORK, options, arrays, variables, on_gpu=on_gpu, narrow=False)
+    fits = (at for at, form in enumerate(forms) if form and form[1] == store.specs[at].shape)
+    replica = _Replica.of(store, variables)
+    replica.made_for = call
+    replica.packs = (
+        [] if on_gpu else plan_packs(store, {at: store.specs[at].dtype for at in fits}, True)
+    )
+    return store, replica
+
+
 def reduce_gradients(
     options: ReducerOptions, gradients: Sequence[Any], variables: Sequence[Any], **settings: Any
 ) -> tuple[list[Any], bool]:
-    tensors = [None if g is None else keras.ops.convert_to_tensor(g).to_dense() for g in gradients]
-    gpu = gpu_for(runtime.engine().gpu, [variable.value for variable in variables])
-    given: list[Any] = [None if each is None else _array(each, gpu) for each in tensors]
+    tensors = [g if g is None or _is_dense(g) else _dense(g) for g in gradients]
+    store, replica = _store(options, tensors, variables)
+    gpu = gpu_for(runtime.engine().gpu, [v.value for v in variables]) if store.on_gpu else None
+    alone, given = dict(enumerate(tensors)), dict[Piece, Any]()
+    for pack in replica.packs:
+        parts = [
+            each if each.ndim == 1 else each.flatten() for each in map(alone.pop, pack.positions)
+        ]
+        given[pack.positions] = to_array(torch.cat(parts))
+    owned = set(given)
+    given |= {at: None if each is None else _array(each, gpu) for at, each in alone.items()}
     if gpu is not None:
         computed = gpu.record()
         with gpu.side():  # where gradients are read, if they add up on the host
             gpu.wait(computed)
-    values = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in settings.items()}
-    store = store_for(FRAMEWORK, options, given, variables, on_gpu=gpu is not None, narrow=False)
-    for at, spec in enumerate(() if gpu is None else store.specs):
-        if spec.device != GPU and given[at] is not None:
-            given[at] = np.asarray(given[at])
-    replica = _Replica.of(store, variables)
-    reduced, due = store.run(given, **values)
+        on_host = (at for at in alone if given[at] is not None and store.specs[at].device != GPU)
+        given |= {at: np.asarray(given[at]) for at in on_host}
+    store.begin(**{name: v.tolist() if hasattr(v, "tolist") else v for name, v in settings.items()})
+    store.start(given, early=False, owned=owned)
+    reduced, due = store.finish()
     if due:
         replica.average_statistics()
-    results = [
-        sent if after is before else _tensor(after).to(variable.value.device)
-        for sent, before, after, variable in zip(gradients, given, reduced, variables, strict=True)
-    ]
+    results = list(gradients)
+    for at in (at for at in alone if reduced[at] is not given[at]):
+        results[at] = _tensor(reduced[at]).to(variables[at].value.device)
+    for pack in replica.packs:
+        flat = to_tensor(reduced[pack.positions]).to(variables[pack.positions[0]].value.device)
+        for at, spec, part in zip(pack.positions, pack.specs, flat.split(pack.sizes), strict=True):
+            results[at] = part if len(spec.shape) == 1 else part.view(spec.shape)
     return results, due
+
+
+def _is_dense(gradient: object) -> bool:
+    return isinstance(gradient, Tensor) and gradient.layout is torch.strided
+
+
+def _dense(gradient: object) -> Tensor:
+    return keras.ops.convert_to_tensor(gradient).to_dense()
 
 
 def _array(tensor: Any, gpu: TorchDevice | None) -> Any:

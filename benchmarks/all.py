@@ -100,6 +100,11 @@ def headlines() -> list[Row]:
     return [dict(zip(heads, row, strict=True)) for row in figures]
 
 
+def frameworks() -> list[Row]:
+    large = [row for row in rows("interfaces") if row["model"] == "large"]
+    return columns(large, "interface, hosts, ratio, its own, which is")
+
+
 def markdown(table: list[Row]) -> str:
     def number(value: float) -> str:
         return f"{value:.0f}" if abs(value) >= 99.5 else f"{value:#.3g}"
@@ -181,6 +186,8 @@ def main() -> None:
         slow, equal = rows("balance")
         write_tables(ROOT / "docs" / "data-and-metrics.md", {"slow": [slow], "equal": [equal]})
     write_tables(README, {"headlines": headlines()})
+    if "interfaces" in args.only:
+        write_tables(README, {"frameworks": frameworks()})
     plot(tables()["training"], PAGE.with_suffix(".png"))
     write_slow_links()
     timed = [path.stem for path in RESULTS.glob("backend-*.json")]

@@ -168,7 +168,7 @@ def _applied(params: PyTree, changes: PyTree, is_exact: bool) -> PyTree:
         moves = jax.lax.optimization_barrier(jax.lax.stop_gradient(moves))
     leaves = [
         (leaf + moves[name]).astype(leaf.dtype)  # as there, so that XLA computes it only once
-        if name in moves and bridge.is_inexact(leaf)
+        if name in moves and bridge.is_inexact(leaf) and leaf.shape == moves[name].shape
         else leaf
         for name, leaf in named_leaves(params)
     ]

@@ -125,7 +125,8 @@ class _CatchUp(JoinPart):
                 if not any(_is_state_of(state, variable) for variable in local):
                     sent[f"optimizer {number}: {at} {tuple(state.shape)}"] = state
         lost, known = zip(*allgather_object((is_lost, set(sent)), "catch_up.states"), strict=True)
-        if ranks := unknown or [rank for rank, each in enumerate(lost) if each]:
+        idle = (rank for rank, each in enumerate(counts) if not each.total())
+        if ranks := [rank for rank in idle if rank in unknown or lost[rank]]:
             raise MismatchError(
                 f"join() cannot give the trained model to {name_ranks(ranks)}, which took no step, "
                 "since it does not know the variables there. Before the loop, build the model, "

@@ -29,6 +29,7 @@ from hvdp.gradients import digest
 from hvdp.gradients.buckets import Sparse, TensorSpec
 from hvdp.gradients.buffers import LARGE_BYTES, Piece
 from hvdp.gradients.functional import FunctionalStore, ReducerOptions, VariableKey
+from hvdp.keras.replica import declared_local
 from hvdp.keras.sync_batch_norm import refuse_unsynchronized
 from hvdp.tensorflow import bridge, compat, device
 from hvdp.tensorflow.operations import FRAMEWORK, Tensors, dense
@@ -263,10 +264,8 @@ def _finish_in_graph(
     with tf.control_dependencies(values_of(compared)):
         # Reading a variable from the callback would cost as much as a small reduction.
         glance = values_of(replica.to_glance_at() if replica else [])
-        inputs, host.glanced = (
-            [*map(tf.identity, given[:1]), *given[1:], *glance, *flats],
-            len(glance),
-        )
+        inputs = [*map(tf.identity, given[:1]), *given[1:], *glance, *flats]
+    host.glanced = len(glance)
     dtypes = [tf.bool, tf.int64, *results, *(flat.dtype for flat in flats)]
     with compat.stop_recording():
         outs = bridge.blocking_call(finish, inputs, dtypes, ordered=True)
@@ -298,6 +297,7 @@ def _in_graph(
             begun = bridge.quick_call(_weakly(host.begin, list(settings)), first)
     parts = [_part_in_graph(host, number, gradients, begun) for number in range(len(store.parts))]
     if is_whole:
+        finish: bridge.HostFunction
         finish = partial(host.at_once, list(settings), [len(first), *map(len, parts)])
         given = [*first, *itertools.chain(*parts)]
     else:
@@ -305,12 +305,13 @@ def _in_graph(
             bridge.quick_call(_weakly(host.start, number), [begun, *part], stateful=False)
             for number, part in enumerate(parts)
         )
-        finish, given = partial(host.finish), [tf.stack(list(starts))]
+        finish, given = host.finish, [tf.stack(list(starts))]
     if host.session:
         make, nothing = partial(host.session.fingerprints, variables), tf.zeros([0], tf.int64)
         digests = tf.cond(tf.equal(begun, 1), make, lambda: nothing)
         given = [tf.concat([tf.cast(given[0], tf.int64), digests], 0)]
-        state.local += [store.options.local] * (store.options.process_set is global_process_set)
+        if store.options.process_set is global_process_set:
+            state.local += [store.options.local, declared_local]
     alone = list(itertools.chain(*host.alone))
     dtypes = [tf.as_dtype(pack.dtype) for pack in host.host_packs]
     dtypes += [tensor.dtype.base_dtype for tensor in _tensors(gradients[at] for at in alone)]

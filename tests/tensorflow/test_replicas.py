@@ -1,5 +1,6 @@
 """Loops with a tape keep one model on all ranks, or get an error."""
 
+import copy
 import gc
 from unittest import mock
 
@@ -195,3 +196,17 @@ def test_join_in_a_v1_graph_leaves_one_model_but_for_what_is_local():
     weight, own, momentum, own_momentum = v1_loop([1] * hvd.rank())
     all_close([weight, momentum], [-2.5, 1.5])
     all_close([own, own_momentum], [(0, 0), (-1, 1), (-2.5, 1.5)][hvd.rank()])
+
+
+@ranks
+def test_a_variable_that_is_watched_can_be_copied_and_exported(tmp_path):
+    module, path = tf.Module(), str(tmp_path / str(hvd.rank()))
+    module.weight = weight = tf.Variable(1.0)
+    with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        loss = weight * hvd.rank()
+    weight.assign_add(tape.gradient(loss, weight))
+    tf.saved_model.save(module, path)
+    copies = [tf.saved_model.load(path).weight, copy.deepcopy(weight)]
+    for each in copies:
+        each.assign_add(1.0)
+    all_close([weight, *copies], [2, 3, 3])

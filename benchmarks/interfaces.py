@@ -22,6 +22,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -199,13 +200,9 @@ def keras_torch_step(model: Model, variant: str) -> Step:
     import torch
 
     network, batch = keras_network(model, variant == HVDP), torch.from_numpy(model.data())
-    if variant == PEER:  # Keras's own step then calls the layers through DDP
-        layers = torch.nn.Module()
-        layers.weights = torch.nn.ParameterList(v.value for v in network.trainable_variables)
-        layers.forward = network.call
-        replicated = torch.nn.parallel.DistributedDataParallel(layers)
-        vars(network)["call"] = lambda x, **_: replicated(x)
-    network.make_train_function()
+    # Keras wraps a model in DDP by itself if it finds a process group.
+    with mock.patch.object(torch.distributed, "is_initialized", lambda: variant == PEER):
+        network.make_train_function()
     return lambda: float(network.train_function([(batch, batch, None)])["loss"])
 
 
@@ -266,7 +263,7 @@ def main() -> None:
     parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=list(INTERFACES))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--hosts", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=2, help="to time each model for")
+    parser.add_argument("--seconds", type=float, default=1.5, help="to time each model for")
     args = parser.parse_args()
     if timing.is_rank():
         # XLA and TensorFlow size their pools of threads by the cores that they may use.

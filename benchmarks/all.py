@@ -1,6 +1,6 @@
 """Reruns the benchmarks, and rewrites the tables of docs/performance.md and of the README.
 
-Run it as root, with nothing else running. One run of all takes 10 to 20 minutes on two cores.
+Run it as root, with nothing else running. One run of all takes about half an hour on two cores.
 """
 
 from __future__ import annotations
@@ -28,6 +28,10 @@ RUNS = {
     "interfaces": "interfaces",
     "loops": "training_step --models deep --loops clipping fused --variants hvdp DDP",
     "resources": "resources",
+    "features": "features",
+    "features-hosts": "features --rate 10gbit",
+    "trainers": "trainers",
+    "compiled": "hosts --options compiled --ddp 4 --turns 5",
     "balance": "balance",
     "growth": "growth",
     "slow-link": "slow_link",
@@ -80,9 +84,12 @@ def tables() -> dict[str, list[Row]]:
         "training": rows("wide", "deep", "transformer", "distilgpt2"),
         "loops": rows("loops"),
         "interfaces": rows("interfaces"),
-        "two hosts": columns(rows("1gbit", "1gbit-mpi"), f"transport, {beside_ddp}"),
+        "two hosts": columns(rows("1gbit", "compiled", "1gbit-mpi"), f"transport, {beside_ddp}"),
         "eight hosts": columns(rows("8hosts"), beside_ddp),
         "predictions": columns(predicted, "hosts, option, predicted, error %, runs"),
+        "features": rows("features"),
+        "features on two hosts": rows("features-hosts"),
+        "trainers": rows("trainers"),
         "growth": rows("growth"),
         "resources": rows("resources")[:1],
         "crowded": rows("resources")[1:],

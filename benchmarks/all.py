@@ -108,8 +108,11 @@ def headlines() -> list[Row]:
 
 
 def frameworks() -> list[Row]:
-    large = [row for row in rows("interfaces") if row["model"] == "large"]
-    return columns(large, "interface, hosts, ratio, its own, which is")
+    found: dict[str, Row] = {}
+    for row in (row for row in rows("interfaces") if row["hosts"] == 1):
+        line = found.setdefault(row["interface"], {"One host": row["interface"]})
+        line |= {row["model"]: row["ratio"], f"{row['model']}, its own": row["its own"]}
+    return list(found.values())
 
 
 def markdown(table: list[Row]) -> str:
@@ -189,12 +192,9 @@ def main() -> None:
             runs.append(measure(name))
             (RESULTS / f"{name}.json").write_text(json.dumps(runs, indent=1) + "\n")
     write_tables(PAGE, tables())
-    if "balance" in results:
-        slow, equal = rows("balance")
-        write_tables(ROOT / "docs" / "data-and-metrics.md", {"slow": [slow], "equal": [equal]})
-    write_tables(README, {"headlines": headlines()})
-    if "interfaces" in args.only:
-        write_tables(README, {"frameworks": frameworks()})
+    slow, equal = rows("balance")
+    write_tables(PAGE.with_name("data-and-metrics.md"), {"slow": [slow], "equal": [equal]})
+    write_tables(README, {"headlines": headlines(), "frameworks": frameworks()})
     plot(tables()["training"], PAGE.with_suffix(".png"))
     write_slow_links()
     timed = [path.stem for path in RESULTS.glob("backend-*.json")]

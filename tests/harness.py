@@ -22,6 +22,7 @@ from pathlib import Path
 from unittest import mock
 
 import cloudpickle
+import psutil
 
 from hvdp.core import runtime
 from hvdp.core.engine import Engine
@@ -29,6 +30,7 @@ from hvdp.errors import MismatchError, PeerError
 
 ROOT = Path(__file__).resolve().parent.parent
 _KEPT_POOLS = 10
+_SPARE_BYTES = 4 << 30  # the next pool, and one in each other worker, must still fit
 _END_OF_CALL = "(end of call)"
 _pools = {}
 
@@ -149,7 +151,7 @@ def on_ranks(size, function, *args, flags=(), env=None, init=True, timeout=120, 
         pool.close(patience=0)
         raise
     _pools[key] = pool
-    if len(_pools) > _KEPT_POOLS:
+    while len(_pools) > (_KEPT_POOLS if psutil.virtual_memory().available > _SPARE_BYTES else 1):
         _pools.pop(next(iter(_pools))).close()
     return results
 

@@ -23,7 +23,7 @@ def join(engine: Engine | None = None) -> int:
         gc.collect()  # an optimizer that was dropped has no say
         if refusal := _refusal(known):
             raise HorovodInternalError(refusal)
-    members = {**standing_members, **known.members}
+    members = {**(standing_members if engine is runtime.current() else {}), **known.members}
     for member in members.values():
         member.joining.before()
     shadows = _Shadows(engine, known)

@@ -32,7 +32,7 @@ class Member(Protocol):
 
 
 standing_members: dict[str, Member] = {}
-"""Those that `join()` serves in any job, so also on a rank that has never taken a step."""
+"""Those that the default engine's `join()` always serves, also on a rank that took no step."""
 
 
 class LastCheck(Protocol):

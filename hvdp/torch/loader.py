@@ -262,7 +262,7 @@ class PreparedLoader:
 
 
 def _plain(value: Any) -> Any:
-    """A copy that `torch.load(weights_only=True)` accepts."""
+    """A copy that a checkpoint opened with `weights_only` may hold."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, tuple | list):

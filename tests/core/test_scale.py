@@ -70,7 +70,7 @@ def simulated(rank, size, patch):
 
     hops, lengths, seen = [], [], collections.Counter()
 
-    def connect(self, address):
+    def connect(self, address, timeout):
         peers = 0 if self.connects_on_use else self.size - 1
         seen.update(sockets=1 + peers, requests=1 + peers)  # it listens, and publishes where
 

@@ -338,7 +338,8 @@ def test_keras_gradients_on_torch_stay_on_the_gpu(pretending):
         chosen = SimpleNamespace(keras=None, is_keras_3=None)
         package = importlib.util.module_from_spec(importlib.util.find_spec("hvdp.keras"))
         modules = {"hvdp.keras": package, "hvdp.keras.backend": chosen}
-        modules["hvdp.keras.replica"] = mock.Mock()
+        unchecked = type("Replica", (), {"of": classmethod(lambda *_: mock.Mock())})
+        modules["hvdp.keras.replica"] = SimpleNamespace(VariableReplica=unchecked)
         with mock.patch.dict("sys.modules", modules, keras=SimpleNamespace(ops=operations)):
             backend = importlib.import_module("hvdp.keras.backends.torch")
         value = torch.zeros(2, 3, device=place())

@@ -187,6 +187,7 @@ def test_nothing_else_unpickles():
         "launch/api.py",  # from the signed connection to the coordinator
         "launch/call.py",
         "torch/nested.py",  # from broadcast_object
+        "torch/sources.py",  # likewise
         "torch/checkpoint.py",  # with weights_only, after a digest from broadcast_object
         "elastic/folder.py",  # from files whose owner it checks
     }

@@ -5,16 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+import numpy as np
 from mpi4py import MPI
 
 from hvdp.errors import HorovodInternalError, PeerError
-from hvdp.transport.base import SLICE_SECONDS
+from hvdp.transport.base import SLICE_SECONDS, split
 from hvdp.transport.network import NetworkTransport
 from hvdp.transport.reduction import Array
 
 _SPIN_SECONDS = 1e-3
 _LONGEST_NAP_SECONDS = 5e-3
 _BUSY_NAP_SECONDS = 100e-6
+_PIECE_BYTES = 60 << 10
+"""Open MPI sends up to 64 KiB over TCP at once. For more it first awaits the receiver's answer,
+which queues behind the data going the other way, so that the two directions take turns."""
 
 # A collective cannot be cancelled, so MPI may write to an abandoned one's buffers at any time.
 _abandoned: list[object] = []
@@ -55,10 +59,10 @@ class MpiTransport(NetworkTransport):
         self._sums_in_place = MPI.get_vendor()[0] != "Open MPI"
         self.has_sum = self._sums_in_place or self.size >= 4
 
-    def _finish(self, request: MPI.Request, *buffers: Array, all_present: bool = True) -> None:
+    def _finish(self, requests: list[MPI.Request], *buffers: Array, all_present: bool = True) -> None:
         started = checked = time.perf_counter()
         try:
-            while not request.Test():
+            while not MPI.Request.Testall(requests):
                 now = time.perf_counter()
                 if now - checked > SLICE_SECONDS or self._aborted is not None:
                     checked = now
@@ -74,29 +78,43 @@ class MpiTransport(NetworkTransport):
                     time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
         except BaseException as error:
             self._clean = False
-            _abandoned.append((request, buffers))
+            _abandoned.append((requests, buffers))
             if isinstance(error, MPI.Exception):
                 raise PeerError(f"MPI failed on rank {self.rank}: {error}") from error
             raise
 
+    def _trade(self, sent: Sequence[Array], received: Sequence[Array]) -> None:
+        """Send each rank its bytes, and receive that rank's."""
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        requests = [
+            start([parts[peer][at : at + _PIECE_BYTES], MPI.BYTE], peer, 0)
+            for start, parts in ((self._comm.Irecv, received), (self._comm.Isend, sent))
+            for peer in peers
+            for at in range(0, len(parts[peer]), _PIECE_BYTES)
+        ]
+        received[self.rank][...] = sent[self.rank]
+        self._finish(requests, *sent, *received)
+
     def _gather_equal(self, source: Array, out: Array) -> None:
+        if len(source) > _PIECE_BYTES:
+            self._trade([source] * self.size, np.split(out, self.size))
+            return
         request = self._comm.Iallgather([source, MPI.BYTE], [out, MPI.BYTE])
-        self._finish(request, source, out, all_present=len(source) > 4096)
+        self._finish([request], source, out, all_present=len(source) > 4096)
 
     def _broadcast(self, data: Array, root: int) -> None:
-        self._finish(self._comm.Ibcast([data, MPI.BYTE], root), data)
+        self._finish([self._comm.Ibcast([data, MPI.BYTE], root)], data)
 
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
-        request = self._comm.Ialltoallv([source, sent, MPI.BYTE], [out, received, MPI.BYTE])
-        self._finish(request, source, out)
+        self._trade(split(source, sent), split(out, received))
 
     def _sum(self, array: Array) -> None:
         if self._sums_in_place:
-            self._finish(self._comm.Iallreduce(MPI.IN_PLACE, array), array)
+            self._finish([self._comm.Iallreduce(MPI.IN_PLACE, array)], array)
             return
         source = self.scratch("send", len(array), array.dtype)
         source[...] = array
-        self._finish(self._comm.Iallreduce(source, array), source, array)
+        self._finish([self._comm.Iallreduce(source, array)], source, array)
 
     def close(self) -> None:
         if self._clean and not MPI.Is_finalized():

@@ -62,7 +62,8 @@ def step(kind: str, make: Callable[[], models.Workload], codec: str = "") -> Cal
         compression = CODECS[codec]() if codec else hvd.Compression.none
         hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression)
     elif kind == "peer":
-        model = DistributedDataParallel(model)
+        # With two buckets, the collectives of the PowerSGD hook overtake each other on Gloo.
+        model = DistributedDataParallel(model, bucket_cap_mb=25 if codec else None)
         if codec == "fp16":
             model.register_comm_hook(None, default_hooks.fp16_compress_hook)
         elif codec:

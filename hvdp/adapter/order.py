@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import sys
 import weakref
 from collections import Counter
@@ -81,10 +82,22 @@ def outline(data: Any) -> object:
     if type(data).__module__ == "datasets.arrow_dataset":
         data = data.with_format(None)
     elif not (isinstance(data, list | range) or getattr(data, "shape", None)):
-        return len(data) if hasattr(data, "__len__") else None
+        return (len(data), _listed_files(data)) if hasattr(data, "__len__") else None
     length = len(data) if isinstance(data, list | range) else int(data.shape[0])
     places = np.linspace(0, length - 1, min(length, SAMPLES), dtype=int).tolist()
     return length, fingerprint(tuple((getattr(data, "iloc", data)[at],) for at in places))
+
+
+def _listed_files(data: Any) -> tuple[str, ...]:
+    """Some of the names in a data set's lists. Their folders may differ from host to host."""
+    found, step = list[str](), len(data) // SAMPLES + 1
+    for value in getattr(data, "__dict__", {}).values():
+        if isinstance(value, list | tuple) and len(value) == len(data):
+            names = (
+                each[0] if isinstance(each, tuple) and each else each for each in value[::step]
+            )
+            found += [os.path.basename(n) for n in names if isinstance(n, str | os.PathLike)]
+    return tuple(found)
 
 
 def _tf_outline(data: Any) -> object:

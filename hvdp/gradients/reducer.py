@@ -39,11 +39,11 @@ class GradientReducer:
         predivide: float = 1.0,
         hook: CommHook | None = None,
         sparse_as_dense: bool = False,
-        has_smaller_end_buckets: bool = False,
+        taper: tuple[float, float] | None = None,
     ) -> None:
         """Reducers are matched between ranks by `label`, and then in order of first `bind`.
 
-        A scatter on a network gains from `has_smaller_end_buckets`.
+        `taper` has factors for the size of buckets on a network: of most, and of those at the ends.
         """
         if predivide != 1.0 and op != ops.Average:
             raise ValueError("gradient_predivide_factor needs op=Average; leave it at 1.0.")
@@ -67,7 +67,7 @@ class GradientReducer:
         self._finite_check: FiniteCheck | None = None
         self._autotuner: Autotuner | None = None
         self._label, self._is_renamed_on_init = label, False
-        self._has_smaller_end_buckets = has_smaller_end_buckets
+        self._taper = taper
         self._joins = -1
         self._observer: Observer | None = None
 
@@ -92,8 +92,8 @@ class GradientReducer:
         size, ends, alone_from = size * self.hook.bucket_factor, None, math.inf
         if transport.processor_bound and not plan.on_gpu:
             alone_from = transport.pack_below
-        elif self._has_smaller_end_buckets and not plan.on_gpu:
-            size, ends = size // 2, size // 4
+        elif self._taper and self.hook.is_elementwise and not plan.on_gpu:
+            size, ends = (int(size * factor) for factor in self._taper)
         self.plan = replace(plan, bucket_bytes=size, end_bytes=ends, alone_from=alone_from)
 
     @property

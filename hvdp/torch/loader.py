@@ -53,6 +53,8 @@ class PreparedLoader:
         """How many samples of the latest batch are this rank's."""
         self._position: Position = {"epochs": 0, "seed": 0, "batches": 0}
         self._step: Step | None = None
+        self._resumed_at: Position | None = None
+        """Where the last loop began, if it was to go on with an epoch of training."""
         self._is_resumed = self._is_saved = False
         self._engine: weakref.ref[object] | None = None
         self._kept: dict[object, Any] = {}
@@ -124,6 +126,7 @@ class PreparedLoader:
             state["own"] = self._own_state()
         elif self._step is not None:
             state.update(last=self._step.generators, check=fingerprint(self._step.token))
+            state["trains"] = self._dealt.has_trained
         plain: dict[str, Any] = _plain(state)
         return plain
 
@@ -135,6 +138,7 @@ class PreparedLoader:
             )
         self._position, self._step, self._is_resumed = copy.deepcopy(dict(state)), None, True
         self._dealt = Dealt()  # so a loop that is still open no longer moves the position
+        self._resumed_at = None
         self._set_own_state(state["own"])
 
     def load_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
@@ -168,8 +172,8 @@ class PreparedLoader:
         if (differing := sides(dict(enumerate(outlines)))) and self._is_indexed:
             raise ValueError(
                 f"The data set differs between {differing}, so an index does not mean the same "
-                "sample. Give every rank the whole of it, and seed what splits or shuffles it, "
-                "such as random_split, alike on all ranks."
+                "sample. Give every rank the whole of it, sort lists of files, and seed what "
+                "splits or shuffles it, such as random_split, alike on all ranks."
             )
         return lanes[0] or (size if by_files and not differing else 1), max(aheads)
 
@@ -210,16 +214,20 @@ class PreparedLoader:
         return source, seed
 
     def _epoch(self) -> Iterator[Any]:
+        if self._resumed_at and not self._dealt.has_trained:
+            self.load_state_dict(self._resumed_at)  # the last loop has only looked at some batches
         is_regrouped = self._engine is not None and self._engine() is not runtime.engine()
         if is_regrouped or self._engine is None:
             self._engine, self._pace, self._kept = weakref.ref(runtime.engine()), Pace(), {}
         # Ranks that have only become fewer go on from their commit without loading it.
         is_resumed = self._is_resumed or (is_regrouped and self._is_saved)
         is_resumed &= self._position["batches"] > 0
-        past, self._is_resumed = self.state_dict() if is_resumed else None, False
-        lanes, ahead = self._agree(past)
+        past = self.state_dict() if is_resumed else None
         # An evaluation on the training data, in the middle of an epoch, leaves the position.
-        is_aside = self._open > 0 and is_evaluating()
+        is_aside = bool(past.get("trains") if past else self._open) and is_evaluating()
+        past, self._is_resumed = None if is_aside else past, is_resumed and is_aside
+        self._resumed_at = past if past and past.get("trains") else None
+        lanes, ahead = self._agree(past)
         dealt = Dealt() if is_aside else self._dealt
         position = past or {
             "epochs": self._position["epochs"] + bool(self._position["batches"]),
@@ -243,6 +251,7 @@ class PreparedLoader:
 
     def _give_out(self, steps: Iterator[Any], position: Position, dealt: Dealt) -> Iterator[Any]:
         rank, pace, is_measured = runtime.rank(), self._pace, self._balance and runtime.size() > 1
+        skipped, first = position["batches"], list[weakref.ref[torch.Tensor]]()
         pace.begin()
         for number, (step, batch) in enumerate(steps):
             position.setdefault("first", step.generators)
@@ -253,12 +262,22 @@ class PreparedLoader:
             # A rank with no sample must still take the step. In an evaluation it need not.
             if self.count or is_training:
                 weighting.deal(dealt, step.counts)
+                if number < 2:
+                    first += map(weakref.ref, _tensors(batch)[:1])
                 yield batch
             if is_measured:
                 pace.end(step.work)
         if dealt is self._dealt:
             ended = {"epochs": position["epochs"] + 1, "seed": position["seed"], "batches": 0}
-            self._position, self._step = ended, None
+            self._position, self._step, self._resumed_at = ended, None, None
+            if position["batches"] > skipped + 2 and (skipped or any(dealt.factors)):
+                dealt.first_batches = first
+
+
+def _tensors(batch: object) -> list[torch.Tensor]:
+    batch = list(batch.values()) if isinstance(batch, Mapping) else batch
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    return [part for part in parts if isinstance(part, torch.Tensor)]
 
 
 def _plain(value: Any) -> Any:

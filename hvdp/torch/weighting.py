@@ -38,6 +38,8 @@ class Dealt:
         self.ahead = 0
         """The most by which the loop has been seen to read ahead."""
         self.is_open = self.has_trained = False
+        self.first_batches: Sequence[weakref.ref[Tensor]] = ()
+        """Of an epoch that has ended, if it would be wrong to train on its batches again."""
 
     def candidates(self) -> set[Factors]:
         return set(islice(reversed(self.factors), max(self.ahead + 1, self.unused)))
@@ -88,6 +90,7 @@ class _Weighting:
         if loader not in self._loaders or not loader.has_trained:
             loader.factors.clear()
         loader.unused, loader.is_open, loader.has_trained = 0, True, False
+        loader.first_batches = ()
 
     def deal(self, loader: Dealt, parts: Sequence[int]) -> None:
         """The ranks have got so many samples each."""
@@ -163,9 +166,20 @@ class _Weighting:
     def before_pass(self, count: counts.ItemCount) -> None:
         if self._hooks and self._transfers != owners.transfers:  # parameters have been added
             self._place_hooks(self._follow())
+        if self._loaders and not any(each.is_open or each.unused for each in self._loaders):
+            self._refuse_replay()
         self._settle()
         if self._hooks and count.pending:
             count.pending *= self._own(is_sum=True)
+
+    def _refuse_replay(self) -> None:
+        for kept in (each.first_batches for each in self._loaders):
+            if len(kept) > 1 and all(batch() is not None for batch in kept):
+                raise ValueError(
+                    "The loop trains on batches that it has kept from an epoch, as "
+                    "itertools.cycle(loader) does. They have lost their weights or, after a "
+                    "resume, are only a part of the data. Use `while True: yield from loader`."
+                )
 
     def _hook(self, sync: GradientSync) -> None:
         weigh, owner = uncompiled(self.weigh), weakref.ref(sync)

@@ -59,7 +59,9 @@ class MpiTransport(NetworkTransport):
         self._sums_in_place = MPI.get_vendor()[0] != "Open MPI"
         self.has_sum = self._sums_in_place or self.size >= 4
 
-    def _finish(self, requests: list[MPI.Request], *buffers: Array, all_present: bool = True) -> None:
+    def _finish(
+        self, requests: list[MPI.Request], *buffers: Array, all_present: bool = True
+    ) -> None:
         started = checked = time.perf_counter()
         try:
             while not MPI.Request.Testall(requests):

@@ -3,7 +3,7 @@
 import io
 import random
 import sys
-from itertools import chain, islice, pairwise
+from itertools import chain, cycle, islice, pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -270,7 +270,11 @@ def test_data_that_is_divided_already_or_differs_between_ranks_is_refused():
             with pytest.raises(ValueError, match="divided among the ranks already"):
                 hvd.prepare(loader)
         torch.manual_seed(hvd.rank() == 1)
-        for data in (random_split(Rows(), [20, 3])[0], TensorDataset(torch.rand(9))):
+        (listed := Rows()).files = [f"/host{hvd.rank()}/{at}.jpg" for at in range(len(ROWS))]
+        order = torch.randperm(len(ROWS))
+        iter(hvd.prepare(DataLoader(listed, 4)))
+        listed.files = [listed.files[at] for at in order]
+        for data in (random_split(Rows(), [20, 3])[0], TensorDataset(torch.rand(9)), listed):
             with pytest.raises(ValueError, match=r"differs between ranks 0, 2 and rank 1.* seed"):
                 iter(hvd.prepare(DataLoader(data, 4)))
         with pytest.raises(ValueError, match="not a list"):
@@ -407,3 +411,47 @@ def test_a_position_in_other_data_is_refused():
             other.load_state_dict({"epoch": 1})
 
     on_ranks(3, run)
+
+
+@pytest.mark.parametrize("look", ["peek", "evaluate"])
+def test_looking_at_the_data_after_loading_leaves_the_position(look):
+    def run():
+        def steps(batches):
+            for rows, indices in batches:
+                optimizer.zero_grad()
+                loss_of(model, rows).backward()
+                optimizer.step()
+                yield indices.tolist()
+
+        model, optimizer, loader = hvd.prepare(*build("shuffled"))
+        epoch = steps(loader)
+        _, state, rest = next(epoch), loader.state_dict(), list(epoch)
+        loader.load_state_dict(state)
+        if look == "peek":
+            next(iter(loader))
+        else:
+            with torch.no_grad():
+                assert sum(hvd.allgather_object(sum(loader.count for _ in loader))) == len(ROWS)
+        assert list(steps(loader)) == rest and len(rest) == 3
+        assert len(list(steps(loader))) == 4
+
+    on_ranks(3, run)
+
+
+def test_cycling_over_kept_batches_is_right_or_refused():
+    def run(prepare, size):
+        model, optimizer, _ = build("shuffled")
+        loader = DataLoader(Rows(), size, drop_last=True)
+        model, optimizer, loader = prepare(model, optimizer, loader)
+        for rows, _ in islice(cycle(loader), 6):
+            optimizer.zero_grad()
+            loss_of(model, rows).backward()
+            optimizer.step()
+        return weights(model), []
+
+    def refused():
+        with pytest.raises(ValueError, match=r"itertools.cycle.*yield from loader"):
+            run(hvd.prepare, 7)
+
+    assert_same(on_ranks(3, run, hvd.prepare, 6), run(lambda *objects: objects, 6))
+    on_ranks(3, refused)

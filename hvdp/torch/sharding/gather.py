@@ -80,7 +80,7 @@ def plan_gather(
     They take turns in one buffer, since a copy of them all would cost the memory that is saved.
     """
     params, listed = list(specs), list(specs.values())
-    gpu, size = gpu_for(comm.gpu, params), plan.end_bytes or plan.bucket_bytes
+    gpu, size = gpu_for(comm.gpu, params), plan.bucket_bytes // (2 if plan.end_bytes else 1)
     alone_from = size if gpu else comm.transport.pack_below
     buckets = plan_buckets(listed, range(len(listed)), size)
     layouts = [each for bucket in buckets for each in lay_out(listed, bucket, alone_from)]

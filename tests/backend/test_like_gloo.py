@@ -140,6 +140,30 @@ def test_the_default_groups_timeout_is_told_to_all_ranks(on_the_call, tmp_path):
     on_ranks(2, late_in_the_default_group, on_the_call, tmp_path / "told")
 
 
+def with_no_timeout():
+    world = dist.group.WORLD
+    assert world.gloo_timeout() == dist.default_pg_timeout
+    world._end_if_late(None, 2 * dist.default_pg_timeout.total_seconds())
+    dist.barrier()
+
+
+def test_with_no_timeout_only_the_waits_in_gloo_have_one():
+    on_group(2, with_no_timeout)
+
+
+def sparse_mismatches():
+    mine = torch.ones(3).to_sparse()
+    for odd, words in [(torch.ones(3), "sparse"), (torch.ones(4).to_sparse(), r"\(4,\)")]:
+        with pytest.raises(MismatchError, match=words):
+            dist.all_reduce(odd if hvd.rank() == 2 else mine)
+    dist.all_reduce(mine, dist.ReduceOp.AVG)
+    torch.testing.assert_close(mine.to_dense(), torch.ones(3))
+
+
+def test_a_mismatch_of_sparse_tensors_is_named():
+    on_group(3, sparse_mismatches)
+
+
 def operators():
     functional, world = torch.ops._c10d_functional, dist.group.WORLD
     mine, out = torch.tensor([1.0 + world.rank()]), torch.empty(3)

@@ -48,6 +48,7 @@ from hvdp.torch.tensors import never_compiled
 P = ParamSpec("P")
 Tensors = Sequence[Tensor]
 
+NEVER = timedelta(days=20)
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}
 _INVALID = "a call with invalid arguments"
 KINDS[_INVALID] = Refusal
@@ -91,10 +92,12 @@ class _Call(NamedTuple):
     layout: Layout
     op: _Op | None = None
     root: int | None = None
+    on_gloo: Callable[[], dist.Work] | None = None
+    """Does the work once the ranks have agreed, since Gloo names no mismatch and no deadlock."""
 
 
 def _collective(
-    prepare: Callable[Concatenate[Group, P], _Call | dist.Work],
+    prepare: Callable[Concatenate[Group, P], _Call],
 ) -> Callable[Concatenate[Group, P], dist.Work]:
     """Turns a method that prepares a call into one that starts it."""
 
@@ -105,8 +108,6 @@ def _collective(
             call = prepare(self, *args, **kwargs)
         except Exception as error:
             self._refuse(args, error)
-        if not isinstance(call, _Call):
-            return call
         root = None if call.root is None else self.comm.ranks[call.root]
         agreed = (call.layout, call.op and str(call.op), root)
         request = Ordered(call.kind, agreed, call.plan, call.staging.gpu, call.staging.finish)
@@ -116,6 +117,9 @@ def _collective(
         work = self.start(request, list(call.outputs), call.staging, is_async, opts)
         if call.staging.gpu is not None:
             work.settle(raising=True)
+        if call.on_gloo:
+            work.wait()
+            return call.on_gloo()
         return work
 
     return start
@@ -146,8 +150,10 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         self._latest: Callable[[], Request | None] = lambda: None
         self._callers: dict[str, weakref.WeakSet[threading.Thread]] = defaultdict(weakref.WeakSet)
         comm.gather("torch.distributed.new_group", 1)  # Gloo would not say who has failed to come
+        # The stall limits do not see a wait in Gloo, so that has a timeout even if we have none.
+        self._gloo_only = dist.default_pg_timeout if timeout == NEVER else None
         self._mesh = ordered.mesh(
-            runtime.engine().job, comm, f"group/{comm.set_id}/{number}", timeout
+            runtime.engine().job, comm, f"group/{comm.set_id}/{number}", self._gloo_only or timeout
         )
         self.use_gloo(self._mesh.group)
         compat.sign_objects(self, comm.transport.signer)
@@ -182,7 +188,8 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
     def _end_if_late(self, opts: object, waited: float) -> None:
         """A rank cannot take back what it has sent, so the communicator is of no more use."""
         own = getattr(opts, "timeout", timedelta()).total_seconds()
-        if waited > (limit := own if own > 0 else self.gloo_timeout().total_seconds()):
+        whole = NEVER if self.gloo_timeout() == self._gloo_only else self.gloo_timeout()
+        if waited > (limit := own if own > 0 else whole.total_seconds()):
             reason = (
                 f"A collective of torch.distributed has reached its timeout of {limit:g} s, since "
                 f"one of ranks {self.comm.ranks} is late. dist.monitored_barrier() names that rank."
@@ -279,15 +286,19 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
         return _Call("dist.broadcast", staging, plan, tensors, layout(tensors), root=root)
 
     @_collective
-    def allreduce(
-        self, tensors: Tensors | Tensor, opts: _Options | None = None
-    ) -> _Call | dist.Work:
+    def allreduce(self, tensors: Tensors | Tensor, opts: _Options | None = None) -> _Call:
         tensors, op = _listed(tensors), _Op.of(opts)
         if len(tensors) == 1 and tensors[0].is_sparse:  # as DDP sends that of a sparse embedding
             if op.name not in ("SUM", "AVG"):
                 raise ValueError(f"A sparse tensor takes ReduceOp.SUM or AVG, not {op}.")
-            terms = [tensors[0].div_(self.comm.size)] if op.name == "AVG" else [*tensors]
-            return self._mesh.group.allreduce(terms)
+            term, parts = tensors[0], self.comm.size if op.name == "AVG" else 1
+            agreed, op = layout(tensors), _Op(f"{op} of a sparse tensor")
+            call = _Call("all_reduce", Staging(self.comm), ordered.barrier(), [], agreed, op)
+            return call._replace(
+                on_gloo=lambda: self._mesh.group.allreduce(
+                    [term.div_(parts) if parts > 1 else term]
+                )
+            )
         staging = Staging(self.comm, tensors[0])
         home = buckets.home_of(self.comm, tensors[0]) if len(tensors) == 1 else None
         plan = self._reduction(staging, tensors, op, keep=True)

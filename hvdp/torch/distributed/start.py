@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 NAME = "hvdp"
 _OLDEST_TORCH = "2.8"
-_NEVER = timedelta(days=20)
 
 _made: WeakKeyDictionary[object, Counter[tuple[int, ...]]] = WeakKeyDictionary()
 """For each engine, how many groups there have been of the same ranks."""
@@ -64,7 +63,7 @@ def init_process_group(
     """
     if not dist.is_available():
         raise RuntimeError("This build of PyTorch has no torch.distributed. Install one that has.")
-    from hvdp.torch.distributed.group import Group
+    from hvdp.torch.distributed.group import NEVER, Group
 
     _require_version()
     if dist.is_initialized():
@@ -84,7 +83,7 @@ def init_process_group(
         device_id = _own_gpu(device_id)
         backend = NAME if device_id is None else "cpu:gloo,cuda:nccl"
     if backend == NAME:
-        timeout, device_id = timeout or _NEVER, None  # hvdp's stall limits apply instead
+        timeout, device_id = timeout or NEVER, None  # hvdp's stall limits apply instead
     dist.init_process_group(backend, f"{NAME}://", timeout, device_id=device_id)
     compat.sign_objects(dist.group.WORLD, runtime.communicator().transport.signer)
 

@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdp.adapter.order import is_before_elastic_run
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.hooks import CastHook
 from hvdp.compression.int8 import Int8Hook
@@ -62,6 +63,10 @@ def _refuse_to_end_in_mid_round() -> None:
             "the last steps. Call optimizer.synchronize() on every rank before saving the final "
             "model."
         )
+
+
+def _place() -> str:
+    return f"rank {runtime.rank()} of {runtime.size()}"
 
 
 def _wide(array: Array) -> Array:
@@ -225,6 +230,8 @@ class OuterLoop:
         self._fragments.append(self._statistics)
         self._momenta: Arrays = {}
         self._steps, self._key = 0, object()
+        self._place = ""
+        """Whose weights these are. An elastic job may have renumbered the ranks since."""
         self.host = _ranks_of_this_host() if dense_within_host else None
         """The ranks that average their gradients at every step."""
 
@@ -253,6 +260,7 @@ class OuterLoop:
     def before_step(self) -> None:
         for fragment in self._fragments:
             fragment.reducer.bind()  # in one order on all ranks, old and new, which gives the names
+        self._place = _place()
         if not self.is_in_mid_round:
             self._take_anchors()
 
@@ -348,7 +356,7 @@ class OuterLoop:
         state: State = {"version": VERSION, "steps": self._steps, "schedule": self._schedule}
         drifted = self.anchors if self.is_in_mid_round else ()
         state["local"] = {name: self.read(name).copy() for name in drifted}
-        state["momenta"] = dict(self._momenta)
+        state["momenta"], state["place"] = dict(self._momenta), self._place if drifted else ""
         state["fragments"] = {
             at: {
                 "anchors": dict(each.anchors),
@@ -376,6 +384,7 @@ class OuterLoop:
             each.feedback, each.owed = {}, part.get("owed", {})
             each.reducer.hook.load_state_dict(part.get("feedback", {}))
         self._steps, self._momenta = state["steps"] if parts else 0, dict(state.get("momenta", {}))
+        self._place = state.get("place", "")
         self._note_progress(is_saved=True)
         for name, value in state.get("local", {}).items():
             self.write(name, value)
@@ -384,6 +393,14 @@ class OuterLoop:
         if state.get("version") != VERSION:
             raise ValueError("The state of DiLoCo was saved by a newer hvdp. Upgrade to load it.")
         if state["local"]:
+            if state["place"] != _place() and (
+                is_before_elastic_run() or not elastic_client.current()
+            ):
+                raise ValueError(
+                    f"The state of DiLoCo was saved in mid-round by {state['place']}, and lacks "
+                    f"the steps of {_place()}. Use hvd.save and hvd.load, which keep every rank's "
+                    "state, or call optimizer.synchronize() before saving."
+                )
             mine: State = {name: self.shape(name) for names in self.find() for name in names}
             theirs = {name: value.shape for name, value in state["local"].items()}
             if differing := (mine | self._schedule).items() ^ (theirs | state["schedule"]).items():
@@ -395,7 +412,7 @@ class OuterLoop:
 
     def load_state_dicts(self, states: Sequence[State]) -> None:
         """For another number of ranks. All go on from the old ranks' mean, so no work is lost."""
-        merged = {**states[runtime.rank() % len(states)], "fragments": {}}
+        merged = {**states[runtime.rank() % len(states)], "fragments": {}, "place": _place()}
         merged["local"] = _mean([each["local"] for each in states])
         for at, first in states[0]["fragments"].items():
             parts = [each["fragments"][at] for each in states]

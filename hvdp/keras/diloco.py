@@ -58,16 +58,24 @@ class DiLoCo(OuterLoop):
             vars(model)[name] = partial(method, partial(getattr(type(model), name), model))
 
     def _follow_optimizer(self) -> None:
-        options = options_of(self._model.optimizer)
+        optimizer = self._model.optimizer
+        if getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False):
+            raise ValueError(
+                "DiLoCo does not go with use_ema=True, since fit would end by giving each rank the "
+                "average of its own weights. Compile with an optimizer that has use_ema=False."
+            )
+        options = options_of(optimizer)
         if options is None and self.host is not None:
-            DistributedOptimizer(self._model.optimizer, process_set=self.host)
+            DistributedOptimizer(optimizer, process_set=self.host)
         elif options is not None and options.process_set is not self.host:
             raise ValueError("Under DiLoCo, compile the model with the plain optimizer.")
 
     def find(self) -> tuple[list[str], list[str]]:
         weights = self._model.trainable_weights
         found = [*weights, *layer_state.running_statistics(compat.layers_of(self._model))]
-        self._variables = {spec_name(at, v.name or "buffer"): v for at, v in enumerate(found)}
+        # A name must outlast the freezing of other layers, since the outer momentum goes by it.
+        places = {id(v): at for at, v in enumerate([*self._model.weights, *found[len(weights) :]])}
+        self._variables = {spec_name(places[id(v)], v.name or "buffer"): v for v in found}
         return list(self._variables)[: len(weights)], list(self._variables)[len(weights) :]
 
     def read(self, name: str) -> Array:

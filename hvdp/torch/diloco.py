@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -43,14 +43,24 @@ class _Hook(functools.partial):
         )
 
 
-def _models_of(params: Sequence[Tensor]) -> list[nn.Module]:
-    """The outermost modules that hold any of them, in the order of their first."""
+def _models_of(params: Sequence[Tensor], saved: Collection[str]) -> list[nn.Module]:
+    """The outermost modules that hold any of them, in the order of their first.
+
+    One rank alone may have wrapped a model, so those come first whose names are in a `saved`
+    state, and then those that the ranks have broadcast.
+    """
     places = {param: at for at, param in enumerate(params)}
     firsts = {
         model: min(found)
         for model in map(compat.without_compiler, live(nn.Module))
         if (found := [places[param] for param in model.parameters() if param in places])
     }
+    shown = model_state.shown_models(runtime.communicator() if runtime.current() else None)
+    named = [model for model in firsts if any(n in saved for n, _ in model.named_parameters())]
+    for models in (named, list(map(compat.without_compiler, shown.values()))):
+        if {param for model in models for param in model.parameters()} >= places.keys():
+            firsts = {model: at for model, at in firsts.items() if model in models}
+            break
     inner = {layer for model in firsts for layer in model.modules() if layer is not model}
     return sorted(firsts.keys() - inner, key=firsts.__getitem__)
 
@@ -69,17 +79,22 @@ class _TorchLoop(OuterLoop):
         self._has_hooks, self.steps_taken = False, 0
         self._own: dict[str, Tensor] = {}
         """This rank's weights, if the script has loaded others since the last step."""
+        self._saved_names: Collection[str] = ()
+        """While a state from mid-round is being loaded, the names of its weights."""
         model_state.outer_loops.add(self)
 
     def _trained(self) -> list[Tensor]:
-        groups = self._optimizer.param_groups
-        return [param for group in groups for param in group["params"] if param.requires_grad]
+        """A GAN's loop may turn `requires_grad` on for the backward pass alone."""
+        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        found = [param for param in params if param.requires_grad or param.grad is not None]
+        is_all_off = not any(param.requires_grad for param in found)
+        return params if is_all_off and (found or self._saved_names) else found
 
     def find(self) -> tuple[list[str], list[str]]:
         self._set_hooks(False)
         params = [param for param in self._trained() if not model_state.is_local(param)]
         if not self._params.keys() >= set(params):
-            self._models = _models_of(params)
+            self._models = _models_of(params, self._saved_names)
         names, buffers = dict[Tensor, str](), {}
         for number, model in enumerate(self._models):
             prefix = f"model {number}: " if number else ""
@@ -187,14 +202,16 @@ class _TorchLoop(OuterLoop):
         self._set_hooks(False)
 
     def load_state_dict(self, state: State) -> None:
+        self._saved_names = state.get("local", ())
         try:
             super().load_state_dict(state)
         finally:
+            self._saved_names = ()
             self._set_hooks(self.is_in_mid_round)
 
     def load_ranks(self, states: Sequence[State]) -> None:
         """`load_state_dict`, from the states of all ranks of a job of another size."""
-        self._optimizer.load_state_dict(states[runtime.rank() % len(states)])
+        self._optimizer.load_state_dict({**states[runtime.rank() % len(states)], KEY: {}})
         self.load_state_dicts([convert(each[KEY], Tensor, to_array) for each in states])
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:

@@ -66,6 +66,16 @@ def broadcast_optimizer_state(
             "The state of LBFGS cannot be broadcast in place. A new one needs no broadcast; "
             "otherwise use optimizer.load_state_dict(hvd.broadcast_object(optimizer.state_dict()))."
         )
+    loop = getattr(optimizer, "_diloco", None)
+    if (
+        loop
+        and runtime.size() > 1
+        and any(allgather_object(loop.is_in_mid_round, None, process_set))
+    ):
+        raise ValueError(
+            "In the middle of a round of DiLoCo, a broadcast would drop the other ranks' steps. "
+            "Resume with hvd.save and hvd.load, which need none, or call optimizer.synchronize()."
+        )
     groups = optimizer.param_groups
     is_spread = any(whole(entry) is None for entry in optimizer.state.values())
     report = ([len(group["params"]) for group in groups], is_spread and runtime.rank() == root_rank)
@@ -94,7 +104,7 @@ def broadcast_optimizer_state(
         )
         for group, options in zip(groups, entries[len(params) :], strict=True):
             group.update(options)
-    if loop := getattr(optimizer, "_diloco", None):
+    if loop:
         loop.load_state_dict(broadcast_object(loop.state_dict(), root_rank, None, process_set))
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from hvdp.adapter import runtime
 from hvdp.adapter.order import is_before_elastic_run
 from hvdp.torch import device
-from hvdp.torch.functions import broadcast_optimizer_state, broadcast_parameters
+from hvdp.torch.functions import allgather_object, broadcast_optimizer_state, broadcast_parameters
 from hvdp.torch.loader import PreparedLoader
 from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.sources import Cost
@@ -63,11 +63,20 @@ def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: 
     # A rank that joins an elastic job comes here alone, and gets its weights from the state.
     if not is_before_elastic_run():
         known = {param for model in models for param in model.parameters()}
+        # Under DiLoCo, ranks that have all loaded a state keep their own, and their own weights.
+        loops = {each: vars(each)["_diloco"] for each in optimizers if hasattr(each, "_diloco")}
+        own = {
+            each: loop.state_dict()
+            for each, loop in loops.items()
+            if all(allgather_object(bool(loop.anchors)))
+        }
         for model in models:
             broadcast_parameters(model, 0)
         for optimizer in optimizers:
             broadcast_parameters([param for param in _params(optimizer) if param not in known], 0)
-            if runtime.size() > 1 and not isinstance(optimizer, torch.optim.LBFGS):
+            if optimizer in own:
+                loops[optimizer].load_state_dict(own[optimizer])
+            elif runtime.size() > 1 and not isinstance(optimizer, torch.optim.LBFGS):
                 broadcast_optimizer_state(optimizer, 0)
     return prepared[0] if len(prepared) == 1 else tuple(prepared)
 

@@ -83,6 +83,9 @@ def test_statistics_and_what_is_refused():
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
     with pytest.raises(ValueError, match="plain optimizer"):
         hvd.DiLoCo(model)
+    model.compile(keras.optimizers.SGD(use_ema=True), "mse")
+    with pytest.raises(ValueError, match="use_ema"):
+        hvd.DiLoCo(model)
     model.compile(keras.optimizers.SGD(), "mse")
     hvd.DiLoCo(model)
     x = np.full((2, 4), hvd.rank(), np.float32)
@@ -91,3 +94,17 @@ def test_statistics_and_what_is_refused():
     model.fit(x, x, verbose=0)
     assert_identical(model.get_weights())
     support.close(model.get_weights()[2], 0.25)
+
+
+@ranks(pool="torch")
+def test_an_unfrozen_layer_gets_no_other_layers_momentum():
+    first, second = keras.layers.Dense(4), keras.layers.Dense(4)
+    model, x = keras.Sequential([keras.Input([4]), first, second]), np.ones((2, 4), np.float32)
+    first.trainable = False
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    hvd.DiLoCo(model)
+    model.fit(x, x, verbose=0)
+    before, first.trainable = first.get_weights(), True
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.fit(x, x, verbose=0)
+    all_close(first.get_weights(), before)

@@ -352,6 +352,58 @@ def test_a_checkpoint_that_one_rank_loads_can_be_broadcast():
     on_ranks(2, run)
 
 
+@pytest.mark.parametrize("steps", [3, 5])
+def test_prepare_keeps_what_each_rank_has_loaded(steps, tmp_path):
+    def run():
+        model, other = normalised(), normalised()
+        optimizer, resumed = (hvd.DiLoCo(adam(each), sync_every=3) for each in (model, other))
+        hvd.prepare(model, optimizer)
+        wrappers = [nn.Sequential(each) for each in (model, other) if hvd.rank() == 0]
+        train(model, optimizer, 1, steps)
+        hvd.save(tmp_path / "run.pt", model=model, optimizer=optimizer)
+        hvd.load(tmp_path / "run.pt", model=other, optimizer=resumed)
+        hvd.prepare(other, resumed)
+        train(model, optimizer, steps + 1, 9)
+        train(other, resumed, steps + 1, 9)
+        same(other.state_dict(), model.state_dict())
+        del wrappers  # as of an EMA that one rank keeps, they must not change that rank's names
+
+    on_ranks(3, run)
+
+
+def test_no_rank_takes_anothers_state_from_mid_round():
+    def run():
+        model = mlp()
+        optimizer = hvd.DiLoCo(adam(model))
+        train(model, optimizer, 1, 2)
+        own, states = weights(model), hvd.allgather_object(optimizer.state_dict())
+        with pytest.raises(ValueError, match=rf"by rank {1 - hvd.rank()} of 2.*hvd\.save"):
+            optimizer.load_state_dict(states[1 - hvd.rank()])
+        with pytest.raises(ValueError, match=r"would drop.*hvd\.save"):
+            hvd.broadcast_optimizer_state(optimizer, 0)
+        same(weights(model), own)
+        optimizer.synchronize()
+
+    on_ranks(2, run)
+
+
+def test_a_loop_may_turn_requires_grad_off_before_the_step():
+    def loop(world):
+        model = mlp()
+        optimizer = hvd.DiLoCo(adam(model), sync_every=3)
+        for t in range(1, 8):
+            x, y = world.batch(t)
+            (model.requires_grad_(True)(x) - y).square().mean().backward()
+            model.requires_grad_(False)
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.synchronize()
+        return weights(model)
+
+    torch.testing.assert_close(replicas(loop, 3), judged(alone(3), 7, ends=[7], sync_every=3))
+
+
 def test_weights_that_are_unfrozen_in_mid_round_are_shared_too():
     def loop(world):
         model = mlp()

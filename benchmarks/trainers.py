@@ -28,6 +28,7 @@ KINDS = ("alone", "hvdp", "DDP")
 
 def with_lightning(kind: str, model: nn.Module, optimizer: Optimizer, batch: Tensor) -> None:
     import lightning
+    from torch.utils.data import DataLoader
 
     from hvdp.lightning import HorovodStrategy
 
@@ -42,7 +43,7 @@ def with_lightning(kind: str, model: nn.Module, optimizer: Optimizer, batch: Ten
     strategy = HorovodStrategy() if kind == "hvdp" else {"alone": "auto", "DDP": "ddp"}[kind]
     devices = 1 if kind == "alone" else 2
     trainer = lightning.Trainer(strategy=strategy, devices=devices, max_epochs=1, barebones=True)
-    trainer.fit(task, [batch] * STEPS)
+    trainer.fit(task, DataLoader([batch] * STEPS * devices, batch_size=None))  # type: ignore[arg-type]
 
 
 def with_trainer(kind: str, model: nn.Module, optimizer: Optimizer, batch: Tensor) -> None:

@@ -226,7 +226,7 @@ class PreparedLoader:
         # An evaluation on the training data, in the middle of an epoch, leaves the position.
         is_aside = bool(past.get("trains") if past else self._open) and is_evaluating()
         past, self._is_resumed = None if is_aside else past, is_resumed and is_aside
-        self._resumed_at = past if past and past.get("trains") else None
+        self._resumed_at = dict(past) if past and past.get("trains") else None
         lanes, ahead = self._agree(past)
         dealt = Dealt() if is_aside else self._dealt
         position = past or {

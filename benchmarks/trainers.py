@@ -106,7 +106,8 @@ def run_rank(interface: str, kind: str) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     optimizer.register_step_post_hook(lambda *_: ends.append(time.time()))
     INTERFACES[interface](kind, model, optimizer, torch.randn(2, 64, 192))
-    print("timed", ends[0], statistics.median(b - a for a, b in pairwise(ends[5:])), flush=True)
+    step = statistics.median(b - a for a, b in pairwise(ends[5:]))
+    os.write(1, f"timed {ends[0]} {step}\n".encode())  # in one piece, since the ranks share a pipe
 
 
 def run_job(interface: str, kind: str) -> tuple[float, float]:

@@ -68,6 +68,7 @@ def plan_buckets(
     grouped = {index for bucket in buckets for index in bucket}
     sizes = {index: specs[index].nbytes for index in position if index not in grouped}
     filled, limit, before, after = math.inf, 0, 0, sum(sizes.values())
+    end_bytes = end_bytes if after > 2 * bucket_bytes else None  # or the messages cost more
     for index, nbytes in sizes.items():
         is_slight = end_bytes and filled < end_bytes / 4  # a few biases are not worth a message
         if filled + nbytes > limit and not is_slight:

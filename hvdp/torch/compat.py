@@ -197,8 +197,9 @@ def compiler_named(backend: object, mode: str | None, options: object) -> Any:
 
 
 def splitting(compiler: object, bucket_bytes: int) -> Any:
+    """The first piece of the backward pass is smaller, since the link is idle until it ends."""
     splitter = _private("torch._dynamo.backends.distributed:DDPOptimizer", "compile_backend")
-    return splitter(bucket_bytes, compiler, bucket_bytes).compile_fn
+    return splitter(bucket_bytes, compiler, bucket_bytes // 8).compile_fn
 
 
 def forget_hooks(param: Tensor, empty: Callable[[], Any]) -> None:

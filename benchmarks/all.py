@@ -111,7 +111,7 @@ def frameworks() -> list[Row]:
     found: dict[str, Row] = {}
     for row in (row for row in rows("interfaces") if row["hosts"] == 1):
         line = found.setdefault(row["interface"], {"One host": row["interface"]})
-        line |= {row["model"]: row["ratio"], f"{row['model']}, its own": row["its own"]}
+        line |= {f"{row['model']}: hvdp": row["ratio"], f"{row['model']}: own": row["its own"]}
     return list(found.values())
 
 

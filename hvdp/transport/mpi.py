@@ -56,8 +56,8 @@ class MpiTransport(NetworkTransport):
         super().__init__(self._comm.Get_rank(), self._comm.Get_size())
         # In place, or with under four ranks, Open MPI adds up along a tree that sends in one
         # direction at a time. That takes twice as long as scattering and gathering.
-        self._sums_in_place = MPI.get_vendor()[0] != "Open MPI"
-        self.has_sum = self._sums_in_place or self.size >= 4
+        self._is_open_mpi = MPI.get_vendor()[0] == "Open MPI"
+        self.has_sum = not self._is_open_mpi or self.size >= 4
 
     def _finish(
         self, requests: list[MPI.Request], *buffers: Array, all_present: bool = True
@@ -94,11 +94,15 @@ class MpiTransport(NetworkTransport):
             for peer in peers
             for at in range(0, len(parts[peer]), _PIECE_BYTES)
         ]
+        # Such a send counts as done once it is queued, but moves only while this rank calls MPI.
+        # So an empty message follows, whose send ends only when the peer has received it.
+        for start in (self._comm.Irecv, self._comm.Issend):
+            requests += [start([None, 0, MPI.BYTE], peer, 0) for peer in peers]
         received[self.rank][...] = sent[self.rank]
         self._finish(requests, *sent, *received)
 
     def _gather_equal(self, source: Array, out: Array) -> None:
-        if len(source) > _PIECE_BYTES:
+        if self._is_open_mpi and len(source) > _PIECE_BYTES:
             self._trade([source] * self.size, np.split(out, self.size))
             return
         request = self._comm.Iallgather([source, MPI.BYTE], [out, MPI.BYTE])
@@ -108,10 +112,14 @@ class MpiTransport(NetworkTransport):
         self._finish([self._comm.Ibcast([data, MPI.BYTE], root)], data)
 
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
-        self._trade(split(source, sent), split(out, received))
+        if self._is_open_mpi:
+            self._trade(split(source, sent), split(out, received))
+            return
+        request = self._comm.Ialltoallv([source, sent, MPI.BYTE], [out, received, MPI.BYTE])
+        self._finish([request], source, out)
 
     def _sum(self, array: Array) -> None:
-        if self._sums_in_place:
+        if not self._is_open_mpi:
             self._finish([self._comm.Iallreduce(MPI.IN_PLACE, array)], array)
             return
         source = self.scratch("send", len(array), array.dtype)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import math
 import os
 import queue
@@ -96,6 +97,7 @@ def simulated(rank, size, patch):
     patch.setattr(GlooTransport, "_allreduce", lambda *_: None)
     with closing(Engine(job)) as engine:
         trainer = trainer_on(engine)
+        gc.collect()  # or the finalizers of other tests' objects would count as lines
         for step in range(3):
             hops.clear(), lengths.clear()
             sys.settrace(trace if step == 2 else None)

@@ -1,8 +1,8 @@
 """The backend "hvdp" of torch.distributed, and hvdp's compressors as a comm hook for DDP.
 
-`start` makes the default group, `group` has the collectives, `staging` shows their tensors to the
-core, and `work` waits for them. `buckets` puts DDP's buckets in shared memory, `hook` compresses
-them, and `under_ddp` keeps a wrapped optimizer out of their way.
+`start` makes the default group, a `group.Group`. `calls` says what its collectives move, `staging`
+shows their tensors to the core, and `work` waits for them. `buckets` puts DDP's buckets in shared
+memory, `hook` compresses them, and `under_ddp` keeps a wrapped optimizer out of their way.
 """
 
 from hvdp.torch.distributed.hook import register_comm_hook

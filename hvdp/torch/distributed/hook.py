@@ -19,7 +19,7 @@ from hvdp.compression.catalogue import make_hook
 from hvdp.compression.feedback import CodecHook
 from hvdp.gradients.buckets import TensorSpec, plan_buckets
 from hvdp.torch import compat, device
-from hvdp.torch.distributed.staging import Staging, counts, layout
+from hvdp.torch.distributed.staging import Call, counts, layout
 from hvdp.torch.grads.feedback import attach
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
 
@@ -157,13 +157,12 @@ class CompressionHook:
         ]
         self._hook.forget([specs[at].name for at in unused if params[at].grad is None])
         self._used.difference_update(spec.name for spec in specs)
-        staging = Staging(group.comm, params[0])
-        arrays = [staging.in_place(self._unsent.pop(param)) for param in params]
+        call = Call(group.comm, ordered.COMPRESSED, (), params[0])
+        arrays = [call.in_place(self._unsent.pop(param)) for param in params]
         # Outside a backward pass, this rank has run out of batches and DDP's join() sends zeros.
         plan = ordered.through_hook(self._hook, specs, arrays, unused, compat.current_task() < 0)
-        agreed = (layout(params), self._hook.description, None)
-        request = ordered.Ordered(ordered.COMPRESSED, agreed, plan, staging.gpu, staging.finish)
-        return group.start(request, [], staging)
+        call.does(plan, layout(params), self._hook.description)
+        return group.start(call, call.request(), is_async=True)
 
 
 def _arriving(hook: weakref.ref[CompressionHook], param_id: int, _: Tensor) -> None:

@@ -2,43 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from hvdp.adapter import Communicator, Flat, dtype_name
-from hvdp.adapter.ordered import Layout
+from hvdp.adapter import Communicator, Flat, Request, dtype_name
+from hvdp.adapter.ordered import Layout, Ordered, Plan
 from hvdp.torch.device import gpu_for
 from hvdp.torch.operations import is_usable
 from hvdp.torch.refusals import readable
 from hvdp.torch.tensors import numpy_dtype, view
 
+Tensors = Sequence[Tensor]
+_HOST = torch.device("cpu")
 
-def layout(tensors: Sequence[Tensor]) -> Layout:
+
+def layout(tensors: Tensors) -> Layout:
     """Scripts mix 0-d tensors with those of shape (1,), which other backends allow."""
     return tuple([(dtype_name(numpy_dtype(t.dtype)), tuple(t.shape) or (1,)) for t in tensors])
 
 
-def counts(tensors: Sequence[Tensor]) -> list[int]:
+def counts(tensors: Tensors) -> list[int]:
     return [tensor.numel() for tensor in tensors]
 
 
-class Staging:
+class Call:
     """A contiguous tensor travels in its own memory. Others, and lists, pass through a copy.
 
     The caller's thread fills it in, under its stream. Whichever thread runs the request calls
-    `finish`, under the side stream, so the results arrive even if nobody waits for them.
+    `_finish`, under the side stream, so the results arrive even if nobody waits for them.
     """
 
-    def __init__(self, comm: Communicator, first: Tensor | None = None) -> None:
-        tensors = [first] if isinstance(first, Tensor) else []
-        self._where = tensors[0].device if tensors else torch.device("cpu")
-        self.gpu = None if self._where.type == "cpu" else gpu_for(comm.gpu, tensors)
+    finished: torch.Event | None = None
+    """On a GPU, it follows the last of the call's work."""
+    on_gloo: Callable[[dist.ProcessGroup], dist.Work] | None = None
+    """Does the work once the ranks have agreed, since Gloo names no mismatch and no deadlock."""
+
+    def __init__(self, comm: Communicator, kind: str, outputs: Tensors, *inputs: Tensor) -> None:
+        """The first of the tensors decides where all must lie."""
+        self.comm, self._kind, self.outputs = comm, kind, outputs
         self._results: list[tuple[Tensor, Tensor]] = []
-        self.finished: torch.Event | None = None
-        """On a GPU, it follows the last of the call's work."""
-        if self._where.type != "cpu" and (self.gpu is None or self.gpu.where != self._where):
+        tensors = [*inputs, *outputs][:1]
+        self._where = getattr(tensors[0], "device", _HOST) if tensors else _HOST
+        self.gpu = None if self._where == _HOST else gpu_for(comm.gpu, tensors)
+        if self._where != (self.gpu.where if self.gpu else _HOST):
             readable(tensors[0])
             own = f"on {self.gpu.name}, this rank's GPU" if self.gpu else "on the rank's CUDA GPU"
             raise ValueError(
@@ -46,13 +55,24 @@ class Staging:
                 f"{self._where}. Move it there."
             )
 
+    def does(
+        self, plan: Plan, tensors: Layout, op: str | None = None, root: int | None = None
+    ) -> Call:
+        """The ranks must agree on all that follows `plan`."""
+        self._plan = plan
+        self._agreed = (tensors, op, None if root is None else self.comm.ranks[root])
+        return self
+
+    def request(self) -> Request:
+        return Ordered(self._kind, self._agreed, self._plan, self.gpu, self._finish)
+
     def array(self, tensor: Tensor) -> Flat:
         return (view(tensor) if self.gpu is None else self.gpu.array(tensor)).ravel()
 
     def empty(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self._where)
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         if self._results:
             with torch.inference_mode():  # so that inference tensors can be written too
                 for tensor, part in self._results:
@@ -60,13 +80,13 @@ class Staging:
         if self.gpu is not None:
             self.finished = self.gpu.record()
 
-    def source(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Flat:
+    def source(self, tensors: Tensors, dtype: torch.dtype) -> Flat:
         """The tensors' elements, end to end."""
         if self._is_usable(tensors, dtype):
             return self.array(tensors[0])
         return self.array(self._joined(tensors, dtype))
 
-    def target(self, tensors: Sequence[Tensor], dtype: torch.dtype, apart: Flat = None) -> Flat:
+    def target(self, tensors: Tensors, dtype: torch.dtype, apart: Flat = None) -> Flat:
         """Room for the tensors' elements, which shares no memory with the array `apart`."""
         if self._is_usable(tensors, dtype):
             array = self.array(tensors[0])
@@ -79,7 +99,7 @@ class Staging:
             return self.array(tensor)
         return self._copied_back([tensor], self._joined([tensor], tensor.dtype))
 
-    def _is_usable(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    def _is_usable(self, tensors: Tensors, dtype: torch.dtype) -> bool:
         for tensor in tensors:
             if (tensor.dtype, tensor.device) != (dtype, self._where):
                 raise ValueError(
@@ -93,7 +113,7 @@ class Staging:
         ends = [start + array.nbytes for start, array in zip(starts, arrays, strict=True)]
         return max(starts) < min(ends)
 
-    def _joined(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    def _joined(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         joined = self.empty(sum(counts(tensors)), dtype)
         if self.gpu is not None:  # as under NCCL, it reads the results of calls not yet waited for
             with self.gpu.side():
@@ -103,12 +123,12 @@ class Staging:
             part.copy_(tensor)
         return joined
 
-    def _copied_back(self, tensors: Sequence[Tensor], joined: Tensor) -> Flat:
+    def _copied_back(self, tensors: Tensors, joined: Tensor) -> Flat:
         self._results += _pairs(tensors, joined)
         return self.array(joined)
 
 
-def _pairs(tensors: Sequence[Tensor], joined: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _pairs(tensors: Tensors, joined: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each tensor with its part. Writes through `data` leave alone what autograd checks."""
     parts = joined.split(counts(tensors)) if tensors else ()
     return [(readable(t).data, part.view(t.shape)) for t, part in zip(tensors, parts, strict=True)]

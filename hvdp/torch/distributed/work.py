@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from hvdp.adapter import Communicator, Request
+from hvdp.adapter import Request
 from hvdp.errors import MismatchError
 from hvdp.torch import compat
-from hvdp.torch.distributed.staging import Staging
+from hvdp.torch.distributed.staging import Call
 from hvdp.torch.tensors import never_compiled
 
 _LOOK_SECONDS = 0.05
@@ -48,38 +48,30 @@ class _Callbacks(threading.local):
 _callbacks = _Callbacks()
 
 
-def submit(comm: Communicator, request: Request, name: str, wake: bool) -> None:
-    """Submit as the next collective under `name`, or as the next of the callback that is running.
-
-    A comm hook's callbacks run beside the backward pass, so no order holds between the two.
-    """
-    if _callbacks.prefix:
-        _callbacks.count += 1
-        comm.submit(request, f"{_callbacks.prefix}.then.{_callbacks.count}", False, wake)
-    else:
-        comm.submit(request, name, True, wake)
-
-
 class Work(dist.Work):
     """Any thread may wait for it. `_delivery` lets only one of them complete the future."""
 
     def __init__(
-        self,
-        comm: Communicator,
-        request: Request,
-        value: list[Tensor] | Tensor,
-        courier: Courier,
-        staging: Staging,
-        callers: Collection[threading.Thread],
+        self, call: Call, request: Request, courier: Courier, callers: Collection[threading.Thread]
     ) -> None:
         """`callers` are the threads whose calls are numbered together with this one."""
         super().__init__()
-        self.request, self._comm, self._value = request, comm, value
-        self._courier, self._staging, self._callers = courier, staging, callers
+        self._call, self._comm, self.request = call, call.comm, request
+        self._courier, self._callers = courier, callers
         self._future: Future | None = None
         self._trigger: Future | None = None
         self._delivery = threading.Lock()
         self._asked_in_backward = False
+
+    def submit(self, name: str, wake: bool) -> None:
+        """Submit as the next collective under `name`, or of the callback that is running.
+
+        A comm hook's callbacks run beside the backward pass, so no order holds between the two.
+        """
+        if prefix := _callbacks.prefix:
+            _callbacks.count += 1
+            name = f"{prefix}.then.{_callbacks.count}"
+        self._comm.submit(self.request, name, not prefix, wake)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """On a GPU it returns once the current stream has been ordered after the result."""
@@ -107,7 +99,7 @@ class Work(dist.Work):
         if not self.request.done:
             self._comm.wake()
             return False
-        return self._staging.finished is None or bool(self._staging.finished.query())
+        return self._call.finished is None or bool(self._call.finished.query())
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -126,20 +118,20 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._value if isinstance(self._value, list) else [self._value]
+        return list(self._call.outputs)
 
     @never_compiled
     def get_future(self) -> Future:
         if self._future is not None:
             return self._future
-        gpu = self._staging.gpu
+        gpu = self._call.gpu
         is_cuda = gpu is not None and gpu.where.type == "cuda"
         trigger: Future = Future(devices=[gpu.where] if gpu and is_cuda else [])
         # Only a callback that raises gives a future an error that torch's C++ code can see.
         self._future, self._trigger = trigger.then(_unwrap), trigger
         if gpu is not None:
-            if not is_cuda and self._staging.finished is not None:
-                self._staging.finished.synchronize()
+            if not is_cuda and self._call.finished is not None:
+                self._call.finished.synchronize()
             with gpu.side():  # a future on CUDA notes the current stream, which is after the result
                 self.settle()
         elif _callbacks.are_running:
@@ -177,10 +169,10 @@ class Work(dist.Work):
         name, number = self.request.key
         prefix = f"{name}.{number}" if self._asked_in_backward else _callbacks.prefix
         with _callbacks.running(prefix) if self._asked_in_backward or not prefix else nullcontext():
-            trigger.set_result(self.exception() or self._value)
+            trigger.set_result(self.exception() or list(self._call.outputs))
 
 
-def _unwrap(trigger: Future) -> list[Tensor] | Tensor:
+def _unwrap(trigger: Future) -> list[Tensor]:
     value = trigger.value()
     if isinstance(value, BaseException):
         raise value

@@ -103,6 +103,5 @@ def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0)
         return tf.nest.map_structure(lambda each: each[mine], batch if batch[1:] else batch[0])
 
     dealt = data.batch(batch_size).map(part)
-    # Keras's evaluate looks for this.
-    dealt.without_empty_batches = dealt.filter(lambda *x: tf.shape(tf.nest.flatten(x)[0])[0] > 0)
+    dealt.is_dealt = True  # Keras's evaluate looks for this
     return dealt

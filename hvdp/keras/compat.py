@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any, TypeAlias
 
+from hvdp.adapter.order import inherits, is_tf_data
 from hvdp.frameworks import PrivateNames
 from hvdp.gradients.functional import VariableKey
 from hvdp.keras.backend import is_keras_3, keras, package_of, package_of_class
@@ -357,6 +358,15 @@ def begin_at_counters(model: Layer, choose: Callable[[Any], Any], end_backup: bo
         return choose(counters)
 
     vars(model)[name] = initial_counters
+
+
+def is_shuffled(data: Any, shuffle: object) -> bool:
+    """Whether `fit` reads `data` in a random order. `shuffle` is its argument of that name."""
+    if is_tf_data(data):
+        sources = data._inputs()
+        return inherits(data, "_ShuffleDataset") or any(is_shuffled(s, False) for s in sources)
+    is_indexed = hasattr(data, "__getitem__")  # Keras ignores `shuffle` for other data
+    return bool(shuffle) if is_indexed else inherits(getattr(data, "sampler", 0), "RandomSampler")
 
 
 def skip_batches(fit: Mapping[str, Any], count: int) -> None:

@@ -15,6 +15,7 @@ from hvdp.keras import compat
 from hvdp.keras.backend import keras
 from hvdp.keras.callbacks import Logs
 from hvdp.keras.compat import Callback, Layer, Optimizer
+from hvdp.keras.fitting import take_batches
 from hvdp.keras.hooks import batches_per_update
 from hvdp.keras.state import handlers_for, is_accumulating
 
@@ -78,8 +79,12 @@ class UpdateBatchStateCallback(_Counter):
     An epoch that is resumed leaves out the batches that it had finished.
     """
 
+    resumes_epochs = True
+    """By this, `fit` knows that an epoch must have the same order each time that it begins."""
+
     def __init__(self, state: State) -> None:
         super().__init__(state, batch=0, _in_epoch=False)
+        take_batches(keras)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         is_begun = self.state.batch or getattr(self.state, "_in_epoch", False)
@@ -103,7 +108,7 @@ class UpdateEpochStateCallback(_Counter):
         self._running = 0
 
     def finished_epochs(self) -> int:
-        """By this, `fit` gives `hvd.batches` the order that a resumed epoch had."""
+        """By this, `fit` gives its batches the order that a resumed epoch had."""
         return int(self.state.epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

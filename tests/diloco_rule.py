@@ -19,26 +19,38 @@ def simulate(
     delay=0,
     alpha=0.0,
     ends=(),
+    changes=(),
 ):
     """`ranks[r]` is a list of arrays, which `local_step(r, t)` changes in place.
 
     `parts` has the indices of each fragment. After the steps in `ends`, a round ends early.
+    `changes` has, by step, the ranks that are left after it, and the new number of ranks. All then
+    go on from the mean of those that are left.
     """
     anchors = [array.copy() for array in ranks[0]]
     momenta = [np.zeros_like(array) for array in anchors]
     under_way, level, clock = {}, set(), 0
 
     def change(p):
-        return {i: np.mean([anchors[i] - rank[i] for rank in ranks], axis=0) for i in parts[p]}
+        return {i: [anchors[i] - rank[i] for rank in ranks] for i in parts[p]}
 
-    def outer_step(changes, alpha):
-        for i, d in changes.items():
+    def outer_step(moves, alpha):
+        for i, each in moves.items():
+            d = np.mean(each, axis=0)
             momenta[i] = outer_momentum * momenta[i] + d
             anchors[i] = anchors[i] - outer_lr * (d + outer_momentum * momenta[i])
             for rank in ranks:
                 rank[i][...] = alpha * rank[i] + (1 - alpha) * anchors[i]
 
+    def regroup(left, size):
+        means = [np.mean([ranks[r][i] for r in left], axis=0) for i in range(len(anchors))]
+        ranks[:] = [[mean.copy() for mean in means] for _ in range(size)]
+        for _, moves in under_way.values():
+            moves.update({i: [each[r] for r in left] for i, each in moves.items()})
+
     for t in range(1, steps + 1):
+        if t - 1 in changes:
+            regroup(*changes[t - 1])
         for r in range(len(ranks)):
             local_step(r, t)
         clock, level = clock + 1, set()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hvdp.adapter.dealing import count_rows, deal, map_columns, take_rows
-from hvdp.adapter.order import OrderCheck, is_tf_data, outline, require_lasting_ranks
+from hvdp.adapter.following import following
+from hvdp.adapter.order import OrderCheck, is_tf_data, outline
 from hvdp.core import runtime
 from hvdp.gradients.arguments import require_positive
 from hvdp.gradients.registry import registry
@@ -89,7 +91,6 @@ def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0)
         dealt: Any = Batches(data, batch_size, shuffle, seed)
         OrderCheck("batches").require_same((outline(data), batch_size, bool(shuffle) and seed))
         return dealt
-    require_lasting_ranks("batches", data)
     if shuffle and (length := int(data.cardinality())) < 0:
         raise ValueError(
             "batches(shuffle=True) needs a tf.data.Dataset of known length. Shuffle this one "
@@ -97,11 +98,18 @@ def batches(data: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0)
         )
     data = data.shuffle(max(length, 1), seed) if shuffle else data
     OrderCheck("batches").require_same((outline(data), batch_size))
-    tf, mine = sys.modules["tensorflow"], slice(runtime.rank(), None, runtime.size())
+    return following(
+        data, lambda: (runtime.rank(), runtime.size()), partial(_dealt, data.batch(batch_size))
+    )
+
+
+def _dealt(whole: Any, place: tuple[int, int]) -> Any:
+    """The rows of each batch of a `tf.data.Dataset` for that rank among so many."""
+    tf, mine = sys.modules["tensorflow"], slice(place[0], None, place[1])
 
     def part(*batch: Any) -> Any:
         return tf.nest.map_structure(lambda each: each[mine], batch if batch[1:] else batch[0])
 
-    dealt = data.batch(batch_size).map(part)
+    dealt = whole.map(part)
     dealt.is_dealt = True  # Keras's evaluate looks for this
     return dealt

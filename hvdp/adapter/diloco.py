@@ -420,7 +420,9 @@ class OuterLoop:
             part |= {key: _mean([each[key] for each in parts]) for key in ("sent", "owed")}
             if first["feedback"]:
                 ranks = {rank: r for p in parts for rank, r in p["feedback"]["ranks"].items()}
-                part["feedback"] = {**first["feedback"], "ranks": ranks}
+                # What a dead rank owed is lost with it, and the others' residuals are the whole.
+                ranks = dict(enumerate(ranks[rank] for rank in sorted(ranks)))
+                part["feedback"] = {**first["feedback"], "ranks": ranks, "size": len(ranks)}
         self.load_state_dict(merged)
 
 

@@ -10,11 +10,13 @@ import numbers
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hvdp.adapter import order
+from hvdp.adapter.following import following
 from hvdp.core import runtime
 from hvdp.core.arrays import Array
 from hvdp.core.calls import allgather_object
@@ -134,6 +136,10 @@ def _own_shard(data: Any, part: _Part) -> Any:
     return _stream(data, *part)
 
 
+def _rows(data: Any, part: _Part) -> Any:
+    return data[part.rank : part.indices(len(data)).stop if part.equal else None : part.size]
+
+
 def _shard(data: Any, rank: int, size: int, equal: bool = False) -> Any:
     return _divide(data, lambda: _Part(rank, size, equal))
 
@@ -145,15 +151,15 @@ def _divide(data: Any, now: Callable[[], _Part]) -> Any:
         data = range(int(data))
     if order.is_hugging_face_stream(data) and (must_follow or part.equal):
         return _view(data, now)
-    if has_own or isinstance(data, Mapping | tuple) or getattr(data, "shape", None):
-        if must_follow:
-            order.require_lasting_ranks("shard", data)
-        if has_own:
-            return _own_shard(data, part)
-    if isinstance(data, Mapping | tuple):
-        return _shard_columns(data, part)
-    if (isinstance(data, list | range) and not must_follow) or getattr(data, "shape", None):
-        return data[part.rank : part.indices(len(data)).stop if part.equal else None : part.size]
+    if isinstance(data, Mapping | tuple) and not has_own:
+        return _shard_columns(data, now)
+    if (
+        has_own
+        or getattr(data, "shape", None)
+        or (isinstance(data, list | range) and not must_follow)
+    ):
+        divide = partial(_own_shard if has_own else _rows, data)
+        return following(data, now, divide) if must_follow else divide(part)
     if not isinstance(data, str | bytes):
         is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
         if is_indexed and not order.inherits(data, "IterableDataset"):
@@ -166,7 +172,7 @@ def _divide(data: Any, now: Callable[[], _Part]) -> Any:
     )
 
 
-def _shard_columns(data: Any, part: _Part) -> Any:
+def _shard_columns(data: Any, now: Callable[[], _Part]) -> Any:
     columns = list(data.values() if isinstance(data, Mapping) else data)
     lengths = [
         len(column) if hasattr(column, "__len__") and not isinstance(column, str) else None
@@ -177,7 +183,7 @@ def _shard_columns(data: Any, part: _Part) -> Any:
             "shard takes a tuple or a dict as columns of equal length, such as (inputs, labels), "
             f"but their lengths are {lengths}. Pass samples as a list."
         )
-    parts = [_shard(list(c) if isinstance(c, tuple) else c, *part) for c in columns]
+    parts = [_divide(list(c) if isinstance(c, tuple) else c, now) for c in columns]
     return dict(zip(data, parts, strict=True)) if isinstance(data, Mapping) else tuple(parts)
 
 

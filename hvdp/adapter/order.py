@@ -26,7 +26,7 @@ _checks: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictio
 
 def inherits(data: object, name: str) -> bool:
     """Whether it is of a framework's class, which this asks without importing the framework."""
-    return any(kind.__name__ == name for kind in type(data).__mro__)
+    return any(kind.__name__ == name for kind in data.__class__.__mro__)
 
 
 def is_tf_data(data: object) -> bool:
@@ -42,16 +42,7 @@ def is_before_elastic_run() -> bool:
     return elastic_client.current() is not None and not registry().in_elastic_run
 
 
-def require_lasting_ranks(caller: str, data: object) -> None:
-    if is_before_elastic_run():
-        raise ValueError(
-            f"{caller}() of this {type(data).__name__} would be for the present ranks only, and "
-            "lose samples once they change. Make it inside the function under @hvd.elastic.run, "
-            "or use hvd.prepare, or hvd.batches of arrays, which follow the ranks."
-        )
-
-
-def fingerprint(sample: object) -> int:
+def of_sample(sample: object) -> int:
     """A digest of the numbers and strings in a sample. Other objects count by their type."""
 
     def plain(value: Any) -> object:
@@ -75,7 +66,7 @@ def outline(data: Any) -> object:
     if is_tf_data(data):
         return _tf_outline(data)
     if inherits(data, "Subset"):
-        return fingerprint(np.asarray(data.indices)), outline(data.dataset)
+        return of_sample(np.asarray(data.indices)), outline(data.dataset)
     data = data.tensors if inherits(data, "TensorDataset") else data
     if isinstance(data, Mapping | tuple):
         return tuple(map(outline, data.values() if isinstance(data, Mapping) else data))
@@ -85,7 +76,7 @@ def outline(data: Any) -> object:
         return (len(data), _listed_files(data)) if hasattr(data, "__len__") else None
     length = len(data) if isinstance(data, list | range) else int(data.shape[0])
     places = np.linspace(0, length - 1, min(length, SAMPLES), dtype=int).tolist()
-    return length, fingerprint(tuple((getattr(data, "iloc", data)[at],) for at in places))
+    return length, of_sample(tuple((getattr(data, "iloc", data)[at],) for at in places))
 
 
 def _listed_files(data: Any) -> tuple[str, ...]:
@@ -152,7 +143,7 @@ class OrderCheck:
         """The samples of a stream, whose first ones are compared as they pass."""
         samples, seen = iter(samples), []
         for sample in itertools.islice(samples, SAMPLES):
-            seen.append([*map(fingerprint, sample if type(sample) is tuple else columns(sample))])
+            seen.append([*map(of_sample, sample if type(sample) is tuple else columns(sample))])
             yield sample
         # Augmented images may differ, as long as something that tells samples apart does not.
         self.require_same(*(column for column in zip(*seen, strict=False) if len(set(column)) > 1))

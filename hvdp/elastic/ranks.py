@@ -6,57 +6,24 @@ Commits and checkpoints keep it as a list by rank, in which all that is equal is
 from __future__ import annotations
 
 import copy
-import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from hvdp.adapter.diloco import OuterLoop
+from hvdp.adapter.fingerprint import fingerprint
 from hvdp.core import calls, runtime
 from hvdp.elastic.handlers import StateHandler
-from hvdp.gradients.digest import Digest
 
 RANKS, OBJECTS, RANDOM = "_ranks", "_objects", "_random"
 """The keys in a file for these lists, for the names of the objects, and for the generators."""
-stand_ins: dict[type, Callable[[Any], object]] = {}
-"""What to compare in place of a framework's tensor, whose pickle holds its address."""
-
-
-class _Fingerprinter(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and value is not repr:
-            return repr, (value.__qualname__,)  # pickle could not name a local one
-        for kind, stand_in in stand_ins.items():
-            if isinstance(value, kind):
-                return repr, (stand_in(value),)
-        return NotImplemented
-
-
-def fingerprint(value: object, has_cycle: bool = False) -> int:
-    whole = Digest()
-    pickler = _Fingerprinter(SimpleNamespace(write=whole.update), 4)
-    pickler.fast = not has_cycle  # or the pickle would show which equal strings are one object
-    try:
-        pickler.dump(value)
-    except (ValueError, RecursionError):
-        if has_cycle:
-            raise
-        return fingerprint(value, True)
-    return whole.intdigest()
 
 
 def are_equal(states: Sequence[object]) -> bool:
     distinct = {id(state): state for state in states}.values()
     return len(distinct) < 2 or len(set(map(fingerprint, distinct))) == 1
-
-
-def is_counter(value: object) -> bool:
-    """Whether a plain value is small, and could be a position in the data."""
-    if isinstance(value, tuple | list | dict) and len(value) < 9:
-        return all(map(is_counter, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) or (isinstance(value, str) and len(value) < 256)
 
 
 def outline(state: object) -> tuple[int, list[int]]:
@@ -92,12 +59,12 @@ def loading(
     value: Any, name: str, states: Sequence[Any], fresh: Callable[[Any], Any] = copy.deepcopy
 ) -> Callable[[], object]:
     """The call that gives `value` this rank's state. It raises at once if there is none."""
-    if len(states) == runtime.size():
-        return lambda: value.load_state_dict(fresh(states[runtime.rank()]))
     if hasattr(value, "load_state_dicts"):
-        return lambda: value.load_state_dicts(list(map(fresh, states)))
-    if are_equal(states):
-        return lambda: value.load_state_dict(fresh(states[0]))
+        known = [state for state in states if state is not None]
+        if not len(known) == len(states) == runtime.size():
+            return lambda: value.load_state_dicts(list(map(fresh, known)))
+    if len(states) == runtime.size() or are_equal(states):
+        return lambda: value.load_state_dict(fresh(states[runtime.rank() % len(states)]))
     raise ValueError(
         f"The state of {name!r} differs between the {len(states)} ranks that saved it, and there "
         f"are now {runtime.size()}. Go on with {len(states)} ranks, or give "
@@ -159,96 +126,130 @@ def _bits(bits: np.random.BitGenerator) -> Generator:
     return Generator(lambda: bits.state, write, lambda seed: write(type(bits)(seed).state))
 
 
+class _Copy(NamedTuple):
+    """What one rank holds of a commit."""
+
+    shared: list[Any]
+    """The states by rank, as the ranks last sent them. One that was not sent is None."""
+    rank: int
+    own: list[Any]
+    """This rank's state, if the others lack it."""
+
+
 class RankHandler(StateHandler):
     """For anything with a state dict that hvdp does not know to be the same on all ranks.
 
-    Every rank keeps all ranks' states, since any may die. It never reads back a state that it has
-    loaded, because some data loaders then count their batches twice.
+    Every rank keeps all ranks' states, since any may die. DiLoCo's are too large for its link, so
+    they travel only in `share` and `sync`, and a rank that dies takes its own with it.
+
+    It never reads back a state that it has loaded, because some data loaders then count their
+    batches twice.
     """
 
     def __init__(self, value: Any, name: str) -> None:
         super().__init__(value)
-        self._name = name
-        self.states: list[Any] = []
-        self._place: tuple[int, int] | None = None
-        """This rank's number, and the number of ranks, when they last agreed on `states`."""
-        self._next: tuple[list[Any], tuple[int, int]] | None = None
-        """Those two as `gather` or `sync` has found them, until `save` takes them."""
-        self._outline: object = None
-        self._newer: list[Any] = []
-        """This rank's state, if it has saved one since that the others do not have."""
+        self._name, self._copy = name, _Copy([], 0, [])
+        self._next: _Copy | None = None
+        """What `gather` or `sync` has found, until `save` takes it."""
+        self._aborted: _Copy | None = None
+        """The same, if a death came in between. Other ranks may have finished that commit."""
+        self.is_behind = False
+        """During a sync, whether rank 0 has a later commit than this rank."""
         self.save()
 
-    @property
-    def saved(self) -> Any:
-        return (self._newer or self.states)[0]
-
-    def _target(self) -> Any:
-        return Generator.of(self.value) or self.value
-
-    def _kept(self, state: Any) -> Any:
+    @staticmethod
+    def kept(state: Any) -> Any:
         """A copy that any rank can hold."""
         return copy.deepcopy(state)
 
-    def _fresh(self, state: Any) -> Any:
+    @staticmethod
+    def fresh(state: Any) -> Any:
         """A copy of such a one for this rank's object, which may keep it."""
         return copy.deepcopy(state)
 
-    def _merged(self, earlier: list[Any], now: Mapping[int, Any], size: int) -> list[Any]:
-        """A rank that is absent keeps its earlier state, unless all ranks move in step."""
-        if len(now) < size and are_equal(earlier) and are_equal([*now.values()]):
-            return [now[min(now)]] * size
-        known = {**dict(enumerate(earlier if len(earlier) == size else ())), **now}
-        return [known[rank] for rank in sorted(known)]
+    @property
+    def states(self) -> list[Any]:
+        shared, rank, own = self._copy
+        return [*shared[:rank], *own, *shared[rank + len(own) :]]
 
-    def _agree(self, states: list[Any]) -> None:
-        self._next = states, (runtime.rank(), runtime.size())
+    @property
+    def saved(self) -> Any:
+        return (self._copy.own or self._copy.shared)[0]
+
+    @property
+    def _target(self) -> Any:
+        return Generator.of(self.value) or self.value
+
+    @property
+    def _drifts(self) -> bool:
+        return isinstance(getattr(self.value, "_diloco", self.value), OuterLoop)
+
+    def fingerprint(self) -> int:
+        return fingerprint(self._target.state_dict())
 
     def gather(self) -> None:
-        mine = self._kept(self._target().state_dict())
-        self._outline = outlined = outline(mine)
-        self._agree(self._merged(self.states, collect(mine, outlined), runtime.size()))
+        mine, rank, size = self.kept(self._target.state_dict()), runtime.rank(), runtime.size()
+        if self._drifts and size > 1:
+            self._next = _Copy([None] * size, rank, [mine])
+            calls.barrier()  # so when any rank has finished this commit, all have their part
+        else:
+            now = collect(mine, outline(mine))
+            self._next = _Copy(_merged(self._copy.shared, now, size), rank, [])
 
-    def mark(self) -> None:
-        """The next `save` keeps only what has changed from now on."""
-        self._outline = None if self._newer else outline(self._target().state_dict())
+    def share(self) -> bool:
+        """Send what the last commit has left on each rank, and say if there was any. All call."""
+        if not (self._drifts and any(state is None for state in self._copy.shared)):
+            return False
+        self._copy = self._copy._replace(
+            shared=[*collect(self.saved, outline(self.saved)).values()]
+        )
+        return True
 
     def save(self) -> None:
-        if self._next:
-            (self.states, self._place), self._next, self._newer = self._next, None, []
-            return
-        mine = self._target().state_dict()
-        is_known = self._outline is not None and outline(mine) == self._outline
-        self._newer = [] if is_known else [self._kept(mine)]
+        self._copy = self._next or self._copy._replace(own=[self.kept(self._target.state_dict())])
+        self._next = self._aborted = None
 
     def restore(self) -> None:
-        self._next = None
-        if self._newer:
-            self._target().load_state_dict(self._fresh(self._newer[0]))
+        self._next, self._aborted = None, self._next or self._aborted
+        if self._copy.own:
+            self._target.load_state_dict(self.fresh(self.saved))
         else:
-            loading(self._target(), self._name, self.states, self._fresh)()
+            loading(self._target, self._name, self.states, self.fresh)()
 
     def take(self, states: list[Any]) -> None:
-        self.states, self._newer, self._outline = states, [], None
+        self._copy = _Copy(states, 0, [])
 
     def sync(self) -> None:
-        if not (states := calls.broadcast_object(self.states, 0, "elastic.states")):
-            if self._newer and outline(self._newer[0]) != outline(self._target().state_dict()):
+        if not (states := calls.broadcast_object(self._copy.shared, 0, "elastic.states")):
+            if self._copy.own and fingerprint(self.saved) != self.fingerprint():
                 self.restore()  # it holds this rank's own weights, and the model was just synced
             return self.gather()
-        is_placed = self._place is not None and self._place[1] == len(states)
-        mine = {self._place[0]: self._newer[0]} if self._place and is_placed and self._newer else {}
-        if newer := {at: s for each in calls.allgather_object(mine) for at, s in each.items()}:
-            states = self._merged(states, newer, len(states))
-        loading(self._target(), self._name, states, self._fresh)()
-        self._outline = None
-        if len(states) == runtime.size():
-            self._agree(states)
-        elif hasattr(self._target(), "load_state_dicts"):
-            self.gather()
-        else:
-            self._agree(states[:1] * runtime.size())
+        mine = self._aborted if self.is_behind and self._drifts else self._copy
+        is_placed = mine and len(mine.shared) == len(states)
+        offered = {mine.rank: mine.own[0]} if mine and mine.own and is_placed else {}
+        newer = {
+            at: state for each in calls.allgather_object(offered) for at, state in each.items()
+        }
+        if self._drifts:
+            states = [newer.get(at, state) for at, state in enumerate(states)]
+        elif newer:
+            states = _merged(states, newer, len(states))
+        loading(self._target, self._name, states, self.fresh)()
+        if self._drifts or (
+            len(states) != runtime.size() and hasattr(self._target, "load_state_dicts")
+        ):
+            return self.gather()
+        states = states if len(states) == runtime.size() else states[:1] * runtime.size()
+        self._next = _Copy(states, runtime.rank(), [])
 
     def set_value(self, value: Any) -> None:
         self._next = None
         super().set_value(value)
+
+
+def _merged(earlier: list[Any], now: Mapping[int, Any], size: int) -> list[Any]:
+    """A rank that is absent keeps its earlier state, unless all ranks move in step."""
+    if len(now) < size and are_equal(earlier) and are_equal([*now.values()]):
+        return [now[min(now)]] * size
+    known = {**dict(enumerate(earlier if len(earlier) == size else ())), **now}
+    return [known[rank] for rank in sorted(known)]

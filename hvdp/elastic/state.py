@@ -1,6 +1,6 @@
 """What a job needs in order to resume, and how its ranks agree on a commit.
 
-Every rank keeps a whole copy of each commit, and numbers it. `commit()` ends in a collective, so
+Every rank keeps a copy of each commit, and numbers it. `commit()` ends in a collective, so
 once it has returned anywhere, all ranks have that copy. After a death the survivors' numbers
 differ by one at most. A holder of the highest becomes rank 0, and all take over its copy.
 """
@@ -8,25 +8,18 @@ differ by one at most. A holder of the highest becomes rank 0, and all take over
 from __future__ import annotations
 
 import contextlib
-import copy
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from hvdp.adapter.dlpack import await_results
-from hvdp.compression.codec import Codec
 from hvdp.control.rank import elastic_client, preemption
 from hvdp.core import calls, runtime
 from hvdp.core.collectives import Gather
-from hvdp.elastic.folder import CommitFolder, Reducers
-from hvdp.elastic.handlers import CompressionHandler, CopyingHandler, StateHandler
-from hvdp.elastic.ranks import OBJECTS, RANKS, Generator, RankHandler, is_counter
-from hvdp.elastic.writer import Commit, CommitWriter
+from hvdp.elastic.writer import CommitWriter
 from hvdp.errors import HorovodInternalError, HostsUpdatedInterrupt, PeerError
-from hvdp.gradients.arguments import require_positive
 from hvdp.log import log, notice
 from hvdp.transport.base import Transport
 from hvdp.transport.reduction import Reduction
@@ -74,7 +67,6 @@ class State:
         self._leader = 0
         """The rank that writes, which is the first that took part in the last commit."""
         self._committing = False
-        self._mentioned: set[str] = set()
         self._is_unsaved = True
         """Whether the values are ahead of their copy, and are the ones to go on with."""
 
@@ -126,16 +118,15 @@ class State:
             return
         client, world = elastic_client.current(), runtime.communicator()
         is_due = self._is_stopping() or (client is not None and client.is_outdated())
-        answers = world.gather("elastic.hosts", (is_due, self._commit_number, self._counters()))
-        self._mention_differences([counters for *_, counters in answers.values()])
+        answers = world.gather("elastic.hosts", (is_due, self._commit_number))
         # A rank in join() makes no commits, so another writes for it, and it catches up later.
-        newest = max(number for _, number, _ in answers.values())
+        newest = max(number for _, number in answers.values())
         if (min(answers), newest) != (self._leader, self._commit_number) and self._committing:
             self._leader = min(answers)
             self._number(newest)
             self._store()
         self._agreed = self._commit_number
-        is_due = any(due for due, *_ in answers.values())
+        is_due = any(due for due, _ in answers.values())
         if client is None and (is_due or len(answers) < world.size):
             is_due = calls.run(world, _Stop(), "elastic", "stop")
         if not is_due:
@@ -147,25 +138,13 @@ class State:
             self._number(newest)
             self._save_commit()  # a rank that leaves may hold a share of the state
         if client:
+            self._complete()
             raise HostsUpdatedInterrupt  # and the launcher decides who leaves
         self._exit(self._finish())
 
     def _is_accumulating(self) -> bool:
         """Whether gradients are adding up that a commit could not keep."""
         return False
-
-    def _counters(self) -> dict[str, str]:
-        """The plain values that could be a position in the data, as text."""
-        return {}
-
-    def _mention_differences(self, everyone: Sequence[dict[str, str]]) -> None:
-        names = {name for each in everyone for name, _ in each.items() - everyone[0].items()}
-        for name in sorted(names - self._mentioned) if self._rank() == 0 else ():
-            self._mentioned.add(name)
-            notice(
-                f"state.{name} differs between the ranks, and a sync gives all of them rank 0's. "
-                "A TorchState keeps each rank's own if it lies in an object with a state_dict()."
-            )
 
     def _can_resume(self) -> bool:
         """Whether another process may come to go on from a commit."""
@@ -202,6 +181,8 @@ class State:
 
         A launcher may kill all ranks as soon as one has exited, so none may leave before.
         """
+        if self._writer and self._can_resume():
+            self._complete()
         failure = self._writer.finish() if self._writer else ""
         if not self._can_resume():
             return failure
@@ -235,7 +216,15 @@ class State:
         self._gather()
         self._save_finished()
         self._number(max(self._commit_number, 0) + 1)
+        if self._writer and self._writer.is_due(self._commit_number) and self._can_resume():
+            self._share()
         self._store()
+
+    def _complete(self) -> None:
+        """Give every rank all of the last commit, before some of them leave. All ranks call."""
+        if self._share():
+            self._number(self._commit_number + 1)  # a file with a part of it may have been written
+            self._store()
 
     def _save_finished(self) -> None:
         await_results()  # a collective returns when it is queued, and may yet be aborted
@@ -251,9 +240,8 @@ class State:
         if not self._is_unsaved:
             self.restore()
         engine, client = runtime.engine(), elastic_client.current()
-        mine = (self._commit_number, first, skip_sync, self._counters())
-        numbers, firsts, skips, counters = zip(*engine.gather("elastic.begin", mine), strict=True)
-        self._mention_differences(counters if all(firsts) and len(set(numbers)) == 1 else ())
+        mine = (self._commit_number, first, skip_sync)
+        numbers, firsts, skips = zip(*engine.gather("elastic.begin", mine), strict=True)
         if self._is_unsaved:
             if all(firsts):
                 self._gather_first()
@@ -270,8 +258,7 @@ class State:
             self.on_reset()
         self._leader = 0
         if not all(skips):
-            newest = max(engine.gather("elastic.commit", self._commit_number))
-            self._take_over(max(newest, 0))
+            self._take_over(max(engine.gather("elastic.commit", self._commit_number)))
         if client and runtime.rank() == 0:
             client.synced()
 
@@ -294,222 +281,22 @@ class State:
         if client := elastic_client.current():
             client.holds_commit(commits)
 
-    def _take_over(self, commits: int) -> None:
-        """Sync, and make the result this rank's commit with that number."""
+    def _take_over(self, newest: int) -> None:
+        """Sync, and make the result this rank's commit with rank 0's number."""
         self.sync()
         self._save_finished()
-        self._number(commits)
+        self._number(max(newest, 0))
         self._store()
 
     def _gather(self) -> None:
         """Collect what is spread over the ranks, so that `save` need not communicate."""
+
+    def _share(self) -> bool:
+        """Send the parts of the last commit that each rank has kept to itself, if there are any."""
+        return False
 
     def _store(self) -> None:
         """Hand the commit that was just saved to the writer."""
 
     def _load(self) -> None:
         """On rank 0 of a job that begins, go back to what an earlier job stored."""
-
-
-class ObjectState(State):
-    """Keyword arguments become attributes that are saved as deep copies, restored and synced.
-
-    A compressor among them stands for its error feedback. A random generator is each rank's own.
-    """
-
-    _reducers: ClassVar[Reducers] = {}
-
-    def __init__(
-        self,
-        bcast_object: Callable[..., Any] | None = None,
-        get_rank: Callable[[], int] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(bcast_object, get_rank)
-        self._handlers: dict[str, StateHandler] = {}
-        self._saved: dict[str, Any] = {}
-        self._taking_over = False
-        for name, value in kwargs.items():
-            if callable(getattr(ObjectState, name, None)):
-                raise ValueError(f"A state has a method {name}(), so give the value another name.")
-            self._track(name, value)
-
-    def _handler_for(self, name: str, value: Any) -> StateHandler | None:
-        if Generator.of(value) or hasattr(value, "load_state_dicts"):
-            return RankHandler(value, name)
-        return CompressionHandler(value) if isinstance(value, Codec) else None
-
-    def _rank_handlers(self) -> dict[str, RankHandler]:
-        return {name: h for name, h in self._handlers.items() if isinstance(h, RankHandler)}
-
-    def _track(self, name: str, value: Any) -> None:
-        vars(self)[name] = value
-        if handler := self._handler_for(name, value):
-            self._saved.pop(name, None)
-            self._handlers[name] = handler
-        else:
-            self._saved[name] = self._copies({name: value})[name]
-
-    def _track_defaults(self, defaults: dict[str, Any]) -> None:
-        """Track these values too, unless the user has. Keras's callbacks call it."""
-        for name, value in defaults.items():
-            if not hasattr(self, name):
-                self._track(name, value)
-
-    def _adopt(self, handlers: dict[str, StateHandler]) -> None:
-        self._handlers.update(handlers)
-        vars(self).update({name: handler.value for name, handler in handlers.items()})
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        known = vars(self)
-        # As in TorchState(model=None), with the model to follow.
-        is_placeholder = name in known.get("_saved", ()) and known[name] is None
-        if name in known.get("_handlers", ()):
-            self._handlers[name].set_value(value)
-        elif is_placeholder and (handler := self._handler_for(name, value)):
-            del self._saved[name]
-            self._handlers[name] = handler
-        super().__setattr__(name, value)
-
-    def commit_to(
-        self, folder: str | os.PathLike[str], every: int = 1, keep: int = 2, trusted: bool = False
-    ) -> None:
-        """Have rank 0 also write every `every`-th commit to `folder`, and keep the last `keep`.
-
-        All ranks call it, before the function under `@run`. That then begins at the folder's
-        newest whole commit, whatever the number of ranks. Commits are pickles, so another user's
-        are refused unless they are `trusted`.
-
-        Rank 0 writes in the background. After SIGTERM, the next `commit()` writes whatever `every`
-        is, and raises `SystemExit(143)`; in an elastic job only on the ranks that had the signal.
-        The job fails if its last commit cannot be written.
-        """
-        every, keep = require_positive("every", every), require_positive("keep", keep)
-        for name, handler in self._handlers.items():
-            if not hasattr(handler, "saved"):
-                raise ValueError(
-                    f"state.{name} cannot go to a folder, since {type(handler).__name__} does not "
-                    "keep its copy in the attribute `saved`."
-                )
-        writer = CommitWriter(CommitFolder(folder, keep, trusted, self._reducers), every)
-        if self._writer:
-            self._writer.finish()
-            preemption.stop_listening(self._writer.hurry)
-        self._writer = writer
-        preemption.listen(writer.hurry)
-
-    def save(self) -> None:
-        saved = self._copies({name: getattr(self, name) for name in self._saved})
-        for handler in self._handlers.values():
-            handler.save()
-        self._saved = saved
-
-    def restore(self) -> None:
-        for handler in self._handlers.values():
-            handler.restore()
-        self._assign(self._saved)
-
-    def sync(self) -> None:
-        """Take over rank 0's models and the like as they are, and its other values as saved."""
-        for handler in self._rank_handlers().values() if not self._taking_over else ():
-            handler.save()
-        # What is each rank's own comes last, since it may hold a rank's own weights.
-        own = self._rank_handlers()
-        for name in sorted(self._handlers, key=lambda name: (name in own, name)):
-            self._handlers[name].sync()
-        values = self._unpacked(self._bcast_object(self._packed()))
-        self._assign(values)
-        self._saved = {**values, **self._saved}
-        # A subclass may have more to receive, and half a state must never be saved.
-        if not self._taking_over:
-            self._save_finished()
-
-    def on_reset(self) -> None:
-        # The sync that follows would undo what a callback changes in these.
-        handlers = self._rank_handlers().values() if self._reset_callbacks else ()
-        for handler in handlers:
-            handler.mark()
-        super().on_reset()
-        for handler in handlers:
-            handler.save()
-
-    def _assign(self, values: dict[str, Any]) -> None:
-        """The last step of restoring and of syncing."""
-        vars(self).update(self._copies(values))
-
-    def _counters(self) -> dict[str, str]:
-        values = {name: getattr(self, name) for name in self._saved if not name.startswith("_")}
-        return {name: repr(value) for name, value in values.items() if is_counter(value)}
-
-    def _is_accumulating(self) -> bool:
-        return any(handler.is_accumulating() for handler in self._handlers.values())
-
-    def _take_over(self, commits: int) -> None:
-        self._taking_over = True
-        try:
-            super()._take_over(commits)
-        finally:
-            self._taking_over = False
-
-    def _copy(self, value: Any) -> Any:
-        return copy.deepcopy(value)
-
-    def _copies(self, values: dict[str, Any]) -> dict[str, Any]:
-        copies = {}
-        for name, value in values.items():
-            try:
-                copies[name] = self._copy(value)
-            except (TypeError, RuntimeError, copy.Error) as error:
-                raise ValueError(
-                    f"state.{name} cannot be committed, since it cannot be copied ({error}). "
-                    "Keep it outside the state."
-                ) from error
-        return copies
-
-    def _packed(self) -> dict[str, Any]:
-        """The saved values, as they travel to another process."""
-        return self._saved
-
-    def _unpacked(self, values: dict[str, Any]) -> dict[str, Any]:
-        return values
-
-    def _gather(self) -> None:
-        for _, handler in sorted(self._handlers.items()):
-            if self._can_resume() or not isinstance(handler, RankHandler):
-                handler.gather()
-
-    def _store(self) -> None:
-        if self._writer is None:
-            return
-        content = dict(self._packed())
-        for name, handler in self._handlers.items():
-            # A user's handler may save in place, and would change what is being written.
-            is_replaced = isinstance(handler, CopyingHandler | RankHandler)
-            content[name] = handler.saved if is_replaced else copy.deepcopy(handler.saved)
-        if self._handlers:
-            content[OBJECTS] = list(self._handlers)
-            content[RANKS] = {name: each.states for name, each in self._rank_handlers().items()}
-        frozen = [part for handler in self._handlers.values() for part in handler.frozen]
-        commit = Commit(self._commit_number, content, frozen)
-        self._writer.offer(commit, self._rank() == self._leader)
-
-    def _load(self) -> None:
-        found = self._writer.folder.read() if self._writer else None
-        if self._writer is None or found is None:
-            return
-        (number, content), path = found, self._writer.folder.path
-        by_rank, _ = content.pop(RANKS, {}), content.pop(OBJECTS, None)
-        mine = {*self._saved, *self._handlers}
-        if missing := sorted(name for name in mine - content.keys() if not name.startswith("_")):
-            raise ValueError(
-                f"The commits in {path} have no {', '.join(missing)}, only "
-                f"{', '.join(sorted(name for name in content if not name.startswith('_')))}. Track "
-                "the same values, or choose another folder."
-            )
-        for name in self._handlers.keys() & content.keys():
-            self._handlers[name].take(by_rank.get(name, [content.pop(name)]))
-        self._saved.update(self._unpacked(content))
-        self.restore()
-        self._number(number)
-        self._writer.written = number
-        notice(f"Resuming from commit {number} in {path}.")

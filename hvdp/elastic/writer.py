@@ -47,6 +47,9 @@ class CommitWriter:
         self._writing = threading.Lock()
         self._thread: Future[None] | None = None
 
+    def is_due(self, number: int) -> bool:
+        return number % self._every == 0
+
     def offer(self, commit: Commit, leads: bool) -> None:
         """Returns at once. Raises what an earlier commit has, if that could not be pickled."""
         if self._thread is not None and self._thread.done():
@@ -58,7 +61,7 @@ class CommitWriter:
             self._thread = in_background("hvdp-commit", self._serve, self._due)
             atexit.register(self._finish_at_exit)
             devices.before_ending.add(self._write_newest)
-        if commit.number % self._every == 0 or preemption.is_asked():
+        if self.is_due(commit.number) or preemption.is_asked():
             self._due.put(self._writing.locked() or commit)
 
     def hurry(self) -> None:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from hvdp.adapter import runtime
 from hvdp.elastic import ObjectState, State, run_fn
+from hvdp.elastic.handlers import FROZEN_BYTES
 from hvdp.jax.bridge import wait_for_effects
 from hvdp.jax.leaves import is_nnx
 from hvdp.jax.optimizer import AccumulationState
@@ -57,6 +59,17 @@ def _accumulations(value: Any) -> list[AccumulationState]:
     return [node for node in nodes if isinstance(node, AccumulationState)]
 
 
+def _large_arrays(value: Any) -> list[jax.Array]:
+    leaves = jax.tree.leaves(value) if _structure(value) is not None else []
+    arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
+    return [a for a in arrays if jnp.issubdtype(a.dtype, jnp.number) and a.nbytes >= FROZEN_BYTES]
+
+
+@jax.jit
+def _have_same_bytes(new: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.array_equal(new.ravel().view("uint8"), old.ravel().view("uint8"))
+
+
 class JaxState(ObjectState):
     """Keyword arguments are pytrees, such as parameters and an optimizer's state, or plain values.
 
@@ -64,8 +77,32 @@ class JaxState(ObjectState):
     """
 
     def __init__(self, **kwargs: Any) -> None:
+        self._unchanged: dict[int, jax.Array] = {}
+        """During `save`, the last copy of each array that still has its bytes, by its id."""
         super().__init__(**kwargs)
         self._structures = {name: _structure(value) for name, value in self._saved.items()}
+
+    def save(self) -> None:
+        for name, saved in self._saved.items():
+            pairs = zip(_large_arrays(getattr(self, name)), _large_arrays(saved), strict=False)
+            for new, old in pairs:
+                is_like = (new.shape, new.dtype, new.sharding) == (
+                    old.shape,
+                    old.dtype,
+                    old.sharding,
+                )
+                if is_like and _have_same_bytes(new, old):
+                    self._unchanged[id(new)] = old
+        try:
+            super().save()
+            self._frozen = list(self._unchanged.values())
+        finally:
+            self._unchanged = {}
+
+    def _plain_values(self) -> dict[str, Any]:
+        """Not weights, which are equal on all ranks unless DiLoCo keeps each rank's itself."""
+        values = super()._plain_values()
+        return {name: value for name, value in values.items() if not _large_arrays(value)}
 
     def check_host_updates(self) -> None:
         self._await_steps()
@@ -88,7 +125,9 @@ class JaxState(ObjectState):
     def _copy(self, value: Any) -> Any:
         if _structure(value) is None:
             return copy.deepcopy(value)
-        return jax.block_until_ready(jax.tree.map(copy.deepcopy, value))
+        kept = self._unchanged
+        copies = jax.tree.map(lambda a: kept[id(a)] if id(a) in kept else copy.deepcopy(a), value)
+        return jax.block_until_ready(copies)
 
     def _packed(self) -> dict[str, Any]:
         packed = dict(self._saved)

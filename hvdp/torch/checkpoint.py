@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from hvdp.adapter import Adasum, Broadcast, calls, global_process_set, runtime
@@ -30,10 +30,10 @@ from hvdp.environ import switch
 from hvdp.errors import MismatchError
 from hvdp.torch import model_state
 from hvdp.torch.elastic.accumulation import UnusedGradients
-from hvdp.torch.elastic.pickling import from_host, mapped, to_host
 from hvdp.torch.elastic.state import has_state_dict, load_model, require_no_objects_in
 from hvdp.torch.functions import check_replicas
 from hvdp.torch.generators import DefaultGenerators
+from hvdp.torch.pickling import from_host, from_plain, mapped, to_host, to_plain
 from hvdp.torch.tensors import never_compiled
 from hvdp.torch.verdicts import gather, sides, together
 
@@ -56,22 +56,8 @@ class _Values(dict[str, Any]):
         return self[name] if name in self or name in self.without_owner else default
 
 
-def _plain(value: Any) -> Any:
-    """What `weights_only` accepts. A tensor notes if it stands for an array."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        dtype = value.dtype.name  # torch cannot unpickle the wider unsigned types
-        value = torch.from_numpy(value.astype(dtype).view(dtype.replace("uint", "int")))
-        value.numpy_dtype = dtype
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _original(value: Any) -> Any:
-    is_array = isinstance(value, Tensor) and "numpy_dtype" in vars(value)
-    return value.numpy().view(value.numpy_dtype) if is_array else value
-
-
 def _fresh(state: object) -> Any:
-    return mapped(from_host, mapped(_original, state))
+    return mapped(from_host, mapped(from_plain, state))
 
 
 def _objects(call: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +115,7 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
             mine = value.state_dict() if name in objects else value
             # These two load from any device, and are too large to be copied.
             is_large = isinstance(value, nn.Module | Optimizer)
-            content[name] = mapped(_plain, mine if is_large else mapped(to_host, mine))
+            content[name] = mapped(to_plain, mine if is_large else mapped(to_host, mine))
             if not _is_replicated(value):
                 outlines[name] = ranks.outline(content[name])
     for name, outline in outlines.items():
@@ -253,8 +239,8 @@ def _loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], objec
         if ranks.are_equal([[v for k, v in each.items() if k not in own] for each in states]):
             states = states[:1]
     if hasattr(value, "load_state_dicts") or (len(states) != size and not ranks.are_equal(states)):
-        return ranks.loading(value, name, states, partial(mapped, _original))
-    mine = mapped(_original, states[runtime.rank() if len(states) == size else 0])
+        return ranks.loading(value, name, states, partial(mapped, from_plain))
+    mine = mapped(from_plain, states[runtime.rank() if len(states) == size else 0])
     return partial(load_model, value, mine) if is_module else partial(value.load_state_dict, mine)
 
 

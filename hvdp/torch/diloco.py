@@ -10,17 +10,20 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvdp.adapter import Array, runtime
 from hvdp.adapter.diloco import OuterLoop, State
 from hvdp.torch import compat, model_state
 from hvdp.torch.aliasing import write_back
+from hvdp.torch.grads.autograd import uncompiled
 from hvdp.torch.grads.feedback import convert
 from hvdp.torch.live_modules import live
 from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.refusals import explain, fault
 from hvdp.torch.tensors import never_compiled, to_array, to_tensor
+from hvdp.torch.weighting import weighting
 
 KEY = "hvdp_diloco"
 """Beside "state" and "param_groups", where a plain optimizer ignores it."""
@@ -82,6 +85,10 @@ class _TorchLoop(OuterLoop):
         self._saved_names: Collection[str] = ()
         """While a state from mid-round is being loaded, the names of its weights."""
         model_state.outer_loops.add(self)
+        # A prepared loader's position follows the passes, and one hook is enough to see them.
+        note_pass = compat.unserializable_hook(uncompiled(lambda _: weighting.settle()))
+        for param in [p for p in self._trained() if p.requires_grad and not is_lazy(p)][-1:]:
+            param.register_hook(note_pass)
 
     def _trained(self) -> list[Tensor]:
         """A GAN's loop may turn `requires_grad` on for the backward pass alone."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hvdp.elastic.ranks import Generator, of_python, stand_ins
-from hvdp.torch import nested
+from hvdp.elastic.ranks import Generator, of_python
 
 
 def _of_torch(
@@ -21,19 +21,18 @@ def _of_torch(
 
 
 Generator.kinds[torch.Generator] = lambda g: _of_torch(g.get_state, g.set_state, g.manual_seed)
-stand_ins[Tensor] = lambda tensor: nested.digest(tensor, "state", is_tensor=True)
 
 
 class DefaultGenerators:
-    """Those of Python, NumPy, PyTorch and this rank's GPU."""
+    """Those of Python, NumPy and PyTorch, and unless left out that of this rank's GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_gpu: bool = True) -> None:
         self._all = {
             "python": of_python(random),
             "numpy": Generator(np.random.get_state, np.random.set_state, np.random.seed),
             "torch": Generator.kinds[torch.Generator](torch.default_generator),
         }
-        if torch.cuda.is_available():
+        if with_gpu and torch.cuda.is_available():
             cuda = torch.cuda
             self._all["cuda"] = _of_torch(cuda.get_rng_state, cuda.set_rng_state, cuda.manual_seed)
 
@@ -50,3 +49,16 @@ class DefaultGenerators:
         for name, generator in self._all.items():
             if all(name in state for state in states):
                 generator.load_state_dicts([state[name] for state in states])
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """What the block draws or seeds leaves no trace."""
+        before = self.state_dict()
+        try:
+            yield
+        finally:
+            self.load_state_dict(before)
+
+
+on_host = DefaultGenerators(with_gpu=False)
+"""Those with which data is shuffled and augmented."""

@@ -8,33 +8,33 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from hvdp.adapter import allgather_object, broadcast_object, runtime, who_sent
 from hvdp.adapter.dealing import Pace
-from hvdp.adapter.order import fingerprint, is_hugging_face_stream, outline
+from hvdp.adapter.order import is_hugging_face_stream, of_sample, outline
 from hvdp.elastic.ranks import Generator
 from hvdp.gradients.digest import sides
-from hvdp.torch import generators as generators  # which lets `Generator` know PyTorch's
-from hvdp.torch.sources import (
-    Cost,
-    Epoch,
-    Indexed,
-    Step,
-    Streamed,
-    global_generators,
-    set_global_generators,
-)
+from hvdp.torch.generators import on_host
+from hvdp.torch.pickling import from_plain, mapped, to_plain
+from hvdp.torch.sources import Cost, Epoch, Indexed, Step, Streamed
 from hvdp.torch.weighting import Dealt, is_evaluating, weighting
 
 _VERSION = 1
 Position = dict[str, Any]
+
+
+class _Mark(NamedTuple):
+    epoch: Position
+    """What is the same for all batches of the epoch."""
+    batches: int
+    step: Step | None = None
 
 
 class PreparedLoader:
@@ -43,7 +43,9 @@ class PreparedLoader:
     What it lacks, such as `dataset` and `batch_size`, is that of the loader it was made from.
     """
 
-    def __init__(self, loader: DataLoader[Any], balance: bool = False, cost: Cost = None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], balance: bool, cost: Cost, reads_ahead: bool | None
+    ) -> None:
         self._loader, self._balance, self._cost = loader, balance, cost
         self._is_indexed = loader.batch_sampler is not None and not isinstance(
             loader.dataset, IterableDataset
@@ -51,14 +53,14 @@ class PreparedLoader:
         self._refuse_what_cannot_be_dealt()
         self.count = 0
         """How many samples of the latest batch are this rank's."""
-        self._position: Position = {"epochs": 0, "seed": 0, "batches": 0}
-        self._step: Step | None = None
+        self._marks = deque([_Mark({"epochs": 0, "seed": 0}, 0)], maxlen=3)
+        """The latest places between batches, of which a loop may hold two untrained."""
         self._resumed_at: Position | None = None
         """Where the last loop began, if it was to go on with an epoch of training."""
         self._is_resumed = self._is_saved = False
         self._engine: weakref.ref[object] | None = None
         self._kept: dict[object, Any] = {}
-        self._dealt, self._open = Dealt(), 0
+        self._dealt, self._open = Dealt(reads_ahead), 0
 
     def _refuse_what_cannot_be_dealt(self) -> None:
         loader, cost = self._loader, self._cost
@@ -117,18 +119,24 @@ class PreparedLoader:
                 getattr(part, "set_epoch", partial(setattr, part, "epoch"))(epoch)
         for key, generator in self._generators().items():
             if (saved := state.get(key)) is not None:
-                generator.load_state_dict(saved.cpu().numpy() if torch.is_tensor(saved) else saved)
+                generator.load_state_dict(saved)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the latest batch. It involves no other rank."""
-        state, self._is_saved = {"version": _VERSION, **self._position}, True
-        if not state["batches"]:
-            state["own"] = self._own_state()
-        elif self._step is not None:
-            state.update(last=self._step.generators, check=fingerprint(self._step.token))
-            state["trains"] = self._dealt.has_trained
-        plain: dict[str, Any] = _plain(state)
+        """The position after the latest batch that was trained on. It involves no other rank."""
+        self._is_saved = True
+        plain: dict[str, Any] = mapped(to_plain, {"version": _VERSION, **self._position()})
         return plain
+
+    def _position(self) -> Position:
+        back = weighting.untrained(self._dealt)
+        epoch, batches, step = self._marks[-1 - back]
+        position = {**epoch, "batches": batches}
+        if step is not None:
+            position.update(last=step.generators, check=of_sample(step.token))
+            position["trains"] = bool(back) or self._dealt.has_trained
+        elif not (batches or back):
+            position["own"] = self._own_state()
+        return position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next loop over the loader goes on from there, on any number of ranks."""
@@ -136,10 +144,12 @@ class PreparedLoader:
             raise ValueError(
                 "This is not the state of a loader from hvd.prepare, or a later release wrote it."
             )
-        self._position, self._step, self._is_resumed = copy.deepcopy(dict(state)), None, True
-        self._dealt = Dealt()  # so a loop that is still open no longer moves the position
-        self._resumed_at = None
-        self._set_own_state(state["own"])
+        position = mapped(from_plain, copy.deepcopy(dict(state)))
+        self._marks.append(_Mark(position, position["batches"]))
+        # A loop that is still open then no longer moves the position.
+        self._dealt = Dealt(self._dealt.reads_ahead)
+        self._resumed_at, self._is_resumed = None, True
+        self._set_own_state(position["own"])
 
     def load_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Takes the states of another number of ranks, of which rank 0's decides the order."""
@@ -163,7 +173,7 @@ class PreparedLoader:
             and self.dataset.n_shards % size == 0
         )
         data = outline(loader.dataset) if self._is_indexed else None
-        data = fingerprint(next(iter(loader.dataset), None)) if by_files else data
+        data = of_sample(next(iter(loader.dataset), None)) if by_files else data
         mine = (past["batches"] if past else 0, past and past["lanes"], data, ahead)
         batches, lanes, outlines, aheads = zip(*allgather_object(mine, "data.epoch"), strict=True)
         if len(set(batches)) > 1:
@@ -192,19 +202,16 @@ class PreparedLoader:
         return source, seed
 
     def _replay(self, past: Position) -> tuple[Indexed | Streamed, int]:
-        outer, token = global_generators(), None
-        try:
+        with on_host.borrowed():
             self._set_own_state(past["own"])
-            set_global_generators(past["start"])
+            on_host.load_state_dict(past["start"])
             source, seed = self._begin(past)
-            set_global_generators(past["first"])
+            on_host.load_state_dict(past["first"])
             for number in range(1, past["batches"] + 1):
                 if number == past["batches"]:
-                    set_global_generators(past["last"])
+                    on_host.load_state_dict(past["last"])
                 token = source.read()
-        finally:
-            set_global_generators(outer)
-        if broadcast_object(fingerprint(token) != past["check"], 0, "data.resumed"):
+        if broadcast_object(of_sample(token) != past["check"], 0, "data.resumed"):
             raise ValueError(
                 f"The loader cannot resume: batch {past['batches']} of the epoch is not what it "
                 "was. Keep the data, batch_size and a stream's num_workers the same, and let a "
@@ -221,25 +228,27 @@ class PreparedLoader:
             self._engine, self._pace, self._kept = weakref.ref(runtime.engine()), Pace(), {}
         # Ranks that have only become fewer go on from their commit without loading it.
         is_resumed = self._is_resumed or (is_regrouped and self._is_saved)
-        is_resumed &= self._position["batches"] > 0
-        past = self.state_dict() if is_resumed else None
+        past = self._position() if is_resumed else None
+        past, is_resumed = (past, True) if past and past["batches"] else (None, False)
         # An evaluation on the training data, in the middle of an epoch, leaves the position.
         is_aside = bool(past.get("trains") if past else self._open) and is_evaluating()
         past, self._is_resumed = None if is_aside else past, is_resumed and is_aside
-        self._resumed_at = dict(past) if past and past.get("trains") else None
+        self._resumed_at = {"version": _VERSION, **past} if past and past.get("trains") else None
         lanes, ahead = self._agree(past)
-        dealt = Dealt() if is_aside else self._dealt
+        dealt, last = Dealt() if is_aside else self._dealt, self._marks[-1]
         position = past or {
-            "epochs": self._position["epochs"] + bool(self._position["batches"]),
-            "seed": self._position["seed"],
+            "epochs": last.epoch["epochs"] + bool(last.batches),
+            "seed": last.epoch["seed"],
             "batches": 0,
             "lanes": lanes,
             "own": self._own_state(),
-            "start": global_generators(),
+            "start": on_host.state_dict(),
         }
         source, position["seed"] = self._replay(past) if past else self._begin(position)
         steps = source.steps(self._pace, position, ahead)
         next(steps)
+        if last.batches:
+            dealt.waiting = 0  # the last loop was left early
         weighting.begin(dealt)
         self._open += 1
         try:
@@ -252,25 +261,30 @@ class PreparedLoader:
     def _give_out(self, steps: Iterator[Any], position: Position, dealt: Dealt) -> Iterator[Any]:
         rank, pace, is_measured = runtime.rank(), self._pace, self._balance and runtime.size() > 1
         skipped, first = position["batches"], list[weakref.ref[torch.Tensor]]()
+        mark = _Mark(position, skipped)
         pace.begin()
         for number, (step, batch) in enumerate(steps):
             position.setdefault("first", step.generators)
-            position["batches"] += 1
+            before, mark = mark, _Mark(position, mark.batches + 1, step)
             if dealt is self._dealt:
-                self._position, self._step, self._is_saved = position, step, False
+                self._marks[-1] = before  # which is new if an epoch has begun
+                self._marks.append(mark)
+                self._is_saved = False
             self.count, is_training = step.counts[rank], weighting.is_training(dealt, not number)
             # A rank with no sample must still take the step. In an evaluation it need not.
             if self.count or is_training:
-                weighting.deal(dealt, step.counts)
+                weighting.deal(dealt, step.counts, is_training)
                 if number < 2:
                     first += map(weakref.ref, _tensors(batch)[:1])
                 yield batch
             if is_measured:
                 pace.end(step.work)
         if dealt is self._dealt:
-            ended = {"epochs": position["epochs"] + 1, "seed": position["seed"], "batches": 0}
-            self._position, self._step, self._resumed_at = ended, None, None
-            if position["batches"] > skipped + 2 and (skipped or any(dealt.factors)):
+            self._marks[-1] = _Mark({"epochs": position["epochs"] + 1, "seed": position["seed"]}, 0)
+            self._resumed_at = None
+            if not (dealt.is_early or (dealt.lead is None and position.get("trains"))):
+                dealt.waiting = 0  # the loop has left out the last batches, or only evaluates
+            if mark.batches > skipped + 2 and (skipped or any(dealt.factors)):
                 dealt.first_batches = first
 
 
@@ -278,14 +292,3 @@ def _tensors(batch: object) -> list[torch.Tensor]:
     batch = list(batch.values()) if isinstance(batch, Mapping) else batch
     parts = batch if isinstance(batch, tuple | list) else [batch]
     return [part for part in parts if isinstance(part, torch.Tensor)]
-
-
-def _plain(value: Any) -> Any:
-    """A copy that a checkpoint opened with `weights_only` may hold."""
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, tuple | list):
-        return value if len(value) > 8 else type(value)(map(_plain, value))
-    if isinstance(value, np.ndarray):
-        return torch.tensor(value) if value.dtype == np.uint8 else tuple(value.tolist())
-    return value

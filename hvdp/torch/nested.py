@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdp.gradients.digest import Digest
+from hvdp.adapter.fingerprint import fingerprint, stand_ins
+from hvdp.gradients.digest import of_value
 from hvdp.torch.refusals import explain
 from hvdp.torch.tensors import to_array
 
@@ -87,34 +88,14 @@ def _parts(tensor: Tensor) -> list[Tensor]:
     return [tensor]
 
 
-class _Digester(cloudpickle.Pickler):
-    """For an opaque value, such as a packed weight. A tensor's own pickle holds its address."""
+def _of_tensor(tensor: Tensor, path: str = "state") -> int:
+    parts = _parts(tensor.detach())
+    for problem in filter(None, (explain(repr(path), part) for part in parts)):
+        raise ValueError(problem)
+    return fingerprint(list(map(to_array, parts)))
 
-    def persistent_id(self, item: object) -> str | None:
-        return digest(item, "state").hex() if isinstance(item, Tensor) else None
 
-
-def _content(path: str, leaf: object) -> Iterator[bytes]:
-    if isinstance(leaf, Tensor):
-        for part in _parts(leaf.detach()):
-            if problem := explain(repr(path), part):
-                raise ValueError(problem)
-            yield from _content(path, to_array(part))
-    elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
-        yield f"{leaf.dtype.name}{leaf.shape}".encode()
-        yield leaf.tobytes()
-    elif isinstance(leaf, set | frozenset):
-        yield from sorted(digest(member, path) for member in leaf)
-    elif isinstance(leaf, torch.qscheme):
-        yield str(leaf).encode()
-    elif callable(leaf) and hasattr(leaf, "__qualname__"):
-        yield leaf.__qualname__.encode()  # its pickle may differ between processes
-    else:
-        try:
-            _Digester(stream := io.BytesIO()).dump(leaf)
-            yield stream.getvalue()
-        except (TypeError, pickle.PicklingError):
-            yield type(leaf).__qualname__.encode()  # such as a lock, which holds no state
+stand_ins.update({Tensor: _of_tensor, torch.qscheme: str})
 
 
 def digest(value: object, name: str, is_tensor: bool = False) -> bytes:
@@ -122,13 +103,17 @@ def digest(value: object, name: str, is_tensor: bool = False) -> bytes:
 
     With `is_tensor`, it is a parameter or a buffer, and counts even if a generator would take it.
     """
-    whole = Digest()
+
+    def of_leaf(path: str, leaf: object) -> object:
+        if is_random(leaf) and not is_tensor:
+            return None
+        try:
+            return _of_tensor(leaf, path) if isinstance(leaf, Tensor) else fingerprint(leaf)
+        except (TypeError, pickle.PicklingError):
+            return type(leaf).__qualname__  # such as a lock, which holds no state
+
     found = [(name, value)] if is_tensor else leaves(value, name)
-    for path, leaf in sorted(found, key=lambda pair: pair[0]):
-        whole.update(path.encode())
-        for content in _content(path, leaf) if is_tensor or not is_random(leaf) else ():
-            whole.update(content)
-    return whole.digest()
+    return of_value(sorted(f"{path} {of_leaf(path, leaf)}" for path, leaf in found)).to_bytes(8)
 
 
 def pack(value: object, name: str, kept: Mapping[int, str]) -> tuple[bytes, dict[str, object]]:

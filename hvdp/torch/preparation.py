@@ -20,7 +20,13 @@ from hvdp.torch.optimizer import DistributedOptimizer
 from hvdp.torch.sources import Cost
 
 
-def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: Any) -> Any:
+def prepare(
+    *objects: Any,
+    balance: bool = False,
+    cost: Cost = None,
+    reads_ahead: bool | None = None,
+    **options: Any,
+) -> Any:
     """Make models, optimizers and `DataLoader`s distributed, and return them in the same order.
 
     All ranks call. It calls `init()`, makes the rank's GPU current, gives every rank the weights
@@ -29,6 +35,7 @@ def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: 
     A loader's `batch_size` is that of all ranks together. Each of rank 0's batches is dealt among
     the ranks, whose gradients are weighted for a loss that is a mean. With `balance`, faster ranks
     get more samples. `cost` evens out the work: it is a function of a sample, or a number for each.
+    `reads_ahead` says that the loop takes the next batch before it trains on the present one.
     """
     for each in objects:
         if not isinstance(each, nn.Module | Optimizer | DataLoader | PreparedLoader):
@@ -43,11 +50,13 @@ def prepare(*objects: Any, balance: bool = False, cost: Cost = None, **options: 
     if "process_set" in options:
         raise ValueError("prepare() serves all ranks. Use DistributedOptimizer for a process set.")
     prepared = [
-        PreparedLoader(each, balance, cost) if isinstance(each, DataLoader) else each
+        PreparedLoader(each, balance, cost, reads_ahead) if isinstance(each, DataLoader) else each
         for each in objects
     ]
-    if (balance or cost is not None) and not any(isinstance(o, DataLoader) for o in objects):
-        raise ValueError("balance and cost apply to a DataLoader, and prepare() was given none.")
+    if (balance or cost is not None or reads_ahead) and not any(
+        isinstance(o, DataLoader) for o in objects
+    ):
+        raise ValueError("balance, cost and reads_ahead need a DataLoader, and there is none.")
     runtime.init()
     _use_own_gpu(models, optimizers)
     for optimizer in optimizers:

@@ -21,26 +21,13 @@ from torch.utils.data import DataLoader
 
 from hvdp.adapter import allgather_object, broadcast_object, even_counts, runtime
 from hvdp.adapter.dealing import Pace, count_rows, deal, take_rows
-from hvdp.adapter.order import fingerprint
+from hvdp.adapter.fingerprint import fingerprint
+from hvdp.adapter.order import of_sample
 from hvdp.torch import compat
+from hvdp.torch.generators import on_host
 
 Cost = Callable[[Any], float] | Sequence[float] | None
 _BATCHES_PER_MESSAGE = 64
-
-
-def global_generators() -> list[Any]:
-    return [torch.default_generator.get_state(), random.getstate(), np.random.get_state()]
-
-
-def set_global_generators(states: Sequence[Any]) -> None:
-    torch.default_generator.set_state(states[0].cpu())
-    random.setstate(states[1])
-    np.random.set_state(states[2])
-
-
-def _drawn() -> object:
-    of_torch, of_python, of_numpy = global_generators()
-    return of_torch.numpy().tobytes(), of_python, of_numpy[1].tobytes(), of_numpy[2:]
 
 
 class Step(NamedTuple):
@@ -50,7 +37,7 @@ class Step(NamedTuple):
     work: float
     token: object
     """What tells this batch from others, as `Source.read` gives it."""
-    generators: list[Any]
+    generators: dict[str, object]
     """The global ones, just before the batch was read."""
 
 
@@ -118,7 +105,7 @@ class Indexed:
         self._read += 1
         return next(self._batches, None)
 
-    def _chosen(self) -> Iterator[tuple[list[Any], list[Any]]]:
+    def _chosen(self) -> Iterator[tuple[list[Any], dict[str, object]]]:
         sampler: Any = self._loader.batch_sampler
         kinds = {type(sampler), type(getattr(sampler, "sampler", sampler))}
         # A sampler of the script's own may depend on the training, so it is not read ahead.
@@ -127,7 +114,7 @@ class Indexed:
         while True:
             # Nor is the end, at which a sampler may draw once more from its generator.
             ahead = len(sampler) - read - 1 if is_stock and not is_alone else 1
-            amount, generators = min(max(ahead, 1), _BATCHES_PER_MESSAGE), global_generators()
+            amount, generators = min(max(ahead, 1), _BATCHES_PER_MESSAGE), on_host.state_dict()
             batches = list(itertools.islice(self._batches, amount))
             if not (batches := batches if is_alone else broadcast_object(batches, 0, "data.order")):
                 return
@@ -141,9 +128,9 @@ class Indexed:
             return [float(cost[index]) for index in indices]
         known = self._epoch.kept.setdefault("costs", {})
         if new := [index for index in map(int, indices) if index not in known]:
-            outer, mine = global_generators(), new[runtime.rank() :: runtime.size()]
-            found = {index: float(cost(self._loader.dataset[index])) for index in mine}
-            set_global_generators(outer)
+            with on_host.borrowed():
+                mine = new[runtime.rank() :: runtime.size()]
+                found = {index: float(cost(self._loader.dataset[index])) for index in mine}
             for theirs in allgather_object(found, "data.costs"):
                 known |= theirs
         return [known[int(index)] for index in indices]
@@ -178,13 +165,11 @@ class Indexed:
                 yield step, next(batches)
                 continue
             # Seeding takes time, so it goes on only once loading is seen to draw random numbers.
-            outer = global_generators()
-            try:
+            with on_host.borrowed():
                 _seeded(own_seed, [])
-                before, batch = position.get("draws") or _drawn(), next(batches)
-                position["draws"] = before is True or before != _drawn()
-            finally:
-                set_global_generators(outer)
+                before = None if position.get("draws") else fingerprint(on_host.state_dict())
+                batch = next(batches)
+                position["draws"] = before is None or before != fingerprint(on_host.state_dict())
             yield step, batch
 
 
@@ -212,7 +197,7 @@ class _Read(NamedTuple):
 
 def _collate(how: Callable[[Any], Any], is_own: bool, cost: Any, is_whole: bool, data: Any) -> Any:
     """In a worker. `data` is a list of samples, or if it `is_whole`, a batch that is ready."""
-    token = fingerprint(data if is_whole else (data[0], data[-1]))
+    token = of_sample(data if is_whole else (data[0], data[-1]))
     costs = [1.0] if is_whole else [float(cost(each)) if cost else 1.0 for each in data]
     if is_whole:
         data = how(data)
@@ -261,7 +246,7 @@ class Streamed:
     def steps(self, pace: Pace, position: dict[str, Any], ahead: int) -> Iterator[Any]:
         yield None
         while True:
-            generators, (token, reads) = global_generators(), self._next()
+            generators, (token, reads) = on_host.state_dict(), self._next()
             counts, work, batch = self._kept(reads) if self._is_own else self._dealt(reads, pace)
             if not any(counts):
                 return

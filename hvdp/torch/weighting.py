@@ -31,15 +31,26 @@ Factors = tuple[float, ...] | None
 class Dealt:
     """The latest batches of one loader. A loop that reads ahead trains on an earlier one."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads_ahead: bool | None = None) -> None:
+        self.reads_ahead = reads_ahead
+        """What the script has told `prepare`."""
         self.factors: deque[Factors] = deque(maxlen=1024)
         self.unused = 0
         """How many batches have come since the last backward pass."""
         self.ahead = 0
         """The most by which the loop has been seen to read ahead."""
-        self.is_open = self.has_trained = False
+        self.lead: int | None = None
+        """How many batches the loop had to spare at its first pass: read ahead, or left out."""
+        self.waiting = 0
+        """How many of the latest batches the loop has yet to train on."""
+        self.is_open = self.has_trained = self.has_passes = False
         self.first_batches: Sequence[weakref.ref[Tensor]] = ()
         """Of an epoch that has ended, if it would be wrong to train on its batches again."""
+
+    @property
+    def is_early(self) -> bool:
+        """Whether a pass may be on the batch before the latest."""
+        return bool(self.lead) and self.reads_ahead is not False
 
     def candidates(self) -> set[Factors]:
         return set(islice(reversed(self.factors), max(self.ahead + 1, self.unused)))
@@ -75,26 +86,49 @@ class _Weighting:
             self._unhook()
         return [sync for reference in self._syncs if (sync := reference()) is not None]
 
-    def is_training(self, loader: Dealt, is_first: bool) -> bool:
-        """Whether the loop that asks for a batch now will run a backward pass on it."""
+    def _count_steps(self) -> bool:
+        """A loop on autograd.grad() has steps, but no passes. Says if there is an optimizer."""
         counts = [sync.reducer.steps for sync in self._follow()]
         counts += [loop.steps_taken for loop in outer_loops]
         if self._steps != (steps := sum(counts)):
             self._steps = steps
-            self._settle()  # a loop on autograd.grad() has steps, but no passes
-        is_likely = bool(is_first and counts) and not is_evaluating()
+            self.settle(is_pass=False)
+        return bool(counts)
+
+    def is_training(self, loader: Dealt, is_first: bool) -> bool:
+        """Whether the loop that asks for a batch now will run a backward pass on it."""
+        is_likely = self._count_steps() and is_first and not is_evaluating()
         return torch.is_grad_enabled() and (loader.has_trained or is_likely)
+
+    def untrained(self, loader: Dealt) -> int:
+        """How many of the latest batches a resumed loop must get again."""
+        if loader.waiting and self._engine and self._engine() is runtime.current():
+            self._count_steps()
+        lead = loader.waiting - 1 if loader.lead is None else loader.lead
+        lead = 0 if loader.reads_ahead is False else lead
+        if loader.waiting and lead > bool(loader.reads_ahead):
+            raise ValueError(
+                "The loop took several batches before its first backward pass, so hvdp cannot tell "
+                "where it must resume. Give prepare() reads_ahead=True if it keeps one batch for "
+                "the next pass, or reads_ahead=False if it keeps none. To load further ahead, use "
+                "the DataLoader's num_workers and prefetch_factor."
+            )
+        return min(loader.waiting, 1 + max(lead, 0))
 
     def begin(self, loader: Dealt) -> None:
         self._follow()
-        if loader not in self._loaders or not loader.has_trained:
+        if loader not in self._loaders or not (loader.has_trained or loader.waiting):
             loader.factors.clear()
-        loader.unused, loader.is_open, loader.has_trained = 0, True, False
+        loader.unused, loader.is_open, loader.has_trained = loader.waiting, True, False
         loader.first_batches = ()
 
-    def deal(self, loader: Dealt, parts: Sequence[int]) -> None:
+    def deal(self, loader: Dealt, parts: Sequence[int], is_training: bool) -> None:
         """The ranks have got so many samples each."""
         syncs = self._follow()
+        if is_training or (loader.waiting and torch.is_grad_enabled()):
+            loader.waiting += loader.has_trained or bool(shown_models(runtime.communicator()))
+        else:
+            loader.waiting = 0
         if not torch.is_grad_enabled():
             return
         scale = len(parts) / (sum(parts) or 1)
@@ -118,21 +152,26 @@ class _Weighting:
             self._current, self.has_stand_in = set(), False
             self._place_hooks(())
 
-    def _settle(self) -> None:
+    def settle(self, is_pass: bool = True) -> None:
         """A backward pass is running, on the batches that have come since the last one."""
-        fresh = [each for each in self._loaders if each.unused] if self._loaders else []
+        loaders = list(self._loaders) if self._loaders else []
+        fresh = [each for each in loaders if each.unused]
         # A loader that has come and gone meanwhile was for evaluation, if there is another.
         if used := [each for each in fresh if each.is_open] or fresh:
             self._current = set().union(*(each.candidates() for each in used))
-        for each in fresh:
-            if each in used and each.is_open:
+        for each in loaders:
+            if each.is_open and each.unused:
                 each.ahead, each.has_trained = max(each.ahead, each.unused - 1), True
-            each.unused = 0
+                each.lead = each.unused - 1 if each.lead is None else each.lead
+            each.unused, each.has_passes = 0, each.has_passes or is_pass
+            # Where there are passes, a step may well come after the next batch was taken.
+            if is_pass or not each.has_passes:
+                each.waiting = min(each.waiting, int(each.is_open and each.is_early))
 
     def _own(self, is_sum: bool) -> float:
         if self._engine is None or self._engine() is not runtime.current():
             return 1.0
-        self._settle()
+        self.settle()
         found = {tuple(map(bool, each)) if each and is_sum else each for each in self._current}
         if len({None if each and min(each) == max(each) else each for each in found}) > 1:
             raise ValueError(
@@ -168,7 +207,7 @@ class _Weighting:
             self._place_hooks(self._follow())
         if self._loaders and not any(each.is_open or each.unused for each in self._loaders):
             self._refuse_replay()
-        self._settle()
+        self.settle()
         if self._hooks and count.pending:
             count.pending *= self._own(is_sum=True)
 

@@ -1,4 +1,4 @@
-"""Starts PyTorch workers in milliseconds, by forking them from a process that has imported it.
+"""Starts workers in milliseconds, by forking them from a process that has imported the framework.
 
 The launcher runs this file as a stand-in for each worker. That hands its streams and environment
 to the server, passes on SIGTERM, and ends as the worker does. The worker dies with its stand-in.
@@ -41,18 +41,17 @@ def work(module, env):
         sys.excepthook(*sys.exc_info())
         code = 1
     atexit._run_exitfuncs()
-    os._exit(code)  # Python would take a second to take PyTorch apart
+    os._exit(code)  # Python would take a second to take a framework apart
 
 
-def serve(descriptor):
+def serve(descriptor, modules):
     import contextlib
     import gc
+    import importlib
     import select
 
-    import torch._dynamo  # noqa: F401  An optimizer imports it.
-
-    import hvdp.torch  # noqa: F401
-
+    for module in modules:
+        importlib.import_module(module)
     gc.freeze()
     listener, links, ends = socket.socket(fileno=descriptor), {}, {}
     while 0 not in (ready := select.select([0, listener, *links, *ends], [], [])[0]):
@@ -92,6 +91,10 @@ def serve(descriptor):
 class Server:
     """Its `command(module)` is what to give the launcher."""
 
+    def __init__(self, *modules, env=()):
+        # A PyTorch optimizer imports the compiler.
+        self._modules, self._env = modules or ("torch._dynamo", "hvdp.torch"), dict(env)
+
     def __enter__(self):
         import subprocess
         import tempfile
@@ -102,9 +105,9 @@ class Server:
             listener.bind(self._address)
             listener.listen()
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", __name__, str(listener.fileno())],
+                [sys.executable, "-u", "-m", __name__, str(listener.fileno()), *self._modules],
                 cwd=os.path.dirname(__file__) + "/../..",
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
+                env={**os.environ, "OMP_NUM_THREADS": "1", **self._env},
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
             )
@@ -120,4 +123,4 @@ class Server:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1])) if len(sys.argv) == 2 else stand_in(*sys.argv[1:])
+    serve(int(sys.argv[1]), sys.argv[2:]) if sys.argv[1].isdigit() else stand_in(*sys.argv[1:])

@@ -1,7 +1,11 @@
 """A worker under streaming DiLoCo, each of whose steps adds its rank's number, from 1."""
 
+from unittest import mock
+
 import horovod.torch as hvd
 import torch
+
+from hvdp.elastic import ranks
 
 STEPS, SETTINGS = 14, {"sync_every": 4, "delay": 2, "alpha": 0.5}
 
@@ -16,7 +20,10 @@ def train(state):
         (-(hvd.rank() + 1) * state.policy(torch.ones(2))).backward()
         state.optimizer.step()
         state.step += 1
-        state.commit()
+        state.first_rank = hvd.rank() if state.step == 4 else state.first_rank
+        with mock.patch.object(ranks, "collect", wraps=ranks.collect) as collect:
+            state.commit()
+        assert not any("hvdp_diloco" in call.args[0] for call in collect.call_args_list)
         faults.pause_if_planned(state.step, state)
     state.optimizer.synchronize()
 
@@ -29,5 +36,7 @@ if __name__ == "__main__":
     for param in model.parameters():
         torch.nn.init.constant_(param, hvd.rank())
     optimizer = hvd.DiLoCo(torch.optim.SGD(model.parameters(), 1), fragments=2, **SETTINGS)
-    train(hvd.elastic.TorchState(policy=model, optimizer=optimizer, step=0))
+    state = hvd.elastic.TorchState(policy=model, optimizer=optimizer, step=0, first_rank=None)
+    train(state)
+    faults.note("kept", rank=state.first_rank)
     faults.note("done", weights=torch.nn.utils.parameters_to_vector(model.parameters()).tolist())

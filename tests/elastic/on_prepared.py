@@ -1,6 +1,7 @@
 """A single-process script with `hvd.prepare`, and shards that are made at its top."""
 
 import horovod.torch as hvd
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -48,12 +49,14 @@ def main():
     model, optimizer, loader = hvd.prepare(*build(hvd.rank()))
     options = {"num_workers": 1, "persistent_workers": True, "generator": torch.Generator()}
     workers = DataLoader(hvd.shard(Stream()), None, **options)
+    numbers, doubles = hvd.shard((torch.arange(12), np.arange(12) * 2))
     try:
-        hvd.shard(ROWS)
+        doubles.astype(float)
     except ValueError as error:
         faults.note("refused", text=str(error))
+    pairs = DataLoader(TensorDataset(numbers), None, collate_fn=sum, **options)
     state = hvd.elastic.TorchState(model, optimizer, loader=loader, epoch=0, step=0)
-    train(state, [hvd.shard(12), hvd.shard(Stream()), workers])
+    train(state, [hvd.shard(12), hvd.shard(Stream()), workers, numbers, pairs])
     faults.note("done", step=state.step, weights=model.weight.tolist())
 
 

@@ -3,6 +3,7 @@
 import sys
 
 import horovod.tensorflow as hvd
+import pytest
 import tensorflow as tf
 
 from tests.elastic import faults
@@ -10,6 +11,12 @@ from tests.elastic import faults
 hvd.init()
 faults.note("started")
 weight = tf.Variable(10.0 * hvd.rank())
+cached = hvd.shard(tf.data.Dataset.range(7)).cache().shuffle(4).batch(2)
+dealt = hvd.batches(tf.data.Dataset.range(7), 3)
+with pytest.raises(ValueError, match="shuffled anew in each epoch"):
+    hvd.shard(tf.data.Dataset.range(7).shuffle(7, seed=1).map(abs))
+with pytest.raises(ValueError, match="lose samples once they change"):
+    tf.data.Dataset.zip(cached, cached)
 
 
 @tf.function
@@ -22,6 +29,9 @@ def step():
 @hvd.elastic.run
 def train(state):
     faults.resumed(state.step)
+    for batches in (cached, dealt):
+        everyone = hvd.allgather_object([each for batch in batches for each in batch.numpy()])
+        assert sorted(each for part in everyone for each in part) == list(range(7))
     while state.step < 8:
         faults.reach(state.step)
         faults.phase("compute")

@@ -319,20 +319,36 @@ def test_a_loaded_state_is_not_read_back_and_a_callbacks_change_is_kept(tmp_path
     assert on_ranks(2, work) == [(4, {"file": rank, "line": 9}) for rank in range(2)]
 
 
-def test_a_plain_value_that_a_sync_would_replace_is_mentioned_once(tmp_path, capsys):
-    def work():
+def test_each_rank_keeps_its_plain_values_and_hears_once_of_any_that_is_replaced(tmp_path, capsys):
+    def launch(stop):
+        events = {2: HostsUpdatedInterrupt(), 4: hvd.HorovodInternalError("planned")}
+
         @hvd.elastic.run
         def train(state):
-            for _ in range(3):
-                state.step, state.loss, state.offset = 1, hvd.rank() / 2, {"line": hvd.rank() // 2}
-                state.commit()
+            while state.step < stop:
+                state.step += 1
+                state.loss = state.loss + torch.ones((), requires_grad=True) * hvd.rank()
+                state.seen.add(f"line {hvd.rank() // 2}")
+                if state.step != 4 or 4 not in events:
+                    state.commit()
+                if state.step in events:
+                    hvd.barrier()
+                    raise events.pop(state.step)
 
-        state = hvd.elastic.TorchState(step=0, loss=0.0, offset=None, file=hvd.rank())
+        state = hvd.elastic.TorchState(step=0, loss=0, seen={*"abc"}, file=hvd.rank() * (stop == 5))
         state.commit_to(tmp_path)
         train(state)
+        return state.file, state.loss.item(), max(state.seen)
 
-    on_ranks(3, work)
-    assert re.findall(r"state\.(\w+) differs", capsys.readouterr().out) == ["file", "offset"]
+    def mentioned():
+        return re.findall(r"state\.(\w+) differs", capsys.readouterr().out)
+
+    assert on_ranks(3, launch, 5) == [(0, 0, "line 0"), (0, 5, "line 0"), (0, 10, "line 1")]
+    assert mentioned() == ["file"]
+    assert on_ranks(3, launch, 6) == [(0, 0, "line 0"), (0, 6, "line 0"), (0, 12, "line 1")]
+    assert mentioned() == []
+    assert [loss for _, loss, _ in on_ranks(4, launch, 6)] == [0, 6, 12, 0]
+    assert mentioned() == ["loss", "seen"]
 
 
 def test_arrays_that_have_not_changed_are_written_once(tmp_path):

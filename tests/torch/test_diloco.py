@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import pickle
@@ -13,6 +14,7 @@ import hvdp.torch as hvd
 from hvdp.core import runtime
 from hvdp.errors import MismatchError
 from tests.diloco_rule import simulate
+from tests.elastic.support import forgetting_signals
 from tests.harness import horovodrun, on_ranks, run_command
 from tests.torch.loops import World, mlp, overlap, replicas
 
@@ -298,6 +300,73 @@ def test_save_and_load_resume_exactly_and_other_ranks_go_on_from_the_mean(tmp_pa
     mean = on_ranks(3, first)[0]
     torch.testing.assert_close(on_ranks(2, second), [mean] * 2)
     normalised().load_state_dict(torch.load(tmp_path / "run.pt", weights_only=True)["policy"])
+
+
+@pytest.mark.parametrize("behind", [None, 1, 2])
+def test_survivors_keep_their_own_round_even_if_only_others_finished_the_commit(behind, tmp_path):
+    def run():
+        overlap()
+        model, optimizer = resumable()
+        state, failed = hvd.elastic.TorchState(model, optimizer, t=0, own=0), []
+        state.commit_to(tmp_path, every=100)
+
+        def save(save=state.save):
+            if state.t == 6 and not failed and hvd.rank() == behind:
+                raise hvd.HorovodInternalError("planned")
+            save()
+
+        @hvd.elastic.run
+        def job(state):
+            while state.t < 12:
+                state.t += 1
+                state.own += hvd.rank()
+                step(model, optimizer, state.t)
+                try:
+                    state.commit()
+                    if state.t == 6 and not failed:
+                        hvd.barrier()
+                        raise hvd.HorovodInternalError("planned")
+                except hvd.HorovodInternalError:
+                    failed.append(True)
+                    raise hvd.HorovodInternalError("planned") from None
+            optimizer.synchronize()
+
+        state.save = save
+        with forgetting_signals():
+            job(state)
+        other, unbroken = resumable()
+        train(other, unbroken, 1, 12)
+        unbroken.synchronize()
+        same(model.state_dict(), other.state_dict())
+        assert failed and state.own == 12 * hvd.rank()
+
+    on_ranks(3, run)
+
+
+@pytest.mark.parametrize("ending", ["return", "due", "raise"])
+def test_a_folder_gets_every_ranks_round_unless_the_job_fails_before_it_is_due(ending, tmp_path):
+    def launch(stop):
+        model = mlp()
+        state = hvd.elastic.TorchState(model, hvd.DiLoCo(adam(model), **STREAMING), t=0)
+        state.commit_to(tmp_path, every=5 if ending == "due" else 100)
+
+        @hvd.elastic.run
+        def job(state):
+            while state.t < stop:
+                state.t += 1
+                step(model, state.optimizer, state.t)
+                state.commit()
+            if stop and ending != "return":
+                raise KeyError
+
+        with forgetting_signals(), contextlib.suppress(KeyError):
+            job(state)
+        found = weights(model)
+        state.optimizer.synchronize()
+        return found
+
+    left, resumed = on_ranks(3, launch, 5), on_ranks(3, launch, 0)
+    same(resumed, [left[0]] * 3 if ending == "raise" else left)
 
 
 def test_prepare_leaves_it_stepping_alone_and_gives_every_rank_each_step():

@@ -3,7 +3,7 @@
 import io
 import random
 import sys
-from itertools import chain, cycle, islice, pairwise
+from itertools import chain, count, cycle, islice, pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +23,8 @@ from torch.utils.data import (
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from tests.harness import on_ranks
+
+pytestmark = pytest.mark.xdist_group("torch")
 
 ROWS = torch.randn(23, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
@@ -252,6 +254,70 @@ def test_a_loop_that_reads_ahead_is_right_or_refused():
 
     assert_same(on_ranks(3, run, hvd.prepare, True), run(lambda *objects: objects, True))
     on_ranks(3, refused)
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+def early(batches):
+    """Takes each batch before the one in front of it is trained on."""
+    return (batch for batch, _ in pairwise(chain(batches, [None])))
+
+
+@pytest.mark.parametrize("is_diloco", [False, True])
+@pytest.mark.parametrize("loop", ["early", "early in each epoch", "plain"])
+def test_a_batch_that_was_read_ahead_comes_again_after_resuming(loop, is_diloco, tmp_path):
+    def launch(steps, stops_at_the_top=True, **options):
+        model, optimizer, _ = build("shuffled")
+        optimizer = hvd.DiLoCo(optimizer, sync_every=1) if is_diloco else optimizer
+        loader = DataLoader(Rows(), 6, True, drop_last=True, generator=torch.Generator())
+        model, optimizer, loader = hvd.prepare(model, optimizer, loader, **options)
+        hvd.load(tmp_path / "run.pt", loader=loader)
+        epochs = (batch for _ in count() for batch in early(loader))
+        batches = {"early": early(forever(loader)), "early in each epoch": epochs}
+        batches, seen = batches.get(loop, forever(loader)), []
+        for rows, indices in batches:
+            if len(seen) == steps:
+                break
+            seen.append(indices.tolist())
+            loss_of(model, rows).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if len(seen) == steps and not stops_at_the_top:
+                break
+        hvd.save(tmp_path / "run.pt", loader=loader)
+        return seen
+
+    def run():
+        options = {} if loop == "plain" else {"reads_ahead": True}
+        if options:
+            with pytest.raises(ValueError, match=r"cannot tell where it must resume.*reads_ahead"):
+                launch(1)
+        stops = [(0, True), (1, False), (1, True), (1, False), (2, True), (1, True), (4, False)]
+        return [batch for stop in stops for batch in launch(*stop, **options)]
+
+    loader = DataLoader(Rows(), 6, True, drop_last=True, generator=torch.Generator())
+    wanted = [indices.tolist() for _, indices in islice(forever(loader), 10)]
+    assert joined(on_ranks(3, run)) == joined([wanted])
+
+
+def test_a_loop_that_leaves_out_batches_resumes_behind_them():
+    def run():
+        model, optimizer, _ = build("shuffled")
+        objects = hvd.prepare(
+            model, optimizer, DataLoader(Rows(), 3, drop_last=True), reads_ahead=False
+        )
+        for number, (rows, _) in enumerate(objects[2]):
+            if number in (1, 2, 4):
+                loss_of(model, rows).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                assert objects[2].state_dict()["batches"] == number + 1
+        assert objects[2].state_dict()["epochs"] == 1
+
+    on_ranks(3, run)
 
 
 def test_ranks_with_one_seed_augment_differently():

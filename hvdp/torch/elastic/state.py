@@ -21,13 +21,13 @@ from hvdp.elastic.folder import Reducers
 from hvdp.elastic.handlers import FROZEN_BYTES, CopyingHandler, StateHandler
 from hvdp.elastic.loop import await_results_in_training
 from hvdp.elastic.ranks import RANDOM, RankHandler
-from hvdp.elastic.state import ObjectState
+from hvdp.elastic.values import ObjectState
 from hvdp.torch import compat, device, model_state
 from hvdp.torch.elastic.accumulation import UnusedGradients
-from hvdp.torch.elastic.pickling import from_host, mapped, reduce_tensor, to_host
 from hvdp.torch.elastic.sampler import ElasticSampler
 from hvdp.torch.functions import broadcast_parameters, broadcast_states
 from hvdp.torch.generators import DefaultGenerators
+from hvdp.torch.pickling import from_host, mapped, reduce_tensor, to_host
 from hvdp.torch.refusals import fault
 from hvdp.torch.sharding.late_weights import LateWeights
 
@@ -53,11 +53,13 @@ class _StateDictHandler(CopyingHandler):
 
 
 class _RankHandler(RankHandler):
-    def _kept(self, state: Any) -> Any:
-        return super()._kept(mapped(to_host, state))
+    @staticmethod
+    def kept(state: Any) -> Any:
+        return copy.deepcopy(mapped(to_host, state))
 
-    def _fresh(self, state: Any) -> Any:
-        return mapped(from_host, super()._fresh(state))
+    @staticmethod
+    def fresh(state: Any) -> Any:
+        return mapped(from_host, copy.deepcopy(state))
 
 
 class SamplerStateHandler(_StateDictHandler):
@@ -243,6 +245,7 @@ class TorchState(ObjectState):
     """
 
     _reducers: ClassVar[Reducers] = {torch.Tensor: reduce_tensor}
+    _rank_handler = _RankHandler
 
     def __init__(
         self,

@@ -1,8 +1,8 @@
-"""Pickles a commit's tensors without holding up the training thread.
+"""Brings tensors into the forms in which they go to other ranks and to files.
 
-PyTorch's own way copies each tensor twice with the GIL held, and keeps one copy until the whole
-pickle is done. A NumPy array goes from where it lies to the file. The pickle names only public
-functions of PyTorch, so it needs nothing of this file to be opened.
+A commit's are pickled without holding up the training thread. PyTorch's own way copies each tensor
+twice with the GIL held, whereas a NumPy array goes from where it lies to the file. The pickle names
+only public functions of PyTorch, so it needs nothing of this file to be opened.
 """
 
 import copy
@@ -12,6 +12,7 @@ from functools import cache
 from operator import methodcaller
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hvdp.torch import device
@@ -58,6 +59,21 @@ def from_host(value: object) -> object:
     if isinstance(value, torch.Tensor) and "was_on_gpu" in vars(value):
         has_gpu = getattr(torch, device.GPU_TYPE).is_available()
         return value.detach().to(device.GPU_TYPE if has_gpu else "cpu")
+    return value
+
+
+def to_plain(value: object) -> object:
+    """What `torch.load(weights_only=True)` accepts. A tensor notes if it stands for an array."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        dtype = value.dtype.name  # torch cannot unpickle the wider unsigned types
+        value = torch.from_numpy(value.astype(dtype).view(dtype.replace("uint", "int")))
+        vars(value)["numpy_dtype"] = dtype
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def from_plain(value: object) -> object:
+    if isinstance(value, torch.Tensor) and "numpy_dtype" in vars(value):
+        return value.cpu().numpy().view(vars(value)["numpy_dtype"])
     return value
 
 

@@ -41,14 +41,14 @@ def synchronize(gpu: DeviceState, communicators: Sequence[Context]) -> None:
     if gpu.device is None:
         return
     # These will have passed too. Querying them would break another thread's capture of a graph.
-    earlier = [(link, event) for link in links(communicators) for event in link.unreleased()]
+    earlier = [(link, event) for link in links(communicators) for event in list(link.kept)]
     with gpu.device.side():
         done = gpu.device.record()
     done.synchronize()
     for link in links(communicators):
         link.check()
     for link, event in earlier:
-        link.release(event)  # the watcher may sleep through several steps
+        link.kept.pop(event, None)  # the watcher may sleep through several steps
 
 
 def links(communicators: Iterable[Context]) -> list[StagedTransport]:

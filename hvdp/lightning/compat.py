@@ -48,17 +48,14 @@ PACKAGE = choose_package()
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
-    from lightning.pytorch.plugins.environments import ClusterEnvironment
+    from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.strategies import DDPStrategy
-    from lightning.pytorch.utilities import rank_zero_only
 else:
     Callback = importlib.import_module(PACKAGE).Callback
     Trainer = importlib.import_module(PACKAGE).Trainer
     DDPStrategy = importlib.import_module(f"{PACKAGE}.strategies").DDPStrategy
-    ClusterEnvironment = importlib.import_module(
-        f"{PACKAGE}.plugins.environments"
-    ).ClusterEnvironment
-    rank_zero_only = importlib.import_module(f"{PACKAGE}.utilities").rank_zero_only
+    _environments = importlib.import_module(f"{PACKAGE}.plugins.environments")
+    LightningEnvironment = _environments.LightningEnvironment
 
 
 def _nothing() -> None:

@@ -1,18 +1,12 @@
-"""What the strategy changes in Lightning's loops: stopping, resuming, and evaluation's batches."""
+"""What the strategy changes in Lightning's loops: stopping and resuming."""
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import Iterator, Sized
-from typing import cast
-
-from hvdp.lightning import compat  # isort: split
-
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from hvdp.adapter.stopping import agree_to_stop
 from hvdp.control.rank import preemption
+from hvdp.lightning import compat
 from hvdp.log import notice
 
 
@@ -46,46 +40,3 @@ class Preemption(compat.Callback):
         if trainer.is_global_zero:
             notice(f"After SIGTERM, the checkpoint is in {path}.")
         raise SystemExit(preemption.EXIT_CODE)
-
-
-class _EvenBatches(BatchSampler):
-    """A rank that has one sample fewer splits a batch, so that all take equally many steps."""
-
-    steps: int
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __iter__(self) -> Iterator[list[int]]:
-        batches = list(super().__iter__())
-        if len(batches) < self.steps:
-            batches[-1:] = batches[-1][:-1], batches[-1][-1:]
-        return iter(batches)
-
-
-def without_padding(loader: DataLoader[object]) -> DataLoader[object]:
-    """A like loader, without the samples that its `DistributedSampler` repeats."""
-    padded, batches = loader.sampler, copy.copy(loader.batch_sampler)
-    if not isinstance(padded, DistributedSampler):
-        padded = getattr(batches, "sampler", padded)
-    if not isinstance(padded, DistributedSampler) or padded.drop_last:
-        return loader
-    count, size = len(cast(Sized, padded.dataset)), padded.num_replicas
-    if padded.total_size == count:
-        return loader
-    if count < size:
-        raise ValueError(
-            f"The evaluation has {count} sample(s) for {size} ranks, and Lightning needs a batch "
-            "on each. Use more samples, or pass use_distributed_sampler=False to have every rank "
-            "evaluate them all."
-        )
-    sampler = copy.copy(padded)
-    sampler.total_size, sampler.num_samples = count, len(range(padded.rank, count, size))
-    if type(batches) is BatchSampler and batches.batch_size > 1 and not batches.drop_last:
-        steps, batches = len(batches), _EvenBatches(sampler, batches.batch_size, False)
-        batches.steps = steps
-    elif batches is not None:
-        vars(batches)["sampler"] = sampler
-    loader = copy.copy(loader)
-    vars(loader).update(sampler=sampler, batch_sampler=batches)  # it forbids assigning them
-    return loader

@@ -7,7 +7,6 @@ Collectives, samplers and checkpoints are inherited, and run on the `hvdp` backe
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,8 +22,10 @@ from torch.utils.data import DataLoader
 import hvdp.torch as hvd
 from hvdp.adapter import runtime
 from hvdp.errors import MismatchError
-from hvdp.lightning.loops import Preemption, without_padding
+from hvdp.lightning.loops import Preemption
 from hvdp.log import notice
+from hvdp.torch.distributed.padding import without_padding
+from hvdp.torch.loader import PreparedLoader
 
 _SET_BY_THE_STRATEGY = {
     "optimizer": "return it from configure_optimizers()",
@@ -34,47 +35,28 @@ _SET_BY_THE_STRATEGY = {
 }
 
 
-class _Job(compat.ClusterEnvironment):
-    """This rank's place, which the launcher has decided and Lightning cannot change."""
+class _Job(compat.LightningEnvironment):
+    """The launcher has decided this rank's place, and Lightning cannot change that."""
 
     creates_processes_externally = True
 
     def __init__(self) -> None:
-        job = runtime.engine().job
-        hosts = list(dict.fromkeys(job.hosts))
-        self._rank, self._size, self._local_rank = job.rank, job.size, job.local_rank
-        self._node_rank = hosts.index(job.hosts[job.rank])
-        self.local_size, self.nodes = job.local_size, len(hosts)
-
-    @property
-    def main_address(self) -> str:
-        return os.environ["MASTER_ADDR"]
-
-    @property
-    def main_port(self) -> int:
-        return int(os.environ["MASTER_PORT"])
-
-    @staticmethod
-    def detect() -> bool:
-        return runtime.is_initialized()
-
-    def world_size(self) -> int:
-        return self._size
-
-    def global_rank(self) -> int:
-        return self._rank
+        super().__init__()
+        self._local_rank = hvd.local_rank()
+        super().set_world_size(hvd.size())
+        super().set_global_rank(hvd.rank())
 
     def local_rank(self) -> int:
         return self._local_rank
-
-    def node_rank(self) -> int:
-        return self._node_rank
 
     def set_world_size(self, size: int) -> None:
         pass
 
     def set_global_rank(self, rank: int) -> None:
         pass
+
+    def teardown(self) -> None:
+        """Lightning's own would delete WORLD_SIZE."""
 
 
 def devices_of_host(asked: list[torch.device], ranks: int, visible: int) -> list[torch.device]:
@@ -127,7 +109,6 @@ class HorovodStrategy(compat.DDPStrategy):
         # Now and not in fit(), so that loggers and callbacks are built knowing their rank.
         hvd.init_process_group("hvdp")  # one order of launches must cover all that is on a GPU
         super().__init__(cluster_environment=_Job(), process_group_backend="hvdp")
-        compat.rank_zero_only.rank = self.global_rank
 
     def __repr__(self) -> str:
         # A Trainer of the other package refuses the strategy, and quotes this as an invalid name.
@@ -136,16 +117,17 @@ class HorovodStrategy(compat.DDPStrategy):
 
     def set_world_ranks(self) -> None:
         """The Trainer calls this once it has chosen devices and nodes, which the job overrules."""
-        job, asked = self.cluster_environment, self.parallel_devices
-        if (len(asked) > job.local_size or self.num_nodes > job.nodes) and job.local_rank() == 0:
+        job, asked = runtime.engine().job, self.parallel_devices
+        hosts = len(set(job.hosts))
+        if (len(asked) > job.local_size or self.num_nodes > hosts) and job.local_rank == 0:
             notice(
                 f"The Trainer was given {len(asked)} device(s) on {self.num_nodes} node(s), but "
-                f"the job has {job.local_size} rank(s) on this host, and {job.nodes} host(s). "
+                f"the job has {job.local_size} rank(s) on this host, and {hosts} host(s). "
                 "HorovodStrategy starts no processes; `horovodrun -np N` does."
             )
         visible = self.accelerator.auto_device_count()
         self.parallel_devices = devices_of_host(asked, job.local_size, visible)
-        self.num_nodes = job.nodes
+        self.num_nodes = hosts
         super().set_world_ranks()
 
     @property
@@ -153,9 +135,15 @@ class HorovodStrategy(compat.DDPStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def process_dataloader(self, dataloader: object) -> object:
-        is_evaluation = self.lightning_module.trainer.state.stage not in ("train", "predict")
-        is_ours = is_evaluation and isinstance(dataloader, DataLoader)
-        return without_padding(dataloader) if is_ours else dataloader  # type: ignore[arg-type]
+        if self.lightning_module.trainer.state.stage in ("train", "predict"):
+            return dataloader
+        if isinstance(dataloader, PreparedLoader) and self.world_size > 1:
+            raise ValueError(
+                "In an evaluation, a loader from hvd.prepare gives the ranks different numbers of "
+                "batches, which Lightning cannot follow. Pass the plain DataLoader, which it "
+                "divides so that each sample counts once."
+            )
+        return without_padding(dataloader) if isinstance(dataloader, DataLoader) else dataloader
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         # Lightning divides a logged sum by the mean of the ranks' counts, which it would truncate.

@@ -92,7 +92,7 @@ class TorchDevice(Device):
         if owner.dtype == dtype and owner.numel() == array.size and not owner.is_inference():
             return owner if array.ndim == 1 else owner.view(array.shape)
         storage = owner.untyped_storage()
-        offset = (array.pointer - storage.data_ptr()) // array.itemsize if array.size else 0
+        offset = (array.pointer - storage.data_ptr()) // dtype.itemsize if array.size else 0
         return owner.new_empty(0, dtype=dtype).set_(storage, offset, array.shape)  # type: ignore[call-overload]
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
@@ -107,19 +107,13 @@ class TorchDevice(Device):
     def copy(self, source: DeviceArray, out: DeviceArray) -> None:
         self.tensor(out).copy_(self.tensor(source))
 
-    def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
-        pieces = self.tensor(out).split([len(part) for part in parts])
-        copy_all(pieces, [self.tensor(part) for part in parts])
+    def zero(self, data: DeviceArray) -> None:
+        self.tensor(data).zero_()
 
-    def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
-        pieces = self.tensor(source).split([len(part) for part in parts])
-        copy_all([self.tensor(part) for part in parts], pieces)
-
-    def fill(self, array: DeviceArray, value: Any) -> None:
-        if value == 0:
-            self.tensor(array.view("uint8")).zero_()
-        else:
-            super().fill(array, value)  # only a joined rank's Min, Max and Product
+    def copy_parts(self, parts: Sequence[DeviceArray], whole: DeviceArray, packs: bool) -> None:
+        tensors = list(map(self.tensor, parts))
+        pieces = self.tensor(whole).split(list(map(len, parts)))
+        copy_all(*((pieces, tensors) if packs else (tensors, pieces)))
 
     def scale(self, array: DeviceArray, factor: float, divisor: int = 1) -> None:
         tensor = self.tensor(array)

@@ -100,7 +100,7 @@ def pack(parts: Flats, array: Flat) -> None:
     if is_uniform and isinstance(array, np.ndarray) and parts[0].dtype == array.dtype:
         np.concatenate(parts, out=array)
     elif is_uniform and isinstance(array, DeviceArray) and array.device.computes:
-        array.device.pack(parts, array)
+        array.device.copy_parts(parts, array, packs=True)
     else:
         for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
             cast(part, place)
@@ -109,7 +109,7 @@ def pack(parts: Flats, array: Flat) -> None:
 def unpack(array: Flat, parts: Flats) -> None:
     """The reverse of `pack`."""
     if isinstance(array, DeviceArray) and array.device.computes and _is_uniform(parts):
-        array.device.unpack(array, parts)
+        array.device.copy_parts(parts, array, packs=False)
     else:
         for part, place in zip(parts, split(array, list(map(len, parts))), strict=True):
             if part.dtype is place.dtype:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hvdp.log import notice
 from hvdp.transport.base import SoloTransport, Transport
-from hvdp.transport.hierarchical import HierarchicalTransport
+from hvdp.transport.network import NetworkTransport
 from hvdp.transport.shm import Segment, SharedMemoryTransport
 from hvdp.transport.signing import Signer
 from hvdp.transport.store import Membership, roll_call
@@ -68,8 +68,8 @@ def _connect(
         if not roll_call(job, ranks, f"{key}/shares", "" if local else "no") and local:
             firsts = [members[0] for members in by_host.values()]
             leaders = _network(job, firsts, f"{key}/leaders") if job.rank in firsts else None
-            whole = _signing(HierarchicalTransport(everyone, local, leaders), job, key)
-            return whole, list(by_host.values()), local, leaders
+            everyone.sum_by_host(local, leaders)
+            return everyone, list(by_host.values()), local, leaders
     return everyone, [[rank] for rank in ranks], alone, everyone
 
 
@@ -94,31 +94,31 @@ def _shared_memory(job: Membership, ranks: Sequence[int], key: str) -> Transport
         if segment is not None:
             segment.seal()
     if segment is not None and not problem:
-        return _signing(SharedMemoryTransport(ranks.index(job.rank), len(ranks), segment), job, key)
+        transport = SharedMemoryTransport(ranks.index(job.rank), len(ranks), segment)
+        transport.signer = Signer(job.secret, key)
+        return transport
     if job.rank == ranks[0]:
         notice(f"Shared memory is not available ({problem}), so a slower transport is used.")
     return None
 
 
-def _network(job: Membership, ranks: Sequence[int], key: str) -> Transport:
+def _network(job: Membership, ranks: Sequence[int], key: str) -> NetworkTransport:
+    transport: NetworkTransport
     if job.mpi_comm is not None and job.backend != "gloo":
         from hvdp.transport.mpi import MpiTransport
 
-        return _signing(MpiTransport(job.mpi_comm, ranks), job, key)
-    if importlib.util.find_spec("torch") is None:
+        transport = MpiTransport(job.mpi_comm, ranks)
+    elif importlib.util.find_spec("torch") is not None:
+        from hvdp.transport.gloo import GlooTransport
+
+        transport = GlooTransport(ranks.index(job.rank), len(ranks), job, f"{key}/gloo")
+        if transport.connects_on_use:  # so it has not waited for anybody yet
+            roll_call(job, ranks, f"{key}/listening")
+    else:
         raise ValueError(
             "These ranks need a network transport, and Gloo comes with PyTorch, which is not "
             "installed. Install the extra hvdp[torch] (a CPU build will do), or hvdp[openmpi] and "
             "start the job with `horovodrun --mpi` or mpirun."
         )
-    from hvdp.transport.gloo import GlooTransport
-
-    transport = GlooTransport(ranks.index(job.rank), len(ranks), job, f"{key}/gloo")
-    if transport.connects_on_use:  # so it has not waited for anybody yet
-        roll_call(job, ranks, f"{key}/listening")
-    return _signing(transport, job, key)
-
-
-def _signing(transport: Transport, job: Membership, key: str) -> Transport:
     transport.signer = Signer(job.secret, key)
     return transport

@@ -17,8 +17,8 @@ from functools import cache
 from typing import Any
 
 from hvdp.errors import HorovodInternalError
-from hvdp.transport.device import Device, DeviceArray, DType, Event
-from hvdp.transport.reduction import Array
+from hvdp.transport.device import Device, DeviceArray, DType, Event, to_host
+from hvdp.transport.reduction import Array, converted
 
 DLPACK_GPU = 2  # kDLCUDA
 
@@ -227,15 +227,10 @@ class DriverDevice(Device):
         if source.dtype == out.dtype:
             _call("cuMemcpyAsync", out.pointer, source.pointer, source.nbytes, self.stream)
         else:
-            super().copy(source, out)
+            self.upload(converted(to_host(source), out.dtype), out)
 
-    def fill(self, array: DeviceArray, value: Any) -> None:
-        if value == 0:
-            _call("cuMemsetD8Async", array.pointer, 0, array.nbytes, self.stream)
-        else:
-            super().fill(array, value)
+    def zero(self, data: DeviceArray) -> None:
+        _call("cuMemsetD8Async", data.pointer, 0, data.nbytes, self.stream)
 
 
-@cache
-def driver_device(ordinal: int) -> DriverDevice:
-    return DriverDevice(ordinal)
+driver_device = cache(DriverDevice)

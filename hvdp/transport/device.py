@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hvdp.transport.reduction import Array, DType, converted, scale
+from hvdp.transport.reduction import Array, DType, scale
 
 
 class Event(Protocol):
@@ -24,26 +24,15 @@ class Event(Protocol):
 class DeviceArray:
     """Contiguous device memory, with the part of NumPy's interface that the collectives use."""
 
-    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "size")
+    __slots__ = ("device", "dtype", "nbytes", "ndim", "owner", "pointer", "shape", "size")
 
     def __init__(
         self, device: Device, owner: Any, pointer: int, shape: tuple[int, ...], dtype: DType
     ) -> None:
         """`owner` is the framework's object that keeps the memory alive."""
         self.device, self.owner, self.pointer = device, owner, pointer
-        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
+        self.dtype, self.nbytes = dtype, self.size * dtype.itemsize
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -57,7 +46,7 @@ class DeviceArray:
         return DeviceArray(self.device, self.owner, self.pointer, shape, self.dtype)
 
     def ravel(self) -> DeviceArray:
-        return self if len(self.shape) == 1 else self.reshape((self.size,))
+        return self if self.ndim == 1 else self.reshape((self.size,))
 
     def view(self, dtype: Any) -> DeviceArray:
         """The same bytes as a flat array of `dtype`."""
@@ -75,12 +64,15 @@ class DeviceArray:
         """`array[...] = value` copies and casts any array, or fills with a number."""
         if not self.size:
             return
-        if isinstance(value, np.ndarray):
+        if isinstance(value, DeviceArray):
+            if (value.pointer, value.dtype) != (self.pointer, self.dtype):
+                self.device.copy(value.ravel(), self.ravel())
+        elif isinstance(value, np.ndarray):
             self.device.upload(np.ascontiguousarray(value, self.dtype).ravel(), self.ravel())
-        elif not isinstance(value, DeviceArray):
-            self.device.fill(self.ravel(), value)
-        elif (value.pointer, value.dtype) != (self.pointer, self.dtype):
-            self.device.copy(value.ravel(), self.ravel())
+        elif value == 0:
+            self.device.zero(self.view("uint8"))
+        else:  # only a joined rank's Min, Max and Product
+            self.device.upload(np.full(self.size, value, self.dtype), self.ravel())
 
     def scale(self, factor: float, divisor: int = 1) -> None:
         """Multiply a flat array by `factor / divisor` in place."""
@@ -89,10 +81,7 @@ class DeviceArray:
 
 
 class Device(ABC):
-    """One GPU. Kernels take flat arrays that are not empty, and run inside `side()`.
-
-    The kernels given here go through the host; a subclass replaces those that it has.
-    """
+    """One GPU. Kernels take flat arrays that are not empty, and run inside `side()`."""
 
     name: str
     uuid: str
@@ -100,7 +89,7 @@ class Device(ABC):
     """The side stream's `cudaStream_t`."""
     speaks_nccl = True
     computes = True
-    """Whether it has `pack` and `unpack`, and scales and casts without going through the host."""
+    """Whether it has `copy_parts`, and scales and casts without going through the host."""
     xp: Any = None
     """The framework's module, if `tensor` and `array` give access to its arithmetic."""
 
@@ -132,22 +121,20 @@ class Device(ABC):
     def upload(self, source: Array, array: DeviceArray) -> None:
         """Copy from the host. `source` is free again when this returns."""
 
+    @abstractmethod
     def copy(self, source: DeviceArray, out: DeviceArray) -> None:
         """Copy, casting if need be."""
-        self.upload(converted(to_host(source), out.dtype), out)
 
-    def pack(self, parts: Sequence[DeviceArray], out: DeviceArray) -> None:
-        """Copy `parts`, which have one dtype, end to end, with few launches."""
+    @abstractmethod
+    def zero(self, data: DeviceArray) -> None:
+        """Clear these bytes."""
+
+    def copy_parts(self, parts: Sequence[DeviceArray], whole: DeviceArray, packs: bool) -> None:
+        """Copy `parts`, which have one dtype, end to end into `whole`, or else back out of it."""
         raise NotImplementedError
-
-    def unpack(self, source: DeviceArray, parts: Sequence[DeviceArray]) -> None:
-        raise NotImplementedError
-
-    def fill(self, array: DeviceArray, value: Any) -> None:
-        self.upload(np.full(array.size, value, array.dtype), array)
 
     def scale(self, array: DeviceArray, factor: float, divisor: int = 1) -> None:
-        """As `reduction.scale`."""
+        """As `reduction.scale`. Here it goes through the host."""
         with on_host([array], [array]) as (_, (copy,)):
             scale(copy, factor, divisor)
 

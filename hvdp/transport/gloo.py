@@ -99,7 +99,10 @@ class GlooTransport(NetworkTransport):
     def __init__(
         self, rank: int, size: int, job: Membership, key: str, mesh: timedelta | None = None
     ) -> None:
-        """With a timeout as `mesh`, every pair connects at once, and `group` has that limit."""
+        """With a timeout as `mesh`, every pair connects at once, and `group` has that limit.
+
+        The backend of torch.distributed sends and receives on such a group of its own.
+        """
         super().__init__(rank, size)
         self.connects_on_use = _CAN_CONNECT_ON_USE and size > _LARGEST_MESH and not mesh
         # Packing costs two copies, and saves only hops, which count where the pieces are small.
@@ -109,7 +112,7 @@ class GlooTransport(NetworkTransport):
         self._work: Any = None
         self._previous, self._next, self._is_in_ring = (rank - 1) % size, (rank + 1) % size, False
         try:
-            self._group = _unless_job_fails(job, lambda: self._connect(job.address, mesh or _NEVER))
+            self.group = _unless_job_fails(job, lambda: self._connect(job.address, mesh or _NEVER))
         except PeerError:
             raise
         except RuntimeError as error:
@@ -117,11 +120,6 @@ class GlooTransport(NetworkTransport):
                 f"Gloo could not connect from {job.address}: {error}\n"
                 "Choose an interface that all hosts reach with --network-interface."
             ) from error
-
-    @property
-    def group(self) -> Any:
-        """For the backend of torch.distributed, which sends and receives on a mesh of its own."""
-        return self._group
 
     def _connect(self, address: str, timeout: timedelta) -> Any:
         """Runs on a thread of its own, from which Gloo's threads inherit their scheduling."""
@@ -158,16 +156,16 @@ class GlooTransport(NetworkTransport):
         return self._aborted or f"A Gloo connection broke: {error}"
 
     def _gather_equal(self, source: Array, out: Array) -> None:
-        self._run(getattr(self._group, _ALLGATHER), _tensor(out), _tensor(source))
+        self._run(getattr(self.group, _ALLGATHER), _tensor(out), _tensor(source))
 
     def _broadcast(self, data: Array, root: int) -> None:
-        self._run(self._group.broadcast, _tensor(data), root)
+        self._run(self.group.broadcast, _tensor(data), root)
 
     def _alltoall(self, source: Array, sent: list[int], out: Array, received: list[int]) -> None:
-        self._run(getattr(self._group, _ALLTOALL), _tensor(out), _tensor(source), received, sent)
+        self._run(getattr(self.group, _ALLTOALL), _tensor(out), _tensor(source), received, sent)
 
     def _sum(self, array: Array) -> None:
-        self._run(self._group.allreduce, _tensor(array))
+        self._run(self.group.allreduce, _tensor(array))
 
     def ring_reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
@@ -203,10 +201,10 @@ class GlooTransport(NetworkTransport):
         try:
             self.still_waiting()
             # Gloo sends only once it has heard that the peer is ready, so say that for all hops.
-            receives = [start(self._group.recv, place, self._previous) for place in places]
+            receives = [start(self.group.recv, place, self._previous) for place in places]
             sends = []
             for hop, (place, receive) in enumerate(zip(places, receives, strict=True)):
-                sends.append(start(self._group.send, places[hop - 1] if hop else first, self._next))
+                sends.append(start(self.group.send, places[hop - 1] if hop else first, self._next))
                 if receive is not None:
                     receive.wait()
                 if terms:
@@ -229,13 +227,13 @@ class GlooTransport(NetworkTransport):
     def _break_connections(self) -> None:
         """Gloo cannot cancel a send or a receive, but it fails them all when one times out."""
         with _dropping:
-            self._group.recv([torch.empty(1)], self._previous, _RING_TAG + 1).wait(_AT_ONCE)
+            self.group.recv([torch.empty(1)], self._previous, _RING_TAG + 1).wait(_AT_ONCE)
 
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():
-            held = [self._work, self._group, self._store]
+            held = [self._work, self.group, self._store]
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that exit does not destroy it
             with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start none at exit
                 threading.Thread(target=_drop_when_done, args=(held,), daemon=True).start()
-        self._work = self._group = None
+        self._work = self.group = None
         super().close()

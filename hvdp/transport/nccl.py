@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
 
-from hvdp.errors import PeerError
-from hvdp.transport.base import Flat, Flats, Transport, pack, split, unpack
-from hvdp.transport.device import Device, DeviceArray, Event
-from hvdp.transport.nccl_communicator import Call, NcclComm, StallLimits, bindings
+from hvdp.transport.base import Flat, Flats, pack, split, unpack
+from hvdp.transport.device import DeviceArray
+from hvdp.transport.nccl_communicator import Call, NcclComm, bindings
 from hvdp.transport.reduction import DType, Reduction, accumulator, is_integral
-from hvdp.transport.staged import StagedTransport
 
 _INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
 _NATIVE = (*_INTEGERS, "float16", "bfloat16", "float32", "float64")
@@ -33,63 +30,22 @@ class _Plan(NamedTuple):
     after: tuple[float, int] = _UNSCALED
 
 
-class NcclTransport(StagedTransport):
+@cache
+def _type(name: str) -> object:
+    return bindings().DataType[name.title()]
+
+
+@cache
+def _op(combine: str) -> object:
+    return bindings().RedOp[_OPS[combine]]
+
+
+class NcclTransport(NcclComm):
     pack_below = 1 << 20
     pack_bytes = 64 << 20
 
-    def __init__(
-        self,
-        host: Transport,
-        device: Device,
-        on_error: Callable[[BaseException], None],
-        limits: StallLimits,
-        before_abort: Callable[[str], None],
-    ) -> None:
-        super().__init__(host, device)
-        self.name = "NCCL"
-        nccl = bindings()
-        self._types = {name: nccl.DataType[name.title()] for name in _NATIVE}
-        self._byte = nccl.DataType.Uint8
-        self._ops = {combine: nccl.RedOp[name] for combine, name in _OPS.items()}
-        self._comm = NcclComm(device, host.still_waiting, on_error, limits, before_abort)
-        self.last_launch = -math.inf
-        """When NCCL was last given work, by `time.perf_counter`."""
-
-    def open(self) -> None:
-        """All ranks call, inside `device.side()`."""
-        unique_id = self.host.exchange(b"" if self.rank else self._comm.new_id())[0]
-        self._comm.open(unique_id, self.rank, self.size)
-
-    def finish(self, keep: object) -> Event:
-        return self._comm.finish(keep)
-
-    def release(self, finished: Event) -> None:
-        self._comm.release(finished)
-
-    def unreleased(self) -> list[Event]:
-        return self._comm.unreleased()
-
-    def check(self) -> None:
-        if self._comm.lost is not None:
-            raise PeerError(self._comm.lost)
-
-    def abort(self, reason: str) -> None:
-        self._comm.stop(reason)
-
-    def close(self) -> None:
-        self._comm.stop("NCCL was closed.")
-        super().close()
-
-    def await_release(self) -> None:
-        self._comm.await_release()
-
-    def _launch(self, calls: Sequence[Call]) -> None:
-        if calls:
-            self.last_launch = time.perf_counter()
-        self._comm.launch(calls)
-
     def _broadcast_calls(self, source: DeviceArray, out: DeviceArray, root: int) -> list[Call]:
-        call = ("broadcast", source.pointer, out.pointer, out.nbytes, self._byte, root)
+        call = ("broadcast", source.pointer, out.pointer, out.nbytes, _type("uint8"), root)
         return [call] if out.size else []
 
     def broadcast(self, array: Flat, root: int) -> None:
@@ -98,7 +54,7 @@ class NcclTransport(StagedTransport):
     def allgather(self, source: Flat, out: Flat, counts: Sequence[int]) -> None:
         calls: list[Call] = []
         if len(set(counts)) == 1 and out.size:
-            calls.append(("all_gather", source.pointer, out.pointer, source.nbytes, self._byte))
+            calls.append(("all_gather", source.pointer, out.pointer, source.nbytes, _type("uint8")))
         else:
             for root, part in enumerate(split(out, counts)):
                 calls += self._broadcast_calls(source if root == self.rank else part, part, root)
@@ -110,7 +66,7 @@ class NcclTransport(StagedTransport):
         received[self.rank][...] = sent[self.rank]
         self._launch(
             [
-                (name, part.pointer, part.nbytes, self._byte, peer)
+                (name, part.pointer, part.nbytes, _type("uint8"), peer)
                 for peer in range(self.size)
                 for name, part in (("send", sent[peer]), ("recv", received[peer]))
                 if part.size and peer != self.rank
@@ -139,8 +95,8 @@ class NcclTransport(StagedTransport):
         """One of NCCL's reductions, whose count is that of `out`."""
         dtype = _name(plan.wire)
         count = 2 * len(out) if dtype in _PAIRS else len(out)
-        wire = self._types[_PAIRS.get(dtype, dtype)]
-        return name, source.pointer, out.pointer, count, wire, self._ops[plan.combine]
+        wire = _type(_PAIRS.get(dtype, dtype))
+        return name, source.pointer, out.pointer, count, wire, _op(plan.combine)
 
     def allreduce(
         self, sources: Flats, outs: Flats, reduction: Reduction, ordered: bool = False

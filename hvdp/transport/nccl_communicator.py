@@ -14,15 +14,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from time import monotonic, sleep
+from time import monotonic, perf_counter, sleep
 from typing import Any, NamedTuple
 
 from hvdp.environ import switch
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import notice
-from hvdp.transport.base import SLICE_SECONDS
+from hvdp.transport.base import SLICE_SECONDS, Transport
 from hvdp.transport.cuda import has_passed, ignore_captures
 from hvdp.transport.device import Device, Event
+from hvdp.transport.staged import StagedTransport
 
 BINDINGS_SERIES = "0.7"
 """nccl4py changes its signatures from one series to the next. setup.cfg asks for the same one."""
@@ -128,8 +129,8 @@ def version_text(code: int) -> str:
     return f"{major}.{rest // 100}.{rest % 100}"
 
 
-class NcclComm:
-    """The thread that makes progress opens, launches and finishes; any thread may `stop`.
+class NcclComm(StagedTransport):
+    """The thread that makes progress opens, launches and finishes; any thread may `abort`.
 
     The watcher thread polls for errors, drops finished work from `_queued`, and releases NCCL.
     `_lock` guards `_closed`, `_unfinished`, `_renewed` and NCCL's calls on the communicator.
@@ -137,59 +138,55 @@ class NcclComm:
 
     def __init__(
         self,
+        host: Transport,
         device: Device,
-        still_waiting: Callable[[], None],
         on_error: Callable[[BaseException], None],
         limits: StallLimits,
         before_abort: Callable[[str], None],
     ) -> None:
-        """`still_waiting` raises to end a wait. `on_error` hears of what no caller would see.
+        """`on_error` hears of what no caller would see.
 
         `before_abort` is given the reason if queued work is about to be left unfinished.
         """
-        self.lost: str | None = None
-        """Why work was given up, whose results are therefore undefined."""
-        self._nccl = bindings()
-        self._device, self._limits = device, limits
-        self._still_waiting, self._on_error = still_waiting, on_error
-        self._before_abort = before_abort
+        super().__init__(host, device)
+        self.name, self._nccl, self._limits = "NCCL", bindings(), limits
+        self._on_error, self._before_abort = on_error, before_abort
+        self.last_launch = -math.inf
+        """When NCCL was last given work, by `time.perf_counter`."""
         self._renewed: float | None = None
         """When this communicator's deadline was set, if it has one."""
         self._comm: Any = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._queued: deque[Event] = deque()
-        self._kept: dict[Event, object] = {}
         self._unfinished = False
         self._last_progress = monotonic()
         self._stopping: str | None = None
         self._closed: str | None = None
         self._watcher = threading.Thread(target=self._watch, name="hvdp-nccl", daemon=True)
 
-    def new_id(self) -> bytes:
-        with self._failing():
-            return bytes(self._nccl.get_unique_id())
-
-    def open(self, unique_id: bytes, rank: int, size: int) -> None:
-        """All ranks call, with their GPU current."""
+    def open(self) -> None:
+        """All ranks call, inside `device.side()`."""
         nccl = self._nccl
+        with self._failing():
+            unique_id = b"" if self.rank else bytes(nccl.get_unique_id())
+        shared_id = bytearray(self.host.exchange(unique_id)[0])
         config = nccl.Config()
         is_old = nccl.get_version() < _NON_BLOCKING_FROM
         config.blocking = int(is_old or switch("HVDP_NCCL_BLOCKING"))
-        identifier = bytearray(unique_id)
         try:
             with self._failing():
-                self._comm = nccl.comm_init_rank_config(size, identifier, rank, config.ptr)
+                self._comm = nccl.comm_init_rank_config(self.size, shared_id, self.rank, config.ptr)
                 self._await_call()
         finally:
             if self._comm is not None:
                 self._watcher.start()
 
-    def launch(self, calls: Sequence[Call]) -> None:
+    def _launch(self, calls: Sequence[Call]) -> None:
         """Put `calls` on the side stream as one group. `finish` must follow the last group."""
         if not calls:
             return
-        nccl = self._nccl
+        nccl, self.last_launch = self._nccl, perf_counter()
         with self._failing():
             with self._lock:
                 self._require_open()
@@ -201,32 +198,24 @@ class NcclComm:
                 nccl.group_start()
                 try:
                     for name, *arguments in calls:
-                        getattr(nccl, name)(*arguments, self._comm, self._device.stream)
+                        getattr(nccl, name)(*arguments, self._comm, self.device.stream)
                 finally:
                     nccl.group_end()
             self._await_call()
 
     def finish(self, keep: object) -> Event:
-        """An event after all that was launched. `keep` lives until it has passed, or `release`."""
-        done = self._device.record()
+        done = self.device.record()
         with self._lock:
             if not self._queued:
                 self._last_progress = monotonic()
-            self._kept[done] = keep
+            self.kept[done] = keep
             self._queued.append(done)
             self._unfinished = False
             is_watched = self._closed is None
-        if self.lost is not None:
-            raise PeerError(self.lost)
+        self.check()
         if not is_watched:
             done.synchronize()
         return done
-
-    def release(self, done: Event) -> None:
-        self._kept.pop(done, None)
-
-    def unreleased(self) -> list[Event]:
-        return list(self._kept)
 
     def _set_deadline(self, is_busy: bool) -> None:
         self._renewed = monotonic() if is_busy else None
@@ -250,7 +239,7 @@ class NcclComm:
             if monotonic() - start < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                self._still_waiting()
+                self.host.still_waiting()
                 sleep(_SPIN_SECONDS / 4)
 
     @contextmanager
@@ -270,7 +259,7 @@ class NcclComm:
         if isinstance(error, self._nccl.NCCLError):
             detail = self._nccl.get_last_error(self._nccl.Comm()).strip()
         reason = (
-            f"NCCL failed on {self._device.name}: {f'{error} {detail}'.strip()}. "
+            f"NCCL failed on {self.device.name}: {f'{error} {detail}'.strip()}. "
             "NCCL_DEBUG=INFO says more, and HVDP_NO_NCCL=1 sends GPU tensors through the host."
         )
         self._lose(reason)
@@ -281,25 +270,28 @@ class NcclComm:
         self.lost = self.lost or reason
         self._wake.set()
 
-    def stop(self, reason: str) -> None:
+    def abort(self, reason: str) -> None:
         """Let queued work end, or else abort it, and release NCCL. Returns at once."""
         if self._stopping is None:
             self._last_progress, self._stopping = monotonic(), reason
         self._wake.set()
 
+    def close(self) -> None:
+        self.abort("NCCL was closed.")
+        super().close()
+
     def await_release(self) -> None:
-        """Call after `stop`, and after the peers have been told, for whom NCCL may wait."""
         while self._watcher.is_alive():
             if monotonic() > self._last_progress + 2 * GRACE_SECONDS:
                 notice(
-                    f"NCCL has not released {self._device.name} in {2 * GRACE_SECONDS:.0f} s, "
+                    f"NCCL has not released {self.device.name} in {2 * GRACE_SECONDS:.0f} s, "
                     "probably because another rank is stuck. This rank goes on without waiting."
                 )
                 return
             self._watcher.join(SLICE_SECONDS)
 
     def _watch(self) -> None:
-        with self._device.side():
+        with self.device.side():
             try:
                 ignore_captures()
                 self._poll_until_stopped()
@@ -320,7 +312,7 @@ class NcclComm:
             with suppress(Exception):
                 for done in list(self._queued):
                     done.synchronize()
-                    self.release(done)
+                    self.kept.pop(done, None)
             self._set_deadline(False)
 
     def _is_behind(self) -> bool:
@@ -335,7 +327,7 @@ class NcclComm:
             self._wake.clear()
             self._in_progress()
             while queued and has_passed(queued[0]):
-                self.release(queued.popleft())
+                self.kept.pop(queued.popleft(), None)
                 self._last_progress = monotonic()
             with self._lock:
                 stopping = self._stopping
@@ -357,7 +349,7 @@ class NcclComm:
             elif stalled > self._limits.warning and reported < self._last_progress:
                 reported = self._last_progress
                 notice(
-                    f"A collective that all ranks have started has been on {self._device.name} for "
+                    f"A collective that all ranks have started has been on {self.device.name} for "
                     f"{self._limits.warning:g} s. Some rank's GPU is still busy, or NCCL's link is "
                     "stuck; run `hvdp check` with NCCL_DEBUG=INFO."
                 )

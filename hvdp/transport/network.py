@@ -8,8 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvdp.transport.base import ScatteringTransport, as_bytes, even_counts, pack, split
-from hvdp.transport.reduction import Array, Reduction, scale
+from hvdp.transport.base import ScatteringTransport, Transport, as_bytes, even_counts, pack, split
+from hvdp.transport.reduction import (
+    Array,
+    Reduction,
+    accumulator,
+    cast,
+    converted,
+    is_integral,
+    scale,
+)
 
 _ROOM = 504  # most negotiation messages fit, and then take a single collective
 _HEAD = struct.Struct(f"<q{_ROOM}s")
@@ -22,6 +30,24 @@ class NetworkTransport(ScatteringTransport):
     pack_bytes = 8 << 20
     has_sum = False
     """Whether `_sum` should be used where the result allows."""
+    _local: Transport | None = None
+    _leaders: Transport | None = None
+
+    def sum_by_host(self, local: Transport, leaders: Transport | None) -> None:
+        """Have a host's sum cross the network once, where hosts have several ranks.
+
+        `local` spans this host, and `leaders`, on a host's first rank, all such ranks.
+        """
+        self.name, self._local, self._leaders = f"shared memory + {self.name}", local, leaders
+        for name, level in (("local", local), ("leaders", leaders)):
+            if level is not None:
+                self.adopt(name, level)
+                level.call_when_slow(self.still_waiting)
+
+    def set_spinning(self, spin_wait: bool) -> None:
+        super().set_spinning(spin_wait)
+        for level in filter(None, (self._local, self._leaders)):
+            level.set_spinning(spin_wait)
 
     @abstractmethod
     def _gather_equal(self, source: Array, out: Array) -> None:
@@ -90,6 +116,8 @@ class NetworkTransport(ScatteringTransport):
         return split(received, counts)
 
     def _allreduce(self, source: Array, out: Array, reduction: Reduction, ordered: bool) -> None:
+        if self._local is not None:
+            return self._allreduce_by_host(self._local, source, out, reduction, ordered)
         is_plain = reduction.combine == "sum" and source.dtype.name in ("float32", "float64")
         # Two terms add up the same in any order.
         by_library = self.has_sum and is_plain and not (ordered and self.size > 2)
@@ -107,3 +135,24 @@ class NetworkTransport(ScatteringTransport):
                 mine = self.scratch("part", counts[self.rank], out.dtype)
                 self.reducescatter(piece, mine, counts, reduction)
                 self.allgather(mine, target, counts)
+
+    def _allreduce_by_host(
+        self, local: Transport, source: Array, out: Array, reduction: Reduction, ordered: bool
+    ) -> None:
+        wide = accumulator(source.dtype)
+        inside = Reduction(reduction.combine, reduction.prescale)
+        between = reduction._replace(prescale=1.0)
+        if wide != source.dtype and not is_integral(wide) and reduction.combine == "sum":
+            inside, between = reduction, Reduction()  # a host's unscaled sum could overflow a half
+        step = CALL_BYTES // source.itemsize
+        for start in range(0, len(source), step):
+            piece, target = source[start : start + step], out[start : start + step]
+            if is_integral(wide):
+                piece = converted(piece, wide)
+            total = self.scratch("total", len(piece), piece.dtype)
+            counts = [len(piece)] + [0] * (local.size - 1)
+            local.reducescatter(piece, total[: counts[local.rank]], counts, inside)
+            if self._leaders is not None:
+                self._leaders.allreduce([total], [total], between, ordered)
+                cast(total, target)
+            local.broadcast(target, 0)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+from hvdp.errors import PeerError
 from hvdp.transport.base import Flat, Flats, Transport
 from hvdp.transport.device import Device, DeviceArray, Event, on_host
 from hvdp.transport.reduction import DType, Reduction
@@ -18,6 +19,10 @@ class StagedTransport(Transport):
         super().__init__(host.rank, host.size)
         self.name = host.name if self.size == 1 else f"{host.name}, through the host"
         self.host, self.device, self.signer = host, device, host.signer
+        self.kept: dict[Event, object] = {}
+        """What was given to each `finish`, while its work may need it. Any thread may drop one."""
+        self.lost: str | None = None
+        """Why work was given up, whose results are therefore undefined."""
 
     def finish(self, keep: object) -> Event:
         """An event after the calls so far. `keep` stays alive for as long as they need it."""
@@ -25,15 +30,9 @@ class StagedTransport(Transport):
         done.synchronize()
         return done
 
-    def release(self, finished: Event) -> None:
-        """Stop keeping what was given to the `finish` that returned this event."""
-
-    def unreleased(self) -> list[Event]:
-        """The events from `finish` for which something is still kept."""
-        return []
-
     def check(self) -> None:
-        """Raise `PeerError` if some work was given up after its `finish`."""
+        if self.lost is not None:
+            raise PeerError(self.lost)
 
     def await_release(self) -> None:
         """After `close`, wait for the queued work. The peers must have been told to close too."""
@@ -132,5 +131,5 @@ class StreamOrder:
             link.device.wait(finished, made)
             if self._origin is not None and self._origin == link.device.current_stream():
                 # The inputs' memory is reused on this stream, which now waits for their readers.
-                link.release(finished)
+                link.kept.pop(finished, None)
             link.check()

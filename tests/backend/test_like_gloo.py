@@ -97,13 +97,16 @@ def test_monitored_barrier_names_the_late_rank():
 
 def late_in_a_subgroup(how):
     group, tensor = dist.new_group(timeout=timedelta(seconds=3)), torch.ones(70_000)
+    seconds = 3 if how == "call" else SHORT.total_seconds()
+    if how != "call":  # connecting needs the longer limit, and one case may wait for that
+        dist.distributed_c10d._set_pg_timeout(SHORT, group)
     calls = {
         "call": lambda: dist.all_reduce(tensor, group=group),
         "future": lambda: dist.all_reduce(tensor, group=group, async_op=True).get_future().wait(),
         "recv": lambda: dist.recv(tensor, 1, group),
     }
     if dist.get_rank() != 1:
-        with pytest.raises(RuntimeError, match=r"timeout of 3 s|Timed out|closed"):
+        with pytest.raises(RuntimeError, match=rf"timeout of {seconds} s|Timed out|closed"):
             calls[how]()
         dist.send(tensor, 1)
     else:

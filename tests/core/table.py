@@ -1,5 +1,7 @@
 """One table of checks that every transport must pass. NumPy in one process is the judge."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -27,12 +29,15 @@ DTYPES = [
 SHAPES = [(), (0,), (3, 0), (1,), (5, 3), (9001,), (70001,)]
 
 
+@functools.lru_cache(maxsize=32)
+def _draws(rank, shape, seed):
+    return np.random.default_rng([seed, rank]).integers(0, 4, shape)
+
+
 def data(rank, shape, dtype, seed=0):
     """Small whole numbers, so that every dtype holds their sums and products exactly."""
-    values = np.random.default_rng([seed, rank]).integers(0, 4, shape)
-    if np.dtype(dtype).kind == "c":
-        return np.asarray(values + 1j * (values % 2), dtype)
-    return np.asarray(values).astype(dtype)
+    values = [0, 1 + 1j, 2, 3 + 1j] if np.dtype(dtype).kind == "c" else range(4)
+    return np.asarray(np.array(values).astype(dtype).take(_draws(rank, shape, seed)))
 
 
 def engine_of(comm):

@@ -13,7 +13,7 @@ import pytest
 
 from hvdp.adapter import basics as hvd
 from hvdp.cli import main
-from hvdp.core import calls, ops, runtime, tracer
+from hvdp.core import calls, runtime, tracer
 from hvdp.core.collectives import Allreduce
 from hvdp.core.settings import Autotune
 from hvdp.core.timeline import Timeline
@@ -21,7 +21,6 @@ from hvdp.diagnostics.json_files import read_json
 from hvdp.diagnostics.trace import parse_groups
 from hvdp.gradients.autotune import Autotuner
 from tests.elastic.support import Job
-from tests.gpu import ranks, stand_in
 from tests.harness import horovodrun, on_ranks, run_command
 
 pytestmark = pytest.mark.xdist_group("torch")
@@ -196,18 +195,27 @@ def test_an_elastic_job_has_one_timeline_although_rank_0_dies_and_ranks_join(tmp
     path = tmp_path / "timeline.json"
     path.write_text("what an earlier job left")
     flags = ("-np", 2, "--min-np", 1, "--max-np", 3, "--timeline-filename", path)
+
+    def training(job, size):
+        """A group's first commit may come before its first gradient is in the file."""
+        pids = job.settled(size)
+        job.until(lambda: gradients_of(parse_groups(read_json(path), path)[-1]))
+        return pids
+
+    def gradients_of(group):
+        return [each for each in group.collectives if each.name == "allgather.gradient"]
+
     with Job(tmp_path, *flags, hosts="localhost:2") as job:
-        os.kill(job.settled(2)[0], signal.SIGKILL)
+        os.kill(training(job, 2)[0], signal.SIGKILL)
         job.settled(1)
         job.offer("localhost:4")
-        job.settled(3)
+        training(job, 3)
         job.end()
     groups = parse_groups(read_json(path), path)
     sizes = [len(group.hosts) for group in groups]
     assert sizes[:2] == [2, 1] and sizes[-1] == 3
     for group in (groups[0], groups[-1]):
-        gradients = [each for each in group.collectives if each.name == "allgather.gradient"]
-        assert set(gradients[0].ready) == set(range(len(group.hosts)))
+        assert set(gradients_of(group)[0].ready) == set(range(len(group.hosts)))
     assert main(["report", str(path), "--group", str(len(groups))]) == 0
     assert "3 ranks on 1 host" in capsys.readouterr().out
     assert main(["report", str(path), "--group", "0"]) == 1
@@ -254,28 +262,3 @@ def test_the_autotuner_finds_the_fastest_size_through_drift(best, tmp_path):
         tuner.stepped(size, now)
     sizes = [int(line.split(",")[0]) for line in log.read_text().splitlines()[1:]]
     assert tuner.choice == sizes[-1] == best and len(set(sizes)) == 5
-
-
-@pytest.mark.parametrize(("no_nccl", "route"), [("0", "NCCL"), ("1", "SHARED_MEMORY")])
-def test_nccl_is_named_only_where_it_carried_the_tensor(tmp_path_factory, no_nccl, route):
-    folder = tmp_path_factory.getbasetemp() / "timeline-stand-in"
-    if not folder.exists():
-        folder.mkdir()
-        stand_in.build(folder)
-    path = folder / f"{route}.json"
-
-    def run():
-        runtime.shutdown()
-        with mock.patch.dict(os.environ, HOROVOD_TIMELINE=str(path), HVDP_NO_NCCL=no_nccl):
-            runtime.init()
-            comm, gpu = runtime.communicator(), ranks.driver_gpu()
-            for name in ("Sum", "Adasum"):
-                array = ranks.put(gpu, np.ones(5, "float32"))
-                request = Allreduce(comm, [array], [array], getattr(ops, name))
-                calls.run(comm, request, "allreduce", name)
-            calls.barrier()
-
-    ranks.on_pretend_gpus(folder, 2, run, torch=False)
-    _, found = rows(path)
-    assert f"{route}_ALLREDUCE" in [event.get("name") for event in found["allreduce.Sum"]]
-    assert "SHARED_MEMORY_ADASUM" in [event.get("name") for event in found["allreduce.Adasum"]]

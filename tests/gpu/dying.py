@@ -52,7 +52,14 @@ def mine():
     return slice(hvd.rank(), None, hvd.size())
 
 
-def elastic(moment):
+def alone(steps):
+    model, optimizer = build("cpu")
+    for step in range(steps):
+        learn(model, optimizer, step)
+    return model.weight
+
+
+def elastic(moment, folder=None):
     """The root of a broadcast dies inside a commit, or in the sync after an earlier death."""
 
     @hvd.elastic.run
@@ -63,8 +70,8 @@ def elastic(moment):
             if (state.step, hvd.size(), hvd.rank(), moment) == (3, 3, 0, "commit"):
                 state.model.weight.cpu()  # the step itself is finished
                 hold_back("ncclBroadcast")
-            if (state.step, hvd.size(), hvd.rank(), moment) == (3, 4, 3, "sync"):
-                os.kill(os.getpid(), signal.SIGKILL)
+            if (state.step, hvd.size(), moment) == (3, 4, "sync"):
+                save_through_a_death(state.model, folder)
             state.commit()
 
     def regrouped():
@@ -74,37 +81,28 @@ def elastic(moment):
     state = hvd.elastic.TorchState(*build(GPU, shard_optimizer=moment == "commit"), step=0)
     state.register_reset_callbacks([regrouped])
     train(state)
-    alone = build("cpu")
-    for step in range(STEPS):
-        learn(*alone, step)
-    torch.testing.assert_close(state.model.weight.cpu(), alone[0].weight)
+    torch.testing.assert_close(state.model.weight.cpu(), alone(STEPS))
+    pickled = pickle.dumps(hvd.elastic.TorchState(torch.nn.Linear(1, 1)).model)
+    assert b"hvdp" not in pickled and pickle.loads(pickled).state_dict()
     print(f"as one process on {hvd.size()} ranks")
 
 
-def saving(folder):
-    """In an elastic job, two ranks save weights that the death of the third has left undefined."""
+def save_through_a_death(model, folder):
+    """The others save good weights, and then those that the death of rank 3 has left undefined."""
 
-    def save(model):
+    def save():
         content = model.state_dict() if hvd.rank() == 0 else {"weight": model.weight}
         torch.save(content, f"{folder}/{hvd.rank()}.pt")
 
-    @hvd.elastic.run
-    def train(state):
-        if hvd.size() == 3:
-            save(state.model)
-            hvd.save(f"{folder}/all.pt", model=state.model)
-            if hvd.rank() == 2:
-                hold_back("ncclAllReduce")
-            state.model.weight.data.copy_(hvd.allreduce(state.model.weight.detach() + 1))
-            with contextlib.suppress(hvd.HorovodInternalError):
-                save(state.model)
-            with contextlib.suppress(hvd.HorovodInternalError):
-                hvd.save(f"{folder}/all.pt", model=state.model)
-
-    train(state := hvd.elastic.TorchState(*build(GPU)))
-    torch.testing.assert_close(state.model.weight.cpu(), build("cpu")[0].weight)
-    pickled = pickle.dumps(hvd.elastic.TorchState(torch.nn.Linear(1, 1)).model)
-    assert b"hvdp" not in pickled and pickle.loads(pickled).state_dict()
+    save()
+    hvd.save(f"{folder}/all.pt", model=model)
+    if hvd.rank() == 3:
+        hold_back("ncclAllReduce")
+    model.weight.data.copy_(hvd.allreduce(model.weight.detach() + 1))
+    with contextlib.suppress(hvd.HorovodInternalError):
+        save()
+    with contextlib.suppress(hvd.HorovodInternalError):
+        hvd.save(f"{folder}/all.pt", model=model)
 
 
 def checkpoint(folder):
@@ -127,7 +125,8 @@ def frozen():
     devices.FROZEN_SECONDS = 2
     ones = torch.ones(1).to(GPU)
     hvd.allreduce(ones).cpu()
-    time.sleep(3)  # with nothing queued, there is no deadline
+    while nccl_communicator._deadlines._times:  # with nothing queued, the deadline goes
+        time.sleep(0.01)
     ctypes.PyDLL(None).sleep(3)
     print("idle ranks live", flush=True)
     hvd.barrier()

@@ -26,17 +26,18 @@ def job(pretending):
     return run
 
 
-@pytest.mark.parametrize(("moment", "size"), [("commit", 3), ("sync", 4)])
-def test_an_elastic_job_keeps_nothing_from_an_aborted_broadcast(job, moment, size):
-    done = job(f"-np {size} --min-np 2", "elastic", moment)
-    assert done.stdout.count("as one process on 2 ranks") == 2, done.stderr
+def survives(done):
+    assert not done.returncode and done.stdout.count("as one process on 2 ranks") == 2, done.stderr
     assert "Unfinished collectives on the GPU are aborted" in done.stderr
 
 
-def test_an_elastic_job_saves_nothing_from_an_aborted_collective(job, tmp_path):
-    done = job("-np 3 --min-np 2", "saving", tmp_path)
-    assert not done.returncode, done.stderr
-    good = dying.build("cpu")[0].weight
+def test_an_elastic_job_commits_nothing_from_an_aborted_broadcast(job):
+    survives(job("-np 3 --min-np 2", "elastic", "commit"))
+
+
+def test_an_elastic_job_saves_and_syncs_nothing_from_aborted_collectives(job, tmp_path):
+    survives(job("-np 4 --min-np 2", "elastic", "sync", tmp_path))
+    good = dying.alone(3)
     torch.testing.assert_close(torch.load(tmp_path / "0.pt")["weight"], good)
     torch.testing.assert_close(torch.load(tmp_path / "all.pt")["model"]["weight"], good)
     # Without a state_dict() first, torch.save has opened the file by then, and leaves it empty.

@@ -104,7 +104,7 @@ def drop_tensors_that_other_streams_need():
     streams.default.synchronize()
     side = streams.streams[ranks.torch_gpu().stream]
     side.synchronize()
-    while runtime.communicator().transport.children["gpu"]._comm._queued:
+    while runtime.communicator().transport.children["gpu"]._queued:
         time.sleep(0.005)
     side.synchronize()
     with torch.pretend.stream(other):

@@ -72,4 +72,4 @@ def test_diloco_moves_weights_on_a_gpu_as_on_the_host(gpus):
         optimizer.synchronize()
         return [param.detach().cpu() for param in model.parameters()]
 
-    gpus(2, lambda: torch.testing.assert_close(train(place()), train(torch.device("cpu"))))
+    gpus(3, lambda: torch.testing.assert_close(train(place()), train(torch.device("cpu"))))

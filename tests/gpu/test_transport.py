@@ -24,6 +24,7 @@ from hvdp.transport.reduction import Reduction
 from hvdp.transport.staged import StagedTransport
 from tests.core import table
 from tests.core.rounds import Trainer
+from tests.core.test_timeline import rows
 from tests.gpu import ranks, stand_in, streams
 from tests.gpu.ranks import get, put, torch_gpu
 
@@ -462,7 +463,7 @@ def test_work_that_keeps_finishing_is_not_aborted_at_shutdown(pretending):
     def run():
         summed([1.0])
         comm, gpu, now = runtime.communicator(), torch_gpu(), [time.monotonic()]
-        watched = comm.transport.children["gpu"]._comm
+        watched = comm.transport.children["gpu"]
         arrays = [put(gpu, np.ones(1)) for _ in range(4)]
 
         def take_time(left):
@@ -494,9 +495,12 @@ def test_work_that_stays_on_the_gpu_is_reported_and_then_ended(pretending, claim
         with mock.patch.dict(os.environ, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="100"):
             reduce()
         calls.barrier()
+        queued = comm.transport.children["gpu"]._queued
+        until(lambda: not queued)  # or the first call would count as progress
         (communicator,), late = stand_in.communicators.values(), [0]
 
         def stuck(steps):
+            until(lambda: queued)  # the time counts from then
             late[0] += 31
             until(lambda: notice.called)
             (tmp_path / f"{comm.rank} has reported").touch()
@@ -531,3 +535,24 @@ def test_nccl_built_gives_the_version_or_zero(pretending):
     assert pretending(3, capabilities.nccl_built) == [22707] * 3
     with mock.patch.dict("sys.modules", {"nccl.bindings.nccl": None}):
         assert capabilities.nccl_built() == 0
+
+
+@pytest.mark.parametrize(("no_nccl", "route"), [("0", "NCCL"), ("1", "SHARED_MEMORY")])
+def test_a_timeline_names_nccl_only_where_it_was_used(pretending, tmp_path, no_nccl, route):
+    path = tmp_path / "timeline.json"
+
+    def run():
+        runtime.shutdown()
+        with mock.patch.dict(os.environ, HOROVOD_TIMELINE=str(path), HVDP_NO_NCCL=no_nccl):
+            runtime.init()
+            comm, gpu = runtime.communicator(), ranks.driver_gpu()
+            for name in ("Sum", "Adasum"):
+                array = put(gpu, np.ones(5, "float32"))
+                request = Allreduce(comm, [array], [array], getattr(ops, name))
+                calls.run(comm, request, "allreduce", name)
+            calls.barrier()
+
+    pretending(3, run, torch=False)
+    _, found = rows(path)
+    assert f"{route}_ALLREDUCE" in [event.get("name") for event in found["allreduce.Sum"]]
+    assert "SHARED_MEMORY_ADASUM" in [event.get("name") for event in found["allreduce.Adasum"]]

@@ -279,6 +279,45 @@ def test_evaluation_counts_each_sample_once(size):
         trainer.test(task, DataLoader(Subset(tasks.data(), range(2))))
 
 
+@pytest.mark.parametrize("size", [3])
+@ranks
+def test_a_bounded_evaluation_with_fewer_samples_in_a_batch_than_ranks(size):
+    from torch.utils.data import DataLoader, Subset
+
+    from tests.lightning import tasks
+
+    def rows_seen(loader, limit):
+        options = {"limit_val_batches": limit, "limit_train_batches": 1}
+        trainer = tasks.trainer(tasks.HorovodStrategy(), **options)
+        trainer.fit(tasks.Task(), tasks.loaders(alone=False)[0], loader)
+        return trainer.callback_metrics["rows"]
+
+    data = Subset(tasks.data(), range(7))
+    assert rows_seen(DataLoader(data, 1), 2) == 6 and rows_seen(DataLoader(data, 2), 2) == 7
+    with pytest.raises(ValueError, match=r"hvd.prepare.*Pass the plain DataLoader"):
+        rows_seen(hvd.prepare(DataLoader(data, 2)), 2)
+
+
+@pytest.mark.parametrize("size", [3])
+@ranks
+def test_fabrics_evaluation_counts_each_sample_once(size):
+    from lightning import Fabric
+
+    def seen():
+        return hvd.allgather(torch.cat(list(loader))).sort().values.tolist()
+
+    hvd.init_process_group()
+    fabric = Fabric(strategy="ddp", devices=size)
+    fabric.launch()
+    loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(range(7), 2))
+    model = fabric.setup(torch.nn.Linear(2, 2))
+    assert len(seen()) == 9, "in training, every rank needs equally many"
+    with torch.no_grad():
+        assert seen() == list(range(7))
+    model.eval()
+    assert seen() == list(range(7))
+
+
 @ranks
 def test_a_sharded_checkpoint_resumes_in_one_process_without_the_strategy(tmp_path):
     from tests.lightning import tasks

@@ -3,6 +3,7 @@
 `start` makes the default group, a `group.Group`. `calls` says what its collectives move, `staging`
 shows their tensors to the core, and `work` waits for them. `buckets` puts DDP's buckets in shared
 memory, `hook` compresses them, and `under_ddp` keeps a wrapped optimizer out of their way.
+`padding` has evaluations count each sample once.
 """
 
 from hvdp.torch.distributed.hook import register_comm_hook

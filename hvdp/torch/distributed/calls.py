@@ -20,6 +20,7 @@ from hvdp.torch.distributed import buckets
 from hvdp.torch.distributed.staging import Call, Tensors, counts, layout
 
 Lists = Sequence[Tensors]
+Wholes = Sequence[Tensors | Tensor]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}
 # An op's own `name` searches for it, which takes longer than all else that a call checks.
@@ -147,7 +148,7 @@ def _shares(
 
 
 def allgather(
-    comm: Communicator, outputs: Lists | Tensors, inputs: Tensors, opts: Options | None = None
+    comm: Communicator, outputs: Wholes, inputs: Tensors, opts: Options | None = None
 ) -> Call:
     """Each input has an output, which is a tensor or a list."""
     call = Call(comm, "all_gather", [part for whole in outputs for part in _listed(whole)])
@@ -174,7 +175,7 @@ def allgather_coalesced(
 
 
 def reduce_scatter(
-    comm: Communicator, outputs: Tensors, inputs: Lists | Tensors, opts: Options | None = None
+    comm: Communicator, outputs: Tensors, inputs: Wholes, opts: Options | None = None
 ) -> Call:
     """Each output has an input, which is a tensor or a list."""
     call, op = Call(comm, "reduce_scatter", outputs), _op(opts, outputs)

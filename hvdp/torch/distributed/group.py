@@ -15,7 +15,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Concatenate, NoReturn, ParamSpec
+from typing import NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
@@ -28,20 +28,16 @@ from hvdp.torch.distributed.work import Courier, Work
 from hvdp.torch.refusals import Refusal, readable, refusal
 from hvdp.torch.tensors import never_compiled
 
-P = ParamSpec("P")
-
 NEVER = timedelta(days=20)
 _INVALID = "a call with invalid arguments"
 KINDS[_INVALID] = Refusal
 
 
-def _method(
-    prepare: Callable[Concatenate[Communicator, P], Call],
-) -> Callable[Concatenate[Group, P], dist.Work]:
+def _method(prepare: Callable[..., Call]) -> Callable[..., dist.Work]:
     """Turns a function that prepares a call into a method that starts it."""
 
     @never_compiled
-    def start(self: Group, /, *args: P.args, **kwargs: P.kwargs) -> dist.Work:
+    def start(self: Group, /, *args: object, **kwargs: object) -> dist.Work:
         try:
             call = prepare(self.comm, *args, **kwargs)
         except Exception as error:

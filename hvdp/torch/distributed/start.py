@@ -20,6 +20,7 @@ from hvdp.adapter import broadcast_object, lending, runtime
 from hvdp.control.net.network import interface_addresses
 from hvdp.environ import switch
 from hvdp.torch import compat
+from hvdp.torch.distributed.padding import watch_fabric
 
 if TYPE_CHECKING:
     from hvdp.torch.distributed.group import Group
@@ -79,6 +80,7 @@ def init_process_group(
             return runtime.init()
         dist.destroy_process_group()  # hvdp has been shut down since it was made
     runtime.init()
+    watch_fabric()
     if backend is None:
         device_id = _own_gpu(device_id)
         backend = NAME if device_id is None else "cpu:gloo,cuda:nccl"

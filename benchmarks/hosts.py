@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 import hvdp.torch as hvd
 from benchmarks import models, timing
 from hvdp.core import runtime
+from hvdp.diagnostics.check import Trials
 from hvdp.diagnostics.cost_model import CostModel
-from hvdp.diagnostics.trials import Trials
 
 MODELS = {"transformer": partial(models.transformer, sequences=4), "sleeping": models.sleeping}
 OPTIONS = {

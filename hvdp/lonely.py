@@ -37,14 +37,10 @@ _models_in_step: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class RankNumbers(Protocol):
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def local_rank(self) -> int: ...
-    @property
-    def local_size(self) -> int: ...
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
 
 
 def place_variables(place: RankNumbers) -> dict[str, str]:

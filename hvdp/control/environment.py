@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from hvdp.control.net.codec import Message
 from hvdp.control.net.network import Endpoint
 from hvdp.environ import count
 
@@ -45,8 +46,7 @@ _SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PALS_LOCAL_SIZE
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers batch scripts and salloc's shells from here
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Message):
     rank: int
     size: int
     local_rank: int
@@ -74,14 +74,13 @@ def place_ranks(hosts: Sequence[str]) -> list[Placement]:
     ]
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(NamedTuple):
     kind: str  # "horovodrun", "torchrun", "mpirun", "srun", ENV_LAUNCHER, or "" for none
     rank: int
     size: int
 
 
-def read_pair(rank_name: str, size_name: str) -> tuple[int, int]:
+def _read_pair(rank_name: str, size_name: str) -> tuple[int, int]:
     rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
         raise ValueError(
@@ -94,11 +93,9 @@ def read_pair(rank_name: str, size_name: str) -> tuple[int, int]:
 def get_env_rank_and_size() -> tuple[int, int]:
     """The rank and size that a launcher announced, before `init()`; (0, 1) without one."""
     try:
-        if "HOROVOD_RANK" in os.environ or "HOROVOD_SIZE" in os.environ:
-            return read_pair("HOROVOD_RANK", "HOROVOD_SIZE")
-        for names in MPI_VARIABLES:
+        for names in (("HOROVOD_RANK", "HOROVOD_SIZE"), *MPI_VARIABLES):
             if any(name in os.environ for name in names):
-                return read_pair(*names)
+                return _read_pair(*names)
         launcher = detect_launcher()
     except ValueError as error:
         raise RuntimeError(str(error)) from None
@@ -109,9 +106,9 @@ def detect_launcher() -> Launcher | None:
     """The innermost launcher: each of these may itself run inside the ones after it."""
     env = os.environ
     if SECRET in env and PORT in env:
-        return Launcher("horovodrun", *read_pair("HOROVOD_RANK", "HOROVOD_SIZE"))
+        return Launcher("horovodrun", *_read_pair("HOROVOD_RANK", "HOROVOD_SIZE"))
     if "TORCHELASTIC_RUN_ID" in env:
-        return Launcher("torchrun", *read_pair("RANK", "WORLD_SIZE"))
+        return Launcher("torchrun", *_read_pair("RANK", "WORLD_SIZE"))
     launcher = _mpirun_or_srun()
     if launcher and launcher.size > 1:
         return launcher
@@ -129,10 +126,10 @@ def detect_launcher() -> Launcher | None:
 def _mpirun_or_srun() -> Launcher | None:
     for rank_name, size_name in MPI_VARIABLES:
         if size_name in os.environ:
-            return Launcher("mpirun", *read_pair(rank_name, size_name))
+            return Launcher("mpirun", *_read_pair(rank_name, size_name))
     # A batch script has SLURM_PROCID too, but only a task started by srun has both.
     if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PROCID" in os.environ:
-        return Launcher("srun", *read_pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
+        return Launcher("srun", *_read_pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
     return None
 
 
@@ -156,15 +153,7 @@ def _env_launcher() -> Launcher | None:
             f"WORLD_SIZE is {size}, but the ranks cannot meet without {' and '.join(missing)}. "
             f"Set {', '.join(_ENV_VARIABLES)} on every rank, or unset WORLD_SIZE to run alone."
         )
-    return Launcher(ENV_LAUNCHER, *read_pair("RANK", "WORLD_SIZE"))
-
-
-def read_master() -> tuple[str, int]:
-    """Where rank 0 of an `ENV_LAUNCHER` job is to be found."""
-    port = os.environ["MASTER_PORT"]
-    if not (port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"MASTER_PORT={port!r} is not a port. Choose one from 1 to 65535.")
-    return os.environ["MASTER_ADDR"].strip("[]"), int(port)
+    return Launcher(ENV_LAUNCHER, *_read_pair("RANK", "WORLD_SIZE"))
 
 
 def require_alone() -> None:

@@ -8,13 +8,22 @@ from hvdp.control.stalls import RankSnapshot, Waited
 from hvdp.control.timeouts import Timeouts
 
 
+class Coordinate(Message):
+    """The orders of a coordinator that is a process of its own."""
+
+    size: int
+    secret: bytes
+    outside: bool
+    if_late: str  # if given, late ranks are not waited for, and this says why
+
+
 class Welcome(Message):
     hosts: list[str]
     address: str  # at which the coordinator sees this rank's host
 
 
-class JoinGroup(Query[Welcome], op="join"):
-    """Every version of hvdp knows this `op`, so that it can name a rank of another version."""
+class Join(Query[Welcome]):
+    """Every version of hvdp knows this name, so that it can name a rank of another version."""
 
     ranks: tuple[int, ...]  # the whole group; these and `rank` are the launcher's numbers
     rank: int
@@ -25,16 +34,10 @@ class JoinGroup(Query[Welcome], op="join"):
     machine: str = ""  # if given, this tells the hosts apart, whatever their names
 
 
-class Put(Query[None]):
+class Put(Query[bytes]):
     key: str
     body: bytes
-
-
-class PutFirst(Query[bytes]):
-    """Puts a value unless the key has one, and gets the one that it has then."""
-
-    key: str
-    body: bytes
+    only_if_first: bool = False  # the answer is then the value that the key has
 
 
 class Get(Query[bytes]):
@@ -115,7 +118,6 @@ class ProcessState(Message):
 class Inspect(Query[ProcessState]):
     pid: int | None  # None asks only whether memory ran out
     dump: StackDump | None = None
-    children: bool = False  # a stopped child counts too, since the process may be a shell
 
 
 class Prompt(Message):
@@ -130,14 +132,10 @@ class Typed(Message):
     interrupted: bool = False  # by Ctrl-C
 
 
-class ElasticGroup(Message):
+class NextGroup(Message):
     number: int
     workers: list[int]
-    place: Placement
-
-
-class NextGroup(Message):
-    group: ElasticGroup | None  # None dismisses the worker
+    place: Placement | None  # None dismisses the worker
     writes_last_commit: bool = False
 
 

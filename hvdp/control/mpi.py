@@ -89,25 +89,13 @@ def _finalize() -> None:
 def world_ranks(comm: Any, world: Any) -> list[int]:
     if not comm:
         raise ValueError("init(comm=...) got MPI.COMM_NULL: this rank is not in the communicator.")
-    inner, outer = comm.Get_group(), world.Get_group()
-    try:
-        return list(inner.Translate_ranks(list(range(comm.size)), outer))
-    finally:
-        inner.Free()
-        outer.Free()
+    return list(comm.group.Translate_ranks(list(range(comm.size)), world.group))
 
 
 def communicator_of(ranks: Sequence[int], world: Any) -> Any:
     """Only the listed ranks call this."""
-    if list(ranks) == list(range(world.size)):
-        return world
-    everyone = world.Get_group()
-    members = everyone.Incl(list(ranks))
-    try:
-        return world.Create_group(members)
-    finally:
-        members.Free()
-        everyone.Free()
+    is_world = list(ranks) == list(range(world.size))
+    return world if is_world else world.Create_group(world.group.Incl(list(ranks)))
 
 
 def abort_at_exit(code: int = 1) -> None:

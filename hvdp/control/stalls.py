@@ -5,8 +5,9 @@ Ranks are numbered as `hvd.rank()` numbers them.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from hvdp.control.net.codec import Message
 from hvdp.log import name_ranks, printable
 
 _NAMES_PER_RANK = 6
@@ -22,8 +23,7 @@ NEWCOMER_REMEDY = (
 )
 
 
-@dataclass
-class CommunicatorState:
+class CommunicatorState(Message):
     set_id: int
     ranks: list[int] | None  # None for all
     cycles: int
@@ -32,16 +32,14 @@ class CommunicatorState:
     pending: dict[str, float]  # each name's age
 
 
-@dataclass
-class WaitState:
+class WaitState(Message):
     set_id: int
     name: str
     number: int  # differs from one wait to the next
     where: str
 
 
-@dataclass
-class Waited:
+class Waited(Message):
     """How long and how often a rank has waited in collectives, up to a time on its own clock."""
 
     clock: float
@@ -49,8 +47,7 @@ class Waited:
     count: int
 
 
-@dataclass
-class RankSnapshot:
+class RankSnapshot(Message):
     communicators: list[CommunicatorState]
     waits: list[WaitState]
     where: str  # the place in the script at which the training thread is
@@ -63,8 +60,7 @@ class RankSnapshot:
         return self.blocked, self.others, [wait.number for wait in self.waits], pending
 
 
-@dataclass(frozen=True)
-class Stall:
+class Stall(NamedTuple):
     """A collective that some ranks have had pending for a while."""
 
     name: str
@@ -145,9 +141,7 @@ class StallInspector:
 
     def waiting_lines(self) -> list[str]:
         """A line per rank. In a large job, ranks that would have the same line share it."""
-        doing = {
-            rank: self._describe_waits(self.snapshots[rank]) for rank in sorted(self.snapshots)
-        }
+        doing = {rank: self._describe_waits(each) for rank, each in sorted(self.snapshots.items())}
         if len(doing) <= _MOST_LINES:
             return [f"rank {rank} on {self.hosts[rank]} {what}" for rank, what in doing.items()]
         alike: dict[str, list[int]] = {}

@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,9 +33,8 @@ class RankTime(NamedTuple):
 class Hotspot(NamedTuple):
     """The line of a script at which a rank spends most of some time."""
 
-    place: str = ""
-    seconds: float = 0.0
-    """In one step."""
+    place: str
+    seconds: float  # in one step
 
 
 class Traffic(NamedTuple):
@@ -49,43 +47,37 @@ class Traffic(NamedTuple):
     """Of one call."""
 
 
-@dataclass
 class Analysis:
-    trace: Trace
-    steps: int
-    """0 if no optimizer stepped; then the whole run counts as one step."""
-    step_seconds: float
-    typical: Span
-    collectives: list[RecordedCollective]
-    ranks: list[RankTime]
-    transfer_seconds: float
-    traffic: list[Traffic]
-    lateness: dict[int, float]
-    """Each rank's share of the time by which the last to arrive was late."""
-    loaders: list[Hotspot]
-    """For each rank, in its time for data."""
-    unknown: list[Hotspot]
-    """For each rank, in the compute that was neither in the model nor in hvdp."""
+    """Its times are those of a mean step. If no optimizer stepped, the whole run counts as one."""
 
-    @property
-    def exposed(self) -> float:
+    def __init__(self, trace: Trace) -> None:
+        if not (every := trace.collectives):
+            raise ValueError(
+                "The timeline holds no collective. Record a few steps on 2 or more ranks."
+            )
+        first = min(min([each.span.began, *each.ready.values()]) for each in every)
+        end = math.nextafter(max(each.span.ended for each in every) + 1e-6, math.inf)
+        steps = _steps(trace)
+        spans = steps or [Span(first, end)]
+        window, count = Span(spans[0].began, spans[-1].ended), len(spans)
+        self.trace, self.steps, self.step_seconds = trace, len(steps), window.seconds / count
+        self.typical = sorted(spans, key=lambda span: span.seconds)[count // 2]
+        self.collectives = [c for c in every if window.began <= c.span.began < window.ended]
+        moving, ranks = _merged((c.span for c in self.collectives), window), range(len(trace.hosts))
+        self.transfer_seconds = _covered([window], moving) / count
+        self.traffic = _traffic(self.collectives, count)
+        self.ranks = [_rank_time(trace, rank, window, moving, count) for rank in ranks]
+        self.loaders = [_hotspot(trace.loading[rank], window, count) for rank in ranks]
+        self.unknown = [_hotspot(trace.scripting[rank], window, count) for rank in ranks]
+        """For each rank, in the compute that was neither in the model nor in hvdp."""
+        self.exposed = min(rank.transfer for rank in self.ranks)
         """The transfer that even the rank which waits least has to sit through."""
-        return min(rank.transfer for rank in self.ranks)
-
-    @property
-    def overlapped(self) -> float:
-        return 1 - self.exposed / self.transfer_seconds if self.transfer_seconds else 0.0
-
-    @property
-    def last_rank(self) -> int:
-        return max(self.lateness, key=self.lateness.__getitem__, default=0)
-
-    @property
-    def lost_to_last_rank(self) -> float:
-        """What the others are blocked for in a step, beyond what it is."""
+        self.overlapped = 1 - self.exposed / self.transfer_seconds if self.transfer_seconds else 0.0
+        self.last_rank, self.its_share_of_lateness = _latest(self.collectives)
         blocked = [rank.transfer + rank.idle for rank in self.ranks]
-        its = blocked.pop(self.last_rank)
-        return max(0.0, float(np.median(blocked)) - its) if blocked else 0.0
+        self.least_blocked, its = min(blocked), blocked.pop(self.last_rank)
+        self.lost_to_last_rank = max(0.0, float(np.median(blocked or [its])) - its)
+        """What the others are blocked for, beyond what it is."""
 
     @property
     def bandwidth(self) -> float | None:
@@ -93,7 +85,7 @@ class Analysis:
         dense = [c for c in self.collectives if c.kind == "ALLREDUCE" and c.compression == "none"]
         sent = sum(2 * (c.ranks - 1) / c.ranks * c.nbytes for c in dense)
         busy = _merged((c.span for c in dense), Span(-np.inf, np.inf))  # buckets may share a link
-        seconds = sum(span.ended - span.began for span in busy)
+        seconds = sum(span.seconds for span in busy)
         return sent / seconds if sent and seconds else None
 
 
@@ -102,7 +94,7 @@ def _covered(spans: Iterable[Span], by: Sequence[Span]) -> float:
     if not by:
         return 0.0
     edges = np.ravel(by)
-    so_far = np.repeat(np.cumsum([0, *(span.ended - span.began for span in by)]), 2)[1:-1]
+    so_far = np.repeat(np.cumsum([0, *(span.seconds for span in by)]), 2)[1:-1]
     times = np.interp(np.reshape(list(spans), (-1, 2)), edges, so_far)
     return float((times[:, 1] - times[:, 0]).sum())
 
@@ -138,73 +130,45 @@ def _traffic(collectives: Sequence[RecordedCollective], steps: int) -> list[Traf
             name,
             len(calls) / steps,
             sum(call.nbytes for call in calls) / len(calls),
-            sum(call.span.ended - call.span.began for call in calls) / len(calls),
+            sum(call.span.seconds for call in calls) / len(calls),
         )
         for name, calls in by_name.items()
     ]
 
 
-def _lateness(collectives: Iterable[RecordedCollective]) -> dict[int, float]:
+def _latest(collectives: Iterable[RecordedCollective]) -> tuple[int, float]:
+    """The rank with the largest share of the time by which the last to arrive was late."""
     late: dict[int, float] = defaultdict(float)
     for each in collectives:
         order = sorted(each.ready, key=each.ready.__getitem__)
         if len(order) > 1:
             late[order[-1]] += each.ready[order[-1]] - each.ready[order[0]]
-    total = sum(late.values())
-    return {rank: seconds / total for rank, seconds in late.items() if total}
+    rank = max(late, key=late.__getitem__) if any(late.values()) else 0
+    return rank, late[rank] and late[rank] / sum(late.values())
 
 
 def _hotspot(activities: Iterable[Activity], window: Span, steps: int) -> Hotspot:
     seconds: dict[str, float] = defaultdict(float)
-    for _, place, (began, ended) in activities:
+    for place, (began, ended) in activities:
         seconds[place] += max(0, min(ended, window.ended) - max(began, window.began)) / steps
     return Hotspot(*max(seconds.items(), key=lambda item: item[1], default=("", 0.0)))
 
 
-def analyse(trace: Trace) -> Analysis:
-    if not trace.collectives:
-        raise ValueError("The timeline holds no collective. Record a few steps on 2 or more ranks.")
-    steps = _steps(trace)
-    first = min(min([c.span.began, *c.ready.values()]) for c in trace.collectives)
-    last = max(c.span.ended for c in trace.collectives)
-    spans = steps or [Span(first, math.nextafter(last + 1e-6, math.inf))]
-    window, count = Span(spans[0].began, spans[-1].ended), len(spans)
-    collectives = [c for c in trace.collectives if window.began <= c.span.began < window.ended]
-    moving = _merged((c.span for c in collectives), window)
-    ranks, loaders, unknown = [], [], []
-    for rank in range(len(trace.hosts)):
-        waits = _merged(trace.waits[rank], window)
-        blocked, transfer = _covered([window], waits), _covered(waits, moving)
-        activities = trace.activities[rank]
-        loading = _merged((each.span for each in activities if each.is_data), window)
-        # A sample stands for the time since the one before, in which the rank may have waited.
-        data = max(0, _covered([window], loading) - _covered(loading, waits))
-        compute = max(0, window.ended - window.began - blocked - data)
-        seconds = (compute, transfer, max(0, blocked - transfer), data)
-        ranks.append(RankTime(*(part / count for part in seconds)))
-        loaders.append(_hotspot((each for each in activities if each.is_data), window, count))
-        unknown.append(_hotspot((each for each in activities if not each.is_data), window, count))
-    return Analysis(
-        trace,
-        len(steps),
-        (window.ended - window.began) / count,
-        sorted(spans, key=lambda span: span.ended - span.began)[count // 2],
-        collectives,
-        ranks,
-        _covered([window], moving) / count,
-        _traffic(collectives, count),
-        _lateness(collectives),
-        loaders,
-        unknown,
-    )
+def _rank_time(trace: Trace, rank: int, window: Span, moving: list[Span], steps: int) -> RankTime:
+    waits = _merged(trace.waits[rank], window)
+    blocked, transfer = _covered([window], waits), _covered(waits, moving)
+    loading = _merged((each.span for each in trace.loading[rank]), window)
+    # A sample stands for the time since the one before, in which the rank may have waited.
+    data = max(0, _covered([window], loading) - _covered(loading, waits))
+    parts = max(0, window.seconds - blocked - data), transfer, max(0, blocked - transfer), data
+    return RankTime(*(part / steps for part in parts))
 
 
 def advise(analysis: Analysis) -> str:
     """Names the largest loss, if there is one worth mending."""
     step, last, ranks = analysis.step_seconds, analysis.last_rank, analysis.ranks
-    waiting = min(rank.transfer + rank.idle for rank in ranks)
     uneven = analysis.lost_to_last_rank
-    worth = max(waiting, _WORTH_MENDING * step)
+    worth = max(analysis.least_blocked, _WORTH_MENDING * step)
     # What every rank spends on data shows as nobody's lateness.
     usual = float(np.median([r.data for r in ranks if r is not ranks[last]] or [ranks[last].data]))
     if usual >= max(worth, uneven):
@@ -236,8 +200,7 @@ def _at(place: str) -> str:
 def _advise_on_communication(analysis: Analysis) -> str:
     trace, step, last = analysis.trace, analysis.step_seconds, analysis.last_rank
     small = sum(each.calls for each in analysis.traffic if each.nbytes < _SMALL_BYTES)
-    waiting = min(rank.transfer + rank.idle for rank in analysis.ranks)
-    uneven = analysis.lost_to_last_rank
+    waiting, uneven = analysis.least_blocked, analysis.lost_to_last_rank
     if max(waiting, uneven) < _WORTH_MENDING * step:
         return (
             "Communication costs little. What is left is compute; with PyTorch, "
@@ -263,9 +226,7 @@ def _advise_on_communication(analysis: Analysis) -> str:
     more = "more compute per step (a larger batch, or backward_passes_per_step)"
     if len(set(trace.hosts)) == 1:
         return f"Use {more}: copying gradients within the host takes {cost}."
-    if any(
-        each.compression not in ("none", "float16", "bfloat16") for each in analysis.collectives
-    ):
+    if {each.compression for each in analysis.collectives} - {"none", "float16", "bfloat16"}:
         return f"Use {more}: the gradients are compressed already, and still take {cost}."
     speed = f" at {units.rate(analysis.bandwidth)}" if analysis.bandwidth else ""
     return (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hvdp.compression import Compression
 from hvdp.compression.int8 import BLOCK
@@ -19,8 +19,7 @@ COMPRESSORS = ("none", "fp16", "int8", *_CODECS)
 SHARDINGS = ("shard_optimizer", "shard_gradients")
 
 
-@dataclass(frozen=True)
-class CostModel:
+class CostModel(NamedTuple):
     parameters: float
     step_seconds: float
     """Of one rank alone."""

@@ -1,18 +1,17 @@
 """`hvdp plan`: predicts step time and scaling efficiency for each compressor."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hvdp.diagnostics import check, units
-from hvdp.diagnostics.analysis import analyse
+from hvdp.diagnostics.analysis import Analysis
 from hvdp.diagnostics.cost_model import COMPRESSORS, SHARDINGS, CostModel
 from hvdp.diagnostics.json_files import number, read_json
 from hvdp.diagnostics.trace import main_group, parse_groups
-from hvdp.log import printable
 
+_SIZES = [2**n for n in range(1, 11)]
 _ITEMSIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _FIRST_TABLE = ("none", "fp16", "onebit", "topk", "powersgd")  # all would not fit a terminal
 _NEARLY_EXACT = ("none", "fp16", "int8")  # the others can cost as many steps as DiLoCo does
@@ -48,9 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--backward-share", type=float, help="the backward pass's part of a step (default: 0.67)")
     add("--sync-every", type=int, default=100, help="steps in a round of DiLoCo (default: 100)")
-    add(
-        "--ranks", type=int, nargs="+", default=[2**n for n in range(1, 11)], help="default: 2-1024"
-    )
+    add("--ranks", type=int, nargs="+", default=_SIZES, help="default: 2-1024")
     return parser
 
 
@@ -72,7 +69,7 @@ def _from_file(path: Path) -> dict[str, Any]:
     content = read_json(path)
     if isinstance(content, dict) and content.get("format") == "hvdp check":
         return _from_check(content, path)
-    analysis = analyse(main_group(parse_groups(content, path)))
+    analysis = Analysis(main_group(parse_groups(content, path)))
     gradients = [each for each in analysis.collectives if each.name.startswith("gradients.")]
     if not analysis.steps or not any(each.nbytes for each in gradients):
         return {"bandwidth": analysis.bandwidth}
@@ -87,10 +84,7 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 def _model(options: argparse.Namespace) -> CostModel:
     """Later files outrank earlier ones, and flags outrank files."""
-    typed = {
-        name: getattr(options, name)
-        for name in (*_FLAGS, "latency", "backward_share", "bucket_sizes")
-    }
+    typed = {name: vars(options).get(name) for name in CostModel._fields}
     sources = [*map(_from_file, options.files), typed, {"itemsize": _ITEMSIZES.get(options.dtype)}]
     known = {name: value for each in sources for name, value in each.items() if value is not None}
     if missing := [flag for name, flag in _FLAGS.items() if name not in known]:
@@ -125,11 +119,7 @@ def _diloco_table(model: CostModel, every: int, sizes: Sequence[int]) -> str:
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
-    try:
-        model = _model(options)
-    except ValueError as error:
-        print(printable(f"hvdp plan: {error}"), file=sys.stderr)
-        return 1
+    model = _model(options)
     choices = (*COMPRESSORS, *SHARDINGS)
     print(
         f"Gradients of {units.size(model.parameters * model.itemsize)}, a step of "

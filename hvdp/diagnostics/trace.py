@@ -16,6 +16,10 @@ class Span(NamedTuple):
     began: float
     ended: float
 
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
 
 class RecordedCollective(NamedTuple):
     name: str
@@ -31,12 +35,11 @@ class RecordedCollective(NamedTuple):
 class Activity(NamedTuple):
     """Where a rank's training thread was, outside the model and hvdp."""
 
-    is_data: bool
     place: str
     span: Span
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     """What one group of ranks did. An elastic job, or a new `init()`, starts another."""
 
@@ -45,7 +48,8 @@ class Trace:
     is_sampled: bool = False
     collectives: list[RecordedCollective] = field(default_factory=list)
     waits: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
-    activities: dict[int, list[Activity]] = field(default_factory=lambda: defaultdict(list))
+    loading: dict[int, list[Activity]] = field(default_factory=lambda: defaultdict(list))
+    scripting: dict[int, list[Activity]] = field(default_factory=lambda: defaultdict(list))
     steps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """When rank 0 stepped, for each optimizer."""
 
@@ -124,8 +128,8 @@ class _Reader:
         elif phase == "X" and title == "WAIT":
             trace.waits[whole(args, "rank")].append(_span(event))
         elif phase == "X" and title in (DATA, SCRIPT):
-            activity = Activity(title == DATA, name(args, "at"), _span(event))
-            trace.activities[whole(args, "rank")].append(activity)
+            activities = (trace.loading if title == DATA else trace.scripting)[whole(args, "rank")]
+            activities.append(Activity(name(args, "at"), _span(event)))
         elif phase in ("B", "X", "E"):
             self._take_part_of_collective(phase, event, args)
 
@@ -144,18 +148,11 @@ class _Reader:
             kind, began = self._began.pop(pid)
             if when < began:
                 raise ValueError("a collective ends before it begins")
-            self._groups[-1].collectives.append(
-                RecordedCollective(
-                    self._names.get(pid, f"row {pid}"),
-                    self._ready.pop(pid, {}),
-                    Span(began, when),
-                    kind,
-                    whole(args, "bytes"),
-                    whole(args, "ranks", 1),
-                    name({"compression": "none"} | args, "compression"),
-                    name(args, "dtype"),
-                )
-            )
+            row, ready = self._names.get(pid, f"row {pid}"), self._ready.pop(pid, {})
+            sizes = whole(args, "bytes"), whole(args, "ranks", 1)
+            types = name({"compression": "none"} | args, "compression"), name(args, "dtype")
+            collective = RecordedCollective(row, ready, Span(began, when), kind, *sizes, *types)
+            self._groups[-1].collectives.append(collective)
 
     def finish(self) -> list[Trace]:
         for trace in self._groups:

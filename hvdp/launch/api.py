@@ -1,7 +1,6 @@
 """`run()`: a function, instead of a command, on several ranks."""
 
 import contextlib
-import json
 import pickle
 import signal
 import sys
@@ -68,8 +67,6 @@ def run(
 
     if use_gloo and use_mpi:
         raise ValueError("Give only one of use_gloo and use_mpi.")
-    if hosts is not None and hostfile is not None:
-        raise ValueError("Give only one of hosts and hostfile.")
     if not callable(func):
         raise TypeError(f"run() needs a function to call, not {func!r}.")
     for old, new in _OLD_SPELLINGS.items():
@@ -83,13 +80,12 @@ def run(
     options.nics = parse_list(nics) if isinstance(nics, str) else nics
     fill_closed_streams()
     options.command = python_command(call.__name__, executable)
-    plan, payload = make_plan(options), call.pack_call((func, args or (), kwargs or {}))
-    driver = driver_for(plan)
-    store = driver.coordinator
     # Another interpreter has its own packages; it gets only the caller's folder.
     paths = sys.path if executable in (None, sys.executable) else sys.path[:1]
-    store.put(call.PATH_KEY, json.dumps(list(map(str, paths))).encode())
-    store.put(call.CALL_KEY, payload)
+    payload = call.pack_call((func, args or (), kwargs or {}))
+    driver = driver_for(make_plan(options))
+    store = driver.pool.coordinator.shared.values
+    store[call.CALL_KEY] = pickle.dumps((list(map(str, paths)), payload))
     try:
         ranks = driver.run()
     except Interrupted as error:
@@ -99,13 +95,13 @@ def run(
     except JobFailed as error:
         if error.rank is None:
             raise
-        trace, cause = store.peek(call.outcome_key("traceback", error.rank)), None
+        trace, cause = store.get(call.outcome_key("traceback", error.rank)), None
         with contextlib.suppress(Exception):
-            cause = pickle.loads(store.peek(call.outcome_key("exception", error.rank)) or b"")
+            cause = pickle.loads(store.get(call.outcome_key("exception", error.rank)) or b"")
         raise RuntimeError(f"{error}\n\n{(trace or b'').decode()}".strip()) from cause
     results = []
     for rank in ranks:
-        result = store.peek(call.outcome_key("result", rank))
+        result = store.get(call.outcome_key("result", rank))
         if result is None:
             raise RuntimeError(f"rank {rank} exited before the function returned")
         results.append(pickle.loads(result))

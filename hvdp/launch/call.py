@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import os
 import pickle
 import sys
@@ -18,7 +17,6 @@ from hvdp.control.environment import read_endpoint
 from hvdp.control.messages import Get, Put
 from hvdp.control.rank.elastic_client import WORKER
 
-PATH_KEY = "run/path"
 CALL_KEY = "run/call"
 
 
@@ -53,9 +51,10 @@ def main() -> None:
     def put(kind: str, value: bytes) -> None:
         client.call(Put(outcome_key(kind, rank), value))
 
-    sys.path[:] = dict.fromkeys([*json.loads(client.call(Get(PATH_KEY))), *sys.path])
+    paths, payload = pickle.loads(client.call(Get(CALL_KEY)))
+    sys.path[:] = dict.fromkeys([*paths, *sys.path])
     try:
-        function, args, kwargs = pickle.loads(client.call(Get(CALL_KEY)))
+        function, args, kwargs = pickle.loads(payload)
         put("result", cloudpickle.dumps(function(*args, **kwargs)))
     except Exception as error:
         put("traceback", traceback.format_exc().encode(errors="replace"))

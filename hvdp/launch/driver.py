@@ -2,30 +2,23 @@
 
 import contextlib
 import os
-import secrets
-import shlex
 import signal
-import subprocess
-import tempfile
-from collections.abc import Mapping
-from concurrent.futures import Future
 from dataclasses import replace
 
-from hvdp.control.coordinator.events import Blame, RankEvent
+from hvdp.control.coordinator.server import RankEvent
 from hvdp.control.environment import place_ranks
 from hvdp.control.net import network
-from hvdp.control.net.codec import Message, T
-from hvdp.control.process import signals
+from hvdp.control.net.codec import Message
 from hvdp.control.rank import preemption
 from hvdp.launch import messages, mpirun, output
-from hvdp.launch.errors import LaunchError, NoAnswer
+from hvdp.launch.errors import LaunchError, describe_exit
 from hvdp.launch.hosts.lists import is_local
 from hvdp.launch.plan import LaunchPlan
-from hvdp.launch.root_cause import describe_exit
-from hvdp.launch.workers import host_setup, variables
+from hvdp.launch.root_cause import Blame
+from hvdp.launch.workers import variables
+from hvdp.launch.workers.host import Host
 from hvdp.launch.workers.pool import WorkerPool
 from hvdp.log import name_ranks
-from hvdp.threads import in_background, start_thread
 
 # After a failure, ranks get this long to fail by themselves and show which was first.
 _ROOT_CAUSE_SECONDS = 3.0
@@ -35,18 +28,14 @@ class Driver:
     """The thread that calls `run` owns all state. Other threads post their events to it."""
 
     def __init__(self, plan: LaunchPlan) -> None:
-        network.allow_connections(2 * plan.size + 3 * len(plan.hosts))
-        self._plan = plan
-        self._local = {host.hostname for host in plan.hosts if is_local(host.hostname)}
-        self._spread = len(self._local) < len(plan.hosts)
-        self._mpirun = mpirun.choose(plan)
-        self._proxy_prefix = f"/tmp/hvdp-{secrets.token_hex(8)}-"
-        self._pool = WorkerPool(plan, self._on_event, self._on_report)
-        self.coordinator, self._failures = self._pool.coordinator, self._pool.failures
+        network.allow_connections(2 * plan.size + 4 * len(plan.hosts))
+        self._plan, self._mpirun = plan, mpirun.choose(plan)
+        self._reached: dict[str, str] = {}
+        self.pool = WorkerPool(plan, self._on_event, self._on_report)
 
     def run(self) -> list[int]:
         """Returns the ranks if all exit with 0, and raises LaunchError if not."""
-        pool = self._pool
+        pool = self.pool
         with pool.running():
             self._start()
             pool.wait(lambda: pool.must_end() or len(pool.ended) == self._plan.size)
@@ -54,123 +43,76 @@ class Driver:
         return list(range(self._plan.size))
 
     def _knows_root_cause(self) -> bool:
-        cause, ended = self._failures.root_cause(), self._pool.ended
-        if cause is None or ended >= self._pool.started:
+        cause, ended = self.pool.failures.root_cause(), self.pool.ended
+        if cause is None or ended >= self.pool.started:
             return True
         return cause.blame <= Blame.OWN_FAULT and (cause.rank is None or cause.rank in ended)
 
     def _start(self) -> None:
-        plan, names, stdin = self._plan, self._plan.host_of_rank, None
-        if names[0] in self._local:
+        plan, pool, names, stdin = self._plan, self.pool, self._plan.host_of_rank, None
+        local = {name for name in set(names) if is_local(name)}
+        spread = len(local) < len(plan.hosts)
+        if names[0] in local:
             with contextlib.suppress(OSError):
-                stdin = os.dup(0)
-                self._pool.cleanup.callback(os.close, stdin)
-        hosts = self._set_up_hosts([] if stdin is None else [stdin])
-        ranks_here = sum(name in self._local for name in names)
-        extras = variables.as_torchrun(plan, hosts)
+                pool.cleanup.callback(os.close, stdin := os.dup(0))
+        for index, name in enumerate(dict.fromkeys(names)):
+            folder = f"{self._mpirun.proxy_prefix}{index}" if self._mpirun else None
+            pool.add_host(name, folder, spread, None if index else stdin)
+        pool.wait_unless_ending(lambda: all(host.is_ready for host in pool.hosts.values()))
+        if spread:
+            self._find_addresses(list(pool.hosts.values()))
+        ranks_here = sum(name in local for name in names)
+        extras = variables.as_torchrun(plan, pool.hosts)
         for name, place, torchrun in zip(names, place_ranks(names), extras, strict=True):
-            sharing = ranks_here if name in self._local else place.local_size
-            host, source = hosts[name], None if place.rank else stdin
+            sharing = ranks_here if name in local else place.local_size
+            host, source = pool.hosts[name], None if place.rank else stdin
             start = variables.for_rank(plan, place.rank, place, host, sharing, torchrun, source)
-            self._pool.start(host, start)
+            pool.start(host, start)
         if self._mpirun:
-            self._start_mpirun(self._mpirun, hosts)
+            self._mpirun.start(plan, pool)
 
-    def _set_up_hosts(self, share: list[int]) -> dict[str, host_setup.Host]:
-        """The first host's agent inherits the descriptors `share`."""
-        plan, pool, setups = self._plan, self._pool, {}
-        for index, name in enumerate(host.hostname for host in plan.hosts):
-            folder = f"{self._proxy_prefix}{index}" if self._mpirun else None
-            setups[name] = pool.set_up_host(name, folder, self._spread, () if index else share)
-        hosts = self._gather(setups)
-        if not self._spread:
-            return hosts
-        trials = {
-            name: in_background("hvdp-host", host_setup.find_address, hosts[name], peer, plan)
-            for name, peer in host_setup.ring_of(hosts).items()
-        }
-        found = self._gather(trials)
-        here = next(iter(found.values()))  # for further names of the launcher's machine
-        return {name: replace(host, address=found.get(name, here)) for name, host in hosts.items()}
+    def _find_addresses(self, hosts: list[Host]) -> None:
+        """Each host tries the addresses of the next. The launcher's machine counts once."""
+        ring = [host for host in hosts if host.local][:1] + [h for h in hosts if not h.local]
+        for peer, host in zip([ring[-1], *ring], ring, strict=False):
+            # Those that both have, such as that of Docker's bridge, are tried last.
+            addresses = sorted(host.machine.addresses, key=peer.machine.addresses.__contains__)
+            endpoint = replace(host.coordinator, addresses=tuple(addresses), port=host.machine.port)
+            peer.post(messages.Reach(host.name, endpoint))
+        self.pool.wait_unless_ending(lambda: len(self._reached) == len(ring))
+        for host in hosts:
+            host.address = self._reached.get(host.name, self._reached[ring[0].name])
 
-    def _gather(self, futures: Mapping[str, Future[T]]) -> dict[str, T]:
-        """Handles events meanwhile. Raises the first error, but names all silent hosts together."""
-        left, silent = set(futures), set()
-
-        def check(name: str, future: Future[T]) -> None:
-            left.remove(name)
-            try:
-                future.result()
-            except NoAnswer as error:
-                silent.add(error.host)
-
-        for name, future in futures.items():
-            self._pool.when_done(future, check, name)
-        self._pool.wait(lambda: self._pool.must_end() or not left)
-        self._pool.raise_if_failed_or_stopped()
-        if silent:
-            raise LaunchError(
-                f"host {', '.join(sorted(silent))}: no answer in {self._plan.start_timeout:g} s. "
-                "Check ssh and the host's load, or raise --start-timeout"
-            )
-        return {name: future.result() for name, future in futures.items()}
-
-    def _on_event(self, host: str, event: Message) -> None:
+    def _on_event(self, host: Host, event: Message) -> None:
+        pool = self.pool
         match event:
+            case messages.Reached(name, address):
+                self._reached[name] = address
             case messages.Exited(rank, code):
-                name = f"rank {rank} on {host}"
-                if code == preemption.EXIT_CODE and not self._pool.must_end():
+                name = f"rank {rank} on {host.name}"
+                if code == preemption.EXIT_CODE and not pool.must_end():
                     output.say(f"{name} exited with code {code}, as after SIGTERM")
-                    self._pool.stop(signal.SIGTERM, by_ranks=True)
+                    pool.stop(signal.SIGTERM, by_ranks=True)
                 elif code:
-                    self._failures.add_exit(self._pool.explain_exit(name, event))
-                self.coordinator.rank_ended(rank, f"{name} {describe_exit(code)}")
-            case messages.HostFailed(text, lost):
-                if not (lost and self._pool.started):
-                    raise LaunchError(f"host {host}: {text}")
-                if not (ranks := self._pool.workers_on(host)) <= self._pool.ended:
-                    self._failures.add(Blame.KILLED, f"host {host} ({name_ranks(ranks)}): {text}")
+                    # A rank's exception says more than its exit, whichever is reported first.
+                    pool.failures.setdefault(rank, pool.explain_exit(name, event))
+                pool.coordinator.rank_ended(rank, f"{name} {describe_exit(code)}")
+            case messages.HostFailed(text):
+                raise LaunchError(text)
+            case messages.HostLost(reason) if not pool.started:
+                raise LaunchError(f"host {host.name}: {reason}")
+            case messages.HostLost(reason) if not host.workers <= pool.ended:
+                text = f"host {host.name} ({name_ranks(host.workers)}): {reason}"
+                pool.failures.add(Blame.KILLED, text)
             case messages.ProxyLost():
-                self._failures.add(Blame.INDIRECT, "mpirun ended it; see MPI's message above")
+                pool.failures.add(Blame.INDIRECT, "mpirun ended it; see MPI's message above")
 
     def _on_report(self, event: RankEvent) -> None:
-        self._failures.add_report(event)
-        if event.kind == "late":
-            output.say(event.text)
-        if event.kind == "cut" and (host := self._plan.host_of_rank[event.rank]) not in self._local:
-            self._pool.release_host(host, 0)  # its agent ends the ranks there by itself
-
-    def _start_mpirun(self, program: mpirun.Mpirun, hosts: dict[str, host_setup.Host]) -> None:
-        plan, pool, spread = self._plan, self._pool, []
-        if self._spread:
-            folder = pool.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdp-"))
-            spread = mpirun.spreading_arguments(program, plan, list(hosts.values()), folder)
-        command = mpirun.mpirun_command(program, plan, self._proxy_prefix, spread)
-        if plan.verbose:
-            output.say(f"running {shlex.join(command)}")
-        process = signals.start_helper(
-            command,
-            env=variables.for_mpirun(plan),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+        self.pool.failures.add_report(event)
+        host = (
+            self.pool.hosts.get(self._plan.host_of_rank[event.rank])
+            if event.kind == "cut"
+            else None
         )
-        pool.cleanup.callback(lambda: mpirun.stop(process, patient=pool.ended_cleanly))
-        start_thread(self._watch_mpirun, process)
-
-    def _watch_mpirun(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout is not None
-        with process.stdout as lines:
-            for line in lines:
-                self._pool.post(self._on_mpirun_line, line.decode(errors="replace"))
-        self._pool.post(self._on_mpirun_exit, process.wait())
-
-    def _on_mpirun_line(self, line: str) -> None:
-        # Once a rank is known to be the cause, mpirun's account of its proxies would only mislead.
-        if (cause := self._failures.root_cause()) is None or cause.rank is None:
-            output.relay(line)
-
-    def _on_mpirun_exit(self, code: int) -> None:
-        if code or len(self._pool.started) < self._plan.size:
-            text = f"mpirun {describe_exit(code)}; see its message above"
-            self._failures.add(Blame.INDIRECT, text)
+        if host and not host.local:
+            self.pool.release_host(host, 0)  # its agent ends the ranks there by itself

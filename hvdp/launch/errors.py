@@ -11,12 +11,6 @@ class LaunchError(RuntimeError):
     """The job could not start, or failed."""
 
 
-class NoAnswer(LaunchError):
-    def __init__(self, host: str, seconds: float) -> None:
-        super().__init__(f"host {host}: no answer in {seconds:g} s; see --start-timeout")
-        self.host = host
-
-
 class Interrupted(LaunchError):
     def __init__(self, number: int, by_ranks: bool = False) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}; all ranks were ended")
@@ -29,3 +23,10 @@ class JobFailed(LaunchError):
     def __init__(self, cause: str, rank: int | None) -> None:
         super().__init__(f"the job failed: {cause}")
         self.rank = rank
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')} (exit code {128 - code})"

@@ -1,10 +1,32 @@
 """What the driver and a host's agent say to each other."""
 
-from hvdp.control.net.codec import Message, Query
+from hvdp.control.net.codec import Message
 from hvdp.control.net.network import Endpoint, Interface
+
+GREETING = b"hvdp agent "
+"""Begins the line with which an agent of any version gives its version and its Python."""
+KILL_SECONDS = 5.0
+"""The time from SIGTERM to SIGKILL, unless an outside signal has ended the job."""
+
+
+class SetUp(Message):
+    """The first message. The agent answers with a `Machine`."""
+
+    host: str
+    cwd: str
+    command: list[str]
+    env: dict[str, str]
+    unset: list[str]
+    launcher: Endpoint  # losing this connection ends the host's ranks
+    timeout: float  # for trying an address
+    grace: float  # how long the ranks may take to end after an outside signal
+    proxy_folder: str | None
+    interfaces: list[str] | None  # whose addresses to list; all if empty, none if None
+    listen: bool  # other hosts may try those addresses until a rank starts
 
 
 class Machine(Message):
+    launcher: str  # the address at which it has reached the launcher
     cores: int
     rdma: bool
     addresses: dict[str, Interface]
@@ -12,23 +34,16 @@ class Machine(Message):
     spare_port: int  # kept free for torch.distributed's store
 
 
-class SetUp(Query[Machine]):
-    cwd: str
-    command: list[str]
-    env: dict[str, str]
-    unset: list[str]
-    proxy_folder: str | None
-    grace: float  # how long the ranks may take to end after an outside signal
-    interfaces: list[str] | None = None  # whose addresses to list; all if empty, none if None
-    secret: bytes | None = None  # if given, other hosts may try those until a rank starts
+class Reach(Message):
+    """Has the agent try another host's addresses. It answers with `Reached`."""
 
-
-class Reach(Query[str]):
-    """Asks which of the endpoint's addresses works."""
-
+    host: str
     endpoint: Endpoint
-    timeout: float
-    hold: bool  # losing that connection later ends the host's ranks
+
+
+class Reached(Message):
+    host: str
+    address: str
 
 
 class Start(Message):
@@ -50,8 +65,10 @@ class StopRanks(Message):
     joined: list[int]  # the ids of the host's processes that have called init()
 
 
-class FindStopped(Query[list[int]]):
-    """Asks which ranks a signal or a debugger holds."""
+class Stopped(Message):
+    """The ranks that a signal or a debugger holds. The driver asks by sending an empty one."""
+
+    ranks: list[int]
 
 
 class Quit(Message):
@@ -76,8 +93,14 @@ class Exited(Message):
 
 
 class HostFailed(Message):
-    text: str
-    lost: bool = False  # the agent is gone, and so are its ranks
+    text: str  # which names the host
+    unreached: bool = False  # it did not answer, so it may only be late
+
+
+class HostLost(Message):
+    """The agent is gone, and so are its ranks."""
+
+    reason: str
 
 
 class ProxyLost(Message):

@@ -2,25 +2,20 @@
 
 from dataclasses import dataclass
 
-from hvdp.launch.hosts.discovery import FixedHosts, HostDiscovery
+from hvdp.launch.hosts.discovery import HostDiscoveryScript
 from hvdp.launch.hosts.lists import HostInfo
 
 
 @dataclass
 class ElasticPlan:
-    discovery: HostDiscovery
+    script: HostDiscoveryScript | None
+    hosts: dict[str, int]  # the slots of each, if there is no script
     start_size: int
     min_size: int
     max_size: int
     timeout: float
     reset_limit: int | None
     cooldown: tuple[int, int] | None
-
-    @property
-    def may_spread(self) -> bool:
-        """Whether it may ever run on more than one host."""
-        is_fixed = isinstance(self.discovery, FixedHosts)
-        return not is_fixed or len(self.discovery.find_available_hosts_and_slots()) > 1
 
 
 @dataclass

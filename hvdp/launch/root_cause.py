@@ -1,16 +1,35 @@
 """Which of a job's many failures was the cause."""
 
-import signal
-from dataclasses import dataclass
+import enum
+from typing import NamedTuple
 
-from hvdp.control.coordinator.events import Blame, RankEvent
+from hvdp.control.coordinator.server import RankEvent
 from hvdp.control.process import hints
-from hvdp.control.process.oom import OUT_OF_MEMORY
+from hvdp.control.process.cgroups import OUT_OF_MEMORY
+from hvdp.launch.errors import describe_exit
 from hvdp.launch.messages import Exited
 
 
-@dataclass
-class Failure:
+class Blame(enum.IntEnum):
+    """The lowest is taken for the root cause, and among equals the earliest."""
+
+    KILLED = 0  # no peer causes this, though a peer may notice it before the agent does
+    OWN_FAULT = 1
+    LEFT_EARLY = 2
+    INDIRECT = 3
+    AFTER_PEER = 4
+
+
+# A death is left to the rank's agent, which reports it with the exit code.
+_BLAMES = {
+    **dict.fromkeys(("stuck", "frozen", "cut"), Blame.KILLED),
+    **dict.fromkeys(("raised", "stranded", "bug"), Blame.OWN_FAULT),
+    "left-early": Blame.LEFT_EARLY,
+    "raised-after-peer": Blame.AFTER_PEER,
+}
+
+
+class Failure(NamedTuple):
     blame: Blame
     text: str
     rank: int | None = None
@@ -21,15 +40,10 @@ class Failures(dict[object, Failure]):
         self[text] = Failure(blame, text, rank)
 
     def add_report(self, event: RankEvent) -> None:
-        """A death is left to the rank's agent, which reports it with the exit code."""
-        if event.blame is None or event.kind in ("died", "unreachable", "left-early-but-caught"):
-            return
-        rank = None if event.kind in ("cut", "stranded", "bug") else event.rank
-        self[rank if event.detail else event.text] = Failure(event.blame, event.text, rank)
-
-    def add_exit(self, failure: Failure) -> None:
-        """A rank's exception says more than its exit, whichever of them is reported first."""
-        self.setdefault(failure.rank, failure)
+        if event.kind in _BLAMES:
+            rank = None if event.kind in ("cut", "stranded", "bug") else event.rank
+            failure = Failure(_BLAMES[event.kind], event.text, rank)
+            self[rank if event.detail else event.text] = failure
 
     def root_cause(self) -> Failure | None:
         return min(self.values(), key=lambda failure: failure.blame, default=None)
@@ -45,10 +59,3 @@ def exit_failure(name: str, event: Exited, last_words: str, is_victim: bool = Fa
     blame = Blame.AFTER_PEER if is_victim else Blame.OWN_FAULT
     killed = event.code < 0 or event.out_of_memory
     return Failure(Blame.KILLED if killed else blame, text, event.rank)
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')} (exit code {128 - code})"

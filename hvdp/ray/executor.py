@@ -138,7 +138,7 @@ class RayExecutor:
             ray.kill(worker)
         if self._own_group is not None:
             ray.util.remove_placement_group(self._own_group)
-        self._coordinator.close()
+        self._coordinator.server.close()
         self.workers, self._own_group, self._coordinator = [], None, Coordinator(self.settings)
 
     def _started_workers(self) -> list[Any]:
@@ -206,8 +206,8 @@ class RayExecutor:
             except ray.exceptions.RayError as error:
                 count = len(waiting)
                 if count and ray.wait(waiting, num_returns=count, timeout=_GRACE_SECONDS)[1]:
-                    cause = getattr(error, "cause", error)
-                    self._coordinator.abort(f"rank {references.index(done)} raised {cause!r}")
+                    rank, cause = references.index(done), getattr(error, "cause", error)
+                    self._coordinator.server.abort(f"rank {rank} raised {cause!r}")
                 raise
         return [results[reference] for reference in references]
 

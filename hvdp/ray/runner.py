@@ -6,8 +6,7 @@ from typing import Any
 import ray
 
 from hvdp.control import environment
-from hvdp.control.coordinator.events import RankEvent
-from hvdp.control.coordinator.server import CoordinatorServer
+from hvdp.control.coordinator.server import CoordinatorServer, RankEvent
 from hvdp.control.net import network
 from hvdp.log import announce
 from hvdp.ray.utils import detect_nics
@@ -25,7 +24,7 @@ class Coordinator:
         self.settings = settings
         self._nodes: dict[int, str] = {}
         self._names: dict[str, str] = {}
-        self._server = CoordinatorServer(_warn_of_late_ranks)  # it opens no port yet
+        self.server = CoordinatorServer(_warn_of_late_ranks)  # it opens no port yet
 
     @property
     def hostnames(self) -> list[str]:
@@ -51,12 +50,5 @@ class Coordinator:
             nics = detect_nics(self.settings, self.hostnames)
             preferred = [] if nics else [ray.util.get_node_ip_address()]
             addresses = list(dict.fromkeys([*preferred, *network.candidate_addresses(nics)]))
-        weakref.finalize(self, self._server.close)
-        return environment.endpoint_variables(self._server.endpoint(addresses, outside=outside))
-
-    def abort(self, reason: str) -> None:
-        """Makes every rank that waits for another raise."""
-        self._server.abort(reason)
-
-    def close(self) -> None:
-        self._server.close()
+        weakref.finalize(self, self.server.close)
+        return environment.endpoint_variables(self.server.endpoint(addresses, outside=outside))

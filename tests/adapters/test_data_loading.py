@@ -11,7 +11,7 @@ import pytest
 
 from hvdp.cli import main
 from hvdp.core import runtime
-from hvdp.diagnostics.analysis import analyse
+from hvdp.diagnostics.analysis import Analysis
 from hvdp.diagnostics.json_files import read_json
 from hvdp.diagnostics.trace import parse_groups
 from tests.adapters import support, trainers
@@ -143,7 +143,7 @@ def report(tmp_path, capsys):
         path = tmp_path / "timeline.json"
         support.on_pool(LOOPS[name][0], record, name, str(path))
         assert main(["report", str(path)]) == 0
-        return analyse(parse_groups(read_json(path), path)[0]), capsys.readouterr().out
+        return Analysis(parse_groups(read_json(path), path)[0]), capsys.readouterr().out
 
     return report
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from hvdp._version import __version__
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.coordinator.server import CoordinatorServer
-from hvdp.control.messages import JoinGroup
-from hvdp.control.process.oom import OomKills
+from hvdp.control.messages import Join
+from hvdp.control.process.cgroups import OomKills
 from hvdp.control.process.stacks import StackEntry, call_site
 from hvdp.control.rank.job import JoinedJob
 from hvdp.control.stalls import (
@@ -122,7 +122,7 @@ def joined(timeouts, pids, **options):
         clients = [CoordinatorClient(coordinator.endpoint()) for _ in pids]
         ranks = tuple(range(len(pids)))
         asked = [
-            clients[r].request(JoinGroup(ranks, r, "here", pids[r], __version__, timeouts))
+            clients[r].request(Join(ranks, r, "here", pids[r], __version__, timeouts))
             for r in ranks
         ]
         for welcome in asked:

@@ -8,7 +8,7 @@ import pytest
 
 from hvdp.cli import main
 from hvdp.diagnostics import units
-from hvdp.diagnostics.analysis import advise, analyse
+from hvdp.diagnostics.analysis import Analysis, advise
 from hvdp.diagnostics.cost_model import COMPRESSORS, CostModel
 from hvdp.diagnostics.json_files import read_json
 from hvdp.diagnostics.trace import RecordedCollective, Span, Trace, parse_groups
@@ -67,7 +67,7 @@ def test_the_report_finds_a_planted_slow_link_and_plan_reads_it(tmp_path, capsys
         words = ("--mpi", "--timeline-filename", str(path), sys.executable, "-c", TRAINING, "-1")
         result = cluster.horovodrun([1, 1], *words)
     assert result.returncode == 0, result.stderr
-    analysis = analyse(parse_groups(read_json(path), path)[0])
+    analysis = Analysis(parse_groups(read_json(path), path)[0])
     assert "the link between hosts is the limit" in advise(analysis)
     assert analysis.bandwidth < 1.3 * 100e6 / 8
     assert main(["plan", str(path)]) == 0
@@ -86,7 +86,7 @@ def made_up(waits, moving, hosts=("a", "a"), calls=1):
             "x", ready, Span(end - moving, end), "ALLREDUCE", 1000, 2, "none", "float32"
         )
         trace.collectives += [one] * calls
-    return analyse(trace)
+    return Analysis(trace)
 
 
 @pytest.mark.quick

@@ -77,7 +77,8 @@ def four_variables(rank, size, master="host0"):
     "launcher", [[], ["TORCHELASTIC_RUN_ID=7", "LOCAL_WORLD_SIZE=1"]], ids=["variables", "torchrun"]
 )
 def test_every_rank_on_two_hosts_refuses_to_start_without_a_secret(cluster, tmp_path, launcher):
-    rest = [*launcher, f"HOME={tmp_path}", "HVDP_SECRET=", PYTHON, RANK, "describe"]
+    rest = [*launcher, f"HOME={tmp_path}", "HVDP_SECRET=", "HOROVOD_STALL_CHECK_TIME_SECONDS=2"]
+    rest += [PYTHON, RANK, "describe"]
     commands = [cluster.hosts[rank].command(*four_variables(rank, 2), *rest) for rank in range(2)]
     with ThreadPoolExecutor(2) as pool:
         for done in pool.map(run_command, commands):
@@ -86,10 +87,17 @@ def test_every_rank_on_two_hosts_refuses_to_start_without_a_secret(cluster, tmp_
     wait_until(lambda: not any(host.pids() for host in cluster.hosts))
 
 
-def test_one_host_needs_no_secret_whatever_its_address(cluster, tmp_path):
-    rest = [f"HOME={tmp_path}", "HVDP_SECRET=", PYTHON, RANK, "describe"]
-    found = reports_of(cluster, *((0, *four_variables(rank, 2), *rest) for rank in range(2)))
-    assert [report["size"] for report in found] == [2, 2]
+def test_one_host_needs_no_secret_and_outlasts_a_process_from_another(cluster, tmp_path):
+    def command(host, rank):
+        rest = [f"HOME={tmp_path}", "HVDP_SECRET=", PYTHON, RANK, "describe"]
+        return cluster.hosts[host].command(*four_variables(rank, 2), *rest)
+
+    with subprocess.Popen(command(0, 0), stdout=subprocess.PIPE, text=True) as first:
+        assert "several hosts need a secret" in run_command(command(1, 1)).stderr
+        with pytest.raises(subprocess.TimeoutExpired):
+            first.wait(4)
+        said = run_command(command(0, 1)).stdout + first.stdout.read()
+    assert [report["size"] for report in reports(said)] == [2, 2]
 
 
 def test_two_hosts_with_one_name_are_two(cluster):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,15 +22,15 @@ def wait_until_empty(cluster):
     wait_until(lambda: not any(host.pids() for host in cluster.hosts))
 
 
-@pytest.mark.parametrize("slots", [[2, 2, 0], [2, 1, 0]], ids=["2+2", "2+1"])
 @pytest.mark.parametrize("flag", ["--gloo", "--mpi"])
-def test_a_sum_crosses_the_network_once(cluster, flag, slots):
-    before = cluster.hosts[1].bytes_sent()
-    done = cluster.horovodrun(slots, flag, PYTHON, RANK, "reduce")
+def test_a_sum_crosses_the_network_once(cluster, flag):
+    """On 2 + 2 ranks, and then on 2 + 1."""
+    done = cluster.horovodrun([2, 2, 0], flag, PYTHON, RANK, "reduce_on_four_and_on_three")
     assert done.returncode == 0, done.stderr
-    size = sum(slots)
-    assert [r["totals"] for r in reports(done.stdout)] == [[size * (size + 1) / 2]] * size
-    assert TENSOR_BYTES < cluster.hosts[1].bytes_sent() - before < 1.5 * TENSOR_BYTES
+    found = sorted((r["size"], r["totals"]) for r in reports(done.stdout))
+    assert found == [(3, [6])] * 3 + [(4, [10])] * 4
+    sent = [int(count) / TENSOR_BYTES for count in re.findall(r"sent (\d+) bytes", done.stdout)]
+    assert len(sent) == 2 and all(1 < each < 1.5 for each in sent)
     wait_until_empty(cluster)
 
 

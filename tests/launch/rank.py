@@ -33,18 +33,35 @@ def describe(*arguments):
     )
 
 
-def reduce():
+def reduce(*ranks):
     import numpy as np
 
     from hvdp.core import calls, ops, runtime
     from hvdp.core.collectives import Allreduce
 
-    runtime.init()
+    runtime.init(ranks)
     engine = runtime.engine()
     comm = engine.communicators[0]
     values = np.full(1 << 20, engine.job.rank + 1, np.float32)
     (total,) = calls.run(comm, Allreduce(comm, [values], op=ops.Sum), "allreduce", "values")
     report(engine.job, totals=np.unique(total).tolist(), transport=comm.transport.name)
+
+
+def reduce_on_four_and_on_three():
+    """Each time rank 2, the first on its host, also says how much that host has sent."""
+    import psutil
+
+    from hvdp.core import runtime
+
+    rank = int(os.environ["HOROVOD_RANK"])
+    for size in (4, 3) if rank < 3 else (4,):
+        before = psutil.net_io_counters(pernic=True)
+        reduce(*range(size))
+        runtime.engine().gather("all have received", None)
+        if rank == 2:
+            after = psutil.net_io_counters(pernic=True)
+            print(f"sent {after['link1'].bytes_sent - before['link1'].bytes_sent} bytes")
+        runtime.shutdown()
 
 
 def beside_torch():

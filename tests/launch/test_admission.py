@@ -11,11 +11,9 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from hvdp.control.environment import Launcher
 from hvdp.control.net import codec, wire
-from hvdp.control.net.network import Endpoint, Listener
+from hvdp.control.net.network import Endpoint
 from hvdp.control.rank import admission, rendezvous
-from hvdp.control.timeouts import Timeouts
 from hvdp.errors import HorovodInternalError
 from tests.harness import ROOT
 from tests.launch.support import last_line, listening_addresses, reports, wait_until
@@ -37,7 +35,7 @@ def secret_file(monkeypatch, tmp_path):
 def inviting(monkeypatch):
     """Leaves out the coordinator's process."""
 
-    def endpoint(size, outside, secret):
+    def endpoint(size, outside, secret, if_late):
         return Endpoint(("127.0.0.1",), 1, secret)
 
     monkeypatch.setattr(admission, "start_coordinator", endpoint)
@@ -78,7 +76,7 @@ def test_on_one_host_both_ends_check_the_others_user(inviting):
                 code = len(asker.recv(32))
             os._exit(code)
         assert os.waitpid(child, 0)[1] == 0
-    with pytest.raises(admission.OtherHostError):
+    with pytest.raises(HorovodInternalError, match="several hosts need a secret"):
         admission.accept(invitation)
 
 
@@ -116,33 +114,6 @@ def test_a_job_outlasts_processes_without_its_secret():
         assert "this process has another" in last_line(another)
         (own,) = start("describe", [place(1, SECRET)])
         assert [report["size"] for report in reports(own.stdout)] == [2] and first.wait(60) == 0
-
-
-def test_a_process_on_this_host_cannot_fail_a_start_by_claiming_to_be_elsewhere(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    # The first rank takes its address for a public one, though this test keeps it on loopback.
-    monkeypatch.setattr(rendezvous.environment, "read_master", lambda: ("pod-0", port))
-    monkeypatch.setattr(
-        rendezvous, "Listener", lambda *a, outside, port: Listener(*a, outside=False, port=port)
-    )
-    monkeypatch.setattr(admission, "start_coordinator", lambda *_, **__: Endpoint((), 1, b""))
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    meeting = rendezvous.Meeting(Launcher("env", 0, 2), [0, 1], "", Timeouts(), give_up := Mock())
-    with rendezvous._through_master(meeting):
-        asker = wire.connect("127.0.0.1", port, rendezvous._KEY, 30)
-        with contextlib.closing(asker):
-            asker.receive()
-            with contextlib.suppress(OSError):
-                asker.socket.sendall(b"!")
-                asker.socket.recv(1)  # the first rank hangs up once it has decided
-    assert not give_up.called
-
-    elsewhere = Mock(remote_address="::ffff:192.0.2.77")
-    assert rendezvous._may_be_a_rank_elsewhere(elsewhere)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert not rendezvous._may_be_a_rank_elsewhere(elsewhere)
 
 
 def test_the_secret_does_not_show_in_what_mpi_carries(monkeypatch):

@@ -32,7 +32,7 @@ def test_a_python_without_memfd_create_shares_memory_and_dumps_stacks(tmp_path):
         from hvdp.control.process import probe
         here = os.getpid(), threading.get_ident()
         dump = messages.StackDump(*probe.allow_stack_dumps(), *here)
-        print(probe.ProcessProbe().inspect(messages.Inspect(os.getpid(), dump)).stack)"""
+        print(probe.inspect(messages.Inspect(os.getpid(), dump), None).stack)"""
     assert "<string>" in run_command([PYTHON, "-c", dump], env=env).stdout
 
 

@@ -19,7 +19,7 @@ from hvdp.control.environment import get_env_rank_and_size, place_ranks
 from hvdp.control.messages import (
     Goodbye,
     Heartbeat,
-    JoinGroup,
+    Join,
     Leave,
     Loss,
     Put,
@@ -49,7 +49,7 @@ def coordinator(events):
 
 def ask_to_join(coordinator, rank, size, version=__version__, warning=30):
     client = CoordinatorClient(coordinator.endpoint())
-    join = JoinGroup(tuple(range(size)), rank, "here", 1, version, Timeouts(warning=warning))
+    join = Join(tuple(range(size)), rank, "here", 1, version, Timeouts(warning=warning))
     return client, client.request(join)
 
 
@@ -147,7 +147,7 @@ def test_a_job_forms_and_ends_in_a_linear_number_of_messages(coordinator, size, 
         wire.connect(network.LOOPBACK, endpoint.port, endpoint.secret, 60) for _ in range(size)
     ]
     for rank, channel in enumerate(ranks):
-        channel.send(JoinGroup(tuple(range(size)), rank, "here", 1, __version__))
+        channel.send(Join(tuple(range(size)), rank, "here", 1, __version__))
     for rank, channel in enumerate(ranks):
         assert len(channel.receive().result["hosts"]) == size
         # Only the first goodbye tells anything, and that of the rank that stopped a cycle sooner.
@@ -193,9 +193,9 @@ def test_messages_keep_their_types():
     snapshot = RankSnapshot([comm], [WaitState(1, "é", 3, "a.py:1")], "a.py:1", True, ["main"])
     for message in (
         Heartbeat("::1", StackDump(3, "dump", 4, 5), snapshot, None, [], id=7),
-        JoinGroup((1, 0), 0, "here", 1, "1.0", Timeouts(silence=2.0)),
+        Join((1, 0), 0, "here", 1, "1.0", Timeouts(silence=2.0)),
         Put("key", bytes(range(256))),
-        Reach(network.Endpoint(("a", "b"), 1, b"\xff\0"), 1.0, hold=True),
+        Reach("host", network.Endpoint(("a", "b"), 1, b"\xff\0")),
     ):
         assert codec.decode(*codec.encode(message)) == message
 
@@ -236,10 +236,10 @@ def test_only_ranks_that_lost_a_peer_are_victims(coordinator):
         jobs[0].close()
         with pytest.raises(PeerError):
             jobs[1].get("never", 0)
-    assert [coordinator.is_victim(rank) for rank in range(3)] == [False, True, False]
+    assert [coordinator.latest[rank].is_victim for rank in range(3)] == [False, True, False]
     _, refused = ask_to_join(coordinator, 0, 2)
     coordinator.rank_ended(1, "rank 1 exited")
-    assert refused.exception() and coordinator.is_victim(0)
+    assert refused.exception() and coordinator.latest[0].is_victim
 
 
 def test_stray_traffic_is_dropped_and_the_job_goes_on(coordinator):
@@ -257,7 +257,7 @@ def test_stray_traffic_is_dropped_and_the_job_goes_on(coordinator):
         assert jobs[1].get("key") == b"value"
         with contextlib.closing(CoordinatorClient(coordinator.endpoint())) as newcomer:
             newcomer.call(Put("room", b"yes"))
-        assert coordinator.peek("room") == b"yes"
+        assert coordinator.shared.values.get("room") == b"yes"
 
 
 def test_an_altered_message_is_not_acted_on(coordinator):
@@ -266,7 +266,7 @@ def test_an_altered_message_is_not_acted_on(coordinator):
     channel.send(Put("k", b"good"))
     with contextlib.closing(channel), pytest.raises(OSError, match=r"closed|reset"):
         channel.receive()
-    assert coordinator.peek("k") is None
+    assert coordinator.shared.values.get("k") is None
 
 
 def test_a_dead_and_a_silent_address_are_skipped(coordinator):

@@ -64,6 +64,16 @@ def test_mpirun_does_not_outlive_a_killed_launcher(python):
         wait_until(lambda: all(map(is_gone, family)))
 
 
+def test_the_job_fails_when_mpirun_loses_a_process(python):
+    command = horovodrun("-np", 2, "--mpi", python, RANK, "idle", python=python)
+    with idle_job(command, 2) as (launcher, _):
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        pythons = [each for each in family if each.name().startswith("python")]
+        next(each for each in pythons if "mpi_proxy" in " ".join(each.cmdline())).kill()
+        assert launcher.wait(60) == 1 and "the job failed" in launcher.stderr.read()
+        wait_until(lambda: all(map(is_gone, family)))
+
+
 def test_no_mpi_library_says_what_to_install():
     done = launch("-np", 2, "--mpi", "true", env={"MPI4PY_LIBMPI": "/missing/libmpi.so"})
     (line,) = done.stderr.splitlines()

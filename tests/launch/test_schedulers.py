@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdp.control.process import cgroups
-from hvdp.control.process.oom import OomKills
+from hvdp.control.process.cgroups import OomKills
 from hvdp.core.settings import has_spare_core
 from hvdp.launch.hosts.lists import HostInfo, spread_evenly
 from hvdp.launch.options.flags import parse_args
 from hvdp.launch.options.resolve import make_plan
-from hvdp.launch.workers import remote_shell
+from hvdp.launch.workers.host import remote_shell
 from tests.harness import ROOT, run_command
 from tests.launch.support import RANK, hiding, last_line, reports
 from tests.launch.test_other_launchers import mpirun
@@ -73,7 +73,7 @@ def test_no_host_is_overfilled_or_far_ahead_while_another_has_room(slots, count)
 def test_a_sites_rule_for_host_keys_stands(monkeypatch, tmp_path, configured, effective):
     write(tmp_path, {"config": configured and f"Host node\n StrictHostKeyChecking {configured}\n"})
     monkeypatch.setenv("HVDP_SSH", f"ssh -F {tmp_path}/config")
-    words = remote_shell.for_host(plan_of("-np 1 -p 2200"), "node").words
+    words, _ = remote_shell(plan_of("-np 1 -p 2200"), "node")
     used = subprocess.check_output([*words, "-G", "node"], text=True).splitlines()
     assert {f"stricthostkeychecking {effective}", "batchmode yes", "port 2200"} <= set(used)
 
@@ -82,7 +82,7 @@ def test_an_old_ssh_gets_no_value_that_it_refuses(monkeypatch, tmp_path):
     old = 'case "$*" in *accept-new*) exit 255 ;; esac\nexec ssh -F /dev/null "$@"\n'
     write(tmp_path, {"ssh-7.4": old})
     monkeypatch.setenv("HVDP_SSH", f"sh {tmp_path}/ssh-7.4")
-    words = remote_shell.for_host(plan_of("-np 1"), "node").words
+    words, _ = remote_shell(plan_of("-np 1"), "node")
     assert "batchmode yes" in subprocess.check_output([*words, "-G", "node"], text=True)
 
 

@@ -10,28 +10,33 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Literal
 
-from hvdp.control.coordinator.events import EventKind
-from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, JoinGroup, ProcessState
+from hvdp.control.messages import Heartbeat, HeartbeatReply, Inspect, Join, ProcessState
 from hvdp.control.process import exits
 from hvdp.control.process.probe import RUNNING, STOPPED, Probes
 from hvdp.control.stalls import SlowRanks, StallInspector
 from hvdp.log import name_ranks
 from hvdp.threads import start_thread
 
+Finding = Literal[
+    "late",  # only a warning
+    "stuck",  # a deadlock, or the stall limit
+    "frozen",  # its process is stopped, or cannot exit
+    "cut",  # its host cannot be reached
+]
 _SILENT_BEATS = 3
 _STEADY_BEATS = 2
 _STACK_SECONDS = 3.0
 _MOST_STACKS = 3
 _SUSPENSION_SECONDS = 2.0
-_NO_BEAT = Heartbeat("", None, None, None, None)
 
 
 @dataclass(eq=False)
 class _Rank:
     host: str
     pid: int
-    beat: Heartbeat = _NO_BEAT
+    beat: Heartbeat = field(default_factory=lambda: Heartbeat("", None, None, None, None))
     heard: float = 0.0
     changed: float = 0.0  # when its waits last changed
     unanswered: dict[str, float] = field(default_factory=dict)  # since when, by address
@@ -82,10 +87,10 @@ class Monitor:
 
     def __init__(
         self,
-        members: Sequence[JoinGroup],
+        members: Sequence[Join],
         lock: threading.Condition,
         probes: Probes,
-        on_finding: Callable[[EventKind, list[int], str], None],
+        on_finding: Callable[[Finding, list[int], str], None],
         retire_frozen: bool,
         is_debugged: Callable[[], bool],
     ) -> None:
@@ -98,6 +103,7 @@ class Monitor:
         self._resumed = -math.inf
         """When the job was last held by Ctrl-Z or a debugger. No wait counts from before that."""
         self._slow_ranks = SlowRanks(self._timeouts.warning / 6)
+        self._silent: set[int] = set()
         self._warned_at_age = 0.0
         self._warned_of_threads = self._warned_of_bug = False
         self._collecting_since: float | None = None
@@ -134,17 +140,17 @@ class Monitor:
                         self._warned_of_bug = True
                         self._warn(f"A bug in hvdp may hide hangs:\n{traceback.format_exc()}")
 
-    def _is_silent(self, rank: _Rank) -> bool:
-        return self._now - rank.heard > _SILENT_BEATS * self._timeouts.heartbeat
-
     def _on_host(self, host: str) -> list[int]:
         return [number for number, rank in self._ranks.items() if rank.host == host]
 
     def _review(self) -> None:
-        silent = {number for number, rank in self._ranks.items() if self._is_silent(rank)}
+        since = self._now - _SILENT_BEATS * self._timeouts.heartbeat
+        silent = self._silent = {
+            number for number, rank in self._ranks.items() if rank.heard < since
+        }
         for number in silent:
             self._ranks[number].inspect(self._probes, self._now)
-        if self._find_cut_host() or self._find_cut_link(silent) or self._find_frozen():
+        if self._find_cut_host() or self._find_cut_link() or self._find_frozen():
             return
         if self._ranks and self._timeouts.check and self._resumed < self._now:
             hosts = {number: rank.host for number, rank in self._ranks.items()}
@@ -161,10 +167,9 @@ class Monitor:
         """Neither the host's ranks nor its probe answer."""
         silence = self._timeouts.silence
         for rank in self._ranks.values():
-            ignored = rank.inspection and self._now - rank.asked >= silence / 2
-            there = (
-                self._on_host(rank.host) if ignored and self._probes.is_remote(rank.host) else []
-            )
+            if not (rank.inspection and self._now - rank.asked >= silence / 2):
+                continue
+            there = self._on_host(rank.host) if self._probes.is_remote(rank.host) else []
             if there and all(self._now - self._ranks[n].heard >= silence for n in there):
                 text = (
                     f"host {rank.host} ({name_ranks(there)}) has not answered for {silence:g} s: "
@@ -175,9 +180,9 @@ class Monitor:
                 return True
         return False
 
-    def _find_cut_link(self, silent: set[int]) -> bool:
+    def _find_cut_link(self) -> bool:
         """Both ends still reach the coordinator, but not each other. The later host is given up."""
-        silence = self._timeouts.silence
+        silence, silent = self._timeouts.silence, self._silent
         for number, rank in self._ranks.items():
             for address, since in rank.unanswered.items():
                 if self._now - since < silence or number in silent:
@@ -289,7 +294,7 @@ class Monitor:
     def _warn(self, text: str, preferred: Sequence[int] = ()) -> None:
         """The first rank that answers logs it, so that it lands where that rank's output does."""
         for number in (*preferred, *self._ranks):
-            if (rank := self._ranks.get(number)) and not self._is_silent(rank):
+            if (rank := self._ranks.get(number)) and number not in self._silent:
                 rank.warnings += (text,)
                 return
         self._on_finding("late", list(self._ranks), text)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import typing
-from types import UnionType
+from types import SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -14,23 +14,22 @@ else:  # it only informs type checkers, and Python 3.10 lacks it
 
 T = TypeVar("T")
 _TYPES: dict[str, type["Message"]] = {}
-_OPS: dict[type, str] = {}
 _field_types = functools.cache(typing.get_type_hints)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-class Message:
-    """Each subclass is a frozen dataclass, and needs a name that no other has.
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class Message(SimpleNamespace):
+    """Each subclass is a dataclass, and needs a name that no other has.
 
     Fields hold JSON's values, bytes, dataclasses, and lists, tuples, dictionaries or optionals of
     those. A field named `body` travels as raw bytes, so it may be large.
     """
 
-    def __init_subclass__(cls, op: str = "") -> None:
-        """`op` names the class in a message's header. By default it follows the class's name."""
+    def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _OPS[cls] = op or cls.__name__.lower()
-        _TYPES[_OPS[cls]] = dataclasses.dataclass(frozen=True)(cls)
+        # Every process pays at its start for each method and docstring that is generated here.
+        cls.__doc__ = cls.__doc__ or cls.__name__
+        _TYPES[cls.__name__.lower()] = dataclasses.dataclass(eq=False, repr=False)(cls)
 
 
 class Reply(Message):
@@ -66,7 +65,7 @@ def loads(kind: type[T], data: bytes) -> T:
 
 def encode(message: Message) -> tuple[bytes, bytes]:
     """Returns the header and the body."""
-    fields = {"op": _OPS[type(message)], **vars(message)}
+    fields = {"op": type(message).__name__.lower(), **vars(message)}
     body = fields.pop("body", b"")
     return dumps(fields), body
 

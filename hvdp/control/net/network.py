@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hvdp.control.net import wire
+from hvdp.control.net import codec, wire
 from hvdp.environ import parse_list
 from hvdp.threads import in_background, start_thread
 
@@ -69,8 +69,7 @@ class HostNames:
         return self._names.get(machine, own_name)
 
 
-@dataclass(frozen=True)
-class Interface:
+class Interface(codec.Message):
     name: str
     subnet: str
 
@@ -179,25 +178,29 @@ class Listener:
         outside: bool,
         port: int = 0,
     ) -> None:
-        self._socket = _listen(outside, port)
+        dual = outside and socket.has_dualstack_ipv6()
+        self._socket = socket.create_server(
+            ("" if outside else LOOPBACK, port),
+            family=socket.AF_INET6 if dual else socket.AF_INET,
+            dualstack_ipv6=dual,
+            backlog=socket.SOMAXCONN,
+        )
         self.port: int = self._socket.getsockname()[1]
         self._secret, self._serve = secret, serve
         self._strangers: dict[socket.socket, None] = {}
         self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet([self._socket])
         self._lock = threading.Lock()
-        self._closed = False
         start_thread(self._accept)
 
     def close(self) -> None:
         """Also ends the connections that it has accepted."""
         with self._lock:
-            self._closed = True
             for sock in self._open:
                 wire.hang_up(sock)
         self._socket.close()
 
     def _accept(self) -> None:
-        while not self._closed:
+        while self._socket.fileno() >= 0:
             try:
                 sock, _ = self._socket.accept()
             except OSError:
@@ -223,11 +226,3 @@ class Listener:
                 with self._lock:
                     self._strangers.pop(sock, None)
             self._serve(channel)
-
-
-def _listen(outside: bool, port: int) -> socket.socket:
-    if outside and socket.has_dualstack_ipv6():
-        return socket.create_server(
-            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
-        )
-    return socket.create_server(("" if outside else LOOPBACK, port), backlog=socket.SOMAXCONN)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from hvdp.control.net import codec
 
-HANDSHAKE_SECONDS = 10.0
+_HANDSHAKE_SECONDS = 10.0
 _MAGIC = b"hvdp/1\r\n"
 _TOKEN_BYTES = 32
 _LENGTHS = struct.Struct("!IQ")
@@ -31,10 +31,7 @@ def make_secret() -> bytes:
 
 
 def _sign(key: bytes, *parts: bytes) -> bytes:
-    mac = hmac.new(key, digestmod="sha256")
-    for part in parts:
-        mac.update(part)
-    return mac.digest()
+    return hmac.digest(key, b"".join(parts), "sha256")
 
 
 def _read_exactly(read: Callable[[int], bytes], count: int) -> bytes:
@@ -95,10 +92,15 @@ class SignedChannel(Channel):
         self.socket = sock
         self.local_address: str = sock.getsockname()[0]
         self.remote_address: str = sock.getpeername()[0]
+        self.is_local = self.local_address == self.remote_address
         self._send_key, self._receive_key = send_key, receive_key
         sock.settimeout(None)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _notice_a_cut_link(sock)
+        # This gives up after 30 s of silence. A kernel answers even if its process is busy.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def give_up_after(self, seconds: float) -> None:
         """Limits how long sent data may go unacknowledged, which keepalives do not cover."""
@@ -130,22 +132,15 @@ def hang_up(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _notice_a_cut_link(sock: socket.socket) -> None:
-    """Gives up after 30 s of silence. The peer's kernel answers even if its process is busy."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-def _reader_with_deadline(sock: socket.socket, seconds: float) -> Callable[[int], bytes]:
+def _token_reader(sock: socket.socket, seconds: float) -> Callable[..., bytes]:
+    """All of its reads together may take that long."""
     deadline = time.monotonic() + seconds
 
     def read(count: int) -> bytes:
         sock.settimeout(max(deadline - time.monotonic(), 0.001))
         return sock.recv(count)
 
-    return read
+    return lambda count=_TOKEN_BYTES: _read_exactly(read, count)
 
 
 def _derive(secret: bytes, challenges: bytes) -> list[bytes]:
@@ -154,12 +149,11 @@ def _derive(secret: bytes, challenges: bytes) -> list[bytes]:
 
 
 def handshake_as_server(sock: socket.socket, secret: bytes) -> SignedChannel:
-    read = _reader_with_deadline(sock, HANDSHAKE_SECONDS)
+    read = _token_reader(sock, _HANDSHAKE_SECONDS)
     ours = os.urandom(_TOKEN_BYTES)
     sock.sendall(_MAGIC + ours)
-    theirs = _read_exactly(read, _TOKEN_BYTES)
-    client_proof, server_proof, client_key, server_key = _derive(secret, ours + theirs)
-    if not hmac.compare_digest(_read_exactly(read, _TOKEN_BYTES), client_proof):
+    client_proof, server_proof, client_key, server_key = _derive(secret, ours + read())
+    if not hmac.compare_digest(read(), client_proof):
         raise LinkError("wrong secret")
     sock.sendall(server_proof)
     return SignedChannel(sock, server_key, client_key)
@@ -169,20 +163,16 @@ def connect(address: str, port: int, secret: bytes, timeout: float) -> SignedCha
     """Raises OSError unless the listener at this address proves the same secret."""
     sock = socket.create_connection((address, port), timeout)
     try:
-        read = _reader_with_deadline(sock, timeout)
-        if _read_exactly(read, len(_MAGIC)) != _MAGIC:
+        read = _token_reader(sock, timeout)
+        if read(len(_MAGIC)) != _MAGIC:
             raise LinkError("another program answers there")
-        theirs = _read_exactly(read, _TOKEN_BYTES)
         ours = os.urandom(_TOKEN_BYTES)
-        client_proof, server_proof, client_key, server_key = _derive(secret, theirs + ours)
+        client_proof, server_proof, client_key, server_key = _derive(secret, read() + ours)
         sock.sendall(ours + client_proof)
-        try:
-            proof = _read_exactly(read, _TOKEN_BYTES)
-        except LinkError:
-            proof = b""
-        if not hmac.compare_digest(proof, server_proof):
-            raise LinkError("the listener there does not share this job's secret")
-        return SignedChannel(sock, client_key, server_key)
+        with contextlib.suppress(LinkError):
+            if hmac.compare_digest(read(), server_proof):
+                return SignedChannel(sock, client_key, server_key)
+        raise LinkError("the listener there does not share this job's secret")
     except BaseException:
         sock.close()
         raise

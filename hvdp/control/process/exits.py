@@ -4,12 +4,13 @@ import atexit
 import contextlib
 import dis
 import functools
+import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import NoReturn
 
 from hvdp.control.messages import Loss, RankError
@@ -22,8 +23,15 @@ THREAD_SECONDS = 2.0
 _script: list[FrameType] = []  # the main thread's outermost frame, once it is known
 
 
+def exit_code(error: BaseException) -> int:
+    return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+
+
 def describe(error: BaseException, loss: Loss | None) -> RankError:
     """`loss` is this rank's first collective that failed because another rank had ended."""
+    if isinstance(error, SystemExit):
+        words = "" if isinstance(error.code, int) else f"; its last words: {error.code}"
+        return RankError(f"exited with code {exit_code(error)}{words}")
     text = "".join(traceback.format_exception_only(error)).strip()
     if len(text) > 2000:  # frameworks put the original error last
         text = f"{text[:1000]} ... {text[-1000:]}"
@@ -53,13 +61,13 @@ def flush_streams() -> None:
 class _ExitWatcher:
     """Is attached to a SystemExit, and tells from where it is freed whether that was caught."""
 
-    def __init__(self, status: object, report: Callable[[object], None]) -> None:
-        self._status, self._report = status, report
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._report = report
 
     def __del__(self) -> None:
         # With no Python code beneath, nothing caught the exception, so Python is exiting.
         if not sys.is_finalizing() and sys._getframe().f_back is None:
-            self._report(self._status)
+            self._report()
 
 
 def _lingering_threads() -> list[threading.Thread]:
@@ -81,35 +89,43 @@ def threads_holding_up_exit() -> list[str]:
     return names if is_over and not last_instruction.startswith("RETURN") else []
 
 
-def on_failing_exit(report: Callable[[object], None], *, at_once: bool) -> None:
-    """Calls `report` with the argument of a `sys.exit()` that ends the process with an error.
+def on_failure(report: Callable[[BaseException], None], *, at_once: bool) -> None:
+    """Calls `report` with an uncaught exception, or a `sys.exit()` that has an error code.
 
     Python shows that code to no exit handler. Under MPI the process would sit in MPI_Finalize, and
     no launcher would see it fail. Unless `at_once`, only an exit that threads hold up counts.
     """
-    original = sys.exit
+    pid, original_exit, original_hook = os.getpid(), sys.exit, sys.excepthook
     if threading.current_thread() is threading.main_thread():
         _script.append([frame for frame, _ in traceback.walk_stack(sys._getframe())][-1])
         atexit.register(_script.clear)  # the frame would keep the script's open files alive
 
+    def is_ending() -> bool:
+        return os.getpid() == pid and not (hasattr(sys, "ps1") or sys.flags.inspect)
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        original_hook(kind, error, trace)
+        if is_ending():
+            report(error)
+
     def report_if_held_up(status: object) -> None:
         time.sleep(THREAD_SECONDS)
         if _lingering_threads():
-            report(status)
+            report(SystemExit(status))
 
     def on_exit(status: object) -> None:
-        if at_once:
-            report(status)
-        elif _lingering_threads():
+        if is_ending() and at_once:
+            report(SystemExit(status))
+        elif is_ending() and _lingering_threads():
             start_thread(report_if_held_up, status)
 
-    @functools.wraps(original)
+    @functools.wraps(original_exit)
     def exit_and_tell(status: object = None, /) -> NoReturn:
         try:
-            original(status)  # type: ignore[arg-type]
+            original_exit(status)  # type: ignore[arg-type]
         except SystemExit as error:
             if status not in (None, 0) and threading.current_thread() is threading.main_thread():
-                vars(error)["_hvdp_exit_watcher"] = _ExitWatcher(status, on_exit)
+                vars(error)["_hvdp_exit_watcher"] = _ExitWatcher(lambda: on_exit(status))
             raise
 
-    sys.exit = exit_and_tell
+    sys.exit, sys.excepthook = exit_and_tell, hook

@@ -8,7 +8,6 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Iterator
 from types import ModuleType
 
 from hvdp.control.mpi import EXTRAS_ADVICE
@@ -89,30 +88,16 @@ def for_error(error: BaseException) -> str:
         return for_message(text)
     if keras.backend.backend() != "tensorflow":
         return for_message(text).removesuffix(_KERAS_2)  # it is no remedy on another backend
-    if (
-        _LIKELY_FROM_KERAS_3.search(text)
-        or _lacks_attribute(error, text, keras)
-        or _is_changed_call(error, text)
-    ):
-        return _KERAS_2
-    return for_message(text)
+    is_dropped = _LIKELY_FROM_KERAS_3.search(text) or _lacks_attribute(error, text, keras)
+    return _KERAS_2 if is_dropped or _is_changed_call(error, text) else for_message(text)
 
 
 def _lacks_attribute(error: BaseException, text: str, keras: ModuleType) -> bool:
-    found = re.search(r"'(\w+)' object has no attribute '(\w+)'", text)
-    if found is None:
-        return False
-    bases = [getattr(keras, k) for k, v in _DROPPED_ATTRIBUTES.items() if found[2] in v.split()]
+    name = "".join(re.findall(r"' object has no attribute '(\w+)'", text)[-1:])
+    bases = tuple(getattr(keras, k) for k, v in _DROPPED_ATTRIBUTES.items() if name in v.split())
     if (owner := getattr(error, "obj", None)) is not None:
-        return isinstance(owner, tuple(bases))
-    # A tf.function raises the error anew, with only its text.
-    return any(kind.__name__ == found[1] for base in bases for kind in _descendants(base))
-
-
-def _descendants(kind: type[object]) -> Iterator[type[object]]:
-    yield kind
-    for child in kind.__subclasses__():
-        yield from _descendants(child)
+        return isinstance(owner, bases)
+    return bool(bases) and "in user code" in text  # a tf.function keeps only the error's text
 
 
 def _is_changed_call(error: BaseException, text: str) -> bool:

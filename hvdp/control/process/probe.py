@@ -9,7 +9,6 @@ import faulthandler
 import functools
 import os
 import re
-import secrets
 import signal
 import subprocess
 import sys
@@ -23,7 +22,7 @@ from hvdp.control.environment import python_command
 from hvdp.control.messages import Inspect, ProbeReady, ProcessState, StackDump
 from hvdp.control.net import codec, network, wire
 from hvdp.control.process import signals, stacks
-from hvdp.control.process.oom import OomKills
+from hvdp.control.process.cgroups import OomKills
 from hvdp.errors import PeerError
 from hvdp.threads import in_background, start_thread
 
@@ -39,7 +38,7 @@ def allow_stack_dumps() -> tuple[int, str] | None:
     """In a rank: has a signal write all stacks to a file. Returns its descriptor and name."""
     if not hasattr(signal, "SIGRTMAX") or signal.getsignal(_STACK_SIGNAL) != signal.SIG_DFL:
         return None
-    name = f"hvdp-stacks-{secrets.token_hex(8)}"
+    name = f"hvdp-stacks-{os.urandom(8).hex()}"
     try:
         descriptor = memfd.create(name)
     except OSError:
@@ -48,39 +47,30 @@ def allow_stack_dumps() -> tuple[int, str] | None:
     return descriptor, name
 
 
-class ProcessProbe:
-    def __init__(self) -> None:
-        self._oom_kills = OomKills()
+def inspect(question: Inspect, oom_kills: OomKills) -> ProcessState:
+    import psutil
 
-    def inspect(self, question: Inspect) -> ProcessState:
-        import psutil
-
-        if question.pid is None:
-            return ProcessState("gone", out_of_memory=self._oom_kills.explain_a_death())
-        state = "gone"
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(question.pid)
-            state = process.status()
-            for child in process.children() if question.children else ():
-                if (its_state := child.status()) in STOPPED:
-                    state = its_state
-            if question.dump and state in RUNNING:
-                return ProcessState(state, _read_stack(question.pid, question.dump))
-        return ProcessState(state, [] if question.dump else None)
+    if question.pid is None:
+        return ProcessState("gone", out_of_memory=oom_kills.explain_a_death())
+    state = "gone"
+    with contextlib.suppress(psutil.Error, OSError):
+        state = psutil.Process(question.pid).status()
+        if question.dump and state in RUNNING:
+            return ProcessState(state, _read_stack(question.pid, question.dump))
+    return ProcessState(state, [] if question.dump else None)
 
 
 class Probes:
     """The coordinator's probe on each host. Any thread may call; each change is one assignment."""
 
     def __init__(self) -> None:
-        self._own = ProcessProbe()
+        self._oom_kills = OomKills()
         self._local_hosts: set[str] = set()
         self._remote: dict[str, Client | None] = {}  # None while it is starting
 
     def locate(self, host: str, channel: wire.SignedChannel) -> None:
         """Learns from a rank's connection whether its host is this machine."""
-        address = channel.remote_address
-        if address == channel.local_address or network.is_loopback(address):
+        if channel.is_local or network.is_loopback(channel.remote_address):
             self._local_hosts.add(host)
 
     def is_remote(self, host: str) -> bool:
@@ -101,16 +91,15 @@ class Probes:
 
     def inspect(self, host: str, question: Inspect) -> futures.Future[ProcessState] | None:
         if not self.is_remote(host):
-            return in_background("hvdp-probe", self._own.inspect, question)
+            return in_background("hvdp-probe", inspect, question, self._oom_kills)
         client = self._remote.get(host)
         return client.request(question) if client else None
 
     def ran_out_of_memory(self, host: str, timeout: float) -> bool:
         answer = self.inspect(host, Inspect(None))
-        try:
+        with contextlib.suppress(futures.TimeoutError, PeerError):
             return answer is not None and answer.result(timeout).out_of_memory
-        except (futures.TimeoutError, PeerError):
-            return False
+        return False
 
 
 def _read_stack(pid: int, how: StackDump) -> list[str]:
@@ -135,20 +124,17 @@ def _read_stack(pid: int, how: StackDump) -> list[str]:
 
 
 def start_probe(endpoint: network.Endpoint, host: str) -> None:
-    process = signals.start_helper(
-        [*python_command(__name__), host],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
+    command = [*python_command(__name__), host]
+    quiet = subprocess.DEVNULL
+    process = signals.start_helper(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
     start_thread(process.communicate, codec.dumps(endpoint))
 
 
 def main() -> None:
-    probe = ProcessProbe()
+    oom_kills = OomKills()
     with contextlib.suppress(OSError):
         channel = codec.loads(network.Endpoint, sys.stdin.buffer.read()).connect()
         channel.give_up_after(30.0)
         channel.send(ProbeReady(sys.argv[1]))
         while isinstance(question := channel.receive(), Inspect):
-            channel.send(question.reply(probe.inspect(question)))
+            channel.send(question.reply(inspect(question, oom_kills)))

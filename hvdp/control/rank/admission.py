@@ -10,16 +10,17 @@ import contextlib
 import hashlib
 import hmac
 import os
-import secrets
 import socket
 import struct
+import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from hvdp.control.coordinator.standalone import start_coordinator
-from hvdp.control.net import wire
+from hvdp.control.environment import python_command
+from hvdp.control.messages import Coordinate
+from hvdp.control.net import codec, network, wire
 from hvdp.control.net.network import Endpoint
+from hvdp.control.process import signals
 from hvdp.errors import HorovodInternalError
 from hvdp.threads import start_thread
 
@@ -31,7 +32,8 @@ _ADVICE = (
     "Give every rank the same random text, such as the output of `openssl rand -hex 32`, in the "
     f"variable {_VARIABLE} or in the file {_FILE}, which only you may read."
 )
-NO_SECRET = f"Ranks on several hosts need a secret, so that no other user can join them. {_ADVICE}"
+_NO_SECRET = f"Ranks on several hosts need a secret, so that no other user can join them. {_ADVICE}"
+_ALL_HERE = "If all ranks are on this host and only late, set LOCAL_WORLD_SIZE to their number."
 _PRIME = int(  # the 2048-bit group of RFC 3526, whose generator is 2
     "ffffffffffffffffc90fdaa22168c234c4c6628b80dc1cd129024e088a67cc74020bbea63b139b22514a08"
     "798e3404ddef9519b3cd3a431b302b0a6df25f14374fe1356d6d51c245e485b576625e7ec6f44c42e9a637"
@@ -43,12 +45,7 @@ _PRIME = int(  # the 2048-bit group of RFC 3526, whose generator is 2
 )
 
 
-class OtherHostError(HorovodInternalError):
-    """The first rank has no shared secret, and is not on this host."""
-
-
-@dataclass(frozen=True)
-class Invitation:
+class Invitation(codec.Message):
     addresses: tuple[str, ...]
     port: int
     nonce: bytes
@@ -60,7 +57,7 @@ class Masker:
     """One end of a Diffie-Hellman exchange, which tells nothing to whoever reads both ends."""
 
     def __init__(self) -> None:
-        self._private = secrets.randbits(256)
+        self._private = int.from_bytes(os.urandom(32), "big")
         self.public = pow(2, self._private, _PRIME).to_bytes(256, "big")
 
     def apply(self, data: bytes, public: bytes) -> bytes:
@@ -100,12 +97,33 @@ def _derive(shared: bytes, nonce: bytes) -> list[bytes]:
     return [hmac.digest(shared, purpose + nonce, "sha256") for purpose in (b"job", b"proof")]
 
 
+def start_coordinator(size: int, outside: bool, secret: bytes, if_late: str = "") -> Endpoint:
+    """The secret goes through a pipe, since anyone can read a command line."""
+    addresses = network.offered_addresses() if outside else []
+    command = python_command("hvdp.control.coordinator.standalone")
+    process = signals.start_helper(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdin is not None and process.stdout is not None
+    with process.stdin:
+        process.stdin.write(codec.dumps(Coordinate(size, secret, bool(addresses), if_late)))
+    with process.stdout:
+        lines = process.stdout.read().splitlines()
+    start_thread(process.wait)
+    if not lines:
+        raise HorovodInternalError("The job's coordinator did not start; its error is above.")
+    return Endpoint(tuple(addresses or [network.LOOPBACK]), int(lines[-1]), secret)
+
+
 @contextlib.contextmanager
 def inviting(size: int, *, outside: bool) -> Iterator[tuple[Endpoint, Invitation]]:
-    """Starts a coordinator. The invitation to it is good inside the block."""
+    """Starts a coordinator. The invitation to it is good inside the block.
+
+    With no shared secret, a rank on another host can never join, and cannot prove that it is one.
+    So nobody's word counts: if ranks may be `outside`, only their staying away fails the start.
+    """
     shared, nonce = _shared_secret(), os.urandom(16)
     secret, proof = _derive(shared, nonce) if shared else (wire.make_secret(), b"")
-    endpoint = start_coordinator(size, outside=outside, secret=secret)
+    if_late = f"{_NO_SECRET} {_ALL_HERE}" if outside and not shared else ""
+    endpoint = start_coordinator(size, outside and bool(shared), secret, if_late)
     with contextlib.nullcontext() if shared else _handing_out(secret, _socket_name(nonce)):
         yield endpoint, Invitation(endpoint.addresses, endpoint.port, nonce, proof)
 
@@ -162,7 +180,7 @@ def _fetch(name: str) -> bytes:
         try:
             first.connect(name)
         except (ConnectionRefusedError, FileNotFoundError):
-            raise OtherHostError(f"{NO_SECRET} The job's first rank has none.") from None
+            raise HorovodInternalError(f"{_NO_SECRET} The job's first rank has none.") from None
         if (user := _user_of(first)) != os.geteuid():
             raise HorovodInternalError(
                 f"The job at this address belongs to another user (uid {user}), so this process "

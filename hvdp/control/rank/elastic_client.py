@@ -68,12 +68,12 @@ class ElasticClient:
     def next_group(self) -> environment.Placement:
         """Waits for the launcher to form one. Exits if this worker is not needed any more."""
         answer = self._ask(Ready(self.worker, self.commit))
-        if (group := answer.group) is None:
+        if answer.place is None:
             self.writes_last_commit = answer.writes_last_commit
             raise SystemExit(preemption.EXIT_CODE if preemption.is_asked() else 0)
-        self.workers, self._group = group.workers, group.number
-        os.environ.update(group.place.variables())
-        return group.place
+        self.workers, self._group = answer.workers, answer.number
+        os.environ.update(answer.place.variables())
+        return answer.place
 
     def is_outdated(self) -> bool:
         """Whether the launcher wants other workers in the group. This costs no message."""

@@ -6,44 +6,29 @@ import functools
 import operator
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from types import TracebackType
 from typing import Any
 
 from hvdp._version import __version__
 from hvdp.control import environment, mpi
 from hvdp.control.client import CoordinatorClient
 from hvdp.control.environment import Launcher
-from hvdp.control.messages import (
-    Get,
-    Goodbye,
-    GroupFailed,
-    JoinGroup,
-    Leave,
-    Loss,
-    Put,
-    PutFirst,
-    RankError,
-    RankLeft,
-    Welcome,
-)
+from hvdp.control.messages import Get, Goodbye, GroupFailed, Join, Leave, Loss, Put, RankLeft
 from hvdp.control.net import network, wire
 from hvdp.control.process import exits
-from hvdp.control.rank import admission, elastic_client, rendezvous
+from hvdp.control.rank import elastic_client, rendezvous
 from hvdp.control.rank.heartbeat import start_heartbeat
-from hvdp.control.rank.init_timer import init_timer
 from hvdp.control.stalls import RankSnapshot, Waited
 from hvdp.control.timeouts import Timeouts
 from hvdp.errors import PeerError
 from hvdp.log import log
 
 _FAREWELL_SECONDS = 5.0
-_REFUSING_SECONDS = 3.0
+_DEFAULTS = Timeouts()
 _open_jobs: list["JoinedJob"] = []
-_hooked_pid: int | None = None
+_first_join = threading.Lock()
 
 
 class JoinedJob:
@@ -61,17 +46,15 @@ class JoinedJob:
         mpi_comm: Any = None,
         address: str = network.LOOPBACK,
         client: CoordinatorClient | None = None,
-        timeouts: Timeouts | None = None,
+        timeouts: Timeouts = _DEFAULTS,
         place: environment.Placement | None = None,
     ) -> None:
         place = place or environment.place_ranks(hosts)[rank]
         self.rank, self.size = rank, place.size
         self.local_rank, self.local_size = place.local_rank, place.local_size
         self.cross_rank, self.cross_size = place.cross_rank, place.cross_size
-        self.hosts = hosts
-        self.backend = backend
-        self.mpi_comm = mpi_comm
-        self.address = address
+        self.hosts, self.address = hosts, address
+        self.backend, self.mpi_comm = backend, mpi_comm
         self.secret = client.endpoint.secret if client else wire.make_secret()
         self.loss: Loss | None = None
         self._client = client
@@ -80,9 +63,7 @@ class JoinedJob:
         self._sample: Callable[[], RankSnapshot | None] = lambda: None
         self.waited: Callable[[], Waited | None] = lambda: None
         if client:
-            start_heartbeat(
-                client, timeouts or Timeouts(), address, lambda: (self._sample(), self.waited())
-            )
+            start_heartbeat(client, timeouts, address, lambda: (self._sample(), self.waited()))
             _open_jobs.append(self)
 
     def report_waits(self, sample: Callable[[], RankSnapshot | None]) -> None:
@@ -97,7 +78,7 @@ class JoinedJob:
 
     def put_first(self, key: str, value: bytes) -> bytes:
         """The value of whichever rank has called this first with the key."""
-        return self._client.call(PutFirst(key, value)) if self._client else value
+        return self._client.call(Put(key, value, only_if_first=True)) if self._client else value
 
     def get(self, key: str, source: int | None = None) -> bytes:
         """Waits for the key without limit; raises PeerError once it cannot come any more.
@@ -105,15 +86,15 @@ class JoinedJob:
         That is when the job has failed, every other rank has left, or `source`, the rank that
         would put the key, has left.
         """
-        if self._client:
-            try:
-                return self._client.call(Get(key, source))
-            except PeerError:
-                self.note_loss(Loss(source))
-                raise
-        if key not in self._values:
+        if key in self._values:
+            return self._values[key]
+        if self._client is None:
             raise PeerError(f"No other rank exists that could provide {key!r}.")
-        return self._values[key]
+        try:
+            return self._client.call(Get(key, source))
+        except PeerError:
+            self.note_loss(Loss(source))
+            raise
 
     def on_failure(self, callback: Callable[[str], None]) -> None:
         """Calls back once, on a background thread, when a rank died or the coordinator is lost.
@@ -184,14 +165,14 @@ def join_job(comm: Any = None) -> JoinedJob:
     # An alltoall connects every pair of ranks, and so does PyTorch before 2.8 for each Gloo group.
     network.allow_connections(8 * len(ranks))
     timeouts = Timeouts.from_environment()
-    client, welcome = _meet(launcher, ranks, mpi_comm, timeouts)
-    address = network.LOOPBACK
-    if len(set(welcome.hosts)) > 1:
-        address = os.environ.get(environment.OWN_ADDRESS) or welcome.address
-        log("INFO", f"Rank {ranks.index(launcher.rank)} has the address {address}.")
+    client, hosts, seen_at = _meet(launcher, ranks, mpi_comm, timeouts)
+    rank, address = ranks.index(launcher.rank), network.LOOPBACK
+    if len(set(hosts)) > 1:
+        address = os.environ.get(environment.OWN_ADDRESS) or seen_at
+        log("INFO", f"Rank {rank} has the address {address}.")
     return JoinedJob(
-        ranks.index(launcher.rank),
-        welcome.hosts,
+        rank,
+        hosts,
         backend=backend,
         mpi_comm=mpi_comm(),
         address=address,
@@ -215,27 +196,20 @@ def _with_known_size(launcher: Launcher | None, by_mpi: bool) -> Launcher:
 
 def _meet(
     launcher: Launcher, ranks: list[int], mpi_comm: Callable[[], Any], timeouts: Timeouts
-) -> tuple[CoordinatorClient, Welcome]:
+) -> tuple[CoordinatorClient, list[str], str]:
+    """Also returns every rank's host, and the address at which the coordinator sees this one."""
     host, machine = _identify_host(launcher)
-    wake_up = threading.Event()
-    meeting = rendezvous.Meeting(launcher, ranks, machine, timeouts, wake_up.set)
+    meeting = rendezvous.Meeting(launcher, ranks, machine, timeouts)
+    join = Join(tuple(ranks), launcher.rank, host, os.getpid(), __version__, timeouts, machine)
     with contextlib.ExitStack() as stack:
-        with init_timer(launcher, ranks, timeouts):
+        with rendezvous.warning_of_delay(meeting):
             endpoint = stack.enter_context(rendezvous.find_coordinator(meeting, mpi_comm))
         client = CoordinatorClient(endpoint)
         try:
-            pid = os.getpid()
-            join = JoinGroup(tuple(ranks), launcher.rank, host, pid, __version__, timeouts, machine)
             welcome = client.request(join)
             # MPI starts only now, so that the coordinator can name a rank that it waits for.
             mpi_comm()
-            welcome.add_done_callback(lambda _: wake_up.set())
-            wake_up.wait()
-            # After `give_up`, the others get time to be refused too. If the job forms meanwhile,
-            # the process without a secret was not one of its ranks.
-            if not futures.wait([welcome], _REFUSING_SECONDS).done:
-                raise admission.OtherHostError(f"{admission.NO_SECRET} This rank has none.")
-            return client, welcome.result()
+            return client, welcome.result().hosts, welcome.result().address
         except BaseException:
             client.close()
             raise
@@ -296,35 +270,17 @@ def _ranks(comm: Any, launcher: Launcher) -> list[int]:
 
 def _install_exit_hooks(by_mpi: bool) -> None:
     """A clean exit is a goodbye; an uncaught exception is a death that names its cause."""
-    global _hooked_pid
-    if _hooked_pid is not None:
-        return
-    _hooked_pid = os.getpid()
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        previous(kind, error, trace)
-        if os.getpid() == _hooked_pid and not (hasattr(sys, "ps1") or sys.flags.inspect):
-            _report_end(functools.partial(exits.describe, error))
-
-    sys.excepthook = hook
-    exits.on_failing_exit(_report_exit, at_once=by_mpi)
-    atexit.register(_close_jobs)
+    if _first_join.acquire(blocking=False):
+        exits.on_failure(_report_end, at_once=by_mpi)
+        atexit.register(_close_jobs)
 
 
-def _report_exit(status: object) -> None:
-    if os.getpid() == _hooked_pid and not sys.flags.inspect:
-        code = status if isinstance(status, int) else 1
-        words = "" if isinstance(status, int) else f"; its last words: {status}"
-        _report_end(lambda _: RankError(f"exited with code {code}{words}"), code)
-
-
-def _report_end(describe: Callable[[Loss | None], RankError], code: int = 1) -> None:
+def _report_end(error: BaseException) -> None:
     """Tells the other ranks why this one is ending."""
     exits.flush_streams()
     for job in _open_jobs:
-        job._tell(Leave(describe(job.loss), True, job.loss))
-    mpi.abort_at_exit(code)
+        job._tell(Leave(exits.describe(error, job.loss), True, job.loss))
+    mpi.abort_at_exit(exits.exit_code(error))
 
 
 def _close_jobs() -> None:

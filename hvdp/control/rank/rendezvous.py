@@ -6,26 +6,26 @@ import datetime
 import hashlib
 import os
 import socket
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hvdp.control import environment
-from hvdp.control.coordinator.standalone import start_coordinator
+from hvdp.control import environment, mpi
 from hvdp.control.environment import MAIN_GUARD_ADVICE, Launcher
 from hvdp.control.net import codec, wire
-from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, interface_addresses, is_loopback
+from hvdp.control.net.network import LOOPBACK, Endpoint, Listener, is_loopback
+from hvdp.control.process import signals
 from hvdp.control.rank import admission
-from hvdp.control.rank.admission import Invitation
+from hvdp.control.rank.admission import Invitation, start_coordinator
 from hvdp.control.timeouts import Timeouts
-from hvdp.environ import count
 from hvdp.errors import HorovodInternalError, PeerError
-from hvdp.log import announce, log
+from hvdp.log import announce
 from hvdp.threads import start_thread
 
 _HOLDER = "HVDP_RANK_HOLDER"
@@ -35,6 +35,9 @@ _ATTEMPT_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 # This key is no secret. It only shows that the program on MASTER_PORT is hvdp.
 _KEY = b"hvdp env://"
+_TIMER = """import select, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    sys.exit(sys.argv[2])"""
 _meetings: collections.Counter[str] = collections.Counter()
 _torch_stores: list[Any] = []  # rank 0 may be the store's server, which must outlive init()
 _LENT = "torch.distributed"
@@ -47,16 +50,13 @@ class _Announcement(codec.Message):
     invitation: Invitation
 
 
-@dataclass(frozen=True)
-class Meeting:
+class Meeting(NamedTuple):
     """One call of `init()`."""
 
     launcher: Launcher
     ranks: list[int]
     host: str
     timeouts: Timeouts
-    give_up: Callable[[], object]
-    """Called on the first rank, if ranks on other hosts cannot join for lack of a secret."""
 
     @property
     def is_first(self) -> bool:
@@ -78,6 +78,29 @@ def find_coordinator(
     if kind == "torchrun" or (kind == environment.ENV_LAUNCHER and _torch_has_port(meeting)):
         return _through_torch_store(meeting)
     return _through_master(meeting) if kind == environment.ENV_LAUNCHER else _through_file(meeting)
+
+
+@contextlib.contextmanager
+def warning_of_delay(meeting: Meeting) -> Iterator[None]:
+    """For launchers that make ranks wait before a coordinator exists that could name the late ones.
+
+    The timer is a process, since MPI_Init holds the GIL.
+    """
+    launcher, ranks, _, timeouts = meeting
+    speaks = timeouts.check and launcher.rank in (ranks[0], ranks[-1])
+    if not speaks or launcher.kind not in ("mpirun", "torchrun") or mpi.loaded_module():
+        yield
+        return
+    text = (
+        f"hvdp: rank {launcher.rank} has waited {timeouts.warning:g} s for other ranks to reach "
+        "hvd.init(); still waiting."
+    )
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(timeouts.warning), text]
+    with signals.start_helper(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 @contextlib.contextmanager
@@ -108,23 +131,15 @@ def _through_lent_store(meeting: Meeting) -> AbstractContextManager[Endpoint]:
     return _through_store(meeting, store, key, outside)
 
 
-def _ask_store(store: Any, key: str) -> Endpoint:
-    """Draws a number that no rank has had, so the answer cannot be one from before a restart.
-
-    torchrun's store outlives its restarts, and TORCHELASTIC_RESTART_COUNT differs between nodes.
-    """
-    try:
-        return admission.accept(codec.loads(Invitation, store.get(f"{key}/{store.add(key, 1)}")))
-    except admission.OtherHostError:
-        store.add(f"{key}/other hosts", 1)
-        raise
-
-
 @contextlib.contextmanager
 def _through_store(meeting: Meeting, store: Any, key: str, outside: bool) -> Iterator[Endpoint]:
-    """On the first rank, a thread answers the others' `_ask_store` until the block ends."""
+    """On the first rank, a thread answers the others until the block ends.
+
+    Each draws a number that no rank has had, so the answer cannot be one from before a restart.
+    torchrun's store outlives its restarts, and TORCHELASTIC_RESTART_COUNT differs between nodes.
+    """
     if not meeting.is_first:
-        yield _ask_store(store, key)
+        yield admission.accept(codec.loads(Invitation, store.get(f"{key}/{store.add(key, 1)}")))
         return
     done = threading.Event()
 
@@ -134,8 +149,6 @@ def _through_store(meeting: Meeting, store: Any, key: str, outside: bool) -> Ite
             while answered < store.add(key, 0):
                 answered += 1
                 store.set(f"{key}/{answered}", codec.dumps(invitation))
-            if not invitation.proof and store.add(f"{key}/other hosts", 0):
-                meeting.give_up()
 
     with admission.inviting(len(meeting.ranks), outside=outside) as (endpoint, invitation):
         thread = start_thread(answer)
@@ -156,7 +169,7 @@ def _through_mpi(comm: Any, host: str) -> Endpoint:
     publics, text = [each[len(place) :] for each in said], bytearray()
     if comm.rank == 0:
         outside = not all(each.startswith(place) for each in said)
-        endpoint = start_coordinator(comm.size, outside=outside)
+        endpoint = start_coordinator(comm.size, outside, wire.make_secret())
         masked = b"".join(masker.apply(endpoint.secret, public) for public in publics)
         text += codec.dumps(replace(endpoint, secret=masked))
     length = bytearray(len(text).to_bytes(4, "big"))
@@ -187,29 +200,24 @@ def _torch_has_port(meeting: Meeting) -> bool:
 def _through_torch_store(meeting: Meeting) -> AbstractContextManager[Endpoint]:
     import torch.distributed
 
-    launcher = meeting.launcher
     if not _torch_stores:
         patience = datetime.timedelta(days=7)
         _torch_stores.append(next(torch.distributed.rendezvous("env://", timeout=patience))[0])
-    if restarts := count("TORCHELASTIC_RESTART_COUNT"):
-        log("INFO", f"Rank {launcher.rank} starts again, after {restarts} failure(s) on its node.")
     key = _meeting_name(meeting.ranks, "TORCHELASTIC_RUN_ID")
-    outside = os.environ.get("LOCAL_WORLD_SIZE") != str(launcher.size)
-    outside &= launcher.kind == "torchrun" or not _master_is_on_loopback()
-    return _through_store(meeting, _torch_stores[0], key, outside)
+    return _through_store(meeting, _torch_stores[0], key, _may_be_spread(meeting.launcher))
 
 
 @contextlib.contextmanager
 def _through_master(meeting: Meeting) -> Iterator[Endpoint]:
     """Rank 0 listens at MASTER_PORT only until all have joined, so torch.distributed can too."""
     launcher, ranks = meeting.launcher, meeting.ranks
-    address, port = environment.read_master()
+    address, port = _read_master()
     if 0 not in ranks:
         raise ValueError(
             f"init(comm={ranks}) leaves out rank 0, at whose MASTER_ADDR the ranks meet. Include "
             "it, use a process set, or start the job with horovodrun."
         )
-    name, outside = _meeting_name(ranks), not _master_is_on_loopback()
+    name, outside = _meeting_name(ranks), _may_be_spread(launcher)
     if launcher.rank != 0:
         yield _retry(
             lambda: _ask_master(address if outside else LOOPBACK, port, launcher, name),
@@ -220,12 +228,8 @@ def _through_master(meeting: Meeting) -> Iterator[Endpoint]:
         return
 
     def answer(asker: wire.SignedChannel) -> None:
+        """Anyone may be asking, so nothing is read."""
         asker.post(_Announcement(launcher.size, name, invitation))
-        # Anyone may be asking, so no message is read. One byte says that it is on another host.
-        asker.socket.settimeout(wire.HANDSHAKE_SECONDS)
-        with contextlib.suppress(OSError):
-            if not invitation.proof and _may_be_a_rank_elsewhere(asker) and asker.socket.recv(1):
-                meeting.give_up()
 
     with admission.inviting(len(ranks), outside=outside) as (endpoint, invitation):
         try:
@@ -239,38 +243,38 @@ def _through_master(meeting: Meeting) -> Iterator[Endpoint]:
             yield endpoint
 
 
-def _may_be_a_rank_elsewhere(asker: wire.SignedChannel) -> bool:
-    """Only then may its word fail the start. With no secret, nothing can prove that it is one."""
-    address = asker.remote_address.removeprefix("::ffff:").partition("%")[0]
-    all_are_here = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
-    return not (all_are_here or is_loopback(address) or address in interface_addresses())
+def _read_master() -> tuple[str, int]:
+    """Where rank 0 of a job with only the four variables is to be found."""
+    port = os.environ["MASTER_PORT"]
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"MASTER_PORT={port!r} is not a port. Choose one from 1 to 65535.")
+    return os.environ["MASTER_ADDR"].strip("[]"), int(port)
 
 
 def _ask_master(address: str, port: int, launcher: Launcher, meeting: str) -> Endpoint:
     """Raises OSError for as long as rank 0 is not there."""
     with contextlib.closing(wire.connect(address, port, _KEY, _ATTEMPT_SECONDS)) as master:
         answer = master.receive()
-        assert isinstance(answer, _Announcement)
-        if answer.world != launcher.size:
-            raise ValueError(
-                f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
-                "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
-            )
-        if answer.meeting != meeting:
-            raise ConnectionError("it is in another call of init()")
-        try:
-            return admission.accept(answer.invitation)
-        except admission.OtherHostError:
-            master.socket.sendall(b"!")
-            raise
+    assert isinstance(answer, _Announcement)
+    if answer.world != launcher.size:
+        raise ValueError(
+            f"WORLD_SIZE is {launcher.size} on rank {launcher.rank}, but {answer.world} on "
+            "rank 0. Give all ranks the same, and each job a MASTER_PORT of its own."
+        )
+    if answer.meeting != meeting:
+        raise ConnectionError("it is in another call of init()")
+    return admission.accept(answer.invitation)
 
 
-def _master_is_on_loopback() -> bool:
-    """Whether the variables say that all ranks are on this host."""
-    address, _ = environment.read_master()
+def _may_be_spread(launcher: Launcher) -> bool:
+    """False if torchrun's variables, or the four, say that all ranks are on this host."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(launcher.size):
+        return False
     # On Kubernetes, rank 0 alone may be given localhost, and the others the name of its pod.
-    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
-    return (address == "localhost" or is_loopback(address)) and not in_pod
+    if launcher.kind == "torchrun" or "KUBERNETES_SERVICE_HOST" in os.environ:
+        return True
+    address, _ = _read_master()
+    return not (address == "localhost" or is_loopback(address))
 
 
 def _hold_rank(launcher: Launcher) -> None:
@@ -307,7 +311,7 @@ def _through_file(meeting: Meeting) -> Iterator[Endpoint]:
         )
         return
     outside = os.environ.get("SLURM_STEP_NUM_NODES") != "1"
-    endpoint = start_coordinator(len(meeting.ranks), outside=outside)
+    endpoint = start_coordinator(len(meeting.ranks), outside, wire.make_secret())
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     draft = path.with_suffix(f".{os.getpid()}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

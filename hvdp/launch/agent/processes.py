@@ -9,21 +9,21 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import IO
 
 import psutil
 
-from hvdp.control.messages import Inspect
 from hvdp.control.net.codec import Message
-from hvdp.control.process.probe import STOPPED, ProcessProbe
-from hvdp.launch.messages import Exited, Output, Started
-from hvdp.launch.root_cause import describe_exit
+from hvdp.control.process.cgroups import OomKills
+from hvdp.launch.errors import describe_exit
+from hvdp.launch.messages import KILL_SECONDS, Exited, Output, Started
+from hvdp.launch.mpi_proxy import Identity
 from hvdp.threads import start_thread
 
-KILL_SECONDS = 5.0
 _DRAIN_SECONDS = 0.5
+_RESUME_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *arguments: 0
@@ -36,6 +36,7 @@ class _RankProcess:
     rank: int
     process: subprocess.Popen[bytes]
     relays: list[threading.Thread]
+    awaited: list[psutil.Process] | None = None  # after `stop`, the members that got the signal
 
 
 class Processes:
@@ -49,28 +50,21 @@ class Processes:
         self._report = report
         self._changed = threading.Condition()
         self._workers: dict[int, _RankProcess] = {}  # by process id, until the exit is reported
-        self._running: set[int] = set()
-        self._awaited: dict[int, list[psutil.Process]] = {}  # after `stop`, in each one's group
-        self._probe = ProcessProbe()
+        self._oom_kills = OomKills()
         # Orphaned descendants then become this process's children, and can still be found.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         start_thread(self._reap)
 
     def start(
-        self,
-        rank: int,
-        command: list[str],
-        env: dict[str, str],
-        stdin: int | None,
-        keep: Sequence[int],
-        cpus: Sequence[int],
+        self, command: list[str], env: dict[str, str], stdin: int | None, identity: Identity
     ) -> None:
         def prepare() -> None:
             _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            if cpus:
-                os.sched_setaffinity(0, cpus)
+            if identity.cpus:
+                os.sched_setaffinity(0, identity.cpus)
 
+        rank = identity.rank
         with self._changed:
             process = subprocess.Popen(
                 command,
@@ -79,7 +73,7 @@ class Processes:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=keep,
+                pass_fds=identity.descriptors,
                 start_new_session=True,
                 preexec_fn=prepare,
             )
@@ -89,7 +83,6 @@ class Processes:
                 for stream in ("stdout", "stderr")
             ]
             self._workers[process.pid] = _RankProcess(rank, process, relays)
-            self._running.add(process.pid)
             self._changed.notify_all()
 
     def send_signal(self, number: int, rank: int | None = None) -> None:
@@ -100,7 +93,7 @@ class Processes:
                     continue
                 if number not in (signal.SIGUSR1, signal.SIGUSR2):
                     _signal_group(pid, number)
-                elif pid in self._running:
+                elif worker.process.returncode is None:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, number)
                 if number == signal.SIGTERM:
@@ -113,9 +106,13 @@ class Processes:
         `joined` processes: PyTorch raises an error in a script whose data-loading workers it kills.
         A shell around the script may die at once, and the script then still gets its time.
         """
+        # Until a stopped process runs again, any of its threads may take the signal, and Python's
+        # main thread would then sleep on.
+        self.send_signal(signal.SIGCONT)
+        time.sleep(_RESUME_SECONDS)
         with self._changed:
             spared, groups = _descendants_of(joined if number == signal.SIGTERM else ()), _groups()
-            for pid in self._workers:
+            for pid, worker in self._workers.items():
                 members = [each for each in groups.get(pid, ()) if each not in spared]
                 if number == signal.SIGTERM:
                     for member in members:
@@ -125,14 +122,12 @@ class Processes:
                     _signal_group(pid, number)
                     # A shell starts its background commands with these signals ignored.
                     members = [each for each in members if each.pid in joined]
-                _signal_group(pid, signal.SIGCONT)
-                self._awaited[pid] = members
+                worker.awaited = members
             self._changed.notify_all()
 
     def stopped(self) -> list[int]:
         with self._changed:
-            ranks = {self._workers[pid].rank: Inspect(pid, children=True) for pid in self._running}
-        return [rank for rank, ask in ranks.items() if self._probe.inspect(ask).state in STOPPED]
+            return [worker.rank for pid, worker in self._workers.items() if _is_stopped(pid)]
 
     def end_all(self, *, sweep: bool, grace: float = KILL_SECONDS) -> None:
         """SIGTERM, then SIGKILL. `sweep` also ends descendants that made sessions of their own."""
@@ -149,27 +144,26 @@ class Processes:
                 self._report(Output(rank, stream, data))
 
     def _reap(self) -> None:
+        def is_any_running() -> bool:
+            return any(worker.process.returncode is None for worker in self._workers.values())
+
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._running)
-            try:
+                self._changed.wait_for(is_any_running)
+            with contextlib.suppress(ChildProcessError):
                 pid, status = os.wait()
-            except ChildProcessError:
-                continue
-            with self._changed:
-                if pid in self._running:
-                    self._running.remove(pid)
-                    start_thread(self._report_exit, self._workers[pid], status)
+                with self._changed:
+                    if worker := self._workers.get(pid):
+                        worker.process.returncode = os.waitstatus_to_exitcode(status)
+                        start_thread(self._report_exit, worker)
 
-    def _report_exit(self, worker: _RankProcess, status: int) -> None:
+    def _report_exit(self, worker: _RankProcess) -> None:
         process, relays = worker.process, worker.relays
-        process.returncode = os.waitstatus_to_exitcode(status)
         with self._changed:
             # If every process was signalled, the launcher's StopRanks is still on its way.
             if process.returncode == -signal.SIGTERM and _signal_group(process.pid, 0):
-                self._changed.wait_for(lambda: process.pid in self._awaited, _DRAIN_SECONDS)
-            awaited = self._awaited.pop(process.pid, [])
-        psutil.wait_procs(awaited)  # SIGKILL ends this wait once the grace is over
+                self._changed.wait_for(lambda: worker.awaited is not None, _DRAIN_SECONDS)
+        psutil.wait_procs(worker.awaited or [])  # SIGKILL ends this wait once the grace is over
         # The rank's children may hold its pipes. They get a moment: one may be freeing memory.
         for number in (signal.SIGTERM, signal.SIGKILL):
             deadline = time.monotonic() + _DRAIN_SECONDS
@@ -181,7 +175,7 @@ class Processes:
                 relay.join()  # only a slow reader of the launcher's output holds it up
         # A shell around the rank turns the signal into an exit code.
         killed = process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        out_of_memory = killed and self._probe.inspect(Inspect(None)).out_of_memory
+        out_of_memory = killed and self._oom_kills.explain_a_death()
         self._report(Exited(worker.rank, process.returncode, out_of_memory))
         with self._changed:
             del self._workers[process.pid]
@@ -214,6 +208,14 @@ def _has_no_writer(pipe: IO[bytes]) -> bool:
     except ValueError:  # closed by its relay
         return True
     return bool(poll.poll(0))
+
+
+def _is_stopped(pid: int) -> bool:
+    """A stopped child counts too, since the process may be a shell."""
+    with contextlib.suppress(psutil.Error):
+        family = [process := psutil.Process(pid), *process.children()]
+        return any(each.status() in ("stopped", "tracing-stop") for each in family)
+    return False
 
 
 def _signal_group(leader: int, number: int) -> bool:

@@ -4,29 +4,24 @@ import collections
 import math
 import signal
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from hvdp.control.coordinator.events import Blame, RankEvent
-from hvdp.control.coordinator.server import Peer
+from hvdp.control.coordinator.server import Peer, RankEvent
 from hvdp.control.environment import MAIN_GUARD_ADVICE, place_ranks
-from hvdp.control.messages import ElasticGroup, GroupOutdated, NextGroup, Progress, Ready
+from hvdp.control.messages import GroupOutdated, NextGroup, Progress, Ready
 from hvdp.control.net import network
 from hvdp.control.net.codec import Message
 from hvdp.control.rank.elastic_client import NO_STATE
 from hvdp.control.timeouts import WARNING_SECONDS, Timeouts
 from hvdp.launch import messages, output
-from hvdp.launch.agent.processes import KILL_SECONDS
 from hvdp.launch.driver import Driver
-from hvdp.launch.elastic.slot_table import SlotTable
-from hvdp.launch.elastic.worker import Worker
-from hvdp.launch.errors import LaunchError, NoAnswer
-from hvdp.launch.hosts.discovery import DiscoveryPoller, FixedHosts
+from hvdp.launch.elastic.slot_table import SlotTable, Worker
+from hvdp.launch.errors import LaunchError
+from hvdp.launch.messages import KILL_SECONDS
 from hvdp.launch.plan import ElasticPlan, LaunchPlan
-from hvdp.launch.root_cause import Failures
+from hvdp.launch.root_cause import Blame, Failures
 from hvdp.launch.workers import variables
-from hvdp.launch.workers.connection import Unreachable
-from hvdp.launch.workers.host_setup import Host
+from hvdp.launch.workers.host import Host
 from hvdp.launch.workers.pool import WorkerPool
 
 # A newcomer waits this long for others that are starting, so that one reset admits them all.
@@ -64,12 +59,10 @@ class ElasticDriver:
     def __init__(self, plan: LaunchPlan, elastic: ElasticPlan) -> None:
         self._plan, self._elastic = plan, elastic
         self._silence = Timeouts.from_environment().silence
-        self._pool = WorkerPool(plan, self._on_event, self._on_report, self._on_request)
-        self.coordinator = self._pool.coordinator
+        self.pool = WorkerPool(plan, self._on_event, self._on_report, self._on_request)
         self._table = SlotTable(elastic.max_size, elastic.cooldown)
-        self._setups: dict[str, Future[Host]] = {}
-        self._hosts: dict[str, Host] = {}
-        self._has_discovered = self._has_begun = self._has_state = self._has_last_writer = False
+        self._table.offered, self._has_discovered = elastic.hosts, elastic.script is None
+        self._has_begun = self._has_state = self._has_last_writer = False
         self._group: list[Worker] = []  # the latest in rank order, with those that failed since
         self._group_number = 0
         self._regrouping = _Regrouping()
@@ -78,14 +71,16 @@ class ElasticDriver:
         self._finishing: set[Worker] = set()
         self._giving_up: set[Worker] = set()
         self._next_probe = 0.0
-        self._unanswered: collections.Counter[str] = collections.Counter()
+        self._unanswered: collections.Counter[Host] = collections.Counter()
 
     def run(self) -> list[int]:
         """Returns the numbers of the workers whose results count, or raises LaunchError."""
-        pool, discovery = self._pool, self._elastic.discovery
+        pool, script = self.pool, self._elastic.script
         with pool.running(self._wind_down):
-            poller = DiscoveryPoller(discovery, lambda found: pool.post(self._on_found, found))
-            pool.cleanup.callback(poller.close)
+            if script:
+                pool.cleanup.enter_context(
+                    script.polling(lambda new: pool.post(self._on_found, new))
+                )
             pool.wait(lambda: pool.must_end() or self._has_discovered)
             pool.wait(lambda: pool.must_end() or self._review() or pool.must_end())
         return [worker.number for worker in self._group[: self._elastic.min_size]]
@@ -101,22 +96,24 @@ class ElasticDriver:
         else:
             raise LaunchError(found)
 
-    def _on_set_up(self, name: str, setup: Future[Host]) -> None:
-        if self._setups.get(name) is setup:
-            try:
-                self._hosts[name] = setup.result()
-                del self._setups[name]
-            except LaunchError as error:
-                self._lose_host(name, str(error), isinstance(error, Unreachable | NoAnswer))
-
-    def _on_event(self, host: str, event: Message) -> None:
-        if isinstance(event, messages.HostFailed):
-            self._lose_host(host, f"host {host}: {event.text}")
-        elif isinstance(event, messages.Exited) and event.rank in self._table.workers:
-            self._on_exit(self._table.workers[event.rank], event)
+    def _on_event(self, host: Host, event: Message) -> None:
+        match event:
+            case messages.HostFailed(text, unreached):
+                self._lose_host(host, text, unreached)
+            case messages.HostLost(reason):
+                self._lose_host(host, f"host {host.name}: {reason}")
+            case messages.Exited(number) if number in self._table.workers:
+                self._on_exit(self._table.workers[number], event)
+            case messages.Stopped(numbers):
+                del self._unanswered[host]
+                for worker in (each for each in self._table.present if each.host == host.name):
+                    seen = worker.times_seen_stopped + 1 if worker.number in numbers else 0
+                    worker.times_seen_stopped = seen
+                    if seen >= _PROBES:
+                        self._retire(worker, f"{self._name(worker)} is frozen: it is stopped", 0)
 
     def _on_exit(self, worker: Worker, event: messages.Exited) -> None:
-        text = worker.cause or self._pool.explain_exit(self._name(worker), event).text
+        text = worker.cause or self.pool.explain_exit(self._name(worker), event).text
         if "MASTER_ADDR" in text:
             text += f". {_NO_STORE}"
         if worker.dismissed and worker.preempted:
@@ -138,12 +135,10 @@ class ElasticDriver:
         if (worker := self._table.workers.get(event.rank)) is None:
             return
         match event.kind:
-            case "late":
-                output.say(event.text)
             case "stuck":
-                self._pool.failures.add(Blame.KILLED, event.text)
-            case "cut" if not self._hosts[worker.host].agent.local:
-                self._lose_host(worker.host, event.text)
+                self.pool.failures.add(Blame.KILLED, event.text)
+            case "cut" if not self.pool.hosts[worker.host].local:
+                self._lose_host(self.pool.hosts[worker.host], event.text)
             case "cut" | "frozen":
                 self._retire(worker, event.text, 0)
             case "died" | "unreachable":
@@ -176,7 +171,7 @@ class ElasticDriver:
             self._has_state |= request.stage == "synced"
             if request.stage == "giving up":
                 self._giving_up.add(worker)
-            worker.answer(True)
+            peer.send(request.reply(True))
 
     # Hosts and workers
 
@@ -185,66 +180,64 @@ class ElasticDriver:
         return f"worker {worker.number}{rank} on {worker.host}"
 
     def _fill_vacancies(self) -> None:
-        table = self._table
+        table, hosts = self._table, self.pool.hosts
         slots = table.vacancies(time.monotonic())
         for name, _ in slots:
-            if name not in self._hosts and name not in self._setups:
+            if name not in hosts:
                 network.allow_connections(4 * len(table.workers) + 4 * len(slots))
-                self._setups[name] = self._pool.set_up_host(name)
-                self._pool.when_done(self._setups[name], self._on_set_up, name)
-        slots = [slot for slot in slots if slot[0] in self._hosts]
+                self.pool.add_host(name)
+        slots = [slot for slot in slots if hosts[slot[0]].is_ready]
         # The first workers start together, so that their numbers are their ranks.
-        if not slots or (self._setups and not self._has_begun):
+        if not slots or (self._awaits_hosts() and not self._has_begun):
             return
         self._has_begun = True
-        here = [name for name, host in self._hosts.items() if host.agent.local]
+        here = [name for name, host in hosts.items() if host.local]
         # These places are guesses, for scripts that read the environment before init().
         places = place_ranks([w.host for w in table.present] + [name for name, _ in slots])
         for (name, slot), place in zip(slots, places[-len(slots) :], strict=True):
             sharing = sum(table.offered.get(each, 0) for each in (here if name in here else [name]))
             sharing = min(sharing, self._elastic.max_size)
-            number, host = table.add((name, slot)).number, self._hosts[name]
-            self._pool.start(host, variables.for_rank(self._plan, number, place, host, sharing, {}))
+            number, host = table.add((name, slot)).number, hosts[name]
+            self.pool.start(host, variables.for_rank(self._plan, number, place, host, sharing, {}))
 
-    def _release(self, name: str, patience: float) -> None:
-        for known in (self._hosts, self._setups, self._unanswered):
-            known.pop(name, None)
-        self._pool.release_host(name, patience)
+    def _awaits_hosts(self) -> bool:
+        return not all(host.is_ready for host in self.pool.hosts.values())
 
-    def _lose_host(self, name: str, text: str, unreached: bool = False) -> None:
-        host = self._hosts.get(name)
-        self._release(name, KILL_SECONDS if host and host.agent.local else 0)
-        workers = [worker for worker in self._table.workers.values() if worker.host == name]
+    def _lose_host(self, host: Host, text: str, unreached: bool = False) -> None:
+        self.pool.release_host(host, KILL_SECONDS if host.local else 0)
+        workers = [worker for worker in self._table.workers.values() if worker.host == host.name]
         for worker in workers:
             self._forget(worker, text)
         if not self._group or any(worker in self._group for worker in workers):
             self._regrouping.losses.add(Blame.KILLED, text)
-        slots, now = range(self._table.offered.get(name, 0)), time.monotonic()
-        bans = [self._table.ban((name, slot), now, unreached) for slot in slots]
+        slots, now = range(self._table.offered.get(host.name, 0)), time.monotonic()
+        bans = [self._table.ban((host.name, slot), now, unreached) for slot in slots]
         _say_banned(text, "the host", min(bans, default=math.inf))
 
     def _forget(self, worker: Worker, text: str) -> None:
         self._table.workers.pop(worker.number).gone = True
-        self.coordinator.rank_ended(worker.number, text)
+        self.pool.coordinator.rank_ended(worker.number, text)
 
     def _retire(self, worker: Worker, cause: str | None, grace: float = 2 * KILL_SECONDS) -> None:
-        worker.retire(grace)
+        """Nobody waits for it any more, and it is killed unless it ends in time."""
+        if not worker.gone:
+            worker.gone, worker.kill_at = True, time.monotonic() + grace
         if cause:
             worker.cause = worker.cause or cause
-            self.coordinator.rank_ended(worker.number, cause)
+            self.pool.coordinator.rank_ended(worker.number, cause)
 
     def _dismiss(self, worker: Worker, writes_last_commit: bool = False) -> None:
         # One that has the state may have a commit to write.
         grace = self._plan.grace if worker.commit != NO_STATE else 0
-        worker.retire(max(grace, 2 * KILL_SECONDS))
+        self._retire(worker, None, max(grace, 2 * KILL_SECONDS))
         worker.dismissed = True
         if self._ready.pop(worker, None) is None:
             self._signal(worker, "SIGTERM")
         else:
-            worker.answer(NextGroup(None, writes_last_commit))
+            worker.answer(NextGroup(0, [], None, writes_last_commit))
 
     def _signal(self, worker: Worker, name: str) -> None:
-        self._hosts[worker.host].agent.post(messages.Signal(name, worker.number))
+        self.pool.hosts[worker.host].post(messages.Signal(name, worker.number))
 
     def _probe_hosts(self, held_up: bool) -> None:
         """Finds frozen workers between two groups, where no monitor watches them."""
@@ -256,23 +249,12 @@ class ElasticDriver:
                 worker.times_seen_stopped = 0
             self._unanswered.clear()
             return
-        for name, host in list(self._hosts.items()):
-            self._unanswered[name] += 1
-            if self._unanswered[name] > _PROBES and not host.agent.local:
-                self._lose_host(name, f"host {name} has not answered for {self._silence:g} s")
+        for host in [host for host in self.pool.hosts.values() if host.is_ready]:
+            self._unanswered[host] += 1
+            if self._unanswered[host] > _PROBES and not host.local:
+                self._lose_host(host, f"host {host.name} has not answered for {self._silence:g} s")
             else:
-                answer = host.agent.request(messages.FindStopped())
-                self._pool.when_done(answer, self._on_probed, name)
-
-    def _on_probed(self, name: str, answer: Future[list[int]]) -> None:
-        if answer.exception():  # the host's loss is reported by itself
-            return
-        self._unanswered.pop(name, None)
-        for worker in (worker for worker in self._table.present if worker.host == name):
-            stopped = worker.number in answer.result()
-            worker.times_seen_stopped = worker.times_seen_stopped + 1 if stopped else 0
-            if worker.times_seen_stopped >= _PROBES:
-                self._retire(worker, f"{self._name(worker)} is frozen: it is stopped", 0)
+                host.post(messages.Stopped([]))
 
     # Groups
 
@@ -295,12 +277,12 @@ class ElasticDriver:
                 self._dismiss(worker)
         if self._has_begun or self._usable() >= self._elastic.start_size:
             self._fill_vacancies()
-        for name in self._hosts.keys() - {worker.host for worker in table.workers.values()}:
+        for name in self.pool.hosts.keys() - {worker.host for worker in table.workers.values()}:
             if not table.offered.get(name):
-                self._release(name, KILL_SECONDS)
+                self.pool.release_host(self.pool.hosts[name], KILL_SECONDS)
         survivors = [worker for worker in group if not worker.gone]
         held_up = not group or any(worker.gone or worker in self._ready for worker in group)
-        self._probe_hosts(held_up or self.coordinator.is_forming())
+        self._probe_hosts(held_up or bool(self.pool.coordinator.forming))
         if held_up:
             self._regrouping.waiting_since = self._regrouping.waiting_since or time.monotonic()
             self._regroup(survivors if group else table.present)
@@ -317,7 +299,7 @@ class ElasticDriver:
         The first in rank order that has the state writes the last commit. The others are kept
         until it has been told to, since it may turn out to have died.
         """
-        for number in self._pool.ended & self._table.workers.keys():
+        for number in self.pool.ended & self._table.workers.keys():
             self._forget(self._table.workers[number], "the job is ending")
         self._answer_finishing()
         waiting = [worker for worker in self._ready if not worker.gone]
@@ -335,7 +317,7 @@ class ElasticDriver:
         if cause := self._regrouping.losses.root_cause():
             text = f"{text}. Before that, {cause.text}" if text else cause.text
         if text:
-            self._pool.failures.add(Blame.OWN_FAULT, text, cause.rank if cause else None)
+            self.pool.failures.add(Blame.OWN_FAULT, text, cause.rank if cause else None)
 
     def _fail_once_explained(self, text: str) -> None:
         """A worker's connection closes before its exit is reported, and the exit tells why."""
@@ -357,7 +339,7 @@ class ElasticDriver:
 
     def _await_fatal_error(self) -> None:
         """A worker that gives up is about to raise, and its exit gives the job's cause."""
-        if ended := [worker for worker in self._giving_up if worker.number in self._pool.ended]:
+        if ended := [worker for worker in self._giving_up if worker.number in self.pool.ended]:
             self._giving_up.remove(ended[0])
             self._fail("")
 
@@ -393,7 +375,7 @@ class ElasticDriver:
         elif self._has_state and all(worker.commit == NO_STATE for worker in awaited):
             self._fail("no worker that has the state is left")
         elif holders and all(worker.preempted for worker in holders):
-            self._pool.stop(signal.SIGTERM, by_ranks=True)
+            self.pool.stop(signal.SIGTERM, by_ranks=True)
         else:
             chosen = table.choose(list(self._ready))
             for worker in awaited:
@@ -435,13 +417,13 @@ class ElasticDriver:
             short = f"{self._usable()} of the {elastic.start_size} slots to start with are there"
         if now - (self._regrouping.waiting_since or now) > elastic.timeout:
             self._fail(f"only {short}, after {elastic.timeout:g} s (--elastic-timeout)")
-        elif self._setups or len(self._table.workers) > len(self._ready):
+        elif self._awaits_hosts() or len(self._table.workers) > len(self._ready):
             return  # more are on their way
-        elif elastic.cooldown or not isinstance(elastic.discovery, FixedHosts):
+        elif elastic.cooldown or elastic.script:
             self._say_once(f"only {short}; waiting up to {elastic.timeout:g} s for more")
         elif any(worker.preempted for worker in self._group):
             output.say(f"only {short}")
-            self._pool.stop(signal.SIGTERM, by_ranks=True)
+            self.pool.stop(signal.SIGTERM, by_ranks=True)
         else:
             self._fail(f"only {short}")
 
@@ -454,7 +436,7 @@ class ElasticDriver:
         numbers = [worker.number for worker in group]
         for worker, place in zip(group, self._table.admit(group), strict=True):
             del self._ready[worker]
-            worker.answer(NextGroup(ElasticGroup(self._group_number, numbers, place)))
+            worker.answer(NextGroup(self._group_number, numbers, place))
         for worker in list(self._ready):  # over --max-np, since a slot came back
             self._dismiss(worker)
 

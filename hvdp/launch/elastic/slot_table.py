@@ -1,21 +1,42 @@
-"""Who works in an elastic job: which slots are free, and which workers form the next group.
-
-It only decides. It starts nothing, sends nothing and reads no clock.
-"""
+"""Who works in an elastic job: which slots are free, and which workers form the next group."""
 
 import collections
 import itertools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from hvdp.control.coordinator.server import Peer
 from hvdp.control.environment import Placement, place_ranks
+from hvdp.control.messages import NextGroup, Progress, Ready
+from hvdp.control.net.codec import Reply
 from hvdp.control.rank.elastic_client import NO_STATE
-from hvdp.launch.elastic.worker import Worker
 
 Slot = tuple[str, int]
 _BOOT_COOLDOWN = (5, 300)
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    host: str
+    slot: int
+    commit: int = NO_STATE
+    seniority: int | None = None  # how many workers joined a group before it; None until it has
+    first_local_rank: int | None = None  # by which its script may have chosen a GPU
+    preempted: bool = False  # it has had SIGTERM, and so leaves at the next regrouping
+    gone: bool = False  # it has failed or was dismissed, although its process may still run
+    dismissed: bool = False  # the launcher told it to leave, so no exit of it is a failure
+    cause: str | None = None  # why it failed, if that is known before its exit
+    kill_at: float = math.inf
+    times_seen_stopped: int = 0
+    peer: Peer | None = None
+    request: Ready | Progress | None = None  # the latest on that connection
+
+    def answer(self, result: NextGroup | bool) -> None:
+        assert self.peer and self.request
+        self.peer.send(Reply(self.request.id, result))
 
 
 def ban_seconds(failures: int, cooldown: tuple[int, int] | None) -> float:

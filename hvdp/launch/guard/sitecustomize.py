@@ -15,22 +15,15 @@ import sys
 import types
 
 
-class _RefuseMpi:
+class _Refusals:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         size = os.environ.get("HVDP_STARTED_WITHOUT_MPI")
-        if name != "mpi4py.MPI" or size is None:
-            return
-        if getattr(sys.modules["mpi4py"], "rc").initialize:  # noqa: B009
+        if name == "mpi4py.MPI" and size and sys.modules["mpi4py"].rc.initialize:
             raise ImportError(
                 f"This script uses MPI, but its {size} ranks were started without it, so each "
                 "would have a COMM_WORLD of its own. Start it with `horovodrun --mpi`."
             )
-
-
-class _RefuseRealHorovod:
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
         spec = importlib.machinery.PathFinder.find_spec(name) if name == "horovod" else None
         if spec and os.path.basename(spec.origin or "") == "__init__.py":
             raise ModuleNotFoundError(
@@ -49,7 +42,7 @@ def _watch_trainers(package: str) -> None:
 
 
 def _install() -> None:
-    sys.meta_path[:0] = [_RefuseMpi, _RefuseRealHorovod]
+    sys.meta_path.insert(0, _Refusals)
     here = os.path.dirname(os.path.abspath(__file__))
     is_rank = all(os.environ.get(f"HOROVOD_{name}", "").isdecimal() for name in ("RANK", "SIZE"))
     if is_rank and sys.version_info >= (3, 10):

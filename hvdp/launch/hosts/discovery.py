@@ -1,11 +1,12 @@
 """Which hosts an elastic job may use at the moment."""
 
+import contextlib
 import os
 import selectors
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from hvdp.control.process.signals import start_helper
 from hvdp.launch.errors import LaunchError
@@ -13,7 +14,7 @@ from hvdp.launch.files import MAX_FILE_BYTES, decode
 from hvdp.launch.hosts.lists import MAX_RANKS_PER_HOST, parse_discovered
 from hvdp.threads import start_thread
 
-POLL_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _SCRIPT_SECONDS = 60.0
 _TICK_SECONDS = 0.05
 # This kills a process group once its own input closes, so also if the launcher is killed.
@@ -24,10 +25,6 @@ class HostDiscovery:
     def find_available_hosts_and_slots(self) -> dict[str, int]:
         """The slots of each host that may be used now."""
         raise NotImplementedError
-
-    def find_unless(self, cancelled: threading.Event) -> dict[str, int]:
-        """The same. A kind that may take long gives up when the event is set."""
-        return self.find_available_hosts_and_slots()
 
 
 class FixedHosts(HostDiscovery):
@@ -46,13 +43,11 @@ class HostDiscoveryScript(HostDiscovery):
 
     def __init__(self, discovery_script: str, slots: int | None = None) -> None:
         self._script, self._slots = discovery_script, slots
+        self._cancelled = threading.Event()
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
-        return self.find_unless(threading.Event())
-
-    def find_unless(self, cancelled: threading.Event) -> dict[str, int]:
         found: dict[str, int] = {}
-        for line in filter(None, map(str.strip, self._run(cancelled).splitlines())):
+        for line in filter(None, map(str.strip, self._run().splitlines())):
             try:
                 name, slots = parse_discovered(line)
                 slots = self._slots if slots is None else slots
@@ -65,7 +60,28 @@ class HostDiscoveryScript(HostDiscovery):
             found[name] = slots
         return found
 
-    def _run(self, cancelled: threading.Event) -> str:
+    @contextlib.contextmanager
+    def polling(self, deliver: Callable[[dict[str, int] | str], None]) -> Iterator[None]:
+        """A thread passes each new finding to `deliver`: the hosts, or why there are none."""
+
+        def poll() -> None:
+            last = None
+            while not self._cancelled.wait(0 if last is None else _POLL_SECONDS):
+                try:
+                    found: dict[str, int] | str = self.find_available_hosts_and_slots()
+                except (LaunchError, OSError) as error:
+                    found = str(error)
+                if found != last:
+                    deliver(last := found)
+
+        thread = start_thread(poll)
+        try:
+            yield
+        finally:
+            self._cancelled.set()
+            thread.join(_POLL_SECONDS)
+
+    def _run(self) -> str:
         with (
             subprocess.Popen(
                 self._script,
@@ -77,13 +93,13 @@ class HostDiscoveryScript(HostDiscovery):
             ) as process,
             start_helper(["/bin/sh", "-c", _SWEEPER, str(process.pid)], stdin=subprocess.PIPE),
         ):
-            out, err = self._read(process, cancelled)
+            out, err = self._read(process)
         if process.returncode:
             said = err.decode(errors="replace").strip().rpartition("\n")[2][:300]
             raise self._failure(f"exited with code {process.returncode} ({said or 'in silence'})")
         return decode(out)
 
-    def _read(self, process: subprocess.Popen[bytes], cancelled: threading.Event) -> list[bytes]:
+    def _read(self, process: subprocess.Popen[bytes]) -> list[bytes]:
         """Waits as a shell's `$(...)` does: for the script, and for whoever holds its stdout."""
         assert process.stdout and process.stderr
         deadline, out, err = time.monotonic() + _SCRIPT_SECONDS, bytearray(), bytearray()
@@ -101,35 +117,9 @@ class HostDiscoveryScript(HostDiscovery):
                     raise self._failure(f"printed over the limit of {MAX_FILE_BYTES >> 10} KiB")
                 if is_over:
                     return [bytes(out), bytes(err)]
-                if cancelled.is_set() or time.monotonic() > deadline:
+                if self._cancelled.is_set() or time.monotonic() > deadline:
                     who = "" if process.poll() is None else "left a process on its stdout that "
                     raise self._failure(f"{who}did not end in {_SCRIPT_SECONDS:g} s")
 
     def _failure(self, text: str) -> LaunchError:
         return LaunchError(f"the host discovery script `{self._script}` {text}")
-
-
-class DiscoveryPoller:
-    """Passes each new finding to `deliver`, on its thread: the hosts, or why there are none."""
-
-    def __init__(
-        self, discovery: HostDiscovery, deliver: Callable[[dict[str, int] | str], None]
-    ) -> None:
-        self._discovery, self._deliver = discovery, deliver
-        self._closed = threading.Event()
-        self._thread = start_thread(self._poll)
-
-    def _poll(self) -> None:
-        last = None
-        while not self._closed.is_set():
-            try:
-                found: dict[str, int] | str = self._discovery.find_unless(self._closed)
-            except (LaunchError, OSError) as error:
-                found = str(error)
-            if found != last:
-                self._deliver(last := found)
-            self._closed.wait(POLL_SECONDS)
-
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join(POLL_SECONDS)

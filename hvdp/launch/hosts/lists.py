@@ -184,7 +184,9 @@ def fill_hosts(hosts: Iterable[HostInfo], count: int) -> list[HostInfo]:
         )
     taken = []
     for name, slots in offered.items():
-        if used := min(slots, count):
+        if (used := min(slots, count)) > MAX_RANKS_PER_HOST:
+            raise UsageError(f"{name}: {used} ranks are over the limit of {MAX_RANKS_PER_HOST}")
+        if used:
             taken.append(HostInfo(name, used))
             count -= used
     return taken

@@ -38,7 +38,7 @@ def read_config(path: str) -> dict[str, Any]:
     for key, node, place in list(_entries(_compose(path), path, "", in_use)):
         if key not in _KEYS and key != _HIDE_TIMESTAMP:
             if node not in in_use:  # or else the key is only there to hold an anchor
-                nearest = _nearest(key[:100])
+                (nearest,) = difflib.get_close_matches(key[:100], [*_KEYS, *_SECTIONS], 1, 0)
                 say(f"{place}: the key {key} is unknown and ignored; the nearest is {nearest}")
         elif not isinstance(node, yaml.ScalarNode):
             raise UsageError(f"{place}: {key} takes a single value")
@@ -124,12 +124,3 @@ def _pairs(node: yaml.Node, path: str, section: str) -> Iterator[tuple[str, yaml
             raise UsageError(f"{place}: {key} is given twice; keep one")
         seen.add(key)
         yield key, value, place
-
-
-def _nearest(key: str) -> str:
-    def likeness(known: str) -> float:
-        whole = difflib.SequenceMatcher(None, key, known).ratio()
-        last = difflib.SequenceMatcher(None, key.split(".")[-1], known.split(".")[-1]).ratio()
-        return 2 * last + whole
-
-    return max([*_KEYS, *_SECTIONS], key=likeness)

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -19,13 +20,6 @@ Starts a command on several ranks, on this host or over ssh:
 
 The command begins at the first word that is not a flag."""
 
-_TITLES = {
-    "params": "tuning",
-    "autotune": "tuning",
-    "timeline": "timeline",
-    "stall_check": "stalls",
-    "logging": "output",
-}
 _IGNORED = "accepted for Horovod's sake, with no effect"
 
 
@@ -65,10 +59,9 @@ def build_parser(prog: str = "horovodrun") -> argparse.ArgumentParser:
     add("-v", "--version", action="version", version=HOROVOD_VERSION,
         help="print the Horovod version whose interface this is")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    titles = ("hosts", "transport", "output", "elastic training", "tuning", "timeline", "stalls")
-    groups = {title: parser.add_argument_group(title) for title in (*titles, _IGNORED)}
+    group = functools.cache(parser.add_argument_group)
 
-    add = groups["hosts"].add_argument
+    add = group("hosts").add_argument
     add("-H", "--hosts", metavar="LIST", help="name:slots,name:slots (default: this host)")
     add("-hostfile", "--hostfile", metavar="PATH", help="lines of `name slots=N` or `name:N`")
     add("-p", "--ssh-port", **_COUNT, help="ssh's port on the hosts")
@@ -78,19 +71,19 @@ def build_parser(prog: str = "horovodrun") -> argparse.ArgumentParser:
         help="interfaces for traffic between hosts; each host needs one (default: try all)")
     add("--start-timeout", **_SECONDS, help="limit for each start-up check (default: 30)")
 
-    choose = groups["transport"].add_mutually_exclusive_group().add_argument
+    choose = group("transport").add_mutually_exclusive_group().add_argument
     for name, text in (
         ("gloo", "send data through Gloo, which comes with PyTorch"),
         ("mpi", "start the ranks with mpirun and send data through MPI"),
         ("jsrun", "taken as --mpi"),
     ):
         choose(f"--{name}", dest="backend", action="store_const", const=name, help=text)
-    add = groups["transport"].add_argument
+    add = group("transport").add_argument
     add("--mpi-args", metavar="ARGS", help='more arguments for mpirun, as --mpi-args="..."')
     add("--binding-args", metavar="ARGS", help="mpirun's binding arguments (default: no binding)")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
 
-    add = groups["output"].add_argument
+    add = group("output").add_argument
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true",
         help="put the time before each line of output")
@@ -99,7 +92,7 @@ def build_parser(prog: str = "horovodrun") -> argparse.ArgumentParser:
         add(flag, dest="log_with_timestamp", action="store_const", const=value,
             help=argparse.SUPPRESS)
 
-    add = groups["elastic training"].add_argument
+    add = group("elastic training").add_argument
     add("--min-np", "--min-num-proc", dest="min_num_proc", **_COUNT,
         help="fewest ranks to go on with")
     add("--max-np", "--max-num-proc", dest="max_num_proc", **_COUNT, help="most ranks to use")
@@ -112,18 +105,16 @@ def build_parser(prog: str = "horovodrun") -> argparse.ArgumentParser:
     # fmt: on
 
     for setting in SETTINGS:
-        title = _IGNORED if setting.ignored else _TITLES[setting.key.partition(".")[0]]
-        _add_setting(groups[title], setting)
-    groups[_IGNORED].add_argument("--disable-cache", action="store_true", help="nothing is cached")
+        title = _IGNORED if setting.ignored else setting.key.partition(".")[0].replace("_", " ")
+        _add_setting(group(title), setting)
+    group(_IGNORED).add_argument("--disable-cache", action="store_true", help="nothing is cached")
     return parser
 
 
 def _add_setting(group: argparse._ArgumentGroup, setting: Setting) -> None:
     if setting.parse is not switch:
-        metavar = {str: "PATH", whole: "N"}.get(setting.parse, "X")
-        group.add_argument(
-            setting.flag, type=_checked(setting.parse), metavar=metavar, help=setting.help
-        )
+        kind, metavar = _checked(setting.parse), {str: "PATH", whole: "N"}.get(setting.parse, "X")
+        group.add_argument(setting.flag, type=kind, metavar=metavar, help=setting.help)
         return
     off = setting.flag.replace("-with-", "-without-")
     off = off if off != setting.flag else setting.flag.replace("--", "--no-", 1)

@@ -4,15 +4,14 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Sequence
 
 from hvdp import environ
 from hvdp.control.environment import read_backend
 from hvdp.control.net.network import interface_names
 from hvdp.launch.errors import UsageError
 from hvdp.launch.hosts import lists
-from hvdp.launch.hosts.discovery import FixedHosts, HostDiscovery, HostDiscoveryScript
-from hvdp.launch.options.settings import SETTINGS, number, setting_variables
+from hvdp.launch.hosts.discovery import HostDiscoveryScript
+from hvdp.launch.options.settings import SETTINGS, setting_variables
 from hvdp.launch.output import say
 from hvdp.launch.plan import ElasticPlan, LaunchPlan
 
@@ -27,6 +26,15 @@ _ELASTIC_ONLY = {
 
 def make_plan(options: argparse.Namespace) -> LaunchPlan:
     """Raises UsageError. Says in one line each which of the options have no effect."""
+    try:
+        plan = _resolve(options)
+    except ValueError as error:  # also from the readers of variables, which the ranks share
+        raise UsageError(str(error)) from None
+    _warn_of_unused_options(options, plan)
+    return plan
+
+
+def _resolve(options: argparse.Namespace) -> LaunchPlan:
     sources = [options.hosts, options.hostfile, options.host_discovery_script]
     if sum(source is not None for source in sources) > 1:
         raise UsageError("give only one of -H, --hostfile and --host-discovery-script")
@@ -44,17 +52,13 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         raise UsageError(f"--ssh-port: {port} is not from 1 to 65535")
     if key is not None and not os.path.isfile(key := os.path.abspath(os.path.expanduser(key))):
         raise UsageError(f"--ssh-identity-file: {key} does not exist")
-    try:
-        backend = options.backend or read_backend({**os.environ, **variables})
-        grace = options.grace_seconds  # which may be 0, unlike a timeout
-        grace = environ.number("HVDP_GRACE_SECONDS", 30.0) if grace is None else grace
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    backend = options.backend or read_backend({**os.environ, **variables})
+    grace = options.grace_seconds  # which may be 0, unlike a timeout
     if backend == "jsrun" or (backend == "auto" and mpi_args):
         backend = "mpi"
     if elastic and backend == "mpi":
         raise UsageError("an elastic job cannot use MPI, which does not survive a rank's death")
-    plan = LaunchPlan(
+    return LaunchPlan(
         command=command,
         hosts=taken,
         # In an elastic job --gloo says only "not MPI", and one host needs no Gloo.
@@ -64,15 +68,13 @@ def make_plan(options: argparse.Namespace) -> LaunchPlan:
         mpi_args=mpi_args,
         ssh_port=port,
         ssh_identity_file=key,
-        start_timeout=_seconds(options.start_timeout, "HOROVOD_START_TIMEOUT", 30.0),
-        grace=grace,
+        start_timeout=options.start_timeout or environ.number("HOROVOD_START_TIMEOUT", 0) or 30.0,
+        grace=environ.number("HVDP_GRACE_SECONDS", 30.0) if grace is None else grace,
         output_directory=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=bool(options.verbose),
         elastic=elastic,
     )
-    _warn_of_unused_options(options, plan)
-    return plan
 
 
 def _listed_hosts(options: argparse.Namespace) -> list[lists.HostInfo] | None:
@@ -90,18 +92,7 @@ def _choose_hosts(options: argparse.Namespace) -> list[lists.HostInfo]:
         offered = lists.spread_evenly(offered, count)
     if count is None:
         raise UsageError("say how many ranks to start with -np N; see --help")
-    return _fill(offered or [lists.HostInfo("localhost", count)], count)
-
-
-def _fill(offered: list[lists.HostInfo], count: int) -> list[lists.HostInfo]:
-    taken = lists.fill_hosts(offered, count)
-    for host in taken:
-        if host.slots > lists.MAX_RANKS_PER_HOST:
-            raise UsageError(
-                f"{host.slots} ranks on {host.hostname} are over the limit of "
-                f"{lists.MAX_RANKS_PER_HOST} for one host"
-            )
-    return taken
+    return lists.fill_hosts(offered or [lists.HostInfo("localhost", count)], count)
 
 
 def _elastic_plan(options: argparse.Namespace) -> ElasticPlan:
@@ -116,28 +107,24 @@ def _elastic_plan(options: argparse.Namespace) -> ElasticPlan:
     start, most = max(options.num_proc or 0, least), options.max_num_proc or lists.MAX_RANKS
     if most < start:
         raise UsageError(f"--max-np {most} is below the {start} ranks of -np or --min-np")
-    discovery: HostDiscovery
-    if options.host_discovery_script is not None:
-        discovery = HostDiscoveryScript(options.host_discovery_script, options.slots)
-    else:
+    script, every = options.host_discovery_script, []
+    if script is None:
         here = lists.HostInfo("localhost", options.max_num_proc or start)
         offered = _listed_hosts(options) or lists.lsf_hosts() or [here]
-        every = _fill(offered, max(sum(host.slots for host in offered), start))
-        discovery = FixedHosts({host.hostname: host.slots for host in every})
-    timeout = _seconds(options.elastic_timeout, "HOROVOD_ELASTIC_TIMEOUT", 600.0)
-    cooldown = _cooldown(options.cooldown_range)
-    return ElasticPlan(discovery, start, least, most, timeout, options.reset_limit, cooldown)
-
-
-def _cooldown(given: Sequence[int] | None) -> tuple[int, int] | None:
-    if given is None:
-        return None
-    if len(given) != 2 or not 1 <= given[0] <= given[1] <= 3600:
+        every = lists.fill_hosts(offered, max(sum(host.slots for host in offered), start))
+    else:
+        script = HostDiscoveryScript(script, options.slots)
+    timeout = options.elastic_timeout or environ.number("HOROVOD_ELASTIC_TIMEOUT", 0) or 600.0
+    cooldown = options.cooldown_range
+    if cooldown is not None and not (
+        len(cooldown) == 2 and 1 <= cooldown[0] <= cooldown[1] <= 3600
+    ):
         raise UsageError(
             "--blacklist-cooldown-range takes LO and HI, with 1 <= LO <= HI <= 3600, "
-            f"not {' '.join(map(str, given))}"
+            f"not {' '.join(map(str, cooldown))}"
         )
-    return given[0], given[1]
+    hosts = {host.hostname: host.slots for host in every}
+    return ElasticPlan(script, hosts, start, least, most, timeout, options.reset_limit, cooldown)
 
 
 def _split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -156,13 +143,6 @@ def _split(text: str | None, flag: str) -> list[str]:
         return shlex.split(text or "")
     except ValueError as error:
         raise UsageError(f"{flag}: {str(error).lower()}") from None
-
-
-def _seconds(given: float | None, variable: str, default: float) -> float:
-    try:
-        return given or number(os.environ.get(variable) or "0") or default
-    except ValueError as error:
-        raise UsageError(f"{variable}: {error}") from None
 
 
 def _warn_of_unused_options(options: argparse.Namespace, plan: LaunchPlan) -> None:

@@ -1,8 +1,8 @@
 """The flags that tune the ranks: each one's config key, type and environment variable."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from operator import not_
+from typing import Any, NamedTuple
 
 from hvdp.environ import parse_number as number
 from hvdp.environ import parse_switch as switch
@@ -28,28 +28,17 @@ def log_level(text: str) -> str:
     return text.upper()
 
 
-def _plain(value: Any) -> str:
-    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
-        return str(int(value))
-    return str(value)
+def _plain(value: object) -> str:
+    return str(int(value) if isinstance(value, bool | float) and value % 1 == 0 else value)
 
 
-def _negated(value: bool) -> str:
-    return _plain(not value)
-
-
-def _megabytes(value: float) -> str:
-    return str(round(value * 2**20))
-
-
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     flag: str  # a switch also has a --no- form
     key: str  # section.name in a config file
     parse: Callable[[str], Any]
     variable: str  # after HOROVOD_
     help: str
-    encode: Callable[[Any], str] = _plain
+    encode: Callable[[Any], object] = lambda value: value
     needs: str | None = None  # the setting without which this one does not count
     ignored: bool = False  # then `help` says why
 
@@ -70,7 +59,8 @@ _NO_BAYES = "tuning does not use Bayesian optimisation"
 # fmt: off
 SETTINGS = (
     Setting("--fusion-threshold-mb", "params.fusion_threshold_mb", number, "FUSION_THRESHOLD",
-            "largest bucket of fused tensors in MiB; 0 turns fusion off", _megabytes),
+            "largest bucket of fused tensors in MiB; 0 turns fusion off",
+            lambda mb: round(mb * 2**20)),
     Setting("--cache-capacity", "params.cache_capacity", whole, "CACHE_CAPACITY",
             "how many negotiated requests are remembered; 0 turns that off"),
     Setting("--autotune", "autotune.enabled", switch, "AUTOTUNE",
@@ -86,7 +76,7 @@ SETTINGS = (
     Setting("--timeline-mark-cycles", "timeline.mark_cycles", switch, "TIMELINE_MARK_CYCLES",
             "mark each cycle of negotiation in it", needs="timeline_filename"),
     Setting("--stall-check", "stall_check.enabled", switch, "STALL_CHECK_DISABLE",
-            "report ranks that keep the others waiting (the default)", _negated),
+            "report ranks that keep the others waiting (the default)", not_),
     Setting("--stall-check-warning-time-seconds", "stall_check.warning_time_seconds", number,
             "STALL_CHECK_TIME_SECONDS", "warn after this long"),
     Setting("--stall-check-shutdown-time-seconds", "stall_check.shutdown_time_seconds", number,
@@ -95,7 +85,7 @@ SETTINGS = (
             "name the rank and the tensor where gradients first turn NaN or infinite"),
     Setting("--log-level", "logging.level", log_level, "LOG_LEVEL", ", ".join(LEVELS)),
     Setting("--log-with-timestamp", "logging.with_timestamp", switch, "LOG_HIDE_TIME",
-            "put the time in hvdp's log lines (the default)", _negated),
+            "put the time in hvdp's log lines (the default)", not_),
     _ignored("--cycle-time-ms", "params.cycle_time_ms", number, "there is no cycle timer"),
     _ignored("--hierarchical-allreduce", "params.hierarchical_allreduce", switch, _TWO_LEVEL),
     _ignored("--hierarchical-allgather", "params.hierarchical_allgather", switch, _TWO_LEVEL),
@@ -119,7 +109,7 @@ SETTINGS = (
 def setting_variables(values: Mapping[str, Any]) -> dict[str, str]:
     """The variables for the settings that have a value, by `Setting.name`."""
     return {
-        f"HOROVOD_{setting.variable}": setting.encode(values[setting.name])
+        f"HOROVOD_{setting.variable}": _plain(setting.encode(values[setting.name]))
         for setting in SETTINGS
         if values.get(setting.name) is not None
         and (setting.needs is None or values.get(setting.needs))

@@ -7,25 +7,22 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 
-from hvdp.control.coordinator.events import RankEvent
-from hvdp.control.coordinator.server import CoordinatorServer, Peer
+from hvdp.control.coordinator.server import CoordinatorServer, Peer, RankEvent
 from hvdp.control.messages import Progress, Ready
-from hvdp.control.net.codec import Message, T
+from hvdp.control.net import network
+from hvdp.control.net.codec import Message
 from hvdp.control.rank import preemption
 from hvdp.launch import messages, output
-from hvdp.launch.agent.processes import KILL_SECONDS
-from hvdp.launch.errors import Interrupted, JobFailed, LaunchError
-from hvdp.launch.hosts.lists import is_local
+from hvdp.launch.errors import Interrupted, JobFailed
+from hvdp.launch.messages import KILL_SECONDS
 from hvdp.launch.plan import LaunchPlan
 from hvdp.launch.root_cause import Failure, Failures, exit_failure
-from hvdp.launch.workers import host_setup, variables
-from hvdp.launch.workers.connection import AgentConnection
+from hvdp.launch.workers import variables
 from hvdp.launch.workers.console import DebuggerConsole
+from hvdp.launch.workers.host import Host
 from hvdp.log import name_ranks
-from hvdp.threads import in_background
 
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _ENDING_SIGNALS = (*_KEYBOARD_SIGNALS, signal.SIGTERM, signal.SIGHUP)
@@ -37,23 +34,28 @@ _PROMPT_END_SECONDS = 2.0
 class WorkerPool:
     """The thread that calls `wait` owns all state, and runs `on_event` and whatever is posted.
 
-    Other threads call only `post` and `_receive`, and add agents under the lock. In messages,
-    `rank` is a worker's number. In an elastic job that differs from its `hvd.rank()`.
+    Other threads call only `post` and `_receive`. In messages, `rank` is a worker's number. In an
+    elastic job that differs from its `hvd.rank()`.
     """
 
     def __init__(
         self,
         plan: LaunchPlan,
-        on_event: Callable[[str, Message], None],
+        on_event: Callable[[Host, Message], None],
         on_report: Callable[[RankEvent], None],
         on_request: Callable[[Peer, Ready | Progress], None] | None = None,
     ) -> None:
         """The callbacks hear from the agents, from the coordinator, and from elastic workers."""
         # An elastic driver goes on answering while the job ends, so that a commit is written.
         post = functools.partial(self.post, always=bool(plan.elastic))
-        self.coordinator = CoordinatorServer(
-            functools.partial(post, on_report), on_request and functools.partial(post, on_request)
-        )
+
+        def report(event: RankEvent) -> None:
+            post(output.say, event.text) if event.kind == "late" else post(on_report, event)
+
+        self._console = DebuggerConsole()
+        elastic = on_request and functools.partial(post, on_request)
+        self.coordinator = CoordinatorServer(report, elastic, terminal=self._console)
+        self.hosts: dict[str, Host] = {}
         self.failures = Failures()
         self.started: set[int] = set()
         self.ended: set[int] = set()
@@ -65,13 +67,8 @@ class WorkerPool:
         self._plan, self._on_event = plan, on_event
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outputs = {rank: output.open_outputs(rank, plan) for rank in range(plan.size)}
-        self._host_of = dict(enumerate(plan.host_of_rank))
-        self._agents: dict[str, AgentConnection] = {}
         self._ending = self._stopped_by_ranks = self._lost_commit = False
         self._kill_at = math.inf
-        self._console = DebuggerConsole()
-        self.coordinator.terminal = self._console
-        self._lock = threading.Lock()  # so that no agent is added once the job is ending
 
     @contextlib.contextmanager
     def running(self, wind_down: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -84,16 +81,11 @@ class WorkerPool:
                 yield
             finally:
                 self._end(wind_down)
-        self.raise_if_failed_or_stopped()
+        self._raise_if_failed_or_stopped()
 
     def post(self, handler: Callable[..., object], *args: object, always: bool = False) -> None:
         """Has `wait` make this call. Once the job is ending, it does so only if `always`."""
         self._tasks.put(lambda: (self._ending and not always) or handler(*args))
-
-    def when_done(
-        self, future: Future[T], handler: Callable[[str, Future[T]], None], host: str
-    ) -> None:
-        future.add_done_callback(lambda _: self.post(handler, host, future))
 
     def wait(self, done: Callable[[], object], seconds: float = math.inf) -> None:
         """Handles events until `done`, which is asked after each and twice a second."""
@@ -103,10 +95,14 @@ class WorkerPool:
             with contextlib.suppress(queue.Empty):
                 self._tasks.get(timeout=min(left, 0.5))()
 
+    def wait_unless_ending(self, done: Callable[[], object]) -> None:
+        self.wait(lambda: self.must_end() or done())
+        self._raise_if_failed_or_stopped()
+
     def must_end(self) -> bool:
         return bool(self.failures) or self.interrupt is not None
 
-    def raise_if_failed_or_stopped(self) -> None:
+    def _raise_if_failed_or_stopped(self) -> None:
         if self._lost_commit:
             raise JobFailed("its last commit could not be written; see the message above", None)
         if self.interrupt is not None:
@@ -114,53 +110,44 @@ class WorkerPool:
         if cause := self.failures.root_cause():
             raise JobFailed(cause.text, cause.rank)
 
-    def set_up_host(
+    def add_host(
         self,
         name: str,
         proxy_folder: str | None = None,
         listen: bool = False,
-        share: Sequence[int] = (),
-    ) -> Future[host_setup.Host]:
-        """Starts the host's agent, which inherits the descriptors `share`.
+        stdin: int | None = None,
+    ) -> None:
+        """Starts its agent. With `listen` that opens a port, on which others try its addresses."""
 
-        With `listen` it opens a port, on which other hosts try its addresses.
-        """
+        def describe_job(host: Host) -> messages.SetUp:
+            addresses = [network.LOOPBACK]
+            if not host.local:
+                # The named interfaces come first. A login node need not have them.
+                known = network.interface_addresses()
+                named = [at for at in known if known[at].name in self._plan.interfaces]
+                addresses = list(dict.fromkeys([*named, *network.candidate_addresses()]))
+            launcher = self.coordinator.endpoint(addresses, outside=not host.local)
+            return variables.for_host(self._plan, host, launcher, proxy_folder, listen)
 
-        def set_up() -> host_setup.Host:
-            plan, local = self._plan, is_local(name)  # which may wait for a name server
-            secret = self.coordinator.endpoint().secret if listen else None
-            with self._lock:
-                if self._ending:
-                    raise LaunchError("the job has ended")
-                agent = AgentConnection(name, plan, self._receive, local=local, share=share)
-                self._agents[name] = agent
-            request = variables.for_host(plan, local, proxy_folder, secret)
-            return host_setup.set_up(agent, request, plan, self.coordinator)
+        self.hosts[name] = Host(name, self._plan, describe_job, self._receive, stdin)
 
-        return in_background("hvdp-host", set_up)
-
-    def release_host(self, name: str, patience: float) -> None:
+    def release_host(self, host: Host, patience: float) -> None:
         """Its workers count as ended, and nothing more is heard of them but their output."""
-        for number in self.workers_on(name):
-            self.ended.add(number)
-            del self._host_of[number]
-        if agent := self._agents.pop(name, None):
-            threading.Thread(target=agent.close, args=(patience,), name="hvdp-release").start()
+        self.ended |= self.hosts.pop(host.name).workers
+        threading.Thread(target=host.close, args=(patience,), name="hvdp-release").start()
 
-    def workers_on(self, name: str) -> set[int]:
-        return {number for number, host in self._host_of.items() if host == name}
-
-    def start(self, host: host_setup.Host, start: messages.Start) -> None:
+    def start(self, host: Host, start: messages.Start) -> None:
         if start.rank not in self._outputs:
             self._outputs[start.rank] = output.open_outputs(start.rank, self._plan)
-        self._host_of[start.rank] = host.agent.host
-        host.agent.post(start)
+        host.workers.add(start.rank)
+        host.post(start)
 
     def explain_exit(self, name: str, event: messages.Exited) -> Failure:
         last_words = self._outputs[event.rank]["stderr"].last_line
-        return exit_failure(name, event, last_words, self.coordinator.is_victim(event.rank))
+        peer = self.coordinator.latest.get(event.rank)
+        return exit_failure(name, event, last_words, peer is not None and peer.is_victim)
 
-    def _receive(self, agent: AgentConnection, event: Message) -> None:
+    def _receive(self, host: Host, event: Message) -> None:
         # Output bypasses the queue, so that a slow reader slows the rank and fills no memory.
         if isinstance(event, messages.Output):
             stream = self._outputs[event.rank][event.stream]
@@ -173,26 +160,27 @@ class WorkerPool:
         if isinstance(event, messages.Exited):
             for stream in self._outputs[event.rank].values():
                 stream.finish()
-        self._tasks.put(functools.partial(self._handle, agent, event))
+        self.post(self._handle, host, event, always=True)
 
-    def _handle(self, agent: AgentConnection, event: Message) -> None:
-        if self._agents.get(agent.host) is not agent:
+    def _handle(self, host: Host, event: Message) -> None:
+        if self.hosts.get(host.name) is not host:
             return
-        if isinstance(event, messages.Started):
+        if isinstance(event, messages.Machine):
+            host.set_ready(event)
+        elif isinstance(event, messages.Started):
             self.started.add(event.rank)
             if self._plan.verbose:
                 what = "worker" if self._plan.elastic else "rank"
-                output.say(f"{what} {event.rank} is process {event.pid} on {agent.host}")
+                output.say(f"{what} {event.rank} is process {event.pid} on {host.name}")
         elif isinstance(event, messages.Exited):
             self.ended.add(event.rank)
         if not self._ending:
-            self._on_event(agent.host, event)
-        if isinstance(event, messages.HostFailed) and event.lost:
-            self.ended.update(self.workers_on(agent.host))
+            self._on_event(host, event)
+        if isinstance(event, messages.HostLost):
+            self.ended |= host.workers
 
     def _end(self, wind_down: Callable[[], None]) -> None:
-        with self._lock:
-            self._ending = True
+        self._ending = True
         self._console.close()
         self.ended_cleanly = not self.must_end() and len(self.ended) == self._plan.size
         if self.interrupt is None:
@@ -201,11 +189,11 @@ class WorkerPool:
         self._await_ranks(wind_down)
         self._signal_all("SIGKILL")
         self.wait(lambda: self.ended >= self.started, KILL_SECONDS)
-        for agent in self._agents.values():
-            agent.post(messages.Quit(sweep=not self.ended_cleanly))
+        for host in self.hosts.values():
+            host.post(messages.Quit(sweep=not self.ended_cleanly))
         deadline = time.monotonic() + (2 * KILL_SECONDS if self.started else 1.0)
-        for name, agent in self._agents.items():
-            agent.close(max(deadline - time.monotonic(), 0) if self.workers_on(name) else 0)
+        for host in self.hosts.values():
+            host.close(max(deadline - time.monotonic(), 0) if host.is_ready else 0)
 
     def _await_ranks(self, wind_down: Callable[[], None]) -> None:
         def is_over() -> bool:
@@ -225,8 +213,8 @@ class WorkerPool:
             output.say(f"{who()} did not end within the grace of {grace}; see --grace-seconds")
 
     def _signal_all(self, name: str) -> None:
-        for agent in list(self._agents.values()) if self.started - self.ended else ():
-            agent.post(messages.Signal(name))
+        for host in self.hosts.values() if self.started - self.ended else ():
+            host.post(messages.Signal(name))
 
     def _on_signal(self, number: int) -> None:
         if number in _FORWARDED_SIGNALS:
@@ -247,8 +235,9 @@ class WorkerPool:
         self._stopped_by_ranks = by_ranks
         self.interrupt, self._kill_at = number, time.monotonic() + self._plan.grace
         name = signal.Signals(number).name if number in _KEYBOARD_SIGNALS else "SIGTERM"
-        for host, agent in list(self._agents.items()):
-            agent.post(messages.StopRanks(name, self.coordinator.pids_of(self.workers_on(host))))
+        for host in self.hosts.values():
+            peers = filter(None, map(self.coordinator.latest.get, host.workers))
+            host.post(messages.StopRanks(name, [peer.join.pid for peer in peers]))
 
     def _suspend(self) -> None:
         """Ctrl-Z. The kernel would drop SIGTSTP for the ranks, which have sessions of their own."""

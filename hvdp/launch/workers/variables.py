@@ -1,16 +1,17 @@
 """The environment that ranks get."""
 
 import os
-import secrets
+import re
 from collections.abc import Iterator, Mapping
 
 from hvdp import lonely
 from hvdp.control import environment
 from hvdp.control.environment import STARTED_WITHOUT_MPI, Placement
+from hvdp.control.net.network import Endpoint
 from hvdp.control.rank import elastic_client
 from hvdp.launch.messages import SetUp, Start
 from hvdp.launch.plan import LaunchPlan
-from hvdp.launch.workers.host_setup import Host
+from hvdp.launch.workers.host import Host
 
 # What an enclosing launcher said about the launcher's own process is false for the ranks.
 _ENCLOSING = (
@@ -27,34 +28,23 @@ _SET_PER_RANK = (
     *lonely.PLACE,
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
 )
+_THIS_HOST_ONLY = re.compile("^(BASH_FUNC_|SSH_|OLDPWD$|HOSTNAME$)|CUDA_VISIBLE_DEVICES")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONBREAKPOINT": "hvdp.control.rank.debugger.set_trace"}
 
 
-def _is_stale(name: str) -> bool:
-    return name.startswith(_ENCLOSING) or name in _SET_PER_RANK
-
-
-def _is_for_this_host_only(name: str) -> bool:
-    return (
-        name.startswith(("BASH_FUNC_", "SSH_"))
-        or name in ("OLDPWD", "HOSTNAME")
-        or "CUDA_VISIBLE_DEVICES" in name
-    )
-
-
 def _inherited(*, local: bool) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not _is_stale(name) and (local or not _is_for_this_host_only(name))
-    }
+    def is_kept(name: str) -> bool:
+        is_stale = name.startswith(_ENCLOSING) or name in _SET_PER_RANK
+        return not is_stale and (local or not _THIS_HOST_ONLY.search(name))
+
+    return {name: value for name, value in os.environ.items() if is_kept(name)}
 
 
 def for_host(
-    plan: LaunchPlan, local: bool, proxy_folder: str | None, secret: bytes | None
+    plan: LaunchPlan, host: Host, launcher: Endpoint, proxy_folder: str | None, listen: bool
 ) -> SetUp:
-    env = {**_DEFAULTS, **_inherited(local=local), **plan.variables}
+    env = {**_DEFAULTS, **_inherited(local=host.local), **plan.variables}
     if plan.backend != "auto":
         env["HOROVOD_CONTROLLER"] = env["HOROVOD_CPU_OPERATIONS"] = plan.backend
     if proxy_folder:
@@ -63,11 +53,11 @@ def for_host(
         env.update({STARTED_WITHOUT_MPI: str(plan.elastic.start_size), "HOROVOD_ELASTIC": "1"})
     elif plan.size > 1:
         env[STARTED_WITHOUT_MPI] = str(plan.size)
-    unset = list(filter(_is_stale, os.environ))
-    interfaces = plan.interfaces if secret or (plan.elastic and plan.interfaces) else None
-    return SetUp(
-        os.getcwd(), plan.command, env, unset, proxy_folder, plan.grace, interfaces, secret
-    )
+    unset = list(os.environ.keys() - _inherited(local=True))
+    interfaces = plan.interfaces if listen or (plan.elastic and plan.interfaces) else None
+    command = host.name, os.getcwd(), plan.command, env, unset
+    timeout = plan.start_timeout / 3
+    return SetUp(*command, launcher, timeout, plan.grace, proxy_folder, interfaces, listen)
 
 
 def as_torchrun(plan: LaunchPlan, hosts: Mapping[str, Host]) -> Iterator[dict[str, str]]:
@@ -79,7 +69,7 @@ def as_torchrun(plan: LaunchPlan, hosts: Mapping[str, Host]) -> Iterator[dict[st
         "GROUP_WORLD_SIZE": str(len(hosts)),
         "ROLE_NAME": "default",
         "ROLE_WORLD_SIZE": str(plan.size),
-        "TORCHELASTIC_RUN_ID": secrets.token_hex(8),
+        "TORCHELASTIC_RUN_ID": os.urandom(8).hex(),
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # so rank 0 opens the store, if it wants one
@@ -101,7 +91,7 @@ def for_rank(
     env = {
         **place.variables(),
         **environment.endpoint_variables(host.coordinator),
-        "HOROVOD_HOSTNAME": host.agent.host,
+        "HOROVOD_HOSTNAME": host.name,
         environment.OWN_ADDRESS: host.address,
     }
     # Trainers join whichever ranks these name, so ranks that train separate models get none.
@@ -120,7 +110,7 @@ def for_rank(
         # Without "=", NCCL takes each name as a prefix, and eth1 would also select eth10.
         defaults["NCCL_SOCKET_IFNAME"] = "=" + (",".join(plan.interfaces) or interface.name)
         defaults.update(_mpi_interface(interface.name, host.machine.rdma and not plan.elastic))
-    elif plan.elastic and plan.elastic.may_spread:
+    elif plan.elastic and (plan.elastic.script or len(plan.elastic.hosts) > 1):
         # NCCL reads it once, and a job that begins on one host would choose the loopback.
         defaults["NCCL_SOCKET_IFNAME"] = "^docker,lo"
     return Start(number, env, defaults, stdin)

@@ -5,13 +5,11 @@ the same with every MPI library and with none, and the job's secret never passes
 """
 
 import contextlib
-import json
 import os
 import shutil
 import socket
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 
 from hvdp.control.environment import MPI_VARIABLES
 from hvdp.control.net import wire
@@ -72,7 +70,7 @@ class ProxyServer:
             assert isinstance(identity, Identity)
             env = identity.env | ({_PMI_SOCKET: str(descriptors[0])} if descriptors else {})
             self._proxies[identity.rank] = channel
-            self._arrived(replace(identity, env=env, descriptors=descriptors))
+            self._arrived(Identity(identity.rank, env, identity.cpus, descriptors))
             sock.recv(1)
             if self._proxies.pop(identity.rank, None):
                 self._lost(ProxyLost())
@@ -81,7 +79,7 @@ class ProxyServer:
 def main() -> None:
     """The proxy. Its arguments are the start of the servers' paths and each host's slots."""
     signals.block()
-    prefix, slots = sys.argv[1], json.loads(sys.argv[2])
+    prefix, slots = sys.argv[1], list(map(int, sys.argv[2:]))
     rank = next(int(os.environ[name]) for name, _ in MPI_VARIABLES if name in os.environ)
     host = next(index for index in range(len(slots)) if rank < sum(slots[: index + 1]))
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -52,7 +52,8 @@ def deal(
 class Pace:
     """Measures how much work each rank does in a second in which it waits for no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_measured: bool) -> None:
+        self.is_measured = is_measured and runtime.size() > 1
         self.speeds = [1.0] * runtime.size()
         self._steps, self._began = 0, 0.0
         self._rates = deque[float](maxlen=_STEPS_PER_MEASUREMENT)
@@ -82,10 +83,10 @@ def map_columns(function: Callable[[Any], Any], data: Any) -> Any:
     return data if data is None else function(data)
 
 
-def columns(data: Any) -> Iterator[Any]:
+def columns(data: Any) -> list[Any]:
     found: list[Any] = []
     map_columns(found.append, data)
-    return iter(found)
+    return found
 
 
 def count_rows(data: Any) -> int:

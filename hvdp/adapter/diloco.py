@@ -50,15 +50,15 @@ VERSION = 1
 Arrays = dict[str, Array]
 State = dict[str, Any]
 
-_in_mid_round: dict[object, tuple[int, bool]] = {}
-"""For each loop whose ranks have drifted apart, its process, and whether its state was taken."""
+_in_mid_round: dict[object, bool] = {}
+"""For each loop whose ranks have drifted apart, whether its state was taken."""
+os.register_at_fork(after_in_child=_in_mid_round.clear)
 
 
 @atexit.register
 def _refuse_to_end_in_mid_round() -> None:
-    are_saved = [is_saved for pid, is_saved in _in_mid_round.values() if pid == os.getpid()]
-    if are_saved and not hasattr(sys, "last_value") and not preemption.is_asked():
-        (notice if all(are_saved) else fatal)(
+    if _in_mid_round and not hasattr(sys, "last_value") and not preemption.is_asked():
+        (notice if all(_in_mid_round.values()) else fatal)(
             "The script has ended in the middle of a round of DiLoCo, so the shared model lacks "
             "the last steps. Call optimizer.synchronize() on every rank before saving the final "
             "model."
@@ -232,6 +232,8 @@ class OuterLoop:
         self._steps, self._key = 0, object()
         self._place = ""
         """Whose weights these are. An elastic job may have renumbered the ranks since."""
+        self._bound: object = None
+        self.is_in_mid_round = False
         self.host = _ranks_of_this_host() if dense_within_host else None
         """The ranks that average their gradients at every step."""
 
@@ -250,17 +252,14 @@ class OuterLoop:
         raise NotImplementedError
 
     @property
-    def is_in_mid_round(self) -> bool:
-        return any(fragment.has_moved for fragment in self._fragments)
-
-    @property
     def anchors(self) -> Mapping[str, Array]:
         return ChainMap(*(fragment.anchors for fragment in self._fragments))
 
     def before_step(self) -> None:
-        for fragment in self._fragments:
-            fragment.reducer.bind()  # in one order on all ranks, old and new, which gives the names
-        self._place = _place()
+        if self._bound is not (world := runtime.communicator()):
+            for fragment in self._fragments:
+                fragment.reducer.bind()  # in one order on all ranks, which gives the names
+            self._bound, self._place = world, _place()
         if not self.is_in_mid_round:
             self._take_anchors()
 
@@ -306,9 +305,11 @@ class OuterLoop:
         self._note_progress(is_saved=False)
 
     def _note_progress(self, is_saved: bool) -> None:
-        _in_mid_round[self._key] = os.getpid(), is_saved
-        if not self.is_in_mid_round:
-            del _in_mid_round[self._key]
+        self.is_in_mid_round = any(fragment.has_moved for fragment in self._fragments)
+        if self.is_in_mid_round:
+            _in_mid_round[self._key] = is_saved
+        else:
+            _in_mid_round.pop(self._key, None)
 
     def _start(self, fragment: _Fragment, name: str) -> Array:
         """What a change is measured from. A running minimum or maximum begins at infinity."""
@@ -384,7 +385,7 @@ class OuterLoop:
             each.feedback, each.owed = {}, part.get("owed", {})
             each.reducer.hook.load_state_dict(part.get("feedback", {}))
         self._steps, self._momenta = state["steps"] if parts else 0, dict(state.get("momenta", {}))
-        self._place = state.get("place", "")
+        self._place, self._bound = state.get("place", ""), None
         self._note_progress(is_saved=True)
         for name, value in state.get("local", {}).items():
             self.write(name, value)

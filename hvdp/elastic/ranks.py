@@ -56,7 +56,11 @@ def collect(
 
 
 def loading(
-    value: Any, name: str, states: Sequence[Any], fresh: Callable[[Any], Any] = copy.deepcopy
+    value: Any,
+    name: str,
+    states: Sequence[Any],
+    fresh: Callable[[Any], Any],
+    load: Callable[[Any], object] | None = None,
 ) -> Callable[[], object]:
     """The call that gives `value` this rank's state. It raises at once if there is none."""
     if hasattr(value, "load_state_dicts"):
@@ -64,7 +68,8 @@ def loading(
         if not len(known) == len(states) == runtime.size():
             return lambda: value.load_state_dicts(list(map(fresh, known)))
     if len(states) == runtime.size() or are_equal(states):
-        return lambda: value.load_state_dict(fresh(states[runtime.rank() % len(states)]))
+        mine = states[runtime.rank() % len(states)]
+        return lambda: (load or value.load_state_dict)(fresh(mine))
     raise ValueError(
         f"The state of {name!r} differs between the {len(states)} ranks that saved it, and there "
         f"are now {runtime.size()}. Go on with {len(states)} ranks, or give "
@@ -154,7 +159,7 @@ class RankHandler(StateHandler):
         self._aborted: _Copy | None = None
         """The same, if a death came in between. Other ranks may have finished that commit."""
         self.is_behind = False
-        """During a sync, whether rank 0 has a later commit than this rank."""
+        """During a sync, whether this rank lacks rank 0's commit."""
         self.save()
 
     @staticmethod

@@ -258,7 +258,7 @@ class State:
             self.on_reset()
         self._leader = 0
         if not all(skips):
-            self._take_over(max(engine.gather("elastic.commit", self._commit_number)))
+            self._take_over(engine.gather("elastic.commit", self._commit_number))
         if client and runtime.rank() == 0:
             client.synced()
 
@@ -281,11 +281,11 @@ class State:
         if client := elastic_client.current():
             client.holds_commit(commits)
 
-    def _take_over(self, newest: int) -> None:
-        """Sync, and make the result this rank's commit with rank 0's number."""
+    def _take_over(self, numbers: list[int]) -> None:
+        """Sync, and make the result this rank's commit with the highest of the ranks' numbers."""
         self.sync()
         self._save_finished()
-        self._number(max(newest, 0))
+        self._number(max(*numbers, 0))
         self._store()
 
     def _gather(self) -> None:

@@ -45,10 +45,10 @@ class ObjectState(State):
         self._differing: dict[str, dict[int, Any]] = {}
         """By name and rank, the plain values that differed between the ranks at the last commit."""
         self._place: int | None = None
-        """This rank's number at that commit, or None if it has not trained yet."""
+        """This rank's number at the last sync, or None if it has not trained yet."""
         self._mentioned: set[str] = set()
         self._is_behind: bool | None = None
-        """While the elastic loop syncs, whether rank 0 has a later commit than this rank."""
+        """While the elastic loop syncs, whether this rank lacks rank 0's commit."""
         for name, value in kwargs.items():
             if callable(getattr(ObjectState, name, None)):
                 raise ValueError(f"A state has a method {name}(), so give the value another name.")
@@ -182,7 +182,7 @@ class ObjectState(State):
             ) from error
         everyone = ranks.collect(mine, outline, kept)
         earlier = self._differing if len(everyone) < runtime.size() else {}  # some are in join()
-        self._differing, self._place = {}, runtime.rank()
+        self._differing = {}
         for name in mine:
             now = {rank: each[name] for rank, each in everyone.items() if name in each}
             if name in earlier or not ranks.are_equal([*now.values()]):
@@ -212,10 +212,11 @@ class ObjectState(State):
     def _is_accumulating(self) -> bool:
         return any(handler.is_accumulating() for handler in self._handlers.values())
 
-    def _take_over(self, newest: int) -> None:
-        self._is_behind = self._commit_number < newest
+    def _take_over(self, numbers: list[int]) -> None:
+        self._is_behind = self._commit_number != numbers[0]
         try:
-            super()._take_over(newest)
+            super()._take_over(numbers)
+            self._place = runtime.rank()
         finally:
             self._is_behind = None
 
@@ -272,11 +273,8 @@ class ObjectState(State):
             content[OBJECTS] = list(self._handlers)
             content[RANKS] = {name: each.states for name, each in self._rank_handlers().items()}
             content[RANKS] |= {name: [*each.values()] for name, each in self._differing.items()}
-        frozen = [
-            *self._frozen,
-            *(part for each in self._handlers.values() for part in each.frozen),
-        ]
-        commit = Commit(self._commit_number, content, frozen)
+        frozen = [part for handler in self._handlers.values() for part in handler.frozen]
+        commit = Commit(self._commit_number, content, [*self._frozen, *frozen])
         self._writer.offer(commit, self._rank() == self._leader)
 
     def _load(self) -> None:

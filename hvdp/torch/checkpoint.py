@@ -238,10 +238,8 @@ def _loading(value: Any, name: str, states: Sequence[Any]) -> Callable[[], objec
         own = {key for key, slot in slots if model_state.is_statistic(slot, global_process_set)}
         if ranks.are_equal([[v for k, v in each.items() if k not in own] for each in states]):
             states = states[:1]
-    if hasattr(value, "load_state_dicts") or (len(states) != size and not ranks.are_equal(states)):
-        return ranks.loading(value, name, states, partial(mapped, from_plain))
-    mine = mapped(from_plain, states[runtime.rank() if len(states) == size else 0])
-    return partial(load_model, value, mine) if is_module else partial(value.load_state_dict, mine)
+    load = partial(load_model, value) if is_module else None
+    return ranks.loading(value, name, states, partial(mapped, from_plain), load)
 
 
 @never_compiled

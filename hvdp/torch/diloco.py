@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -49,21 +49,26 @@ class _Hook(functools.partial):
 def _models_of(params: Sequence[Tensor], saved: Collection[str]) -> list[nn.Module]:
     """The outermost modules that hold any of them, in the order of their first.
 
-    One rank alone may have wrapped a model, so those come first whose names are in a `saved`
-    state, and then those that the ranks have broadcast.
+    One rank alone may have wrapped a model, so those come first that the ranks have broadcast, and
+    then those whose names are in a `saved` state. The former also spare a search of the heap.
     """
     places = {param: at for at, param in enumerate(params)}
-    firsts = {
-        model: min(found)
-        for model in map(compat.without_compiler, live(nn.Module))
-        if (found := [places[param] for param in model.parameters() if param in places])
-    }
+
+    def holders(models: Iterable[nn.Module]) -> dict[nn.Module, int]:
+        return {
+            model: min(found)
+            for model in map(compat.without_compiler, models)
+            if (found := [places[param] for param in model.parameters() if param in places])
+        }
+
+    def hold_all(models: Iterable[nn.Module]) -> bool:
+        return {param for model in models for param in model.parameters()} >= places.keys()
+
     shown = model_state.shown_models(runtime.communicator() if runtime.current() else None)
-    named = [model for model in firsts if any(n in saved for n, _ in model.named_parameters())]
-    for models in (named, list(map(compat.without_compiler, shown.values()))):
-        if {param for model in models for param in model.parameters()} >= places.keys():
-            firsts = {model: at for model, at in firsts.items() if model in models}
-            break
+    if not hold_all(firsts := holders(shown.values())):
+        firsts = holders(live(nn.Module))
+        named = [model for model in firsts if any(n in saved for n, _ in model.named_parameters())]
+        firsts = holders(named) if hold_all(named) else firsts
     inner = {layer for model in firsts for layer in model.modules() if layer is not model}
     return sorted(firsts.keys() - inner, key=firsts.__getitem__)
 
@@ -79,6 +84,7 @@ class _TorchLoop(OuterLoop):
         self._places: dict[str, Tensor | model_state.Slot] = {}
         self._layers: dict[nn.Module, dict[str, str]] = {}
         """For each layer, the names of what it holds under each key."""
+        self._last_trained: list[int] = []
         self._has_hooks, self.steps_taken = False, 0
         self._own: dict[str, Tensor] = {}
         """This rank's weights, if the script has loaded others since the last step."""
@@ -192,9 +198,11 @@ class _TorchLoop(OuterLoop):
     @never_compiled
     def _prepare(self) -> None:
         _require_own_gradients(self._optimizer, self.host)
-        new = (param for param in self._trained() if param not in self._params)
-        if self.is_in_mid_round and not all(map(model_state.is_local, new)):
-            self.synchronize()
+        if (trained := list(map(id, self._trained()))) != self._last_trained:
+            new = (param for param in self._trained() if param not in self._params)
+            if self.is_in_mid_round and not all(map(model_state.is_local, new)):
+                self.synchronize()
+            self._last_trained = trained
         self.before_step()
 
     @never_compiled
@@ -209,7 +217,7 @@ class _TorchLoop(OuterLoop):
         self._set_hooks(False)
 
     def load_state_dict(self, state: State) -> None:
-        self._saved_names = state.get("local", ())
+        self._saved_names, self._last_trained = state.get("local", ()), []
         try:
             super().load_state_dict(state)
         finally:

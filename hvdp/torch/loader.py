@@ -225,7 +225,8 @@ class PreparedLoader:
             self.load_state_dict(self._resumed_at)  # the last loop has only looked at some batches
         is_regrouped = self._engine is not None and self._engine() is not runtime.engine()
         if is_regrouped or self._engine is None:
-            self._engine, self._pace, self._kept = weakref.ref(runtime.engine()), Pace(), {}
+            self._engine, self._kept = weakref.ref(runtime.engine()), {}
+            self._pace = Pace(self._balance)
         # Ranks that have only become fewer go on from their commit without loading it.
         is_resumed = self._is_resumed or (is_regrouped and self._is_saved)
         past = self._position() if is_resumed else None
@@ -259,7 +260,7 @@ class PreparedLoader:
             weighting.end(dealt)
 
     def _give_out(self, steps: Iterator[Any], position: Position, dealt: Dealt) -> Iterator[Any]:
-        rank, pace, is_measured = runtime.rank(), self._pace, self._balance and runtime.size() > 1
+        rank, pace = runtime.rank(), self._pace
         skipped, first = position["batches"], list[weakref.ref[torch.Tensor]]()
         mark = _Mark(position, skipped)
         pace.begin()
@@ -277,7 +278,7 @@ class PreparedLoader:
                 if number < 2:
                     first += map(weakref.ref, _tensors(batch)[:1])
                 yield batch
-            if is_measured:
+            if pace.is_measured:
                 pace.end(step.work)
         if dealt is self._dealt:
             self._marks[-1] = _Mark({"epochs": position["epochs"] + 1, "seed": position["seed"]}, 0)

@@ -105,7 +105,8 @@ class Indexed:
         self._read += 1
         return next(self._batches, None)
 
-    def _chosen(self) -> Iterator[tuple[list[Any], dict[str, object]]]:
+    def _chosen(self) -> Iterator[tuple[list[list[Any]], dict[str, object]]]:
+        """Rank 0's batches, several at a time, with the generators from before them."""
         sampler: Any = self._loader.batch_sampler
         kinds = {type(sampler), type(getattr(sampler, "sampler", sampler))}
         # A sampler of the script's own may depend on the training, so it is not read ahead.
@@ -119,7 +120,7 @@ class Indexed:
             if not (batches := batches if is_alone else broadcast_object(batches, 0, "data.order")):
                 return
             read += len(batches)
-            yield from ((indices, generators) for indices in batches)
+            yield batches, generators
 
     def _costs_of(self, indices: Sequence[Any]) -> list[float] | None:
         if (cost := self._epoch.cost) is None or runtime.size() == 1:
@@ -138,27 +139,38 @@ class Indexed:
     def steps(self, pace: Pace, position: dict[str, Any], ahead: int) -> Iterator[Any]:
         """Yields None once it is ready, and then pairs of a `Step` and this rank's part."""
         loader, rank, size = self._loader, runtime.rank(), runtime.size()
-        chosen, numbers = self._chosen(), itertools.count(self._read)
         tasks, dealt = cast(_Tasks, self._inner.batch_sampler), deque[tuple[Step, int, int]]()
         tasks.clear()
 
-        def deal_ahead() -> None:
-            for indices, generators in itertools.islice(chosen, ahead + 1 - len(dealt)):
-                costs = self._costs_of(indices)
-                parts = deal(len(indices), pace.speeds, costs)
-                task = _Task(indices[place] for place in parts[rank] or parts[0])
-                number = next(numbers)
-                task.seed = hash((position["seed"], position["epochs"], number, rank)) % 2**63
-                tasks.append(task if size > 1 else indices)
-                work = sum(costs[place] for place in parts[rank]) if costs else len(parts[rank])
-                step = Step(list(map(len, parts)), work, indices, generators)
-                dealt.append((step, number, task.seed))
+        def dealing() -> Iterator[bool]:
+            """Many batches in each turn, which is faster, unless speeds or costs matter."""
+            numbers = itertools.count(self._read)
+            for batches, generators in self._chosen():
+                for indices, number in zip(batches, numbers, strict=False):
+                    costs = self._costs_of(indices)
+                    parts = deal(len(indices), pace.speeds, costs)
+                    task = _Task([indices[place] for place in parts[rank] or parts[0]])
+                    task.seed = hash((position["seed"], position["epochs"], number, rank)) % 2**63
+                    tasks.append(task if size > 1 else indices)
+                    work = sum(costs[place] for place in parts[rank]) if costs else len(parts[rank])
+                    step = Step(list(map(len, parts)), work, indices, generators)
+                    dealt.append((step, number, task.seed))
+                    if pace.is_measured or costs:
+                        yield True
+                yield True
+
+        turns = dealing()
+
+        def has_more() -> bool:
+            while len(dealt) <= ahead and next(turns, False):
+                pass
+            return bool(dealt)
 
         if ahead:
-            deal_ahead()
+            has_more()
         batches = iter(self._inner)
         yield None
-        while deal_ahead() or dealt:  # type: ignore[func-returns-value]
+        while has_more():
             step, number, own_seed = dealt.popleft()
             is_due = position.get("draws") or number % _BATCHES_PER_MESSAGE == 0
             if loader.num_workers or size == 1 or not is_due:

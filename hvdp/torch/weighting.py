@@ -63,6 +63,8 @@ class _Weighting:
         self.has_stand_in = False
         """Whether this rank has no sample of the latest batch, and computes on another rank's."""
         self._loaders: weakref.WeakKeyDictionary[Dealt, None] = weakref.WeakKeyDictionary()
+        self._is_settled = self._is_even = True
+        """Whether no batch awaits its pass, and whether none in use is uneven."""
         self._current: set[Factors] = set()
         """Those of the batches that the last pass may have been on."""
         self._engine: weakref.ref[object] | None = None
@@ -89,7 +91,7 @@ class _Weighting:
     def _count_steps(self) -> bool:
         """A loop on autograd.grad() has steps, but no passes. Says if there is an optimizer."""
         counts = [sync.reducer.steps for sync in self._follow()]
-        counts += [loop.steps_taken for loop in outer_loops]
+        counts += [loop.steps_taken for loop in outer_loops] if outer_loops else ()
         if self._steps != (steps := sum(counts)):
             self._steps = steps
             self.settle(is_pass=False)
@@ -120,26 +122,28 @@ class _Weighting:
         if loader not in self._loaders or not (loader.has_trained or loader.waiting):
             loader.factors.clear()
         loader.unused, loader.is_open, loader.has_trained = loader.waiting, True, False
-        loader.first_batches = ()
+        loader.first_batches, self._is_even = (), False
 
     def deal(self, loader: Dealt, parts: Sequence[int], is_training: bool) -> None:
-        """The ranks have got so many samples each."""
-        syncs = self._follow()
+        """The ranks have got so many samples each. Call `is_training` first."""
         if is_training or (loader.waiting and torch.is_grad_enabled()):
             loader.waiting += loader.has_trained or bool(shown_models(runtime.communicator()))
         else:
             loader.waiting = 0
         if not torch.is_grad_enabled():
             return
-        scale = len(parts) / (sum(parts) or 1)
-        loader.factors.append(None if min(parts) == max(parts) else tuple(n * scale for n in parts))
+        scale, is_even = len(parts) / (sum(parts) or 1), min(parts) == max(parts)
+        loader.factors.append(None if is_even else tuple(n * scale for n in parts))
         loader.unused, self.has_stand_in = loader.unused + 1, not parts[runtime.rank()]
-        self._loaders[loader] = None
-        self._place_hooks(syncs)
+        self._loaders[loader], self._is_settled = None, False
+        if not (is_even and self._is_even):
+            self._place_hooks()
 
-    def _place_hooks(self, syncs: Sequence[GradientSync]) -> None:
+    def _place_hooks(self) -> None:
+        syncs = self._follow()
         in_use = (each for each in self._loaders if each.is_open or each.unused or each.ahead)
-        if not (any(self._current) or any(any(each.candidates()) for each in in_use)):
+        self._is_even = not (any(self._current) or any(any(each.candidates()) for each in in_use))
+        if self._is_even:
             self._unhook()
         elif not self._hooks:
             for sync in syncs:
@@ -150,11 +154,13 @@ class _Weighting:
         loader.is_open = False
         if loader.has_trained and not (loader.unused or loader.ahead):
             self._current, self.has_stand_in = set(), False
-            self._place_hooks(())
+            self._place_hooks()
 
     def settle(self, is_pass: bool = True) -> None:
         """A backward pass is running, on the batches that have come since the last one."""
-        loaders = list(self._loaders) if self._loaders else []
+        if self._is_settled:
+            return
+        loaders = list(self._loaders)
         fresh = [each for each in loaders if each.unused]
         # A loader that has come and gone meanwhile was for evaluation, if there is another.
         if used := [each for each in fresh if each.is_open] or fresh:
@@ -167,6 +173,7 @@ class _Weighting:
             # Where there are passes, a step may well come after the next batch was taken.
             if is_pass or not each.has_passes:
                 each.waiting = min(each.waiting, int(each.is_open and each.is_early))
+        self._is_settled = not any(each.waiting for each in loaders)
 
     def _own(self, is_sum: bool) -> float:
         if self._engine is None or self._engine() is not runtime.current():
@@ -204,8 +211,8 @@ class _Weighting:
 
     def before_pass(self, count: counts.ItemCount) -> None:
         if self._hooks and self._transfers != owners.transfers:  # parameters have been added
-            self._place_hooks(self._follow())
-        if self._loaders and not any(each.is_open or each.unused for each in self._loaders):
+            self._place_hooks()
+        if self._is_settled and self._loaders and not any(each.is_open for each in self._loaders):
             self._refuse_replay()
         self.settle()
         if self._hooks and count.pending:

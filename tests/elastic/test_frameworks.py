@@ -8,9 +8,10 @@ import sys
 import numpy as np
 import pytest
 
+from hvdp.core import runtime
 from tests.elastic.forking import Server
-from tests.elastic.support import Job
-from tests.harness import horovodrun, run_command
+from tests.elastic.support import Job, forgetting_signals
+from tests.harness import horovodrun, run_command, run_example
 
 
 @pytest.fixture(scope="module")
@@ -178,5 +179,7 @@ def test_the_example(tmp_path):
     done = run_command(horovodrun("-np", 2, "--min-np", 1, *words))
     assert done.returncode == 0, done.stderr
     assert float(re.findall(r"accuracy ([\d.]+)", done.stdout)[-1]) > 0.8
-    again = run_command([*words[:3], 4, *words[4:]])
-    assert re.findall(r"epoch (\d)", again.stdout) == ["4"], again.stderr
+    with forgetting_signals(), contextlib.ExitStack() as stack:
+        stack.callback(runtime.shutdown)
+        again = run_example("pytorch_elastic.py", "--epochs", 4, "--commits", tmp_path)
+    assert re.findall(r"epoch (\d)", again) == ["4"]

@@ -254,3 +254,21 @@ def commit_after_the_other_rank_has_ended():
 
 def test_the_slowest_rank_of_a_plain_job_makes_its_last_commit():
     assert on_ranks(2, commit_after_the_other_rank_has_ended) == [1, 1]
+
+
+def test_a_rank_whose_commit_is_not_rank_0s_takes_its_values():
+    def work():
+        errors = [HorovodInternalError()]
+
+        @run
+        def train(state):
+            if errors:
+                state.step += 1
+                if runtime.rank() == 1:
+                    state.commit()
+                raise errors.pop()
+            return state.step
+
+        return train(ObjectState(step=0))
+
+    assert on_ranks(3, work) == [0, 0, 0]

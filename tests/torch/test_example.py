@@ -15,6 +15,7 @@ def train(launcher, folder, *arguments, python=sys.executable):
     return result.stdout
 
 
+@pytest.mark.xdist_group("torch")
 def test_the_example_learns_and_resumes_exactly(tmp_path):
     launcher = horovodrun("-np", 2)
     whole = train(launcher, tmp_path, "--checkpoint", "whole.pt")

@@ -45,7 +45,7 @@ class ObjectState(State):
         self._differing: dict[str, dict[int, Any]] = {}
         """By name and rank, the plain values that differed between the ranks at the last commit."""
         self._place: int | None = None
-        """This rank's number at the last sync, or None if it has not trained yet."""
+        """This rank's number at that commit, or None if it has not trained yet."""
         self._mentioned: set[str] = set()
         self._is_behind: bool | None = None
         """While the elastic loop syncs, whether this rank lacks rank 0's commit."""
@@ -248,6 +248,8 @@ class ObjectState(State):
                 handler.gather()
         if self._can_resume():
             self._compare_values()
+        if self._place is not None:
+            self._place = runtime.rank()  # the ranks may have regrouped with skip_sync
 
     def _gather_first(self) -> None:
         """A script may have loaded its values on rank 0 alone, as Horovod's do."""

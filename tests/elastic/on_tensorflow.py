@@ -30,6 +30,7 @@ def step():
 def train(state):
     faults.resumed(state.step)
     for batches in (cached, dealt):
+        assert isinstance(batches, tf.data.Dataset)  # as Keras asks
         everyone = hvd.allgather_object([each for batch in batches for each in batch.numpy()])
         assert sorted(each for part in everyone for each in part) == list(range(7))
     while state.step < 8:

@@ -28,17 +28,6 @@ def threads_supported() -> bool:
     return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
 
 
-def _check_thread_level() -> None:
-    """Whichever thread waits for a collective calls MPI, and two process sets may do so at once."""
-    if not threads_supported():
-        raise HorovodInternalError(
-            f"MPI on rank {MPI.COMM_WORLD.rank} allows only one thread at a time, but hvdp calls "
-            "it from several. Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their "
-            "defaults, or pass MPI.THREAD_MULTIPLE to Init_thread. HOROVOD_CONTROLLER=gloo sends "
-            "no data through MPI."
-        )
-
-
 class MpiTransport(NetworkTransport):
     """Uses only nonblocking calls: blocking ones spin a core and cannot be abandoned."""
 
@@ -46,7 +35,14 @@ class MpiTransport(NetworkTransport):
 
     def __init__(self, world: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Called by the `ranks` of the communicator `world` alone."""
-        _check_thread_level()
+        # Whichever thread waits for a collective calls MPI, and two sets may do so at once.
+        if not threads_supported():
+            raise HorovodInternalError(
+                f"MPI on rank {MPI.COMM_WORLD.rank} allows only one thread at a time, but hvdp "
+                "calls it from several. Leave mpi4py.rc.threads and mpi4py.rc.thread_level at "
+                "their defaults, or pass MPI.THREAD_MULTIPLE to Init_thread. "
+                "HOROVOD_CONTROLLER=gloo sends no data through MPI."
+            )
         everyone = world.Get_group()
         members = everyone.Incl(list(ranks))
         self._comm = world.Create_group(members)

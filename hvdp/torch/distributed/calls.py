@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,18 +20,14 @@ from hvdp.torch.distributed import buckets
 from hvdp.torch.distributed.staging import Call, Tensors, counts, layout
 
 Lists = Sequence[Tensors]
-Wholes = Sequence[Tensors | Tensor]
+Options = object
+"""One of torch's classes of options, or just the op or the root."""
+Given = Tensors | Tensor
+Wholes = Sequence[Given] | Tensor
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}
-# An op's own `name` searches for it, which takes longer than all else that a call checks.
-_OP_NAMES = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
-
-
-class Options(Protocol):
-    """What is read of torch's options, each of which has only some of these."""
-
-    reduceOp: ReduceOp
-    rootRank: int
+# An op's hash is its number. Asking for its name takes longer than all else that a call checks.
+_OP_NAMES = {hash(op): name for name, op in ReduceOp.RedOpType.__members__.items()}
 
 
 class _Op(NamedTuple):
@@ -42,20 +38,20 @@ class _Op(NamedTuple):
     factor: float = 1.0
 
 
-def _op(opts: Options | ReduceOp | None, tensors: Tensors) -> _Op:
-    # torch's stubs lack the two ways to read a ReduceOp that all its versions have.
-    op: Any = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
-    name = _OP_NAMES[getattr(op, "op", op).value]
+def _op(opts: Options, tensors: Tensors) -> _Op:
+    op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
+    name = _OP_NAMES[hash(op)]
     for tensor in () if name in _OPS else tensors:
         if tensor.is_floating_point() or tensor.is_complex():
             raise ValueError(f"ReduceOp.{name} takes integers or booleans, not {tensor.dtype}.")
     if name == "PREMUL_SUM":
-        return _Op(f"{name}({(factor := float(op.__getstate__()[1]))})", Sum, factor)
+        factor = float(op.__getstate__()[1])  # type: ignore[index]
+        return _Op(f"{name}({factor})", Sum, factor)
     return _Op(name, _OPS.get(name, name))
 
 
-def _root(comm: Communicator, opts: Options | int | None) -> int:
-    root = opts if isinstance(opts, int) else 0 if opts is None else opts.rootRank
+def _root(comm: Communicator, opts: Options) -> int:
+    root = opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
     if not 0 <= root < comm.size:
         raise ValueError(f"The root is rank {root}, but the group has {comm.size} ranks.")
     return root
@@ -71,11 +67,11 @@ def _one_each(comm: Communicator, tensors: Tensors, what: str) -> list[int]:
     return counts(tensors)
 
 
-def _listed(tensors: Tensors | Tensor) -> Tensors:
+def _listed(tensors: Given) -> Tensors:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def barrier(comm: Communicator, opts: Options | None = None) -> Call:
+def barrier(comm: Communicator, opts: Options = None) -> Call:
     """As under NCCL, it holds the host until every rank's GPU has come this far."""
     if isinstance(gpu := comm.gpu.device, TorchDevice):
         gpu.record().synchronize()
@@ -86,7 +82,7 @@ def barrier(comm: Communicator, opts: Options | None = None) -> Call:
     return Call(comm, "barrier", ()).does(ordered.barrier(), ())
 
 
-def broadcast(comm: Communicator, given: Tensors | Tensor, opts: Options | None = None) -> Call:
+def broadcast(comm: Communicator, given: Given, opts: Options = None) -> Call:
     tensors, root = _listed(given), _root(comm, opts)
     call = Call(comm, "dist.broadcast", tensors)
     stage = call.source if root == comm.rank else call.target
@@ -94,7 +90,7 @@ def broadcast(comm: Communicator, given: Tensors | Tensor, opts: Options | None 
     return call.does(ordered.broadcast(arrays, root), layout(tensors), root=root)
 
 
-def allreduce(comm: Communicator, given: Tensors | Tensor, opts: Options | None = None) -> Call:
+def allreduce(comm: Communicator, given: Given, opts: Options = None) -> Call:
     tensors = _listed(given)
     op = _op(opts, tensors)
     if len(tensors) == 1 and tensors[0].is_sparse:  # as DDP sends that of a sparse embedding
@@ -127,9 +123,7 @@ def reduce(comm: Communicator, tensors: Tensors, opts: Options) -> Call:
     return call.does(plan, layout(tensors), op.text, root)
 
 
-def _shares(
-    comm: Communicator, whole: Tensors | Tensor, own: Tensor, what: str
-) -> tuple[list[int], Tensors]:
+def _shares(comm: Communicator, whole: Given, own: Tensor, what: str) -> tuple[list[int], Tensors]:
     """How many elements each rank has in `whole`, and the tensors whose shapes all ranks know.
 
     `whole` is one tensor, or a list with one for each rank. Those may differ in size.
@@ -147,10 +141,9 @@ def _shares(
     return sizes, [own] if len(set(sizes)) == 1 else _listed(whole)
 
 
-def allgather(
-    comm: Communicator, outputs: Wholes, inputs: Tensors, opts: Options | None = None
-) -> Call:
+def allgather(comm: Communicator, wholes: Wholes, given: Given, opts: Options = None) -> Call:
     """Each input has an output, which is a tensor or a list."""
+    outputs, inputs = [wholes] if isinstance(wholes, Tensor) else wholes, _listed(given)
     call = Call(comm, "all_gather", [part for whole in outputs for part in _listed(whole)])
     plans, agreed = [], list[Tensor]()
     for whole, own in zip(outputs, inputs, strict=True):
@@ -161,23 +154,16 @@ def allgather(
     return call.does(ordered.each(plans), layout(agreed))
 
 
-def allgather_single(
-    comm: Communicator, output: Tensor, tensor: Tensor, opts: Options | None = None
-) -> Call:
-    return allgather(comm, [output], [tensor])
-
-
 def allgather_coalesced(
-    comm: Communicator, outputs: Lists, inputs: Tensors, opts: Options | None = None
+    comm: Communicator, outputs: Lists, inputs: Tensors, opts: Options = None
 ) -> Call:
     """`outputs[r][i]` gets rank r's input i."""
     return allgather(comm, list(zip(*outputs, strict=True)), inputs)
 
 
-def reduce_scatter(
-    comm: Communicator, outputs: Tensors, inputs: Wholes, opts: Options | None = None
-) -> Call:
+def reduce_scatter(comm: Communicator, given: Given, wholes: Wholes, opts: Options = None) -> Call:
     """Each output has an input, which is a tensor or a list."""
+    outputs, inputs = _listed(given), [wholes] if isinstance(wholes, Tensor) else wholes
     call, op = Call(comm, "reduce_scatter", outputs), _op(opts, outputs)
     how, plans, agreed = ordered.reduction(op.code, comm.size, op.factor), [], list[Tensor]()
     for whole, own in zip(inputs, outputs, strict=True):
@@ -187,12 +173,6 @@ def reduce_scatter(
         plans.append(ordered.reducescatter(source, out, sizes, how))
         agreed += known
     return call.does(ordered.each(plans), layout(agreed), op.text)
-
-
-def reduce_scatter_single(
-    comm: Communicator, output: Tensor, tensor: Tensor, opts: Options | None = None
-) -> Call:
-    return reduce_scatter(comm, [output], [tensor], opts)
 
 
 def gather(comm: Communicator, outputs: Lists, inputs: Tensors, opts: Options) -> Call:
@@ -211,9 +191,7 @@ def scatter(comm: Communicator, outputs: Tensors, inputs: Lists, opts: Options) 
     return _exchange(Call(comm, "scatter", outputs), parts, expected, sent, root)
 
 
-def alltoall(
-    comm: Communicator, outputs: Tensors, inputs: Tensors, opts: Options | None = None
-) -> Call:
+def alltoall(comm: Communicator, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Call:
     expected = _one_each(comm, outputs, "The output list")
     sent = _one_each(comm, inputs, "The input list")
     return _exchange(Call(comm, "all_to_all", outputs), inputs, expected, sent)
@@ -225,7 +203,7 @@ def alltoall_single(
     tensor: Tensor,
     output_splits: Sequence[int],
     input_splits: Sequence[int],
-    opts: Options | None = None,
+    opts: Options = None,
 ) -> Call:
     expected, sent = _split(comm, output, output_splits), _split(comm, tensor, input_splits)
     return _exchange(Call(comm, "all_to_all", [output]), [tensor], expected, sent)

@@ -63,13 +63,11 @@ class Group(compat.PrivateGroupMethods, dist.ProcessGroup):  # type: ignore[misc
     broadcast = _method(calls.broadcast)
     allreduce = allreduce_coalesced = _method(calls.allreduce)
     reduce = _method(calls.reduce)
-    allgather = _method(calls.allgather)
+    allgather = all_gather_single = _method(calls.allgather)
     all_gather_single_coalesced = allgather_into_tensor_coalesced = allgather
-    all_gather_single = _method(calls.allgather_single)
     allgather_coalesced = _method(calls.allgather_coalesced)
-    reduce_scatter = _method(calls.reduce_scatter)
+    reduce_scatter = reduce_scatter_single = _method(calls.reduce_scatter)
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter
-    reduce_scatter_single = _method(calls.reduce_scatter_single)
     gather = _method(calls.gather)
     scatter = _method(calls.scatter)
     alltoall = _method(calls.alltoall)

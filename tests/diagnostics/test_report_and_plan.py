@@ -149,9 +149,8 @@ def test_seven_billion_parameters_in_fp16_at_200_gigabits_take_about_1_1_seconds
 
 def test_plan_takes_the_link_from_hvdp_check_and_says_what_is_missing(tmp_path, capsys):
     path = tmp_path / "check.json"
-    result = run_command(
-        horovodrun("-np", 2, sys.executable, "-m", "hvdp", "check", "--json", path)
-    )
+    check = [sys.executable, "-m", "hvdp", "check", "--megabytes", 1, "--json", path]
+    result = run_command(horovodrun("-np", 2, *check))
     assert result.returncode == 0, result.stderr
     assert main(["plan", str(path)]) == 1
     assert "Give --parameters and --step-time" in capsys.readouterr().err

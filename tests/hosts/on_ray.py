@@ -6,21 +6,17 @@ import pytest
 import ray
 from horovod.ray import RayExecutor
 
+from hvdp.core import calls, runtime
 from hvdp.errors import PeerError
 
 
 class Trainer:
     def __init__(self, factor):
-        import horovod.torch as hvd
-
-        hvd.init()
+        runtime.init()
         self.factor = factor
 
     def total(self):
-        import horovod.torch as hvd
-        import torch
-
-        return hvd.allreduce(torch.tensor(self.factor * (hvd.rank() + 1.0)), op=hvd.Sum).item()
+        return sum(calls.allgather_object(self.factor * (runtime.rank() + 1)))
 
 
 def fail_on_rank_one(trainer):

@@ -59,7 +59,8 @@ def test_a_host_that_is_cut_off_ends_the_job(cluster, kind):
 
 
 def test_a_cut_between_two_hosts_that_both_reach_the_launcher(cluster):
-    with running(cluster.horovodrun_command([0, 1, 1], "--gloo"), "train", env=IMPATIENT) as run:
+    """Under MPI. The elastic tests cut such a link under Gloo."""
+    with running(cluster.horovodrun_command([0, 1, 1], "--mpi"), "train", env=IMPATIENT) as run:
         run.wait_for("training")
         with cluster.hosts[2].firewall(f"ip saddr {cluster.hosts[1].address} drop"):
             assert re.match("the link between host[12] and host[12] is cut", run.verdict()[0])

@@ -52,16 +52,14 @@ def test_torchrun_on_two_hosts_that_count_a_restart_differently(cluster, tmp_pat
     wait_until(lambda: not any(host.pids() for host in cluster.hosts))
 
 
-def test_rank_and_master_variables_on_two_hosts(cluster):
+def test_rank_and_master_variables_on_two_hosts_share_the_port_with_torch(cluster):
     """As on Kubernetes, where each pod runs plain Python and none has LOCAL_RANK."""
-    ranks = []
-    for rank, host in enumerate([0, 1, 0]):
-        place = [f"RANK={rank}", "WORLD_SIZE=3", "MASTER_ADDR=host0", "MASTER_PORT=29500"]
-        command = cluster.hosts[host].command("env", SECRET, *place, PYTHON, RANK, "reduce")
-        ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    found = reports("".join(rank.communicate()[0] for rank in ranks))
-    assert [(r["local_rank"], r["totals"]) for r in found] == [(0, [6]), (0, [6]), (1, [6])]
-    assert {r["transport"] for r in found} == {"shared memory + Gloo"}
+    rest = [SECRET, PYTHON, RANK, "beside_torch"]
+    ranks = [(host, *four_variables(rank, 3), *rest) for rank, host in enumerate([0, 1, 0])]
+    found = reports_of(cluster, *ranks)
+    assert [(r["local_rank"], r["size"]) for r in found] == [(0, 3)] * 6 + [(1, 3)] * 3
+    sums = [(r["totals"], r["transport"]) for r in found if "totals" in r]
+    assert sums == [([6], "shared memory + Gloo")] * 3
     wait_until(lambda: not any(host.pids() for host in cluster.hosts))
 
 
@@ -133,17 +131,6 @@ def test_pytorchs_variables_choose_the_network(cluster, variables, master, first
     code = "from hvdp.control.net.network import offered_addresses as find; print(find()[0])"
     done = cluster.hosts[0].run(*four_variables(0, 2, master), *variables, PYTHON, "-c", code)
     assert done.stdout == f"{first}\n", done.stderr
-
-
-def test_the_port_is_shared_with_torch_distributed(cluster):
-    place = ["WORLD_SIZE=2", "MASTER_ADDR=localhost", "MASTER_PORT=29500", "GLOO_SOCKET_IFNAME=lo"]
-    commands = (["env", f"RANK={rank}", *place, PYTHON, RANK, "beside_torch"] for rank in range(2))
-    ranks = [
-        subprocess.Popen(cluster.hosts[0].command(*words), stdout=subprocess.PIPE, text=True)
-        for words in commands
-    ]
-    found = reports("".join(rank.communicate()[0] for rank in ranks))
-    assert [(r["rank"], r["size"]) for r in found] == [(0, 2)] * 3 + [(1, 2)] * 3
 
 
 def test_a_host_without_proc_uses_what_is_installed(cluster, tmp_path, mpich_python):

@@ -68,7 +68,10 @@ def beside_torch():
     """torch.distributed takes MASTER_PORT after hvdp has had it, before it, and gives it back."""
     import torch.distributed
 
-    describe()
+    from hvdp.core import runtime
+
+    reduce()
+    runtime.shutdown()
     torch.distributed.init_process_group("gloo")
     describe()
     torch.distributed.destroy_process_group()

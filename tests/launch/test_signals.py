@@ -180,7 +180,7 @@ def test_a_slow_discovery_script_ends_with_the_launcher(number, code):
     ],
 )
 def test_an_exit_that_a_thread_holds_up_fails_the_job(how, cause):
-    done = launch("-np", 2, PYTHON, RANK, "prefetch", how)
+    done = launch("-np", 2, PYTHON, RANK, "prefetch", how, env={"HVDP_SILENCE_SECONDS": "3"})
     assert done.returncode == 1 and f"failed: rank 1 on localhost {cause}" in last_line(done)
 
 

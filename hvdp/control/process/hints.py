@@ -51,13 +51,15 @@ _ONLY_FROM_KERAS_3 = re.compile(
     r"|must end in `\.(keras|weights\.h5)`"
     r"|Invalid filepath extension for saving"
 )
-# Other libraries could give these too.
+# Other libraries could give these too. Some say nothing of Keras, so the traceback counts as well.
 _LIKELY_FROM_KERAS_3 = re.compile(
-    r"Trainer\.(compile|fit|predict)\(\) got an unexpected keyword argument "
+    r"\.(compile|fit|predict)\((?s:.*) got an unexpected keyword argument "
     r"'(max_queue_size|sample_weight_mode|use_multiprocessing|workers)'"
     r"|ModelCheckpoint\.__init__\(\) got an unexpected keyword argument 'period'"
     r"|Argument(s|\(s\)) not recognized: \{'(lr|max_queue_size|use_multiprocessing|workers)'"
     r"|passed to BatchNormalization: \{'(fused|renorm|virtual_batch_size)'"
+    r"|\.variables\(\).*[\s^~]*TypeError: 'list' object is not callable"
+    r"|keras.*in set_value\n(?s:.*)'str' object has no attribute 'name'"
 )
 # By the name of the class under `keras`.
 _DROPPED_ATTRIBUTES = {
@@ -88,8 +90,9 @@ def for_error(error: BaseException) -> str:
         return for_message(text)
     if keras.backend.backend() != "tensorflow":
         return for_message(text).removesuffix(_KERAS_2)  # it is no remedy on another backend
-    is_dropped = _LIKELY_FROM_KERAS_3.search(text) or _lacks_attribute(error, text, keras)
-    return _KERAS_2 if is_dropped or _is_changed_call(error, text) else for_message(text)
+    trace = "".join(traceback.format_exception(error, chain=False))
+    is_dropped = _LIKELY_FROM_KERAS_3.search(trace) or _lacks_attribute(error, text, keras)
+    return _KERAS_2 if is_dropped else for_message(text)
 
 
 def _lacks_attribute(error: BaseException, text: str, keras: ModuleType) -> bool:
@@ -98,15 +101,3 @@ def _lacks_attribute(error: BaseException, text: str, keras: ModuleType) -> bool
     if (owner := getattr(error, "obj", None)) is not None:
         return isinstance(owner, bases)
     return bool(bases) and "in user code" in text  # a tf.function keeps only the error's text
-
-
-def _is_changed_call(error: BaseException, text: str) -> bool:
-    """Two calls that still exist fail with a message that says nothing of Keras."""
-    frames = traceback.extract_tb(error.__traceback__)
-    # A tf.function quotes the failing line in its message.
-    quoted = re.findall(r'^ +File ".*\n(.*)', text, re.MULTILINE) if "in user code" in text else []
-    line = quoted[-1] if quoted else (frames[-1].line or "") if frames else ""
-    if "'list' object is not callable" in text:
-        return ".variables()" in line
-    in_set_value = any(each.name == "set_value" and "keras" in each.filename for each in frames)
-    return in_set_value and "'str' object has no attribute 'name'" in text

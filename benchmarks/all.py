@@ -30,6 +30,8 @@ RUNS = {
     "resources": "resources",
     "features": "features",
     "features-hosts": "features --rate 10gbit",
+    "collectives-tensorflow": "collectives TensorFlow",
+    "collectives-jax": "collectives JAX",
     "trainers": "trainers",
     "compiled": "hosts --options compiled --ddp 4 --turns 5",
     "balance": "balance",
@@ -89,6 +91,7 @@ def tables() -> dict[str, list[Row]]:
         "predictions": columns(predicted, "hosts, option, predicted, error %, runs"),
         "features": rows("features"),
         "features on two hosts": rows("features-hosts"),
+        "collectives": rows(*sorted(path.stem for path in RESULTS.glob("collectives-*.json"))),
         "trainers": rows("trainers"),
         "growth": rows("growth"),
         "resources": rows("resources")[:1],
@@ -157,7 +160,7 @@ def plot(table: list[Row], path: Path) -> None:
 
 def write_tables(page: Path, found: dict[str, list[Row]]) -> None:
     text = page.read_text()
-    for name, table in found.items():
+    for name, table in filter(all, found.items()):  # a table with no rows has not been timed
         start, end = f"<!-- {name} -->\n", "<!-- end -->\n"
         before, _, rest = text.partition(start)
         text = f"{before}{start}\n{markdown(table)}\n{end}{rest.partition(end)[2]}"

@@ -20,7 +20,10 @@ from hvdp.adapter.framework import Call, Collective, Framework
 from hvdp.errors import MismatchError
 from hvdp.jax import bridge
 from hvdp.jax.bridge import Arrays, Axes, Callback, HostCall, Shape
+from hvdp.jax.device import Function
 
+_SMALL_BYTES = 64 << 10
+"""JAX copies much larger ones on another thread, which a rank with one core waits for in vain."""
 Rows = Sequence[Sequence[int]] | None
 """For each result, how many of its rows come from each member. None while that is not known."""
 
@@ -56,6 +59,20 @@ class Operation(HostCall):
     rows: Rows = None
     even: bool = False
     """Whether a traced function relies on equally many rows from each member."""
+
+    def __call__(self, *inputs: jax.typing.ArrayLike) -> list[jax.Array]:
+        # Compiled as a step is, it works on XLA's own buffers and keeps the fast dispatch of jit.
+        self.is_step = bridge.is_traced(())
+        return super().__call__(*inputs)
+
+    def noted(self, function: Function) -> Function:
+        """Unlike a failed update, a failed collective whose result nobody reads loses nothing."""
+        return function
+
+    def in_order(self, inputs: Arrays, shapes: Sequence[Shape], on_cpu: bool) -> Arrays:
+        """Beside other effects, copying small arrays is quicker than working on XLA's buffers."""
+        is_large = any(each.size * each.dtype.itemsize > _SMALL_BYTES for each in inputs)
+        return super().in_order(inputs, shapes, on_cpu and is_large)
 
     def run(self, *arrays: Array) -> Sequence[Array]:
         return self.call.run(self.collective, arrays).result

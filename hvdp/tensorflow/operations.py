@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdp.adapter import Array, ProcessSet
 from hvdp.adapter.collectives import Alltoall
 from hvdp.adapter.framework import Call, Collective, Framework
-from hvdp.tensorflow import bridge, variables
+from hvdp.tensorflow import bridge, compat, variables
 from hvdp.tensorflow.device import collective_call
 
 Tensors = Sequence[tf.Tensor]
@@ -88,7 +88,10 @@ def tie(inputs: Tensors, outs: Tensors, rule: Callable[[Tensors, list[int]], Ten
 
     sources, chosen = [inputs[at] for at in which], [outs[at] for at in which]
     if tf.executing_eagerly():
-        results = tf.custom_gradient(lambda *_: (chosen, backward))(*sources)
+        # tf.custom_gradient does the same, but takes longer than a small collective.
+        with compat.stop_recording():
+            results = list(map(tf.identity, chosen))
+        compat.record_operation("hvdp", results, sources, backward)
     else:
         results = bridge.with_gradient(chosen, sources, backward)
     tied = dict(zip(which, results, strict=True))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax._src.callback import io_callback_impl
 
 import hvdp.jax as hvd
 from hvdp.core.communicator import Communicator
@@ -46,6 +47,18 @@ def test_a_step_keeps_the_fast_dispatch_of_jit_and_leaves_its_arguments_alone():
     same([*means, plus_one, x], [0.5, 0.5, hvd.rank() + 1, hvd.rank()])
     with mock.patch("jax._src.pjit._run_python_pjit", side_effect=AssertionError):
         same(step(x)[0], [0.5, 0.5])
+
+
+@two_ranks
+def test_a_collective_keeps_the_fast_dispatch_too_and_jax_copies_no_large_array_for_one():
+    alone, x = jax.jit(hvd.allreduce), jnp.full(100_000, hvd.rank(), jnp.float32)
+    same(alone(x), 0.5)
+    with mock.patch("jax._src.pjit._run_python_pjit", side_effect=AssertionError):
+        same(alone(x), 0.5)
+    # A rank with one core would wait for that copy for ever.
+    with mock.patch.object(jax._src.callback, "io_callback_impl", wraps=io_callback_impl) as copy:
+        same(jax.jit(lambda x: jax.lax.map(hvd.allreduce, x[None]))(x), 0.5)
+    assert {each.size for call in copy.call_args_list for each in call.args} == {1}
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["flat", "nested"])

@@ -6,7 +6,6 @@ import math
 import numbers
 import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,10 @@ from hvdp.adapter.stopping import agree_to_stop
 from hvdp.control.rank import preemption
 from hvdp.gradients.functional import VariableKey
 from hvdp.gradients.registry import registry
-from hvdp.keras import compat, layer_state, replica, resume, variables
+from hvdp.keras import compat, layer_state, replica, variables
 from hvdp.keras.backend import backend, is_keras_3, keras, package_of
 from hvdp.keras.hooks import batches_per_update, options_of
+from hvdp.keras.resume import FollowRoot
 from hvdp.keras.train_function import has_builtin_step, synchronize_model
 from hvdp.log import notice
 
@@ -37,20 +37,6 @@ __all__ = [
 Logs = dict[str, Any] | None
 
 
-class _Last(compat.Callback):
-    """Runs once, when all the other callbacks of `fit` have begun."""
-
-    _needs_batches = False
-
-    def __init__(self, callbacks: list[Any], action: Callable[[], None]) -> None:
-        super().__init__()
-        self._callbacks, self._action = callbacks, action
-
-    def on_train_begin(self, logs: Logs = None) -> None:
-        self._callbacks.remove(self)
-        self._action()
-
-
 class BroadcastGlobalVariablesCallback(compat.Callback):
     """Gives every rank the root's weights, other state of layers and optimizer state, once.
 
@@ -63,7 +49,6 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
         self.root_rank, self.device = root_rank, device
         self.broadcast_done = False
         self._local: set[VariableKey] = set()
-        self._before_first_epoch = False
         if not isinstance(local_variables, list | tuple):
             local_variables = [] if local_variables is None else [local_variables]
         for variable in local_variables:
@@ -97,11 +82,9 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
             registry().expect_broadcast(True)
             self._broadcast_what_exists()
         if fit := compat.running("fit", self):
-            # BackupAndRestore may be listed after this callback, and so have yet to restore.
-            listed, send = fit["callbacks"].callbacks, self._broadcast_what_exists
-            follow = partial(resume.follow_root, model, listed, self.root_rank, send)
-            listed.append(_Last(listed, follow))
-            self._before_first_epoch = True
+            listed = fit["callbacks"].callbacks
+            listed.append(FollowRoot(listed, self.root_rank, self._broadcast_what_exists))
+            listed[-1].set_model(model)
 
     def _refuse_if_local(self) -> None:
         model = self.model
@@ -111,17 +94,6 @@ class BroadcastGlobalVariablesCallback(compat.Callback):
                 "ranks will train different models. Wrap it in hvd.DistributedOptimizer, also "
                 "after making it anew with from_config() or keras.models.load_model()"
             )
-
-    def _check_first_epoch(self, epoch: int | None) -> None:
-        if self._before_first_epoch:
-            self._before_first_epoch = False
-            resume.require_one_epoch(epoch)
-
-    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._check_first_epoch(epoch)
-
-    def on_train_end(self, logs: Logs = None) -> None:
-        self._check_first_epoch(None)
 
     def _broadcast_what_exists(self) -> None:
         model = self.model

@@ -86,6 +86,12 @@ _owners: weakref.WeakKeyDictionary[VariableKey, Callable[[], Any]] = weakref.Wea
 """For each variable that has been sought, a weak reference to its layer, or what gives None."""
 
 
+def note_owners(layers: Iterable[Layer]) -> None:
+    """Spares `owners` its search for the weights of these layers."""
+    for layer in layers:
+        _owners.update((VariableKey.of(w), weakref.ref(layer)) for w in own_weights(layer))
+
+
 def owners(variables: Iterable[Any]) -> list[Layer]:
     """The layers that have these variables as their own, in that order.
 
@@ -330,29 +336,23 @@ def running(method: str, callback: Any) -> dict[str, Any] | None:
     return None
 
 
-def restored_epoch(model: Layer, has_backup: bool) -> int | None:
-    """The epoch at which Keras 3's `BackupAndRestore` has told `fit` to begin, if it has."""
-    if has_backup and is_keras_3(package_of(model)):
-        return _private(model, "_initial_epoch", _RESUMING)
-    return getattr(model, "_initial_epoch", None)
+def begin_fit_at(model: Layer, choose: Callable[[Any], Any], backups: list[bool]) -> None:
+    """Make `fit` begin at `choose` of its own place, which `BackupAndRestore` may have set.
 
-
-def begin_at_epoch(model: Layer, epoch: int | None) -> None:
-    model._initial_epoch = epoch
-
-
-def begin_at_counters(model: Layer, choose: Callable[[Any], Any], end_backup: bool) -> None:
-    """Make tf-keras's `fit` begin at `choose((epoch, batch))`, and not at its own pair.
-
-    `end_backup` does what a `BackupAndRestore` that was taken off the list would do at the end.
+    `backups` says of each such callback whether it is still listed, and so will end its work.
     """
+    if is_keras_3(package_of(model)):
+        if backups:
+            _private(model, "_initial_epoch", _RESUMING)
+        model._initial_epoch = choose(getattr(model, "_initial_epoch", None))
+        return
     name = "_maybe_load_initial_counters_from_ckpt"
     original = _private(type(model), name, _RESUMING)
 
     def initial_counters(*arguments: Any) -> Any:
         del vars(model)[name]
         counters = original(model, *arguments)
-        if end_backup:
+        if backups and not any(backups):
             _private(model, "_training_state", _RESUMING)
             model._training_state = None
         return choose(counters)

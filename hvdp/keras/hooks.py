@@ -37,18 +37,11 @@ class _Wrapping:
         """That of the `train_step` under way, if its loss is a mean over the batch."""
         self.frozen: Any = None
         """On JAX, that step's non-trainable variables, each with its value."""
-        self.in_hook = False
+        self.in_hook: bool | None = None
         """An optimizer's methods call each other, and only the outermost call may reduce."""
 
-    def run(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
-        self.in_hook = True
-        try:
-            return hook(self.options, *args, **kwargs)
-        finally:
-            self.in_hook = False
-
     def run_with(self, name: str, value: Any, function: Hook, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` while `count`, `batch_size` or `frozen` has this value."""
+        """Call `function` while one of these attributes has this value."""
         setattr(self, name, value)
         try:
             return function(*args, **kwargs)
@@ -126,7 +119,8 @@ def update_if_due(
 
 
 def _hooked(kind: type, name: str, hook: Hook | None) -> Any:
-    original, run = getattr(kind, name), backend(package_of_class(kind)).uncompiled(_Wrapping.run)
+    original = getattr(kind, name)
+    run = backend(package_of_class(kind)).uncompiled(_Wrapping.run_with)
 
     @functools.wraps(original)
     def method(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -136,8 +130,8 @@ def _hooked(kind: type, name: str, hook: Hook | None) -> Any:
             return wrapping.run_with("count", count, method, optimizer, *args, **kwargs)
         if wrapping is None or wrapping.in_hook or hook is None:
             return original(optimizer, *args, **kwargs)
-        bound = functools.partial(original, optimizer)
-        return run(wrapping, hook, optimizer, bound, *args, **kwargs)
+        given = wrapping.options, optimizer, functools.partial(original, optimizer)
+        return run(wrapping, "in_hook", True, hook, *given, *args, **kwargs)
 
     return method
 

@@ -18,7 +18,7 @@ from hvdp.errors import MismatchError
 from hvdp.gradients import digest
 from hvdp.keras import variables
 from hvdp.keras.backend import is_keras_3, package_of
-from hvdp.keras.compat import Layer, layers_of, own_weights
+from hvdp.keras.compat import Layer, layers_of, note_owners, own_weights
 from hvdp.keras.sync_batch_norm import spans_ranks
 
 State = dict[str, Any]
@@ -261,7 +261,7 @@ def running_statistics(layers: Iterable[Layer]) -> list[Any]:
 
 def compared_weights(model: Layer) -> list[Any]:
     """`shared_weights` without those that a forward pass sets from the rank's own data."""
-    layers = layers_of(model)
+    note_owners(layers := layers_of(model))
     recurrent = (layer for layer in layers if getattr(layer, "stateful", False))
     local = [weight for layer in recurrent for weight in own_weights(layer) if not weight.trainable]
     skipped = set(map(id, local + running_statistics(layers)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -32,63 +34,47 @@ def _weighted(ops: Any, total: Callable[[Any], Any], value: Any) -> Any:
     return fixed(sums) + (sums - fixed(sums)) * size
 
 
-def _in_one_pass(
+def _combine(
     layer: Layer, inputs: Any, mask: Any, axes: Sequence[int], mean: Any, variance: Any
 ) -> tuple[Any, Any]:
-    """On TensorFlow. In float64 the sum of squares survives a mean that is far from zero."""
-    import tensorflow as tf
-
-    framework = backend(package_of(layer))
-    if mask is None:
-        count = tf.cast(tf.size(inputs, tf.int64) // tf.size(mean, tf.int64), tf.float64)
+    """The mean and the variance of the joined batches, from those of this rank's batch."""
+    package = package_of(layer)
+    options = {"op": Sum, "name": _NAME, "process_set": layer._hvdp_process_set}
+    if on_tensorflow := package.backend.backend() == "tensorflow":
+        ops = sys.modules["tensorflow"]
+        add_up, dtype, options["ignore_name_scope"] = ops.reduce_sum, "float64", True
+        # The layer's name would not do, since it depends on what else a rank has built. Each graph
+        # numbers the calls of one name in order, and the depth keeps nested graphs apart.
+        if not ops.executing_eagerly():
+            options["name"] = f"{_NAME}@{len(backend(package).graphs())}"
     else:
-        counted = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
-        count = tf.reshape(tf.math.count_nonzero(counted, axes, dtype=tf.float64), [-1])
-    first, spread = (tf.reshape(tf.cast(each, tf.float64), [-1]) for each in (mean, variance))
-    moments = tf.stack([tf.ones_like(first), first, spread + first * first])
-    moments = tf.where(count > 0, count * moments, tf.zeros_like(moments))
-    # The layer's name would not do, since it depends on what else a rank has built. Each graph
-    # numbers the calls of one name in order, and the depth keeps nested graphs apart.
-    name = _NAME if tf.executing_eagerly() else f"{_NAME}@{len(framework.graphs())}"
-    options = {"ignore_name_scope": True, "process_set": layer._hvdp_process_set}
-    summed = partial(framework.collective, "allreduce", op=Sum, name=name, **options)
-    sums = _weighted(tf, summed, moments)
-    total, first, second = tf.unstack(sums, 3)
-    first = tf.math.divide_no_nan(first, total)
-    spread = tf.maximum(tf.math.divide_no_nan(second, total) - first * first, 0)
-    first, spread = (tf.reshape(each, tf.shape(mean)) for each in (first, spread))
-    return tf.cast(first, mean.dtype), tf.cast(spread, variance.dtype)
+        ops, add_up, dtype = keras.ops, keras.ops.sum, mean.dtype
+    summed = partial(_weighted, ops, partial(backend(package).collective, "allreduce", **options))
 
-
-def _in_two_passes(
-    layer: Layer, inputs: Any, mask: Any, axes: Sequence[int], mean: Any, variance: Any
-) -> tuple[Any, Any]:
-    """On the other backends, which may have no float64, the squares are taken about the mean."""
-    ops, shape = keras.ops, mean.shape
-
-    def summed(value: Any) -> Any:
-        options = {"op": Sum, "name": _NAME, "process_set": layer._hvdp_process_set}
-        return _weighted(ops, partial(backend().collective, "allreduce", **options), value)
-
-    mean, variance = ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
+    own, spread = (ops.reshape(ops.cast(each, dtype), [-1]) for each in (mean, variance))
     if mask is None:
-        count = ops.ones_like(mean) * (ops.size(inputs) // len(mean))
+        count = math.prod(ops.cast(ops.shape(inputs)[axis], dtype) for axis in axes)
     else:
-        counted = ops.broadcast_to(ops.expand_dims(ops.cast(mask, "bool"), -1), inputs.shape)
-        count = ops.sum(ops.cast(counted, mean.dtype), axes)
-    mean, variance = (ops.where(count > 0, each, 0) for each in (mean, variance))
-    sums = summed(ops.stack([count, count * mean]))
+        counted = ops.broadcast_to(ops.cast(mask, "bool")[..., None], ops.shape(inputs))
+        count = ops.reshape(add_up(ops.cast(counted, dtype), axes), [-1])
+    count = count * ops.ones_like(own)
+    own, spread = (ops.where(count > 0, each, ops.zeros_like(each)) for each in (own, spread))
+    # In float64 the sum of squares survives a mean that is far from zero. The other backends may
+    # lack that type, so there the squares are taken about the joint mean, in a second collective.
+    squares = [count * (spread + own**2)] if on_tensorflow else []
+    sums = summed(ops.stack([count, count * own, *squares]))
     total = ops.maximum(sums[0], 1)
     joint = sums[1] / total
-    spread = summed(count * (variance + (mean - joint) ** 2)) / total
-    return ops.reshape(joint, shape), ops.reshape(spread, shape)
+    if on_tensorflow:
+        spread = ops.maximum(sums[2] / total - joint**2, 0)
+    else:
+        spread = summed(count * (spread + (own - joint) ** 2)) / total
+    joint, spread = (ops.reshape(each, ops.shape(mean)) for each in (joint, spread))
+    return ops.cast(joint, mean.dtype), ops.cast(spread, variance.dtype)
 
 
 def _joint_moments(layer: Layer, *arguments: Any) -> tuple[Any, Any]:
-    """The mean and the variance of the joined batches, from those of this rank's batch."""
-    package = package_of(layer)
-    join = _in_one_pass if package.backend.backend() == "tensorflow" else _in_two_passes
-    return backend(package).uncompiled(join)(layer, *arguments)
+    return backend(package_of(layer)).uncompiled(_combine)(layer, *arguments)
 
 
 @keras.utils.register_keras_serializable("hvdp")

@@ -32,8 +32,9 @@ from hvdp.gradients import join as joining
 from hvdp.torch import compat, pending
 from hvdp.torch.aliasing import mark_changed
 from hvdp.torch.device import claim_index
-from hvdp.torch.operations import Tensors, prepare, refuse
-from hvdp.torch.refusals import Refusal
+from hvdp.torch.operations import Tensors, prepare
+from hvdp.torch.pending import poll, synchronize
+from hvdp.torch.refusals import Refusal, fault
 from hvdp.torch.tensors import never_compiled
 
 __all__ = [
@@ -79,18 +80,6 @@ def _start(
         return form(results)
 
     return pending.track(request, deliver, in_place)
-
-
-@never_compiled
-def poll(handle: int) -> bool:
-    """Whether `synchronize(handle)` would return at once."""
-    return pending.poll(handle)
-
-
-@never_compiled
-def synchronize(handle: int) -> Any:
-    """Wait for the result and consume the handle. An unknown or consumed handle gives None."""
-    return pending.consume(handle)
 
 
 @never_compiled
@@ -208,13 +197,14 @@ def sparse_allreduce_async(
     if op not in (Average, Sum):
         raise ValueError("Sparse tensors take op=Average or op=Sum. Use to_dense() for others.")
     size = runtime.communicator(process_set).size
+    call = Call("sparse_allreduce", name, process_set)
+    if tensor.layout is torch.strided and fault(tensor):
+        _start(call, Allgather(), [tensor])  # which refuses it on all ranks
     if tensor.layout is not torch.sparse_coo:
-        if tensor.layout is torch.strided:
-            refuse([tensor], process_set, "sparse_allreduce", name)
         tensor = tensor.detach().to_sparse_coo()
     shape = torch.tensor(tensor.shape, device=tensor.device).unsqueeze(0)
     parts = [compat.sparse_indices(tensor).T, compat.sparse_values(tensor), shape]
-    handle = _start(Call("sparse_allreduce", name, process_set), Allgather(), parts, tuple)
+    handle = _start(call, Allgather(), parts, tuple)
 
     @functools.cache
     def result() -> Tensor:

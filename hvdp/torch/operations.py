@@ -20,7 +20,7 @@ from hvdp.adapter.collectives import Allreduce, Alltoall, Broadcast
 from hvdp.adapter.framework import Collective
 from hvdp.torch.aliasing import shared, write_back
 from hvdp.torch.device import TorchDevice, copy_to, gpu_for, lies_on
-from hvdp.torch.refusals import fault, readable, refusal
+from hvdp.torch.refusals import readable, refusal
 from hvdp.torch.tensors import is_plain, plain_copy, to_tensor, view
 
 Tensors = Sequence[Tensor]
@@ -167,9 +167,3 @@ def broadcast(
 ) -> Operation:
     collective = Broadcast(root_rank, names)
     return prepare(collective, tensors, process_set, in_place, tied_alike=tied_alike)
-
-
-def refuse(tensors: Tensors, process_set: ProcessSet, kind: str, name: str | None) -> None:
-    """Raise on all ranks if a tensor cannot be read, for callers that read it before sending."""
-    if any(map(fault, tensors)):
-        calls.run(runtime.communicator(process_set), refusal(tensors, ValueError()), kind, name)

@@ -11,11 +11,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from hvdp.adapter import Request, calls, runtime
 from hvdp.control.rank import elastic_client
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.log import fatal
+from hvdp.torch.tensors import never_compiled
 
 
 class _Pending:
@@ -74,7 +76,9 @@ def track(request: Request, deliver: Callable[[], object], in_place: bool) -> in
     return _Handle(number)
 
 
+@never_compiled
 def poll(handle: int) -> bool:
+    """Whether `synchronize(handle)` would return at once."""
     if handle not in _held:
         raise ValueError(f"Handle {handle!r} is unknown, or synchronize() has consumed it.")
     entry = _held[handle]
@@ -87,7 +91,9 @@ def poll(handle: int) -> bool:
     return True
 
 
-def consume(handle: int) -> object:
+@never_compiled
+def synchronize(handle: int) -> Any:
+    """Wait for the result and consume the handle. An unknown or consumed handle gives None."""
     entry = _held.pop(handle, None)
     return None if entry is None else entry.result()
 

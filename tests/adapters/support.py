@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from hvdp.core import calls, runtime
 from hvdp.errors import MismatchError
@@ -34,6 +35,11 @@ POOLS = {
 }
 """The number of ranks and their environment, by the kind of Keras that they would load."""
 _ALL_POOLS = {**POOLS, "jax on 4": (4, _JAX)}
+
+# A fit() on TensorFlow's three ranks costs as much as on the other pools together. So what does not
+# depend on Keras's backend runs on the cheapest one, and on tf-keras, which brings TensorFlow.
+both_packages = pytest.mark.parametrize("pool", ["torch", "tf-keras"])
+each_framework = pytest.mark.parametrize("pool", ["torch", "jax", "tf-keras"])
 
 
 def on_pool(pool, function, *args):

@@ -15,21 +15,24 @@ from tests.adapters.support import all_close, assert_identical, my_batches, one_
 
 pytestmark = pytest.mark.xdist_group("adapters")
 
-every_adapter = pytest.mark.parametrize(
-    ("pool", "train"),
-    [
-        pytest.param(pool, train, id=f"{train.__name__}-{pool}")
-        for pool, train in [
-            ("torch", trainers.numpy),
-            ("torch", trainers.pytorch),
-            ("tensorflow", trainers.tensorflow_eager),
-            ("tensorflow", trainers.tensorflow_function),
-            ("tensorflow", trainers.tensorflow_v1),
-            ("jax", trainers.jax_jit),
-            *((pool, trainers.keras_fit) for pool in support.POOLS),
-        ]
-    ],
-)
+
+def adapters(*kinds_of_keras):
+    cases = [
+        ("torch", trainers.numpy),
+        ("torch", trainers.pytorch),
+        ("tensorflow", trainers.tensorflow_eager),
+        ("tensorflow", trainers.tensorflow_function),
+        ("tensorflow", trainers.tensorflow_v1),
+        ("jax", trainers.jax_jit),
+        *((pool, trainers.keras_fit) for pool in kinds_of_keras),
+    ]
+    ids = [f"{train.__name__}-{pool}" for pool, train in cases]
+    return pytest.mark.parametrize(("pool", "train"), cases, ids=ids)
+
+
+every_adapter = adapters(*support.POOLS)
+# On TensorFlow and JAX, Keras leaves buckets and compression to those frameworks' adapters.
+every_reducer = adapters("torch")
 
 
 def check(result, expected, tolerance=1e-5):
@@ -46,7 +49,7 @@ def test_clipping_acts_on_the_average(pool, train):
     assert not np.allclose(result[0], one_process(5)[0], atol=1e-3)
 
 
-@every_adapter
+@every_reducer
 @ranks
 def test_a_sum_in_two_groups(pool, train):
     with support.sent_buckets() as sent:
@@ -63,7 +66,7 @@ def test_accumulation_communicates_only_on_updates(pool, train):
     assert len(sent) == 2
 
 
-@every_adapter
+@adapters("torch", "jax", "tf-keras")
 @ranks
 def test_float16_compression(pool, train):
     result, exact = train(my_batches(3), compression=Compression.fp16), one_process(3)
@@ -71,7 +74,7 @@ def test_float16_compression(pool, train):
     assert not np.allclose(result[0], exact[0], rtol=0, atol=1e-6)
 
 
-@every_adapter
+@every_reducer
 @ranks
 def test_a_compressor_keeps_its_state_between_steps(pool, train):
     with support.sent_buckets() as sent:
@@ -102,7 +105,7 @@ def test_a_rank_with_fewer_batches_joins(pool, train):
     support.close(result[0], before[0] + (0.9 * velocity - 0.1 * gradient) * bool(runtime.rank()))
 
 
-@every_adapter
+@every_reducer
 @ranks
 def test_autotuning_changes_the_buckets_and_not_the_result(pool, train, tmp_path):
     log = tmp_path / "autotune.csv"
@@ -202,7 +205,8 @@ def test_a_loss_through_collectives_trains_as_one_process(pool):
             model.train_on_batch(x, y)
         return model.get_weights()
 
-    check(
-        train([mixed_on_ranks, scattered_on_ranks], hvd.DistributedOptimizer, my_batches(3)),
-        train([mixed_alone, scattered_alone], lambda same: same, support.joined_batches(3)),
-    )
+    result = train([mixed_on_ranks, scattered_on_ranks], hvd.DistributedOptimizer, my_batches(3))
+    assert_identical(result)
+    if hvd.rank() == 0:
+        alone = [mixed_alone, scattered_alone]
+        all_close(result, train(alone, lambda same: same, support.joined_batches(3)))

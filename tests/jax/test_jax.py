@@ -124,7 +124,8 @@ def train(optimizer, batches, wrap=jax.jit):
         return optax.apply_updates(parameters, updates), state
 
     parameters, step = list(map(jnp.asarray, support.weights())), wrap(step)
-    state = optimizer.init(parameters)
+    # With the weak types of a new state, the second step would be compiled again.
+    state = jax.tree.map(np.asarray, optimizer.init(parameters))
     for x, y in batches:
         parameters, state = step(parameters, state, x, y)
     return parameters

@@ -114,8 +114,11 @@ def test_a_job_fails_although_it_never_reads_the_results_of_the_failed_step():
         hvd.init()
         optimizer, x = hvd.DistributedOptimizer(optax.sgd(1.0)), jax.numpy.ones((400, 400))
         step = jax.jit(lambda x: optimizer.update(x @ x, optimizer.init(x), x)[0])
-        for number in range(3):
-            step(x + (number == 2) * hvd.rank())
+        for _ in range(2):
+            step(x)
+        # A step whose input is ready may run at once, and then raises by itself.
+        late = jax.jit(lambda x: x + 0 * jax.numpy.linalg.inv(jax.numpy.eye(1500) + x[0, 0])[0, 0])
+        step(late(x + hvd.rank()))
         print("the end")
     """
     run = run_command(horovodrun("-np", 2, sys.executable, "-c", script))

@@ -63,8 +63,10 @@ def test_synchronized_statistics_with_uneven_parts_and_an_empty_one(pool):
         return model.get_weights()
 
     dealt = trained(hvd.SyncBatchNormalization(), hvd.DistributedOptimizer, hvd.batches((X, Y), 5))
-    norm = keras.layers.BatchNormalization()
-    all_close(dealt, trained(norm, hvd.DistributedOptimizer, X, Y, 5, shuffle=False), 1e-4)
+    if hvd.rank() == 0:  # tracing takes most of the time, so one rank is the judge for all
+        norm = keras.layers.BatchNormalization()
+        all_close(dealt, trained(norm, lambda plain: plain, X, Y, 5, shuffle=False), 1e-4)
+    support.assert_identical(dealt)
 
 
 @pytest.mark.parametrize("pool", ["tensorflow", "tf-keras"])

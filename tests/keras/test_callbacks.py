@@ -37,6 +37,7 @@ def test_a_model_that_is_built_by_its_first_batch_is_broadcast_after_it(pool):
         callbacks.BroadcastGlobalVariablesCallback(0, local_variables="kernel")
 
 
+@support.each_framework
 @ranks
 def test_resuming_from_a_checkpoint_on_rank_0(pool, tmp_path):
     first, batches = compiled(), my_batches(4)
@@ -48,6 +49,7 @@ def test_resuming_from_a_checkpoint_on_rank_0(pool, tmp_path):
     all_close(model.get_weights(), support.one_process(4))
 
 
+@support.each_framework
 @ranks
 def test_sigterm_to_one_rank_saves_the_model_and_stops_all_after_that_batch(pool, tmp_path):
     def preempt(batch, logs):
@@ -67,6 +69,7 @@ def test_sigterm_to_one_rank_saves_the_model_and_stops_all_after_that_batch(pool
         callbacks.PreemptionCallback("model")
 
 
+@support.both_packages
 @ranks
 def test_validation_on_rank_0_alone_stops_all_ranks_together(pool):
     x, y = support.joined_batches(1)[0]
@@ -121,6 +124,7 @@ def test_warm_up_and_then_a_staircase(pool):
         all_close(model.get_weights(), with_rates(rates, correction=True), 1e-4)
 
 
+@support.both_packages
 @ranks
 def test_a_smooth_schedule_without_momentum_correction(pool):
     model, options = compiled(), {"staircase": False, "momentum_correction": False}
@@ -134,6 +138,7 @@ def test_a_smooth_schedule_without_momentum_correction(pool):
         callbacks.LearningRateScheduleCallback(None, 0.5)
 
 
+@support.both_packages
 @ranks
 def test_best_model_checkpoint(pool, tmp_path):
     model, checkpoint = compiled(), callbacks.BestModelCheckpoint("loss", mode="max")
@@ -148,7 +153,16 @@ class Interrupted(Exception):
     pass
 
 
-@pytest.mark.parametrize("who", ["root", "all"])
+@pytest.mark.parametrize(
+    ("pool", "who"),
+    [
+        ("tensorflow", "all"),
+        ("torch", "root"),
+        ("jax", "root"),
+        ("tf-keras", "root"),
+        ("tf-keras", "all"),
+    ],
+)
 @ranks
 def test_all_ranks_resume_where_the_backup_does(pool, who, tmp_path):
     def interrupt(epoch, logs):
@@ -170,6 +184,7 @@ def test_all_ranks_resume_where_the_backup_does(pool, who, tmp_path):
     all_close(model.get_weights(), support.one_process(0, batches=support.joined_batches(2) * 3))
 
 
+@support.both_packages
 @ranks
 def test_an_initial_epoch_that_only_the_root_knows(pool):
     model, listed = compiled(), [callbacks.BroadcastGlobalVariablesCallback(0)]
@@ -197,6 +212,7 @@ def test_evaluation_of_uneven_shares_equals_one_process(pool):
     close(history["val_mae"], expected[1])
 
 
+@support.both_packages
 @ranks
 def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_refused(pool):
     model = compiled()
@@ -207,6 +223,7 @@ def test_an_optimizer_that_was_made_anew_and_not_wrapped_is_refused(pool):
         fit(model, my_batches(1), callbacks=listed)
 
 
+@support.both_packages
 @ranks
 def test_callbacks_that_read_metrics_get_the_means_wherever_they_are_listed(pool, tmp_path):
     path, (x, y) = tmp_path / f"{hvd.rank()}.csv", my_batches(1)[0]
@@ -220,6 +237,7 @@ def test_callbacks_that_read_metrics_get_the_means_wherever_they_are_listed(pool
     close(np.genfromtxt(path, delimiter=",", names=True)["score"], means)
 
 
+@support.each_framework
 @ranks
 def test_the_loss_scale_is_part_of_an_optimizers_state(pool):
     legacy = [keras.optimizers.legacy.SGD()] if pool == "tf-keras" else []
@@ -234,6 +252,7 @@ def test_the_loss_scale_is_part_of_an_optimizers_state(pool):
         assert getattr(model.optimizer, name).numpy() == 2**15
 
 
+@support.each_framework
 @ranks
 def test_no_commit_falls_inside_an_accumulation_that_spans_epochs(pool):
     model = keras_model(support.weights())

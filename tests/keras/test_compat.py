@@ -69,6 +69,7 @@ def test_without_its_hook_weights_are_not_decayed_twice(pool):
                 kind(0.1, weight_decay=0.1)
 
 
+@support.both_packages
 @ranks
 def test_momentum_correction_is_not_skipped(pool):
     model = keras_model(support.weights())

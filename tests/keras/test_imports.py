@@ -52,12 +52,12 @@ print(sorted({name.rpartition(".")[2] for name in changed(before)}))
     [
         ("torch", "torch", {}, []),
         ("jax", "jax optax", {}, []),
-        ("tensorflow", "tensorflow keras", {}, ["make_train_function"]),
+        # This imports hvdp.tensorflow as well, whose init() is the same function.
         ("tensorflow.keras", "tensorflow keras", {}, ["make_train_function"]),
         ("keras", "tensorflow tf_keras", {"TF_USE_LEGACY_KERAS": "1"}, []),
         ("keras", "jax keras", {"KERAS_BACKEND": "jax"}, []),
     ],
-    ids=["torch", "jax", "tensorflow", "keras on tensorflow", "tf-keras", "keras on jax"],
+    ids=["torch", "jax", "tensorflow and keras", "tf-keras", "keras on jax"],
 )
 def test_importing_an_adapter_patches_nothing(adapter, frameworks, env, after_init):
     env = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0", **env}

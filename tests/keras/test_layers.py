@@ -91,6 +91,7 @@ def test_derived_and_stored_state_is_compared_and_broadcast(pool):
     assert model.layers[2].seed == hvd.rank()
 
 
+@support.each_framework
 @ranks
 def test_elastic_state_holds_what_layers_derive(pool):
     model, x = deriving(hvd.rank()), support.joined_batches(1)[0][0]
@@ -186,6 +187,7 @@ def test_broadcast_variables_derives_anew_or_says_that_it_is_too_late(pool):
         broadcast_variables(model.weights, 0)
 
 
+@support.each_framework
 @ranks
 def test_state_that_follows_a_ranks_own_data_is_neither_sent_nor_compared(pool):
     layers = [keras.layers.Dropout(0.5, seed=hvd.rank()), keras.layers.BatchNormalization()]
@@ -219,6 +221,7 @@ def normed(norm, distributed=True, **options):
     return compiled([dense(5), norm(), dense(3), norm(), dense(2)], distributed, **options)
 
 
+@support.each_framework
 @ranks
 def test_two_sync_batch_norms_without_names_train_and_are_saved(pool, tmp_path):
     if hvd.rank() == 1:  # which changes the names that Keras gives to this rank's next ones

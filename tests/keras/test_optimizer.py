@@ -3,6 +3,7 @@ import io
 import sys
 import zipfile
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -75,7 +76,13 @@ def test_the_optimizers_own_accumulation_communicates_only_on_updates(pool):
         hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2), backward_passes_per_step=2)
 
 
-@pytest.mark.parametrize("order", ["inside", "outside", "automatic", "accumulating"])
+@pytest.mark.parametrize(
+    ("pool", "order"),
+    [
+        *product(["torch", "tf-keras"], ["inside", "outside"]),
+        *product(support.POOLS, ["automatic", "accumulating"]),
+    ],
+)
 @ranks
 def test_an_overflow_on_one_rank_makes_all_skip_the_step(pool, order):
     scaler, passes = keras.mixed_precision.LossScaleOptimizer, 2 if order == "accumulating" else 1
@@ -115,6 +122,7 @@ def test_a_saved_model_opens_in_plain_keras_and_resumes_distributed(pool, tmp_pa
     check(model, one_process(4))
 
 
+@support.both_packages
 @ranks
 def test_a_custom_optimizer_is_loaded(pool, tmp_path):
     class Own(keras.optimizers.SGD):
@@ -128,6 +136,7 @@ def test_a_custom_optimizer_is_loaded(pool, tmp_path):
     check(model, one_process(2))
 
 
+@support.each_framework
 @ranks
 def test_local_layers_are_neither_reduced_nor_broadcast(pool):
     start = [*support.weights()[:2], *support.weights(hvd.rank())[2:]]

@@ -54,7 +54,10 @@ def test_sparse_gradients_of_uneven_batches_are_weighted(pool):
     close(train(mine, [hvd.rank()]), train(one, range(hvd.size())))
 
 
-@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    ("pool", "steps"),
+    [*((pool, 0) for pool in support.POOLS), ("jax", 2), ("tf-keras", 2), ("torch", 2)],
+)
 @ranks
 def test_join_leaves_one_model_and_one_optimizer(pool, steps):
     model = compiled()

@@ -24,7 +24,9 @@ def fitted(optimizer, compiling=(), steps=4, **options):
     return model.get_weights()
 
 
-@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize(  # test_batches.py has single passes on every backend
+    ("pool", "passes"), [("torch", 1), *((pool, 2) for pool in support.POOLS)]
+)
 @ranks
 def test_it_needs_no_option(pool, passes):
     optimizer = keras.optimizers.SGD(0.1, 0.9)
@@ -35,6 +37,7 @@ def test_it_needs_no_option(pool, passes):
     assert_identical(result)
 
 
+@support.each_framework
 @ranks
 def test_accumulation_with_clipping_and_loss_scaling(pool):
     optimizer = keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.5)

@@ -202,12 +202,10 @@ def test_a_tape_keeps_no_variable_alive():
     assert head() is None
 
 
-@pytest.mark.parametrize("use", ["tape", "optimizer", "allreduce", "allgather"])
 @ranks
-def test_a_function_that_is_dropped_frees_its_graph_and_its_variables(use):
-    collective = getattr(hvd, use) if use.startswith("all") else tf.identity
-
-    def trial():
+def test_a_function_that_is_dropped_frees_its_graph_and_its_variables():
+    def trial(use):
+        collective = getattr(hvd, use) if use.startswith("all") else tf.identity
         weight = tf.Variable([1.0, 2.0])
         optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(0.25))
 
@@ -225,10 +223,10 @@ def test_a_function_that_is_dropped_frees_its_graph_and_its_variables(use):
         assert second == 2 * first > 0
         return weakref.ref(weight), weakref.ref(step.get_concrete_function().graph)
 
-    left = trial()
+    left = {use: trial(use) for use in ("tape", "optimizer", "allreduce", "allgather")}
     for _ in range(3):  # a graph's finalisers release more
         gc.collect()
-    assert [each() for each in left] == [None, None]
+    assert not [(use, each()) for use in left for each in left[use] if each() is not None]
 
 
 @every_mode

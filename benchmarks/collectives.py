@@ -99,10 +99,11 @@ FRAMEWORKS = {"TensorFlow": tensorflow_cases, "JAX": jax_cases}
 
 
 def measure(variants: Variants, seconds: float) -> dict[str, object]:
-    trial = timing.take_turns(variants, 1, warmup=1)
-    turn = sum(map(trial.median, variants))
-    repeats = min(max(int(0.02 / turn), 1), 20)
-    times = timing.take_turns(variants, max(int(seconds / turn / repeats), 3), 0, repeats)
+    times = timing.take_turns(variants, 1, warmup=1)
+    turn = sum(map(times.median, variants))
+    if turn < 3 * seconds:  # on a busy machine, one call of Gloo's can take many seconds
+        repeats = min(max(int(0.02 / turn), 1), 20)
+        times = timing.take_turns(variants, max(int(seconds / turn / repeats), 3), 0, repeats)
     has_own = "own" in variants
     return {
         "eager ms": times.median("eager") * 1e3,

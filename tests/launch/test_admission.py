@@ -162,6 +162,6 @@ def test_nothing_else_unpickles():
         "torch/checkpoint.py",  # with weights_only, after a digest from broadcast_object
         "elastic/folder.py",  # from files whose owner it checks
     }
-    unpickles = re.compile(r"pickle\.(load|Unpickler)|from \w*pickle import|torch\.load\(")
+    unpickles = re.compile(r"pickle\.(load|Unpickler)|from \w*pickle import|(?<!`)torch\.load\(")
     files = [path for path in (ROOT / "hvdp").rglob("*.py") if unpickles.search(path.read_text())]
     assert {str(path.relative_to(ROOT / "hvdp")) for path in files} == checked

@@ -74,7 +74,7 @@ def measure(args: argparse.Namespace) -> list[dict[str, object]]:
         link["bandwidth_bytes_per_second"],
         link["latency_seconds"],
         link["processor_seconds_per_byte"],
-        bucket_sizes=[runtime.engine().bucket_bytes],
+        bucket_sizes=[runtime.engine().bucket_bytes(on_gpu=False)],
     )
     if args.verbose and hvd.rank() == 0:
         print(model, {name: round(times.ratio(name, "alone"), 3) for name in variants})

@@ -94,8 +94,9 @@ class Engine:
             raise
         log("INFO", f"Rank {job.rank} of {job.size} uses: {self.communicators[0].transport.name}.")
 
-    @property
-    def bucket_bytes(self) -> int:
+    def bucket_bytes(self, on_gpu: bool) -> int:
+        if on_gpu and self.settings.gpu_bucket_bytes:
+            return self.settings.gpu_bucket_bytes
         is_local = self.communicators[0].transport.processor_bound
         return (is_local and self.settings.local_bucket_bytes) or self.settings.bucket_bytes
 

@@ -88,8 +88,8 @@ class GradientReducer:
 
     def _size_buckets(self, engine: Engine) -> None:
         transport, plan = engine.communicators[0].transport, self.plan
-        size = (plan.on_gpu and engine.settings.gpu_bucket_bytes) or engine.bucket_bytes
-        size, ends, alone_from = size * self.hook.bucket_factor, None, math.inf
+        size = engine.bucket_bytes(plan.on_gpu) * self.hook.bucket_factor
+        ends, alone_from = None, math.inf
         if transport.processor_bound and not plan.on_gpu:
             alone_from = transport.pack_below
         elif self._taper and self.hook.is_elementwise and not plan.on_gpu:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch.autograd.graph import increment_version
 from hvdp.gradients import digest
 from hvdp.torch.refusals import explain, start_of
 from hvdp.torch.tensors import span, to_array
+
+_TAKES_LISTS = torch.__version__ >= "2.6"
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -43,8 +46,10 @@ def digest_of(tensor: Tensor) -> int:
 
 def mark_changed(tensors: Iterable[Tensor]) -> None:
     """Have autograd refuse a graph that saved the old values, as after any in-place operation."""
-    for tensor in tensors:
-        if not tensor.is_inference():
+    if _TAKES_LISTS:
+        increment_version(list(tensors))
+    else:
+        for tensor in filterfalse(Tensor.is_inference, tensors):
             increment_version(tensor)
 
 

@@ -34,6 +34,5 @@ def _compile(
     engine, places = runtime.engine(), {x.device.type for x in inputs if torch.is_tensor(x)}
     world, on_gpu = engine.communicators[0], device.GPU_TYPE in places
     if world.size > 1 and (on_gpu or world.transport.overlaps):
-        size = (on_gpu and engine.settings.gpu_bucket_bytes) or engine.bucket_bytes
-        compiler = compat.splitting(compiler, size)
+        compiler = compat.splitting(compiler, engine.bucket_bytes(on_gpu))
     return compiler(graph, inputs)

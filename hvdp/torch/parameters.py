@@ -203,13 +203,14 @@ class _Broadcast:
 
     def _require_equal_rest(self, model: nn.Module, kinds: tuple[str, ...]) -> None:
         """Only in a model's first broadcast, since later it may hold a batch or a hidden state."""
-        rest = model_state.attributes(model)
-        for name, slot in model_state.slots(model).items():
+        is_first = model not in _broadcast_before
+        rest = model_state.attributes(model) if is_first else {}
+        for name, slot in model_state.slots(model).items() if is_first else ():
             if slot.kind not in kinds and (tensor := slot.get()) is not None and not fault(tensor):
                 rest[name] = tensor
         mine = {
             name: digest_of(tensor)
-            for name, tensor in ({} if model in _broadcast_before else rest).items()
+            for name, tensor in rest.items()
             if not (model_state.is_declared(model, name, tensor) or nested.is_random(tensor))
         }
         everyone = gather(self.comm, f"{_NAME}.rest", mine)

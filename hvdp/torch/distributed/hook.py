@@ -91,7 +91,7 @@ class CompressionHook:
                 self._specs[param] = TensorSpec(dtype, tuple(param.shape), name)
         params, specs = list(self._specs), list(self._specs.values())
         engine, on_gpu = runtime.engine(), any(p.device.type == device.GPU_TYPE for p in params)
-        usual = (on_gpu and engine.settings.gpu_bucket_bytes) or engine.bucket_bytes
+        usual = engine.bucket_bytes(on_gpu)
         limit = usual * self._hook.bucket_factor
         planned = plan_buckets(specs, reversed(range(len(specs))), limit)
         self._buckets = [[params[at] for at in bucket] for bucket in planned]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import repeat
-from operator import methodcaller, setitem
+from types import MethodType
 from typing import ParamSpec, Protocol
 
 import torch
@@ -45,7 +45,8 @@ class Pass(Protocol):
 
 
 class Listener(Protocol):
-    def before_accumulating(self, index: int, grad: Tensor | None) -> None: ...
+    def before_accumulating(self, index: int, grad: Tensor | None) -> bool:
+        """Returns whether autograd will add it to `.grad`, which `autograd.grad()` does not."""
 
     def accumulated(self, index: int, is_before_others: bool) -> None: ...
 
@@ -147,8 +148,11 @@ def notify_at_end(current: Pass) -> None:
         running.passes[current] = None
 
 
-def _before(listener: Listener, index: int, grad: Tensor | None) -> None:
-    listener.before_accumulating(index, grad)
+def _before(
+    listener: Listener, indices: dict[object, int], counter: Iterator[None], grad: Tensor | None
+) -> None:
+    if listener.before_accumulating(indices[counter], grad):
+        next(counter)
 
 
 def _after(listener: weakref.ref[Listener], index: int, is_first: bool, _: Tensor) -> None:
@@ -184,29 +188,27 @@ class _SwapWatch:
 class ParameterHooks:
     """The hooks on the parameters. A model may have thousands, so most run no Python code.
 
-    Between passes each parameter has a hook that tells the listener before autograd adds to its
-    gradient. The first to fire takes them all out, or replaces them by hooks that only count.
+    Each parameter's hook calls `_switch`. Between passes that tells the listener, before autograd
+    adds to the gradient. The first call of a pass sets it to a builtin that only counts.
     """
 
     def __init__(self, listener: Listener, params: Sequence[Tensor]) -> None:
         self.arrivals: list[int] = []
-        """The gradients that autograd has come to, if they are being counted."""
+        """The gradients that autograd has come to."""
         self._listener, self._params = listener, params
         self._identities: list[int] = []
         self._tables: list[dict[int, object]] = []
-        self._telling: list[object] = []
-        """They tie the listener to the model, so it does not end at another time on each rank."""
-        self._counting: list[object] = []
+        self._indices: dict[object, int] = {}
+        """Of each hook's counter, which is an iterator whose every step notes an arrival."""
+        # This ties the listener to the model, so it does not end at another time on each rank.
+        self._tell = partial(uncompiled(_before), listener, self._indices)
+        self._switch = compat.unserializable_hook(partial(next))
         self._after: dict[int, list[RemovableHandle]] = {}
+        self.listen()
 
     def attach(self) -> None:
         """Hook the parameters that have been added."""
         for index in range(len(self._tables), len(self._params)):
-            tell = partial(uncompiled(_before), self._listener, index)
-            self._telling.append(compat.unserializable_hook(tell))
-            # Autograd gives `next` the gradient as its default, so nothing keeps that.
-            count = partial(next, map(self.arrivals.append, repeat(index)))
-            self._counting.append(compat.unserializable_hook(count))
             self._tables.append({})
             self._identities.append(0)
             self._attach(index)
@@ -219,23 +221,26 @@ class ParameterHooks:
             compat.tensor_hooks(param),
             compat.identity(param),
         )
-        self._tables[index][_KEY] = self._telling[index]
+        counter = map(self.arrivals.append, repeat(index))
+        self._indices[counter] = index
+        self._tables[index][_KEY] = MethodType(self._switch, counter)
         if torch.__future__.get_swap_module_params_on_conversion():
             vars(param)[_SWAP_WATCH] = _SwapWatch(self)
 
     def detach(self) -> None:
-        self.go_quiet(counts=False)
+        for table in self._tables:
+            table.pop(_KEY, None)
         self.tell_after(())
-        self._identities, self._tables, self._telling, self._counting = [], [], [], []
+        self._identities, self._tables = [], []
+        self._indices.clear()
 
     def listen(self) -> None:
-        deque(map(setitem, self._tables, repeat(_KEY), self._telling), maxlen=0)
+        self._switch.__setstate__((self._tell, (), None, vars(self._switch)))
 
-    def go_quiet(self, counts: bool) -> None:
-        if counts:
-            deque(map(setitem, self._tables, repeat(_KEY), self._counting), maxlen=0)
-        else:
-            deque(map(methodcaller("pop", _KEY, None), self._tables), maxlen=0)
+    def go_quiet(self) -> None:
+        """Autograd gives `next` the gradient as its default, so nothing keeps that."""
+        if not is_autograd_compiled():  # which would trace the builtin
+            self._switch.__setstate__((next, (), None, vars(self._switch)))
 
     def with_others(self) -> int:
         """A bit for each parameter on which the script has a post-accumulate hook."""

@@ -33,7 +33,6 @@ class BackwardPass:
     ) -> None:
         """`on_end` is called if the pass ends without an error."""
         self.is_over = self.has_left = False
-        self.counts_arrivals = False
         self._exchange, self._hooks, self._hooked = exchange, hooks, hooked
         self._lock, self._on_end = lock, on_end
         self._is_due = self._has_ended = False
@@ -47,15 +46,13 @@ class BackwardPass:
         exchange, hooks, reducer = self._exchange, self._hooks, self._exchange.reducer
         self._is_due, comm = is_due, reducer.comm if reducer.is_bound else None
         hooks.arrivals.clear()
-        self.counts_arrivals = comm is not None and (comm.transport.overlaps or reducer.plan.on_gpu)
         self._hooked.begin_pass(0)
         if comm is None:
             return
         store, with_others = exchange.store, hooks.with_others()
         is_plain = not (with_others or self._creates_graph)
         may_lend = is_plain and not (reducer.overlaps or is_autograd_compiled())
-        if store.begin_pass(may_lend) and reducer.overlaps and not store.scatter:
-            self.counts_arrivals = False  # which costs a hook for each tensor
+        store.begin_pass(may_lend)
         store.may_replace &= is_plain
         if not is_due:
             return
@@ -79,7 +76,7 @@ class BackwardPass:
             return
         # A gradient that cannot be read, or a rank that has left, is reported when the pass ends.
         with self._lock, suppress(PeerError, ValueError):
-            self._early.release_full(self._hooks.arrivals if self.counts_arrivals else None)
+            self._early.release_full(self._hooks.arrivals)
 
     def pause(self) -> None:
         self._hooks.listen()

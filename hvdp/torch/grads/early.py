@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from itertools import compress, repeat
+from collections.abc import Sequence
+from itertools import filterfalse
 from operator import attrgetter, is_
 
 from torch import Tensor
@@ -35,6 +35,7 @@ class EarlyBuckets:
     def __init__(self, schedule: Schedule, opened: Round, params: Sequence[Tensor]) -> None:
         self._schedule, self._round, self._params = schedule, opened, params
         self._arrived: set[int] = set()
+        self._seen = 0
         self._sent: list[tuple[list[Tensor | None], list[int]]] = []
         """For each bucket that has left, its gradients and their versions."""
 
@@ -42,19 +43,17 @@ class EarlyBuckets:
         grads = list(map(grad_of, map(self._params.__getitem__, self._schedule.members[number])))
         return grads, versions([grad for grad in grads if grad is not None])
 
-    def release_full(self, arrivals: Collection[int] | None) -> None:
-        """Without `arrivals`, the pass began with no gradients, so each that exists has arrived."""
-        self._arrived.update(arrivals or ())
+    def release_full(self, arrivals: Sequence[int]) -> None:
+        news = arrivals[self._seen :]
+        self._arrived.update(news)
+        self._seen += len(news)
         while (number := len(self._sent)) < self._schedule.early:
-            members, (grads, before) = self._schedule.members[number], self._now(number)
-            if arrivals is None:
-                missing = set(compress(members, map(is_, grads, repeat(None))))
-            else:
-                missing = set(members) - self._arrived
+            missing = filterfalse(self._arrived.__contains__, self._schedule.members[number])
             if any(map(_requires_grad, map(self._params.__getitem__, missing))):
                 return
+            before = self._now(number)
             self._round.release(number)
-            self._sent.append((grads, before))
+            self._sent.append(before)
 
     def are_current(self) -> bool:
         """False if a gradient has changed since it was copied, as under a reentrant checkpoint."""

@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import marshal
 import weakref
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 import torch
@@ -40,6 +41,11 @@ _REPLACED_SUM = (
     "op=Sum, hvdp cannot tell whether it held the sum or one rank's term. Call "
     "optimizer.zero_grad() before setting a gradient."
 )
+
+
+def set_grads(params: Iterable[Tensor], grads: Iterable[Tensor | None]) -> None:
+    """It runs no Python code for each."""
+    deque(map(Tensor.grad.__set__, params, grads), maxlen=0)  # type: ignore[union-attr]
 
 
 class GradientState:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter, eq, gt, mul
@@ -23,11 +22,10 @@ from hvdp.torch import compat
 from hvdp.torch.device import TorchDevice, copy_all, gpu_for
 from hvdp.torch.grads.flat import Flat, Piece, allocate, in_memory_order, lies_as
 from hvdp.torch.grads.snapshot import has_values, require_readable
-from hvdp.torch.grads.state import grad_of
+from hvdp.torch.grads.state import grad_of, set_grads
 from hvdp.torch.tensors import to_array, to_tensor, versions, view
 
 _requires_grad = attrgetter("requires_grad")
-_set_grad = Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 class Scatter(Protocol):
@@ -95,12 +93,13 @@ class TensorStore:
         self._is_counted = False
         self._all_are_usual = False
         """Whether the last `describe` of the present round has found all gradients so."""
+        self._found: list[Tensor] = []
+        """Those gradients, if they are of a pass that has ended and not yet returned."""
 
-    def begin_pass(self, may_lend: bool) -> bool:
-        """Returns whether the pass begins with no gradients.
+    def begin_pass(self, may_lend: bool) -> None:
+        """With `may_lend`, autograd adds its gradients straight into the flat arrays.
 
-        With `may_lend`, autograd adds its gradients straight into the flat arrays. For small
-        tensors that is quicker than to copy them afterwards, and to replace them.
+        For small tensors that is quicker than to copy them afterwards, and to replace them.
         """
         present = [grad for grad in map(grad_of, self._params) if grad is not None]
         may_lend &= not (present or self._reducer.plan.sparse_as_dense)
@@ -108,17 +107,17 @@ class TensorStore:
             if self._plan is self._reducer.plan and not flat.is_staging and flat.is_free():
                 params = list(map(self._params.__getitem__, flat.layout.indices))
                 flat.array[...] = 0
-                deque(map(_set_grad, params, flat.views), maxlen=0)
+                set_grads(params, flat.views)
                 self._lent.append((params, flat.views, versions(flat.views)))
         self.may_replace = not present or (
             _are_usual(present)
             and compat.references(present) <= compat.REFERENCES_TO_GRAD * len(present)
             and sum(map(compat.tensors_on_memory, present)) == len(present)
         )
-        return not present
 
     def end_pass(self) -> None:
         """A parameter that the pass has not reached must have None again."""
+        self._found = []
         while self._lent:
             params, views, before = self._lent.pop()
             for at in compress(range(len(views)), map(eq, versions(views), before)):
@@ -143,6 +142,7 @@ class TensorStore:
         """The fields of a `Report` that say which gradients there are. Refuses unreadable ones."""
         grads = list(map(grad_of, self._params))
         self._all_are_usual = _are_usual(grads, are_new=self.may_replace)
+        self._found = grads if self._all_are_usual and self.may_replace else []
         if self._all_are_usual:
             return {"used": ALL}
         present = {index: grad for index, grad in enumerate(grads) if grad is not None}
@@ -171,6 +171,8 @@ class TensorStore:
         return Sparse(to_array(compat.sparse_indices(grad).T), to_array(compat.sparse_values(grad)))
 
     def _grads(self, layout: FlatLayout) -> list[Tensor]:
+        if self._found:
+            return list(map(self._found.__getitem__, layout.indices))
         return list(map(grad_of, map(self._params.__getitem__, layout.indices)))
 
     def pack(self, layout: FlatLayout, packing: Packing) -> Packed:
@@ -247,7 +249,7 @@ class TensorStore:
         if not layout.mask & ~verdict.used and not verdict.sparse_dims:
             # That saves a copy. A GPU copies quickly, and has no memory to spare.
             if self.may_replace and not flat.is_staging:
-                deque(map(_set_grad, params, flat.views), maxlen=0)
+                set_grads(params, flat.views)
                 return
             grads = self._grads(layout)
             if _can_take(grads, flat.views, written):

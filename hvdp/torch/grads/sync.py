@@ -101,18 +101,17 @@ class GradientSync:
             with suppress(PeerError), opened.comm.waits.as_training_thread():
                 self.exchange.wait([opened.opening])
 
-    def before_accumulating(self, index: int, grad: Tensor | None) -> None:
+    def before_accumulating(self, index: int, grad: Tensor | None) -> bool:
         with self._lock, compat.without_subclasses():
             if self._pass is None or self._pass.is_over:
                 if not compat.will_accumulate(self.params.tensors[index]):
                     self.exchange.state.handed_out(index, grad)
-                    return
+                    return False
                 self._begin_pass()
             assert self._pass is not None
             notify_at_end(self._pass)
-            self._hooks.go_quiet(self._pass.counts_arrivals)
-            if self._pass.counts_arrivals:
-                self._hooks.arrivals.append(index)
+            self._hooks.go_quiet()
+        return True
 
     def _begin_pass(self) -> None:
         exchange, counts = self.exchange, self.exchange.counts

@@ -1,14 +1,13 @@
 """The sharded step: each rank updates its share of the weights, and then they are gathered.
 
 It steps on whole gradients (`shard_optimizer=True`), or on scattered ones where it has them.
-The optimizer's groups show pieces of the parameters only while its own step runs. Each entry of
-`optimizer.state` is either whole, as usual, or a `SpreadState`. Each step spreads what is whole.
+Each entry of `optimizer.state` is either whole, as usual, or a `SpreadState`. Each step spreads
+what is whole.
 """
 
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -30,7 +29,8 @@ from hvdp.torch.nested import digest
 from hvdp.torch.refusals import fault, start_of
 from hvdp.torch.sharding.gather import GatherWeights, WeightFlat, plan_gather
 from hvdp.torch.sharding.late_weights import LateWeights
-from hvdp.torch.sharding.scattered import GradientScatter, StandIn
+from hvdp.torch.sharding.local_step import LocalStep, gradients_of, part_of
+from hvdp.torch.sharding.scattered import GradientScatter
 from hvdp.torch.sharding.shares import Traits, share_out
 from hvdp.torch.sharding.spread_state import (
     Original,
@@ -43,29 +43,15 @@ from hvdp.torch.tensors import alias
 from hvdp.torch.updates import Update, describe, parameters_of
 from hvdp.torch.verdicts import gather, sides
 
-Gradients = dict[Tensor, list[Tensor]]
-"""For each parameter that is updated here, the gradient of each of its share's `views`."""
 Pieces = dict[int, list[State]]
 """By the number of a `SpreadState`, the state of each piece that one rank updates."""
 
-_ELEMENTWISE = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Adagrad",
-    "Adadelta",
-    "ASGD",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-]
-_PER_TENSOR = ("Adafactor", "Muon")
+_ELEMENTWISE = "SGD Adam AdamW Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop"
+_PER_TENSOR = "Adafactor Muon"
 
 
-def _steps_of(names: Sequence[str]) -> list[type]:
-    return [getattr(optim, name) for name in names if hasattr(optim, name)]
+def _steps_of(names: str) -> list[type]:
+    return [getattr(optim, name) for name in names.split() if hasattr(optim, name)]
 
 
 def _may_split_tensors(optimizer: Optimizer) -> bool:
@@ -84,15 +70,6 @@ def _may_split_tensors(optimizer: Optimizer) -> bool:
         "Otherwise leave shard_optimizer off, or use one of: "
         f"{', '.join(kind.__name__ for kind in elementwise + per_tensor)}."
     )
-
-
-def _fused_scale(optimizer: Optimizer) -> Tensor | None:
-    """The loss scale by which a fused step divides the gradients that it is shown, in place."""
-    return getattr(optimizer, "grad_scale", None)
-
-
-def _part(tensor: Tensor, span: slice | None) -> Tensor:
-    return tensor if span is None else tensor.reshape(-1)[span]
 
 
 def _is_per_element(value: object, shape: Sequence[int]) -> bool:
@@ -141,8 +118,8 @@ class ShardedUpdate(Update):
             GradientScatter(sync, self._weights) if shard_gradients else None
         )
         self._specs: dict[Tensor, TensorSpec] = {}
-        self._gather: tuple[object, list[WeightFlat], int] | None = None
-        """The ids of the weights that the last step updated, and how they travel."""
+        self._step: tuple[object, LocalStep, list[WeightFlat], int] | None = None
+        """Which weights the last step updated, this rank's part in that, and how they travel."""
         self._may_split = not by_tensors and _may_split_tensors(optimizer)
         reducer.refuse_join(
             f"join() cannot be used with shard_{'gradients' if shard_gradients else 'optimizer'}"
@@ -169,7 +146,7 @@ class ShardedUpdate(Update):
         }
 
     def forget(self) -> None:
-        self._entries, self._mine, self._copied, self._gather = {}, {}, [], None
+        self._entries, self._mine, self._copied, self._step = {}, {}, [], None
         if self.scatter:
             self.scatter.follow({})
 
@@ -309,8 +286,8 @@ class ShardedUpdate(Update):
         every = (share for entry in self._entries.values() for share in entry.shares)
         self._mine = {share.param: share for share in every if share.owner == comm.rank}
         for share in self._mine.values():
-            share.views = [_part(alias(share.param), span).detach() for span in share.pieces]
-        self._gather = None
+            share.views = [part_of(alias(share.param), span).detach() for span in share.pieces]
+        self._step = None
         if self.scatter:
             self.scatter.follow(self._entries)
 
@@ -339,21 +316,28 @@ class ShardedUpdate(Update):
             return
         self._weights.finish()
         with compat.without_subclasses():
-            grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
+            grads = gradients_of(optimizer)
             # 0 stands for no gradient, 1 for a dense one and 2 for any other.
             kinds = bytes(
                 [0 if g is None else 1 if g.layout is torch.strided else 2 for g in grads]
             )
-        if self._agree(optimizer, comm, kinds):
+        if changed := self._agree(optimizer, comm, kinds):
             self._follow_or_forget(optimizer, comm)
+        plan, groups = self.reducer.plan, optimizer.param_groups
+        key = kinds, [list(map(id, g["params"])) for g in groups], plan.order, plan.bucket_bytes
         with compat.without_subclasses():
-            updated = [param for param in self._entries if param.grad is not None]
-            for param in self._unshown.intersection(updated if self._unshown else ()):
-                optimizer.state[param] = self._entries[param]
-                self._unshown.remove(param)
-            gradients = self._gradients(_fused_scale(optimizer), updated)
-        self._step_on_pieces(optimizer, local_step, gradients)
-        self._gather_weights(comm, updated)
+            if self._step is None or self._step[0] != key:
+                self._step = None  # its memory may then serve the new one
+                self._step = key, *self._plan_step(optimizer, comm)
+            _, pieces, flats, layout = self._step
+            parts = pieces.gradients(optimizer, gradients_of(optimizer) if changed else grads)
+        pieces.step(optimizer, local_step, parts)
+        mark_changed(pieces.updated)
+        request = GatherWeights(comm, flats, layout)
+        comm.submit(request, f"{self.reducer.name}.new weights", wake=False)
+        # Shared memory is all processor work, which a forward pass beside it would not hide.
+        is_late = self.scatter is not None and comm.transport.overlaps and request.stream is None
+        self._weights.start(request, flats, is_late)
         if self.scatter:
             self.scatter.stepped()
 
@@ -384,65 +368,18 @@ class ShardedUpdate(Update):
             raise
         self._copied = [original for original in self._copied if original.is_held()]
 
-    def _gradients(self, scale: Tensor | None, updated: Sequence[Tensor]) -> Gradients:
-        """A fused step divides them by `scale`, and the rest of a whole `.grad` must follow."""
-        gradients: Gradients = {}
-        for param in filter(self._mine.__contains__, updated):
-            share, grad = self._mine[param], param.grad
-            assert grad is not None
-            if isinstance(grad, StandIn):
-                part = grad.owner.part(grad.number)
-                gradients[param] = (
-                    [part] if len(share.views) == 1 else [*part.split(len(share.views[0]))]
-                )
-            else:
-                pieces = [_part(grad, span) for span in share.pieces]
-                gradients[param] = pieces if scale is None else [each.clone() for each in pieces]
-        for param in updated if scale is not None else ():
-            if scale is not None and (grad := param.grad) is not None and type(grad) is Tensor:
-                grad.detach().div_(scale.to(grad.device))
-        return gradients
-
-    def _gather_weights(self, comm: Communicator, updated: Sequence[Tensor]) -> None:
-        plan = self.reducer.plan
-        key = list(map(id, updated)), plan.order, plan.bucket_bytes
-        if self._gather is None or self._gather[0] != key:
-            self._gather = None  # its memory may then serve the new one
-            # The forward pass needs first the weights whose gradients come last.
-            place = {self._params[index]: -at for at, index in enumerate(plan.order)}
-            specs = {p: self._specs[p] for p in sorted(updated, key=lambda p: place.get(p, 0))}
-            self._gather = key, *plan_gather(comm, plan, specs, self._entries)
-        _, flats, layout = self._gather
-        mark_changed(updated)
-        request = GatherWeights(comm, flats, layout)
-        comm.submit(request, f"{self.reducer.name}.new weights", wake=False)
-        # Shared memory is all processor work, which a forward pass beside it would not hide.
-        is_late = self.scatter is not None and comm.transport.overlaps and request.stream is None
-        self._weights.start(request, flats, is_late)
-
-    def _step_on_pieces(
-        self, optimizer: Optimizer, local_step: Callable[[], Any], gradients: Gradients
-    ) -> None:
-        groups = optimizer.param_groups
-        whole_state, whole_params = optimizer.state, [group["params"] for group in groups]
-        state: dict[Tensor, Any] = defaultdict(dict)
-        try:
-            optimizer.state = state  # type: ignore[assignment]
-            for group, params in zip(groups, whole_params, strict=True):
-                group["params"] = pieces = []
-                for share in filter(None, map(self._mine.get, params)):
-                    if grads := gradients.get(share.param):
-                        for view, grad in zip(share.views, grads, strict=True):
-                            view.grad = grad
-                        pieces += share.views
-                        state.update(zip(share.views, share.states, strict=True))
-            local_step()
-        finally:
-            optimizer.state = whole_state
-            for group, params in zip(groups, whole_params, strict=True):
-                group["params"] = params
-            for view in state:
-                view.grad = None
+    def _plan_step(
+        self, optimizer: Optimizer, comm: Communicator
+    ) -> tuple[LocalStep, list[WeightFlat], int]:
+        updated, plan = [p for p in self._entries if p.grad is not None], self.reducer.plan
+        for param in self._unshown.intersection(updated):
+            optimizer.state[param] = self._entries[param]
+            self._unshown.remove(param)
+        # The forward pass needs first the weights whose gradients come last.
+        place = {self._params[index]: -at for at, index in enumerate(plan.order)}
+        specs = {p: self._specs[p] for p in sorted(updated, key=lambda p: place.get(p, 0))}
+        pieces = LocalStep(optimizer, self._mine, updated)
+        return pieces, *plan_gather(comm, plan, specs, self._entries)
 
 
 def _on_host(state: State) -> State:
@@ -460,7 +397,7 @@ def _state_of_piece(state: State, param: Tensor, span: slice | None) -> State:
     return {
         key: copy.deepcopy(value)
         if not isinstance(value, Tensor)
-        else _part(value.detach(), span if _is_per_element(value, param.shape) else None).clone()
+        else part_of(value.detach(), span if _is_per_element(value, param.shape) else None).clone()
         for key, value in state.items()
     }
 

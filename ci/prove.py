@@ -27,7 +27,7 @@ PACKAGES = (
 )
 TESTS = ("tests/backend/test_gpu.py", "tests/gpu/test_transport.py")
 """These run first, and then all other files with a test that takes one of `_FIXTURES`."""
-_FIXTURES = r"^def test_\w+\([^)]*\b(gpus|real|on_nccl)\b"
+_FIXTURES = r"^def test_\w+\([^)]*\b(gpus|real|on_nccl|on_device)\b"
 NOT_RUN = "not run"
 SECONDS = 570
 """For everything. The stages' limits grow in proportion if it is raised."""

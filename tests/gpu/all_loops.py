@@ -21,9 +21,9 @@ from hvdp.transport.cuda import gpu_count
 from tests.backend.support import in_group
 from tests.gpu import ranks, stand_in
 from tests.gpu.test_torch import place
+from tests.sharding.support import REFUSED
 from tests.torch import catalogue, generator, loops
 from tests.torch.test_counts import accumulating
-from tests.torch.test_shard_gradients import REFUSED
 
 SHARDINGS = {"": {}, "shard_optimizer": {"shard_optimizer": True}}
 SHARDINGS["shard_gradients"] = {"shard_gradients": True}

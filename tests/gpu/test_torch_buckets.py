@@ -23,10 +23,9 @@ from hvdp.torch.device import TorchDevice
 from hvdp.torch.grads import autograd
 from hvdp.torch.grads.exchange import Exchange
 from hvdp.torch.grads.state import GradientState
-from hvdp.torch.sharding import shares
 from tests.gpu import all_loops, streams
 from tests.gpu.test_torch import HOST_TRAFFIC, place, same
-from tests.torch import loops, test_shard_gradients
+from tests.torch import loops
 
 pytestmark = pytest.mark.xdist_group("gpu")
 
@@ -226,45 +225,6 @@ def test_sync_batch_norm_reads_its_count_only_on_a_rank_with_too_few_values(gpus
         return norm.running_mean, norm.running_var
 
     all_loops.check(gpus, 3, train)
-
-
-@pytest.mark.parametrize("option", ["shard_optimizer", "shard_gradients"])
-def test_sharding_with_cut_tensors_clipping_and_a_loss_scale(gpus, option):
-    def train(world):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 90), nn.Tanh(), nn.Linear(90, 2), nn.Linear(2, 2))
-        model, norms = model.double().to(world.device), []
-        model[2].weight.data = model[2].weight.data.T.contiguous().T
-        optimizer = world.wrap(torch.optim.Adam(model.parameters(), 0.01, eps=1e-2), model)
-        scaler = torch.amp.GradScaler(world.device.type, 16)
-        with (
-            mock.patch.object(shares, "_SPLIT_FROM_ELEMENTS", 100),
-            mock.patch.object(shares, "_TENSOR_COST_ELEMENTS", 1),
-            test_shard_gradients.counting_rounds() as rounds,
-        ):
-            for step in range(4):
-                optimizer.zero_grad()
-                loss = world.loss(model, step)
-                if step == 3 and 1 in world.ranks:  # which only one owner's share shows
-                    loss = loss + model[3].bias[0] * torch.inf
-                scaler.scale(loss).backward()
-                scaler.unscale_(optimizer)
-                kind = [2, 2, torch.inf, 1][step]
-                norms.append(test_shard_gradients.clip(world, model, optimizer, 0.5, kind))
-                stale = model[2].weight.square().sum()
-                scaler.step(optimizer)
-                scaler.update()
-                if step == 1:
-                    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-                        stale.grad_fn.next_functions[0][0]._saved_self  # noqa: B018
-        if world.distributed:
-            assert len(rounds) == (1 if option == "shard_gradients" else 4)
-            assert len(optimizer.state[model[0].weight].shares) == 2
-            optimizer.consolidate_state_dict()
-        moments = [optimizer.state[param]["exp_avg"] for param in model.parameters()]
-        return model, moments, norms[:3], scaler.get_scale()
-
-    all_loops.check(gpus, 3, train, bucket_bytes=2000, **{option: True})
 
 
 @pytest.mark.parametrize("compression", ["none", "fp16"])

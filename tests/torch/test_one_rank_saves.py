@@ -13,9 +13,8 @@ from hvdp.core import runtime
 from hvdp.errors import PeerError
 from tests.compression.test_torch import CODECS, Trainer
 from tests.harness import on_ranks
+from tests.sharding.support import counting_rounds, network, train
 from tests.torch.loops import World, check, overlap
-from tests.torch.test_shard_gradients import counting_rounds
-from tests.torch.test_sharding import network, train
 
 pytestmark = pytest.mark.xdist_group("torch")
 

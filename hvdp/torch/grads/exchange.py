@@ -18,6 +18,7 @@ from hvdp.torch.grads.state import GradientState
 from hvdp.torch.grads.store import TensorStore
 
 _requires_grad = attrgetter("requires_grad")
+_is_sparse = attrgetter("grad.is_sparse")
 
 
 class Exchange:
@@ -64,7 +65,8 @@ class Exchange:
             fields["used"] = ALL
         else:
             fields |= self.store.describe(plan.tensors)
-            if len(plan.order) < len(self.params) and mask_of(set(order)) & ~plan.mask:
+            new = set(order).difference(plan.order) if len(plan.order) < len(self.params) else ()
+            if any(self.params[i].grad is not None and not _is_sparse(self.params[i]) for i in new):
                 fields["order"] = tuple(dict.fromkeys(reversed(order)))[::-1]
         return self.reducer.report(at, self.store.values, **fields)
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import hvdp.torch as hvd
 from tests.harness import on_ranks
+from tests.sharding.support import network, train
 from tests.torch.loops import World, check
-from tests.torch.test_sharding import network, train
 
 pytestmark = pytest.mark.xdist_group("torch")
 

@@ -29,6 +29,7 @@ from hvdp.gradients import digest
 from hvdp.gradients.arguments import checked_count, require_positive
 from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
 from hvdp.gradients.buffers import BufferPool, Gradient, PackStore, Piece, concatenate, split_like
+from hvdp.gradients.values import aligned_copy, digests_of, divided, require_size
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.plan import mask_of
 from hvdp.gradients.protocol import ALL, RUNNING, STEP, Report
@@ -331,7 +332,7 @@ class FunctionalStore:
     def _take(self, at: int, gradient: Gradient, is_owned: bool) -> None:
         current, index = self._current, self._index.get(at)
         if index is not None:
-            _require_size(self.specs[at], gradient)
+            require_size(self.specs[at], gradient)
         if current.adding and current.due:
             gradient, is_owned = self._total(at, gradient, is_owned), True
         current.values[at] = gradient
@@ -449,7 +450,7 @@ class FunctionalStore:
                 with np.errstate(all="ignore"):
                     self._totals[at] += gradient
             elif gradient is not None:
-                self._totals[at] = _copy(gradient)
+                self._totals[at] = aligned_copy(gradient)
 
     def _divide_unreduced(self, divisor: float) -> None:
         """Local gradients are divided as the reduced ones were, and a lone rank's by its count."""
@@ -457,7 +458,7 @@ class FunctionalStore:
         if current.comm is None or self._has_local:
             for at, gradient in current.values.items():
                 if current.comm is None or at not in self._index:
-                    current.values[at] = _divided(gradient, divisor)
+                    current.values[at] = divided(gradient, divisor)
 
     def _reduce(self, comm: Communicator) -> float:
         """Returns the number of ranks that took part, or the sum of their counts."""
@@ -490,49 +491,9 @@ class FunctionalStore:
         suspects = self._current.suspects
         values = enumerate(map(self._current.values.get, range(len(self.specs))))
         mine = tuple(
-            _digest(each) if each is None or at in suspects else None for at, each in values
+            digests_of(each) if each is None or at in suspects else None for at, each in values
         )
         # A deadlock report quotes this name if only some ranks have changed a tape's gradients.
         everyone = comm.gather(f"{self.reducer.name}.changed_after_tape", mine).values()
         columns = enumerate(zip(*everyone, strict=True))
         return [at for at, each in columns if each[0] is not None and len(set(each)) == 1]
-
-
-def _require_size(spec: TensorSpec, gradient: Gradient) -> None:
-    if isinstance(gradient, Sparse):
-        rows = (len(gradient.indices), *spec.shape[1:])
-        require_shape(spec._replace(shape=rows), gradient.values.shape)
-    elif gradient is not None and gradient.shape != spec.shape:
-        require_shape(spec, gradient.shape)
-
-
-def require_shape(spec: TensorSpec, shape: Sequence[int]) -> None:
-    """Another shape will do if it has as many elements."""
-    if math.prod(shape) != spec.size:
-        raise ValueError(
-            f"The gradient of variable {spec.name!r} has shape {tuple(shape)}, but should have "
-            f"{spec.shape}. Pair each gradient with its own variable, and broadcast it to that "
-            "shape."
-        )
-
-
-def _digest(gradient: Gradient) -> tuple[int, ...]:
-    arrays = () if gradient is None else gradient if isinstance(gradient, Sparse) else [gradient]
-    return tuple(digest.of_array(np.asarray(array)) for array in arrays)
-
-
-def _copy(array: Any) -> Array:
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
-
-
-def _divided(gradient: Gradient, divisor: float) -> Gradient:
-    if gradient is None:
-        return None
-    values = _copy(gradient.values if isinstance(gradient, Sparse) else gradient)
-    if isinstance(divisor, int):
-        scale(flat(values), 1.0, divisor)
-    else:
-        scale(flat(values), 1 / divisor)
-    return gradient._replace(values=values) if isinstance(gradient, Sparse) else values

@@ -68,7 +68,9 @@ def test_cut_tensors_clipping_and_a_loss_scale(on_device, option):
                         stale.grad_fn.next_functions[0][0]._saved_self  # noqa: B018
         if world.distributed:
             assert len(rounds) == (1 if option == "shard_gradients" else 4)
-            assert len(optimizer.state[model[0].weight].shares) == 2
+            # On a GPU a tensor is cut only as far as an even load needs.
+            cuts = 3 if world.device.type == "cpu" else 2
+            assert len(optimizer.state[model[0].weight].shares) == cuts
             optimizer.consolidate_state_dict()
         moments = [optimizer.state[param]["exp_avg"] for param in model.parameters()]
         return model, moments, norms[:3], scaler.get_scale()

@@ -7,7 +7,6 @@ working when the job is re-initialised at another size.
 
 from __future__ import annotations
 
-import math
 import re
 import threading
 import weakref
@@ -21,21 +20,21 @@ import numpy as np
 
 from hvdp.control.rank import elastic_client
 from hvdp.core import ops, runtime
-from hvdp.core.arrays import Array, aligned_empty, flat
+from hvdp.core.arrays import Array, flat
 from hvdp.core.communicator import Communicator
 from hvdp.core.process_sets import ProcessSet, global_process_set
 from hvdp.errors import HorovodInternalError
 from hvdp.gradients import digest
 from hvdp.gradients.arguments import checked_count, require_positive
-from hvdp.gradients.buckets import Groups, Sparse, TensorSpec, plan_buckets
+from hvdp.gradients.buckets import Groups, TensorSpec, plan_buckets
 from hvdp.gradients.buffers import BufferPool, Gradient, PackStore, Piece, concatenate, split_like
-from hvdp.gradients.values import aligned_copy, digests_of, divided, require_size
 from hvdp.gradients.hook import CommHook
 from hvdp.gradients.plan import mask_of
 from hvdp.gradients.protocol import ALL, RUNNING, STEP, Report
 from hvdp.gradients.reducer import GradientReducer
 from hvdp.gradients.registry import JoinPart
 from hvdp.gradients.round import Round
+from hvdp.gradients.values import aligned_copy, digests_of, divided, require_size
 from hvdp.transport.reduction import scale
 
 _have_tapes: weakref.WeakSet[Communicator] = weakref.WeakSet()

@@ -15,7 +15,8 @@ from hvdp.adapter import Array
 from hvdp.adapter.packs import plan_packs
 from hvdp.errors import MismatchError
 from hvdp.gradients.buffers import Piece
-from hvdp.gradients.functional import FunctionalStore, ReducerOptions, require_shape
+from hvdp.gradients.functional import FunctionalStore, ReducerOptions
+from hvdp.gradients.values import require_shape
 from hvdp.jax import device
 from hvdp.jax.bridge import Arrays, Axes, HostCall, Shape, is_traced
 from hvdp.jax.operations import reduction

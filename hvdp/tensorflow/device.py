@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from hvdp.adapter import GPU, Array, DeviceArray, dlpack, gpu_count, runtime
 from hvdp.adapter.packs import Pack
-from hvdp.gradients.functional import require_shape
+from hvdp.gradients.values import require_shape
 from hvdp.tensorflow import bridge, compat
 
 DEVICE_TYPE = "GPU"

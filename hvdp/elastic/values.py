@@ -172,7 +172,10 @@ class ObjectState(State):
 
     def _compare_values(self) -> None:
         """Have all ranks hold the plain values that differ between them. All ranks call."""
-        mine, kept = self._plain_values() if runtime.size() > 1 else {}, self._rank_handler.kept
+        self._differing = self._differences(self._plain_values() if runtime.size() > 1 else {})
+
+    def _differences(self, mine: dict[str, Any]) -> dict[str, dict[int, Any]]:
+        kept, differing = self._rank_handler.kept, {}
         try:
             outline = ranks.outline(mine)
         except (TypeError, pickle.PicklingError) as error:
@@ -182,11 +185,11 @@ class ObjectState(State):
             ) from error
         everyone = ranks.collect(mine, outline, kept)
         earlier = self._differing if len(everyone) < runtime.size() else {}  # some are in join()
-        self._differing = {}
         for name in mine:
             now = {rank: each[name] for rank, each in everyone.items() if name in each}
             if name in earlier or not ranks.are_equal([*now.values()]):
-                self._differing[name] = earlier.get(name, {}) | kept(now)
+                differing[name] = earlier.get(name, {}) | kept(now)
+        return differing
 
     def _mention(self, names: Iterable[str], outcome: str) -> None:
         for name in sorted(set(names) - self._mentioned) if self._rank() == 0 else ():
@@ -284,7 +287,7 @@ class ObjectState(State):
         if self._writer is None or found is None:
             return
         (number, content), path = found, self._writer.folder.path
-        by_rank, _ = content.pop(RANKS, {}), content.pop(OBJECTS, None)
+        by_rank, objects = content.pop(RANKS, {}), content.pop(OBJECTS, ())
         mine = {*self._saved, *self._handlers}
         if missing := sorted(name for name in mine - content.keys() if not name.startswith("_")):
             raise ValueError(
@@ -295,7 +298,7 @@ class ObjectState(State):
         for name in self._handlers.keys() & content.keys():
             self._handlers[name].take(by_rank.pop(name, [content.pop(name)]))
         self._saved.update(self._unpacked(content))
-        self._differing = {n: dict(enumerate(by_rank[n])) for n in by_rank.keys() & self._saved}
+        self._differing = {n: dict(enumerate(by_rank[n])) for n in by_rank if n not in objects}
         self.restore()
         self._number(number)
         self._writer.written = number

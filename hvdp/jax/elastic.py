@@ -5,16 +5,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hvdp.adapter import runtime
+from hvdp.adapter.diloco import OuterLoop
 from hvdp.elastic import ObjectState, State, run_fn
 from hvdp.elastic.handlers import FROZEN_BYTES
 from hvdp.jax.bridge import wait_for_effects
-from hvdp.jax.leaves import is_nnx
+from hvdp.jax.leaves import is_nnx, named_leaves
 from hvdp.jax.optimizer import AccumulationState
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
@@ -100,9 +103,35 @@ class JaxState(ObjectState):
             self._unchanged = {}
 
     def _plain_values(self) -> dict[str, Any]:
-        """Not weights, which are equal on all ranks unless DiLoCo keeps each rank's itself."""
+        """Not pytrees with large arrays, which take too long to compare at every commit."""
         values = super()._plain_values()
         return {name: value for name, value in values.items() if not _large_arrays(value)}
+
+    def _share(self) -> bool:
+        """Those are compared leaf by leaf, unless DiLoCo keeps each rank's weights itself."""
+        is_shared = super()._share()
+        if runtime.size() == 1 or any(isinstance(v, OuterLoop) for v in vars(self).values()):
+            return is_shared
+        leaves = {
+            name + path: leaf
+            for name, value in self._saved.items()
+            for path, leaf in (named_leaves(value) if _large_arrays(value) else ())
+            if isinstance(leaf, jax.Array | np.ndarray | Number)
+        }
+        found = self._differences(leaves)
+        is_new, self._differing = found.keys() - self._differing.keys(), self._differing | found
+        return is_shared or bool(is_new)
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        """A value may be that of one leaf, under the name that `_share` has given it."""
+        rest, whole = dict(values), {}
+        while rest:
+            name = min(rest)  # a pytree's name comes before those of its leaves
+            whole[name] = tree = rest.pop(name)
+            if _large_arrays(tree):
+                leaves = [rest.pop(name + path, leaf) for path, leaf in named_leaves(tree)]
+                whole[name] = jax.tree.structure(tree).unflatten(leaves)
+        super()._assign(whole)
 
     def check_host_updates(self) -> None:
         self._await_steps()

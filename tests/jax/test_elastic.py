@@ -35,3 +35,25 @@ def test_frozen_weights_are_written_once_and_each_rank_keeps_its_key(tmp_path):
     assert len(first) == 1 and first == second
     assert state.key == jax.random.key(hvd.rank())
     assert (state.params["base"] == 1).all() and (state.params["head"] == 6).all()
+
+
+@two_ranks
+@pytest.mark.parametrize("every", [1, 100])
+def test_each_rank_resumes_with_its_own_leaves_of_a_large_pytree(tmp_path, every):
+    @hvd.elastic.run
+    def train(state, is_first):
+        if is_first:
+            mine = {"carry": jnp.full(2000, hvd.rank() + 1.0), "key": jax.random.key(hvd.rank())}
+            state.all, state.order = state.all | mine, state.order + hvd.rank()
+            state.commit()
+
+    for is_first in (True, False):
+        tree = {"weights": jnp.full(2000, is_first + 0.5), "carry": jnp.zeros(2000)}
+        state = hvd.elastic.JaxState(all=tree | {"key": jax.random.key(9)}, order=jnp.arange(5000))
+        with forgetting_signals():
+            state.commit_to(tmp_path, every)
+            train(state, is_first)
+        hvd.barrier()
+    assert (state.all["weights"] == 1.5).all() and (state.all["carry"] == hvd.rank() + 1).all()
+    assert state.all["key"] == jax.random.key(hvd.rank())
+    assert state.order[0] == hvd.rank()

@@ -209,7 +209,7 @@ def _chained(jaxpr: Jaxpr) -> Jaxpr:
     token: Literal | Var = Literal(np.int32(0), aval)
     for each in jaxpr.eqns:
         if each.effects:
-            inputs, token = [*each.invars, token], Var(aval)
+            inputs, token = [*each.invars, token], compat.new_variable(aval)
             ends = {"invars": inputs, "outvars": [*each.outvars, token]}
             each = each.replace(primitive=_link, effects=frozenset(), **ends)
         equations.append(each)

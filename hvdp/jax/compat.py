@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Var
 
 from hvdp.frameworks import PrivateNames
 from hvdp.log import notice
@@ -92,6 +93,12 @@ def before_compiling(rewrite: Callable[[Jaxpr], Jaxpr]) -> None:
         return rewrite(pruned), *kept
 
     vars(import_module(_prune.__module__))[_prune.__name__] = prune
+
+
+def new_variable(aval: object) -> Var:
+    """Older versions take a suffix for its name first."""
+    make: Callable[..., Var] = Var
+    return make("", aval) if "suffix" in inspect.signature(Var).parameters else make(aval)
 
 
 def order_of(arrays: Sequence[object]) -> list[int]:

@@ -19,6 +19,7 @@ SELECTED = [
     "complex_and_transposed_and_empty_parameters shard_gradients",
     "add_count none shard_gradients fp16",
     "seed 10 plain",
+    "seed 35 plain",
     "seed 10 shard_gradients",
     "seed 34 shard_gradients",
 ]

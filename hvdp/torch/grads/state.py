@@ -127,7 +127,9 @@ class GradientState:
             changed = sorted({*changed, *gone})
         if not changed:
             return False
-        trusts_gpu = self.phase == SPENT or (self.phase == REDUCED and not before_pass)
+        # A rank that runs no pass must find a sum cleared if those that run one do.
+        is_spent_mean = self.phase == SPENT and self.factor == 1
+        trusts_gpu = is_spent_mean or (self.phase == REDUCED and not before_pass)
         digests = new.whole_digests(changed)
         for index in (index for index in changed if index not in digests):
             digests[index] = self._digest(index, grads[index], index in replaced, trusts_gpu)

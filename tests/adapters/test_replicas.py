@@ -39,7 +39,7 @@ def test_an_error_if_and_only_if_the_broadcast_is_missing(pool, train):
     support.assert_identical(train(my_batches(5)))
     with (
         mock.patch.object(Broadcast, "run", keep_own_values),
-        mock.patch.object(calls, "broadcast_object", lambda value, *_: value),
+        mock.patch.object(calls, "broadcast_object", lambda value, *_, **__: value),
         pytest.raises(Exception, match=f"{DIFFERENT}.* differs? between rank 0 and rank"),
     ):
         train(my_batches(5))

@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import hvdp.torch as hvd
 from hvdp.gradients.round import Round
+from hvdp.torch.distributed.padding import watch_fabric
 from hvdp.torch.grads import sync
 from hvdp.torch.grads.autograd import notify_at_end
 from hvdp.torch.grads.parameters import Parameters
@@ -151,6 +152,7 @@ def test_a_compiled_step(autograd):
             clip_grad_norm_(model.parameters(), 0.05)
             optimizer.step()
 
+        watch_fabric()  # whose hook, from init_process_group(), sees the compiler's own modules
         torch.compiler.reset()
         with pkgutil.resolve_name("torch._dynamo.config").patch(compiled_autograd=autograd):
             step = torch.compile(step, backend="eager") if world.distributed else step

@@ -15,7 +15,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from hvdp.torch import compat
-from hvdp.torch.tensors import never_compiled
 
 _fabric_models: weakref.WeakSet[Module] = weakref.WeakSet()
 
@@ -67,7 +66,7 @@ def without_padding(loader: DataLoader[object]) -> DataLoader[object]:
 @functools.cache
 def watch_fabric() -> None:
     """Fabric may be imported later, so it is noticed when its `setup()` wraps a model."""
-    register_module_module_registration_hook(never_compiled(_note_model))
+    register_module_module_registration_hook(torch.compiler.disable(_note_model))
 
 
 def _note_model(wrapper: Module, name: str, model: Module) -> None:

@@ -92,7 +92,9 @@ def jax_cases(nbytes: int) -> Iterator[tuple[str, Variants]]:
             own[name], mesh=mesh, in_specs=split, out_specs=split, check_vma=False
         )
         variants = {"eager": awaited(function, x), "compiled": awaited(jax.jit(function), x)}
-        yield name, {**variants, "own": awaited(jax.jit(mapped), spread)}
+        if nbytes <= 1 << 20:  # at 64 MiB, JAX's own did not finish within a minute
+            variants["own"] = awaited(jax.jit(mapped), spread)
+        yield name, variants
 
 
 FRAMEWORKS = {"TensorFlow": tensorflow_cases, "JAX": jax_cases}

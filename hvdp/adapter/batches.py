@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -29,6 +30,9 @@ class Batches:
         self._done, self._is_saved = 0, False
         self._ranks: object = None
         """Who began the last loop, unless a position has been loaded since."""
+        self._taken = 0
+        self._marks: list[tuple[int, Counter[object]]] = []
+        """The batches taken and the optimizers' steps, as their first and last loop began."""
         self._order: tuple[int, Any] = (-1, None)
 
     def __len__(self) -> int:
@@ -52,11 +56,29 @@ class Batches:
             self.epoch, self._done = self.epoch + 1, 0
         if is_first and self._seed is not None:  # a new rank would begin at epoch 0
             OrderCheck("batches").require_same((self.epoch, self._done))
-        self._ranks = registry()
+        self._ranks, mark = registry(), (self._taken, registry().steps_taken.copy())
+        self._marks = [mark if is_first else self._marks[0], mark]
         for number in range(self._done, len(self)):
-            self._done, self._is_saved = number + 1, False
+            self._done, self._taken, self._is_saved = number + 1, self._taken + 1, False
             yield self[number]
         self.epoch, self._done = self.epoch + 1, 0
+
+    def refuse_reading_ahead(self) -> None:
+        """At a commit, each step so far must have had the same whole number of batches."""
+        if not (self._done and self._ranks is registry()):
+            return
+        pairs = [
+            (self._taken - taken, steps)
+            for taken, before in self._marks
+            for steps in (registry().steps_taken - before).values()
+        ]
+        if pairs and all(taken > steps and taken % steps for taken, steps in pairs):
+            raise ValueError(
+                f"The loop has taken {pairs[-1][0]} batches for {pairs[-1][1]} steps, so a job "
+                "that resumed from this commit would lose those that were read ahead. Take each "
+                "just before its pass. To prefetch or skip some, leave hvd.batches out of the "
+                "state, count the position yourself, and read data[number] with data.epoch set."
+            )
 
     def state_dict(self) -> dict[str, int]:
         self._is_saved = True

@@ -24,7 +24,6 @@ from typing import Any
 
 import numpy as np
 
-from hvdp.adapter.order import is_before_elastic_run
 from hvdp.compression.catalogue import make_hook
 from hvdp.compression.hooks import CastHook
 from hvdp.compression.int8 import Int8Hook
@@ -40,6 +39,7 @@ from hvdp.gradients.buffers import ArrayStore
 from hvdp.gradients.hook import CommHook, GradBucket
 from hvdp.gradients.protocol import RUNNING, STEP, Report
 from hvdp.gradients.reducer import GradientReducer
+from hvdp.gradients.registry import registry
 from hvdp.gradients.replicas import Replica
 from hvdp.gradients.round import Outcome, Round
 from hvdp.log import fatal, notice
@@ -285,6 +285,7 @@ class OuterLoop:
     def after_step(self) -> None:
         """Also for a step that was skipped, so that the ranks keep in time."""
         self._steps += 1
+        registry().steps_taken[self._key] += 1
         for fragment in self._fragments:
             fragment.has_moved = bool(fragment.anchors)
             if fragment.anchors and self._steps % self._every == fragment.offset:
@@ -394,9 +395,7 @@ class OuterLoop:
         if state.get("version") != VERSION:
             raise ValueError("The state of DiLoCo was saved by a newer hvdp. Upgrade to load it.")
         if state["local"]:
-            if state["place"] != _place() and (
-                is_before_elastic_run() or not elastic_client.current()
-            ):
+            if state["place"] not in (_place(), self._place) and not registry().is_resuming:
                 raise ValueError(
                     f"The state of DiLoCo was saved in mid-round by {state['place']}, and lacks "
                     f"the steps of {_place()}. Use hvd.save and hvd.load, which keep every rank's "

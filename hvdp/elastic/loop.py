@@ -80,7 +80,7 @@ class _Attempts:
                 if self._client:
                     registry().enter_elastic_run()
                     follow_ranks()
-                self._state._resume(first, keep_values, skip_sync)
+                self._resume(first, keep_values, skip_sync)
                 result = self._guarded(train) if self._client else train()
                 if failure := self._state._finish():
                     self._give_up()
@@ -97,6 +97,14 @@ class _Attempts:
             first = False
             # Not in the handler, where the traceback still holds the failed step's tensors.
             self._reset()
+
+    def _resume(self, first: bool, keep_values: bool, skip_sync: bool) -> None:
+        known = registry()
+        known.is_resuming = True
+        try:
+            self._state._resume(first, keep_values, skip_sync)
+        finally:
+            known.is_resuming = False
 
     def _guarded(self, train: Callable[[], T]) -> T:
         _training.add(here := (os.getpid(), threading.get_ident()))

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from hvdp.adapter.batches import Batches
 from hvdp.adapter.diloco import OuterLoop
 from hvdp.adapter.fingerprint import fingerprint
 from hvdp.core import calls, runtime
@@ -193,6 +194,8 @@ class RankHandler(StateHandler):
         return fingerprint(self._target.state_dict())
 
     def gather(self) -> None:
+        if isinstance(self.value, Batches):
+            self.value.refuse_reading_ahead()
         mine, rank, size = self.kept(self._target.state_dict()), runtime.rank(), runtime.size()
         if self._drifts and size > 1:
             self._next = _Copy([None] * size, rank, [mine])

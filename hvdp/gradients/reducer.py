@@ -178,6 +178,7 @@ class GradientReducer:
     def commit(self) -> None:
         """The optimizer has stepped on the results."""
         self.steps += 1
+        self.registry.steps_taken[self.name] += 1
         if self.hook.keeps_state:
             self.hook.commit()
         comm = self.comm

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from typing import Protocol
 
 from hvdp.core import runtime
@@ -52,8 +53,11 @@ class Registry:
         )
         self.last_digests: dict[str, tuple[dict[str, int], str]] = {}
         """What those have found, and what to say if another rank has found something else."""
-        self.broadcast_to_come = False
-        self.in_elastic_run = False
+        self.steps_taken = Counter[object]()
+        """By optimizer, since `init()`. The position in the data must keep up with them."""
+        self.broadcast_to_come = self.in_elastic_run = False
+        self.is_resuming = False
+        """Whether an elastic state is handing out what the ranks have committed."""
         self._names: set[tuple[int | None, str]] = set()
         self._saw_shadow = False
 

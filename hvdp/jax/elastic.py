@@ -14,10 +14,13 @@ import numpy as np
 
 from hvdp.adapter import runtime
 from hvdp.adapter.diloco import OuterLoop
+from hvdp.adapter.fingerprint import stand_ins
 from hvdp.elastic import ObjectState, State, run_fn
 from hvdp.elastic.handlers import FROZEN_BYTES
+from hvdp.gradients import digest
+from hvdp.jax import device
 from hvdp.jax.bridge import wait_for_effects
-from hvdp.jax.leaves import is_nnx, named_leaves
+from hvdp.jax.leaves import fold, is_key, is_nnx, named_leaves
 from hvdp.jax.optimizer import AccumulationState
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
@@ -73,6 +76,20 @@ def _have_same_bytes(new: jax.Array, old: jax.Array) -> jax.Array:
     return jnp.array_equal(new.ravel().view("uint8"), old.ravel().view("uint8"))
 
 
+def _stand_in(array: jax.Array) -> object:
+    """From a GPU, only a short fold comes to the host."""
+    plain = jax.random.key_data(array) if is_key(array) else array
+    is_folded = device.available() and jnp.issubdtype(plain.dtype, jnp.number)
+    return (
+        array.dtype,
+        array.shape,
+        digest.of_array(np.asarray(fold(plain) if is_folded else plain)),
+    )
+
+
+stand_ins[jax.Array] = _stand_in
+
+
 class JaxState(ObjectState):
     """Keyword arguments are pytrees, such as parameters and an optimizer's state, or plain values.
 
@@ -82,6 +99,7 @@ class JaxState(ObjectState):
     def __init__(self, **kwargs: Any) -> None:
         self._unchanged: dict[int, jax.Array] = {}
         """During `save`, the last copy of each array that still has its bytes, by its id."""
+        self._is_beginning = False
         super().__init__(**kwargs)
         self._structures = {name: _structure(value) for name, value in self._saved.items()}
 
@@ -102,28 +120,29 @@ class JaxState(ObjectState):
         finally:
             self._unchanged = {}
 
-    def _plain_values(self) -> dict[str, Any]:
-        """Not pytrees with large arrays, which take too long to compare at every commit."""
-        values = super()._plain_values()
-        return {name: value for name, value in values.items() if not _large_arrays(value)}
+    def _gather_first(self) -> None:
+        self._is_beginning = True
+        try:
+            super()._gather_first()
+        finally:
+            self._is_beginning = False
 
-    def _share(self) -> bool:
-        """Those are compared leaf by leaf, unless DiLoCo keeps each rank's weights itself."""
-        is_shared = super()._share()
-        if runtime.size() == 1 or any(isinstance(v, OuterLoop) for v in vars(self).values()):
-            return is_shared
-        leaves = {
-            name + path: leaf
-            for name, value in self._saved.items()
-            for path, leaf in (named_leaves(value) if _large_arrays(value) else ())
-            if isinstance(leaf, jax.Array | np.ndarray | Number)
-        }
-        found = self._differences(leaves)
-        is_new, self._differing = found.keys() - self._differing.keys(), self._differing | found
-        return is_shared or bool(is_new)
+    def _plain_values(self) -> dict[str, Any]:
+        """A pytree with large arrays is compared leaf by leaf, so that only what differs travels.
+
+        Its weights are expected to differ before the first sync, and under DiLoCo.
+        """
+        drifts = self._is_beginning or any(isinstance(v, OuterLoop) for v in vars(self).values())
+        values = super()._plain_values()
+        for name in [name for name, value in values.items() if _large_arrays(value)]:
+            tree = values.pop(name)
+            for path, leaf in () if drifts else named_leaves(tree):
+                if isinstance(leaf, jax.Array | np.ndarray | Number):
+                    values[name + path] = leaf
+        return values
 
     def _assign(self, values: dict[str, Any]) -> None:
-        """A value may be that of one leaf, under the name that `_share` has given it."""
+        """A value may be that of one leaf, under the name that `_plain_values` has given it."""
         rest, whole = dict(values), {}
         while rest:
             name = min(rest)  # a pytree's name comes before those of its leaves

@@ -36,7 +36,9 @@ def _nothing(*_: object) -> None:
 class _Hook(functools.partial):
     """Lies on a layer in mid-round, when the layer's weights are this rank's own."""
 
-    def __deepcopy__(self, memo: object) -> Callable[..., None]:
+    def __deepcopy__(self, memo: dict[int, object]) -> Callable[..., None]:
+        """A layer's tensors come before its hooks, so `memo` has their copies by now."""
+        self.func.__self__.share_with_copies(self.args[0].values(), memo)  # type: ignore[attr-defined]
         return _nothing
 
     def __reduce__(self) -> NoReturn:
@@ -85,7 +87,7 @@ class _TorchLoop(OuterLoop):
         self._layers: dict[nn.Module, dict[str, str]] = {}
         """For each layer, the names of what it holds under each key."""
         self._last_trained: list[int] = []
-        self._has_hooks, self.steps_taken = False, 0
+        self._has_hooks = False
         self._own: dict[str, Tensor] = {}
         """This rank's weights, if the script has loaded others since the last step."""
         self._saved_names: Collection[str] = ()
@@ -164,6 +166,12 @@ class _TorchLoop(OuterLoop):
         anchors = self.anchors if self.is_in_mid_round else {}
         return {id(self._tensor(name)): to_tensor(anchor) for name, anchor in anchors.items()}
 
+    @torch.no_grad()
+    def share_with_copies(self, names: Iterable[str], copies: dict[int, object]) -> None:
+        for name in names:
+            if isinstance(twin := copies.get(id(self._tensor(name))), Tensor):
+                twin.copy_(self._shared(name))
+
     def _saving(self, names: dict[str, str], _: nn.Module, state: State, *more: Any) -> None:
         """A model's state holds the anchors, so that no script saves one rank's own weights."""
         for key, name in names.items():
@@ -207,7 +215,6 @@ class _TorchLoop(OuterLoop):
 
     @never_compiled
     def _finish(self) -> None:
-        self.steps_taken += 1
         self.after_step()
         self._set_hooks(self.is_in_mid_round)
 

@@ -36,8 +36,6 @@ _numbers: WeakKeyDictionary[Communicator, Iterator[int]] = WeakKeyDictionary()
 
 
 class Drifting(Protocol):
-    steps_taken: int
-
     def stand_ins(self) -> dict[int, Tensor]:
         """By the id of each tensor that is this rank's own for now, its last shared value."""
 

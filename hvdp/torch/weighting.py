@@ -18,9 +18,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from hvdp.adapter import Sum, global_process_set, runtime
+from hvdp.gradients.registry import registry
 from hvdp.torch import compat
 from hvdp.torch.grads import counts
-from hvdp.torch.grads.autograd import uncompiled
+from hvdp.torch.grads.autograd import trainable, uncompiled
 from hvdp.torch.grads.sync import GradientSync, owners
 from hvdp.torch.model_state import outer_loops, shown_models
 
@@ -90,12 +91,11 @@ class _Weighting:
 
     def _count_steps(self) -> bool:
         """A loop on autograd.grad() has steps, but no passes. Says if there is an optimizer."""
-        counts = [sync.reducer.steps for sync in self._follow()]
-        counts += [loop.steps_taken for loop in outer_loops] if outer_loops else ()
-        if self._steps != (steps := sum(counts)):
+        has_optimizer = bool(self._follow() or outer_loops)
+        if self._steps != (steps := registry().steps_taken.total()):
             self._steps = steps
             self.settle(is_pass=False)
-        return bool(counts)
+        return has_optimizer
 
     def is_training(self, loader: Dealt, is_first: bool) -> bool:
         """Whether the loop that asks for a batch now will run a backward pass on it."""
@@ -231,10 +231,9 @@ class _Weighting:
         weigh, owner = uncompiled(self.weigh), weakref.ref(sync)
         with compat.without_subclasses():
             for index, param in enumerate(sync.params.tensors):
-                was, param.requires_grad = param.requires_grad, True  # it may be unfrozen later
-                hook = compat.unserializable_hook(partial(weigh, owner, index))
-                self._hooks.append(param.register_hook(hook))
-                param.requires_grad = was
+                with trainable(param):
+                    hook = compat.unserializable_hook(partial(weigh, owner, index))
+                    self._hooks.append(param.register_hook(hook))
 
     def _unhook(self) -> None:
         while self._hooks:

@@ -1,15 +1,19 @@
 """The dealing that all adapters share, `hvd.batches`, and the check of the data's order."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hvdp import elastic
 from hvdp.adapter import basics as hvd
 from hvdp.adapter.dealing import deal
 from hvdp.core import calls
 from hvdp.elastic import ObjectState
 from tests.adapters.support import ranks
+from tests.elastic.support import forgetting_signals
 from tests.harness import on_ranks
 
 pytestmark = pytest.mark.xdist_group("adapters")
@@ -70,6 +74,30 @@ def test_a_state_restores_the_position_of_batches():
         return state.data is data, [batch.tolist() for batch in data]
 
     assert on_ranks(3, run)[1] == (True, [[7], [10]])
+
+
+@pytest.mark.parametrize(("passes", "ahead"), [(1, 0), (2, 0), (1, 1), (1, 3), (2, 1)])
+def test_a_commit_refuses_batches_that_were_read_ahead(passes, ahead, tmp_path):
+    def run():
+        from tests.adapters.numpy_adapter import DistributedOptimizer
+
+        def train(state):
+            for _ in range(2):  # an epoch has an odd number of batches, so an update spans two
+                early, late = itertools.tee(state.data)
+                list(itertools.islice(early, ahead))
+                for _ in late:
+                    next(early, None)
+                    optimizer.step({"w": np.zeros(1)}, {"w": np.ones(1)})
+                    if next(taken) % passes == 0:
+                        state.commit()
+
+        optimizer = DistributedOptimizer(lambda *_: None, backward_passes_per_step=passes)
+        state, taken = ObjectState(data=hvd.batches(np.arange(27), 3)), itertools.count(1)
+        with forgetting_signals():
+            state.commit_to(tmp_path)
+            return _is_refused_somewhere(lambda: elastic.run(train)(state), "were read ahead")
+
+    assert on_ranks(3, run) == [ahead > 0] * 3
 
 
 def _is_refused_somewhere(call, words="differs between rank"):

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -38,19 +40,21 @@ def test_frozen_weights_are_written_once_and_each_rank_keeps_its_key(tmp_path):
 
 
 @two_ranks
-@pytest.mark.parametrize("every", [1, 100])
-def test_each_rank_resumes_with_its_own_leaves_of_a_large_pytree(tmp_path, every):
+@pytest.mark.parametrize(("every", "fails"), [(1, False), (100, False), (100, True)])
+def test_each_rank_resumes_with_its_own_leaves_of_a_large_pytree(tmp_path, every, fails):
     @hvd.elastic.run
     def train(state, is_first):
         if is_first:
             mine = {"carry": jnp.full(2000, hvd.rank() + 1.0), "key": jax.random.key(hvd.rank())}
             state.all, state.order = state.all | mine, state.order + hvd.rank()
             state.commit()
+            if fails:  # so the ranks exchange nothing after the commit, as after a death
+                raise KeyError
 
     for is_first in (True, False):
         tree = {"weights": jnp.full(2000, is_first + 0.5), "carry": jnp.zeros(2000)}
         state = hvd.elastic.JaxState(all=tree | {"key": jax.random.key(9)}, order=jnp.arange(5000))
-        with forgetting_signals():
+        with forgetting_signals(), suppress(KeyError):
             state.commit_to(tmp_path, every)
             train(state, is_first)
         hvd.barrier()

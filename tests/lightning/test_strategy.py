@@ -314,6 +314,12 @@ def test_fabrics_evaluation_counts_each_sample_once(size):
     assert len(seen()) == 9, "in training, every rank needs equally many"
     with torch.no_grad():
         assert seen() == list(range(7))
+    for _ in loader:
+        fabric.backward(model(torch.ones(2)).sum())
+    with pytest.raises(ValueError, match=r"only evaluated.*model\.eval"):
+        for _ in loader:
+            with torch.no_grad():
+                model(torch.ones(2))
     model.eval()
     assert seen() == list(range(7))
 

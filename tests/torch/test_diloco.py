@@ -231,7 +231,8 @@ def test_in_mid_round_a_model_saves_and_compares_as_the_last_shared_one():
         same(weights(model), weights(normalised()))
         model.load_state_dict(shared)
         same(weights(model), own)
-        same(weights(copy.deepcopy(model)), own)
+        same(weights(copy.deepcopy(model)), anchors)
+        same(weights(model), own)
         optimizer.synchronize()
         assert b"hvdp" not in pickle.dumps((model, optimizer))
 

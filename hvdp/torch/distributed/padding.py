@@ -6,6 +6,7 @@ import copy
 import functools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sized
 from typing import cast
 
@@ -72,21 +73,38 @@ def watch_fabric() -> None:
 def _note_model(wrapper: Module, name: str, model: Module) -> None:
     if name == "_original_module" and type(wrapper).__name__ == "_FabricModule":
         _fabric_models.add(model)
-        _mend_loaders(sys.modules[type(wrapper).__module__]._FabricDataLoader)
+        _mend_fabric(type(wrapper), sys.modules[type(wrapper).__module__]._FabricDataLoader)
 
 
 @functools.cache
-def _mend_loaders(kind: type[Iterable[object]]) -> None:
+def _mend_fabric(wrapper: type[Module], loaders: type[Iterable[object]]) -> None:
     """Fabric does not know what a loader is for, so the modes at a loop's start must tell."""
-    padded = kind.__iter__
+    padded, forward, grad_modes = loaders.__iter__, wrapper.forward, Counter[bool]()
+
+    @functools.wraps(forward)
+    def counted(*args: object, **kwargs: object) -> object:
+        if not torch.compiler.is_compiling():
+            grad_modes[torch.is_grad_enabled()] += 1
+        return forward(*args, **kwargs)
+
+    def for_training(loader: Iterable[object]) -> Iterator[object]:
+        before = grad_modes.copy()
+        yield from padded(loader)
+        inner = vars(loader)["_dataloader"]
+        if set(grad_modes - before) == {False} and without_padding(inner) is not inner:
+            raise ValueError(
+                "This loop began as one of training, so Fabric repeated some samples, but it has "
+                "only evaluated. To count each sample once, call model.eval() before the loop, or "
+                "put the whole loop under torch.no_grad()."
+            )
 
     def iterate(loader: Iterable[object]) -> Iterator[object]:
-        if not torch.is_grad_enabled() or {each.training for each in _fabric_models} == {False}:
-            if "for_evaluation" not in (fields := vars(loader)):
-                twin = copy.copy(loader)
-                vars(twin)["_dataloader"] = without_padding(fields["_dataloader"])
-                fields["for_evaluation"] = twin
-            loader = fields["for_evaluation"]
-        return padded(loader)
+        if torch.is_grad_enabled() and {each.training for each in _fabric_models} != {False}:
+            return for_training(loader)
+        if "for_evaluation" not in (fields := vars(loader)):
+            twin = copy.copy(loader)
+            vars(twin)["_dataloader"] = without_padding(fields["_dataloader"])
+            fields["for_evaluation"] = twin
+        return padded(fields["for_evaluation"])
 
-    kind.__iter__ = iterate  # type: ignore[method-assign]
+    loaders.__iter__, wrapper.forward = iterate, counted  # type: ignore[method-assign]

@@ -161,7 +161,7 @@ def _after(listener: weakref.ref[Listener], index: int, is_first: bool, _: Tenso
 
 
 @contextmanager
-def _trainable(param: Tensor) -> Iterator[None]:
+def trainable(param: Tensor) -> Iterator[None]:
     """A frozen parameter takes no hooks, but keeps those it has for when it is unfrozen."""
     was = param.requires_grad
     param.requires_grad = True
@@ -215,7 +215,7 @@ class ParameterHooks:
 
     def _attach(self, index: int) -> None:
         param = self._params[index]
-        with _trainable(param):
+        with trainable(param):
             param.register_hook(print).remove()  # which makes the table
         self._tables[index], self._identities[index] = (
             compat.tensor_hooks(param),
@@ -261,7 +261,7 @@ class ParameterHooks:
         # The garbage collector cannot see through a post-accumulate hook, so these are weak.
         tell = partial(uncompiled(_after), weakref.ref(self._listener))
         for index in indices:
-            with _trainable(param := self._params[index]):
+            with trainable(param := self._params[index]):
                 register = param.register_post_accumulate_grad_hook
                 others = list(compat.post_accumulate_hooks(param) or ())
                 self._after[index] = [register(partial(tell, index, True))]

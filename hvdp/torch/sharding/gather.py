@@ -82,7 +82,10 @@ def plan_gather(
     params, listed = list(specs), list(specs.values())
     gpu, size = gpu_for(comm.gpu, params), plan.bucket_bytes // (2 if plan.end_bytes else 1)
     alone_from = size if gpu else comm.transport.pack_below
-    buckets = plan_buckets(listed, range(len(listed)), size)
+    # The link is idle between two arrays, so small weights do not wait for their layers' turn.
+    small = [index for index, spec in enumerate(listed) if spec.nbytes < alone_from]
+    large = [[index] for index, spec in enumerate(listed) if spec.nbytes >= alone_from]
+    buckets = sorted(filter(None, plan_buckets(listed, small, size, large)))
     layouts = [each for bucket in buckets for each in lay_out(listed, bucket, alone_from)]
     staging = {}
     for on_gpu in {layout.is_on_gpu for layout in layouts}:

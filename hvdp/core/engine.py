@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
+import numpy as np
+
 from hvdp.control.messages import Goodbye, Loss
 from hvdp.control.net.network import LOOPBACK
 from hvdp.control.stalls import RankSnapshot, Waited
@@ -56,6 +58,9 @@ class Engine:
     """
 
     def __init__(self, job: Job, settings: Settings | None = None) -> None:
+        # glibc gives freed memory back to the system, so that each step faults its gradients in
+        # again, until it has seen a larger block freed. This is the largest that it learns from.
+        np.empty((32 << 20) - 8192, np.uint8)
         self.job = job
         self.settings = settings or Settings()
         self.waits = WaitTracker(self._wake_all)

@@ -243,7 +243,7 @@ def run_job(interfaces: list[str], hosts: int, args: Namespace) -> list[dict[str
     """Keras has one backend in a process, so each backend is a job of its own."""
     with tempfile.TemporaryDirectory() as folder:
         path, backend = Path(folder, "rows.json"), INTERFACES[interfaces[0]][0]
-        rank = ["env", "OMP_NUM_THREADS=1", f"KERAS_BACKEND={backend}", "TF_CPP_MIN_LOG_LEVEL=2"]
+        rank = [*timing.RANK_SETTINGS, f"KERAS_BACKEND={backend}", "TF_CPP_MIN_LOG_LEVEL=2"]
         rank += [sys.executable, "-m", "benchmarks.interfaces", "--interfaces", *interfaces]
         rank += ["--hosts", str(hosts), "--seconds", str(args.seconds), "--json", str(path)]
         rank += ["--models", *(args.models if hosts == 1 else args.models[:1])]

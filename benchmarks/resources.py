@@ -109,12 +109,12 @@ def main() -> None:
         timing.report([{k: v for part in parts for k, v in part().items()}], args.json)
         return
     # A fixed threshold gives large tensors back to the system, so that peaks are comparable.
-    environments = {2: {"MALLOC_MMAP_THRESHOLD_": "1048576"}, 4: {}}
+    peaks = "env", "OMP_NUM_THREADS=1", "MALLOC_MMAP_THRESHOLD_=1048576"
     rows = []
     with tempfile.NamedTemporaryFile("r") as file:
-        for ranks, extra in environments.items():
-            command = [*timing.ranks_command("benchmarks.resources", ranks), "--json", file.name]
-            subprocess.run(command, check=True, env=os.environ | extra, stdout=subprocess.DEVNULL)
+        for ranks, settings in ((2, peaks), (4, timing.RANK_SETTINGS)):
+            command = timing.ranks_command("benchmarks.resources", ranks, settings=settings)
+            subprocess.run([*command, "--json", file.name], check=True, stdout=subprocess.DEVNULL)
             rows += json.loads(Path(file.name).read_text())
     timing.report(rows, args.json)
 

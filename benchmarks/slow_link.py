@@ -316,7 +316,7 @@ def become_hosts(is_limited: bool) -> None:
             # The cluster's own limit lets 256 kB through at once, which is half of this model.
             limit = f"root tbf rate {MEGABITS}mbit burst 16kb latency 100ms".split()
             host.run("/sbin/tc", "qdisc", "add", "dev", host.interface, *limit, check=True)
-        rank = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "benchmarks.slow_link"]
+        rank = [*timing.RANK_SETTINGS, sys.executable, "-m", "benchmarks.slow_link"]
         command = cluster.horovodrun_command([1, 1], *rank, *sys.argv[1:], cwd=os.getcwd())
         sys.exit(subprocess.call(command))
 

@@ -22,6 +22,10 @@ import numpy as np
 
 from hvdp.core import calls, runtime
 
+# The variants share one heap. By default, whichever happens to free its top pays for page faults.
+_KEPT_HEAP = f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={1 << 30}"
+RANK_SETTINGS = ("env", "OMP_NUM_THREADS=1", *_KEPT_HEAP)
+
 
 class Timings:
     def __init__(self, seconds: dict[str, np.ndarray]) -> None:
@@ -71,9 +75,11 @@ def is_rank() -> bool:
     return any(name in os.environ for name in ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"))
 
 
-def ranks_command(module: str, ranks: int, flags: Sequence[str] = ()) -> list[str]:
+def ranks_command(
+    module: str, ranks: int, flags: Sequence[str] = (), settings: Sequence[str] = RANK_SETTINGS
+) -> list[str]:
     launcher = [sys.executable, "-m", "hvdp", "run", "-np", str(ranks), *flags]
-    return [*launcher, "env", "OMP_NUM_THREADS=1", sys.executable, "-m", module]
+    return [*launcher, *settings, sys.executable, "-m", module]
 
 
 def become_ranks(module: str, ranks: int = 2) -> None:
@@ -88,7 +94,7 @@ def become_hosts(module: str, rate: str, hosts: int = 2, flags: Sequence[str] = 
         from tests.hosts.cluster import Cluster
 
         with Cluster(hosts, rate=rate) as cluster:
-            rank = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", module, *sys.argv[1:]]
+            rank = [*RANK_SETTINGS, sys.executable, "-m", module, *sys.argv[1:]]
             command = cluster.horovodrun_command([1] * hosts, *flags, *rank, cwd=os.getcwd())
             sys.exit(subprocess.call(command))
 

@@ -27,6 +27,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.algorithms.model_averaging.utils import average_parameters
 from torch.nn.parallel import DistributedDataParallel
 
 import hvdp.torch as hvd
@@ -42,27 +43,23 @@ LOOK_EVERY, WARMUP, TOLERANCE = 50, 30, 1.02
 LOOKS = range(LOOK_EVERY, MORE_STEPS + 1, LOOK_EVERY)
 
 DENSE = "DDP"
-_STREAMING = {"fragments": 2, "delay": 2, "alpha": 0.5, "compression": "int8"}
+LONGEST_ROUND = 200
 TRIALS: dict[str, list[dict[str, Any]]] = {
-    DENSE: [{"lr": lr} for lr in (0.002, 0.004, 0.008, 0.016, 0.032)],
-    "DDP PowerSGD": [{"rank": rank} for rank in (1, 2, 4, 8, 16)],
+    DENSE: [{"lr": lr} for lr in (0.002, 0.004, 0.006, 0.008, 0.012, 0.016, 0.024, 0.032)],
+    "DDP PowerSGD": [{"rank": rank} for rank in (1, 2, 3, 4, 6, 8, 12, 16)],
     "post-local SGD": [
-        {"period": period, "warmup": warmup}
-        for period, warmup in ((5, 0), (10, 0), (25, 0), (50, 0), (25, 25))
+        *({"period": period, "warmup": 0} for period in (5, 10, 25, 50, 100, LONGEST_ROUND)),
+        *({"period": period, "warmup": 25} for period in (25, 100)),
     ],
     "hvdp codec": [
-        *({"compression": "powersgd", "rank": rank} for rank in (2, 4, 8)),
-        *({"compression": name} for name in ("onebit", "int8")),
+        *({"compression": "powersgd", "rank": rank} for rank in (1, 2, 4, 8, 16)),
+        *({"compression": name} for name in ("onebit", "topk", "int8")),
     ],
     "hvdp DiLoCo": [
-        {"sync_every": every, "outer_lr": lr, "outer_momentum": momentum, **_STREAMING}
-        for every, lr, momentum in (
-            (25, 0.7, 0.9),
-            (25, 0.8, 0.6),
-            (25, 1.0, 0.3),
-            (50, 0.7, 0.7),
-            (50, 1.0, 0.5),
-        )
+        {"sync_every": every, "outer_lr": lr, "outer_momentum": momentum}
+        | {"fragments": 2, "delay": 4, "alpha": 0.5, "compression": "int8"}
+        for every in (50, 100)
+        for lr, momentum in ((0.7, 0.9), (0.7, 0.5), (1.0, 0.2), (1.0, 0.0))
     ],
 }
 """The others take the learning rate that was best for dense DDP."""
@@ -124,7 +121,7 @@ class Run:
 
     def _under_ddp(self, method: str, rank: int = 0, period: int = 0, warmup: int = 0) -> nn.Module:
         if method == "post-local SGD":
-            # It counts from 0, and so averages just before the model is looked at.
+            # It counts from 0, and would average after the first step.
             self._averager = PeriodicModelAverager(period, warmup + period - 1)
             if not warmup:
                 return self.model  # DDP would only copy the gradients about
@@ -150,12 +147,13 @@ class Run:
         """Every `LOOK_EVERY` steps, the seconds so far and the loss of a run that ended there."""
         seconds, states = [], []
         hvd.barrier()
-        began = time.perf_counter()
+        began, before = time.perf_counter(), psutil.net_io_counters().bytes_sent
         for _ in range(steps // LOOK_EVERY):
             for _ in range(LOOK_EVERY):
                 self.step()
             states.append([copy.deepcopy(part.state_dict()) for part in self._parts])
             seconds.append(time.perf_counter() - began)
+        self.bytes_sent = psutil.net_io_counters().bytes_sent - before
         losses = torch.empty(len(states))
         for at, saved in enumerate(states):
             for part, state in zip(self._parts, saved, strict=True):
@@ -169,6 +167,8 @@ class Run:
     def finish(self) -> None:
         if self.optimizer in self._parts:
             self.optimizer.synchronize()
+        elif self._averager:
+            average_parameters(self.model.parameters(), dist.group.WORLD)
 
 
 def reached(places: Sequence[float], losses: Sequence[float], target: float) -> float:
@@ -203,9 +203,9 @@ def search(methods: Sequence[str], text: Tensor, held: Tensor) -> None:
         for trial in TRIALS[method]:
             settings = trial if method == DENSE else best(found, DENSE)["settings"] | trial
             steps = STEPS if method == DENSE else MORE_STEPS
-            run, before = Run(method, text, **settings), psutil.net_io_counters().bytes_sent
-            _, losses = run.train(steps, held)  # DiLoCo's bytes include an exchange for each look
-            sent = max(hvd.allgather_object(psutil.net_io_counters().bytes_sent - before))
+            run = Run(method, text, **settings)
+            _, losses = run.train(steps, held)
+            sent = max(hvd.allgather_object(run.bytes_sent))
             found[method].append(
                 {"settings": settings, "bytes a step": sent // steps, "losses": losses}
             )
@@ -221,7 +221,7 @@ def measure(text: Tensor, held: Tensor) -> list[dict[str, object]]:
     # Dense DDP's steps are too long to take turns, and are the link's time however the rest drifts.
     runs["alone"] = Run("alone", text, **best(found, DENSE)["settings"])
     steps = {method: run.step for method, run in runs.items() if method != DENSE}
-    times = timing.take_turns(steps, turns=5, warmup=0, repeats=LOOK_EVERY)
+    times = timing.take_turns(steps, turns=5, warmup=0, repeats=LONGEST_ROUND)
     for run in runs.values():
         run.finish()
     ratios = {method: times.ratio(method, "alone") for method in steps}

@@ -67,6 +67,11 @@ class Settings:
             autotune=Autotune.from_environment(),
         )
 
+    def ring_bucket_bytes(self, ranks: int) -> int:
+        """The smallest bucket whose pieces are still worth a hop each, unless a size was given."""
+        is_given = not self.gpu_bucket_bytes
+        return self.bucket_bytes if is_given else min(max(ranks, 4) << 18, self.bucket_bytes)
+
     def shared(self) -> dict[str, int]:
         """The settings that must be equal on all ranks, by the variable that sets them."""
         return {

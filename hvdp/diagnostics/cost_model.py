@@ -62,7 +62,7 @@ class CostModel(NamedTuple):
         buckets = math.ceil(self.parameters * self.itemsize / bucket_bytes)
         compressor = "none" if option in SHARDINGS else option
         # Each half of an all-reduce goes around a ring, whose hops wait for their bytes or for the
-        # latency. Two buckets are under way at once, and the next is negotiated meanwhile.
+        # latency. Several buckets are under way at once.
         hops = buckets * (ranks - 1) * self.latency / math.ceil(math.log2(ranks)) / 2
         half = max(self.wire_seconds(compressor, ranks) / 2, hops)
         handled = self.bytes_sent(compressor, ranks)

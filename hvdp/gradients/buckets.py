@@ -51,13 +51,12 @@ def plan_buckets(
     order: Iterable[int],
     bucket_bytes: int,
     groups: Groups = None,
-    end_bytes: int | None = None,
+    least_bytes: int = 0,
 ) -> list[list[int]]:
     """Cut `order`, the order in which gradients appear, into at least one bucket.
 
     Gradients missing from `order` go into the last bucket, where nothing waits for them.
-    With `end_bytes`, buckets grow from that size at the start and shrink to it at the end, since
-    the link is idle until the first is full, and nothing hides the last.
+    A bucket under `least_bytes` takes one more of any size: a few biases are not worth a message.
     """
     position = {index: at for at, index in enumerate(dict.fromkeys(order))}
     if isinstance(groups, int):
@@ -66,17 +65,13 @@ def plan_buckets(
         groups = [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
     buckets = [list(group) for group in groups or () if group]
     grouped = {index for bucket in buckets for index in bucket}
-    sizes = {index: specs[index].nbytes for index in position if index not in grouped}
-    filled, limit, before, after = math.inf, 0, 0, sum(sizes.values())
-    end_bytes = end_bytes if after > 2 * bucket_bytes else None  # or the messages cost more
-    for index, nbytes in sizes.items():
-        is_slight = end_bytes and filled < end_bytes / 4  # a few biases are not worth a message
-        if filled + nbytes > limit and not is_slight:
+    filled = math.inf
+    for index in (index for index in position if index not in grouped):
+        if filled + specs[index].nbytes > bucket_bytes and filled >= least_bytes:
             buckets.append([])
             filled = 0
-            limit = min(bucket_bytes, max(end_bytes or bucket_bytes, min(before, after // 2)))
         buckets[-1].append(index)
-        filled, before, after = filled + nbytes, before + nbytes, after - nbytes
+        filled += specs[index].nbytes
     buckets.sort(key=lambda bucket: max(position.get(index, math.inf) for index in bucket))
     buckets = buckets or [[]]
     buckets[-1] += [i for i in range(len(specs)) if i not in position and i not in grouped]

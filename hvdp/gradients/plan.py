@@ -65,8 +65,6 @@ class Plan:
     order: tuple[int, ...] = ()
     """The gradients that some rank has had in dense form, in the order in which they appear."""
     bucket_bytes: int = 0
-    end_bytes: int | None = None
-    """The size of the first and the last bucket, if those are smaller."""
     alone_from: float = math.inf
 
     @classmethod
@@ -95,7 +93,8 @@ class Plan:
     @cached_property
     def buckets(self) -> list[list[FlatLayout]]:
         """Frozen and unused parameters are in none, so they cost neither memory nor traffic."""
-        cut = plan_buckets(self.tensors, self.order, self.bucket_bytes, self.groups, self.end_bytes)
+        size = self.bucket_bytes
+        cut = plan_buckets(self.tensors, self.order, size, self.groups, size // 16)
         members = ([index for index in bucket if self.mask >> index & 1] for bucket in cut)
         return [lay_out(self.tensors, each, self.alone_from) for each in members if each]
 

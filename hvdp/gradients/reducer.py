@@ -39,11 +39,11 @@ class GradientReducer:
         predivide: float = 1.0,
         hook: CommHook | None = None,
         sparse_as_dense: bool = False,
-        taper: tuple[float, float] | None = None,
+        is_eager: bool = False,
     ) -> None:
         """Reducers are matched between ranks by `label`, and then in order of first `bind`.
 
-        `taper` has factors for the size of buckets on a network: of most, and of those at the ends.
+        With `is_eager` a bucket costs the adapter little, so on a network small ones leave sooner.
         """
         if predivide != 1.0 and op != ops.Average:
             raise ValueError("gradient_predivide_factor needs op=Average; leave it at 1.0.")
@@ -67,7 +67,7 @@ class GradientReducer:
         self._finite_check: FiniteCheck | None = None
         self._autotuner: Autotuner | None = None
         self._label, self._is_renamed_on_init = label, False
-        self._taper = taper
+        self._is_eager = is_eager
         self._joins = -1
         self._observer: Observer | None = None
 
@@ -81,20 +81,21 @@ class GradientReducer:
 
     def set_specs(self, specs: Sequence[TensorSpec], groups: Groups = None) -> None:
         groups = groups if isinstance(groups, int | None) else tuple(map(tuple, groups))
-        order, was_on_gpu = tuple(i for i in self.plan.order if i < len(specs)), self.plan.on_gpu
+        order = tuple(index for index in self.plan.order if index < len(specs))
         self.plan = replace(self.plan, tensors=tuple(specs), groups=groups, order=order)
-        if self.plan.on_gpu != was_on_gpu and (engine := runtime.current()):
+        if engine := runtime.current():
             self._size_buckets(engine)
 
     def _size_buckets(self, engine: Engine) -> None:
         transport, plan = engine.communicators[0].transport, self.plan
         size = engine.bucket_bytes(plan.on_gpu) * self.hook.bucket_factor
-        ends, alone_from = None, math.inf
+        # A small model gains less from an early start than further messages would cost.
+        alone_from, is_large = math.inf, sum(spec.nbytes for spec in plan.tensors) > 2 * size
         if transport.processor_bound and not plan.on_gpu:
             alone_from = transport.pack_below
-        elif self._taper and self.hook.is_elementwise and not plan.on_gpu:
-            size, ends = (int(size * factor) for factor in self._taper)
-        self.plan = replace(plan, bucket_bytes=size, end_bytes=ends, alone_from=alone_from)
+        elif self._is_eager and is_large and self.hook.is_elementwise and not plan.on_gpu:
+            size = engine.settings.ring_bucket_bytes(transport.size)
+        self.plan = replace(plan, bucket_bytes=size, alone_from=alone_from)
 
     @property
     def is_bound(self) -> bool:

@@ -42,6 +42,8 @@ from hvdp.transport.base import Transport
 from hvdp.transport.device import Device
 from hvdp.transport.staged import StreamOrder
 
+_MOST_SENDERS = 4
+
 
 class Packing(NamedTuple):
     in_place: bool = False
@@ -229,8 +231,9 @@ class Round:
             return
         with self._lock:
             if not plan.on_gpu:
-                # While one bucket is cast or divided, the other keeps the link busy.
-                self._senders = self.comm.senders.lease(2 if hook.is_elementwise else 1)
+                # While a bucket is cast, divided or waits for a hop, others keep the link busy.
+                count = min(_MOST_SENDERS, len(plan.buckets)) if hook.is_elementwise else 1
+                self._senders = self.comm.senders.lease(count)
             self._sending = verdict, transfer
             self._send()
         if self.opening.metadata is None:

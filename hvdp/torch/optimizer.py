@@ -474,7 +474,7 @@ def DistributedOptimizer(
         gradient_predivide_factor,
         make_hook(compression, to_tensor, to_array),
         sparse_as_dense,
-        taper=(1 / 2, 1 / 4) if shard_gradients else (1, 1 / 8),
+        is_eager=True,
     )
     sync = GradientSync(reducer, groups, is_passive=op == Adasum)
     replica = reducer.replicas.replica = TorchReplica(optimizer, sync.params, given, model, reducer)

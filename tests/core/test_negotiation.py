@@ -121,6 +121,11 @@ def test_buckets_hold_each_slot_once_and_keep_to_their_size(sizes, limit, groups
             assert len(bucket) == 1 or sum(specs[index].nbytes for index in bucket) <= limit
 
 
+def test_a_few_biases_travel_with_the_next_weight():
+    specs = [TensorSpec("float32", (size,), "") for size in (1, 1, 100, 1, 100, 10, 100)]
+    assert plan_buckets(specs, range(7), 200, least_bytes=12) == [[0, 1, 2], [3, 4], [5], [6]]
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("size", [2, 8, 64])
 def test_steady_negotiation_is_one_small_exchange_for_all_buckets_whatever_the_size(size):

@@ -80,7 +80,7 @@ def plan_gather(
     They take turns in one buffer, since a copy of them all would cost the memory that is saved.
     """
     params, listed = list(specs), list(specs.values())
-    gpu, size = gpu_for(comm.gpu, params), plan.bucket_bytes // (2 if plan.end_bytes else 1)
+    gpu, size = gpu_for(comm.gpu, params), plan.bucket_bytes
     alone_from = size if gpu else comm.transport.pack_below
     # The link is idle between two arrays, so small weights do not wait for their layers' turn.
     small = [index for index, spec in enumerate(listed) if spec.nbytes < alone_from]

@@ -25,12 +25,14 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
+import psutil
 
 from benchmarks import timing
 from hvdp.core import calls, runtime
 
 Step = Callable[[], object]
 ALONE, HVDP, PEER = "alone", "hvdp", "peer"
+CORES = sorted(os.sched_getaffinity(0))
 
 
 class Model(NamedTuple):
@@ -225,6 +227,9 @@ def measure(interface: str, name: str, args: Namespace) -> dict[str, object]:
     peer, start = PEERS[backend]
     start()
     steps = {variant: build(MODELS[name], variant) for variant in (ALONE, HVDP, PEER)}
+    # The pools of threads exist by now. The peer's network threads would starve on a rank's core.
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, CORES)
     # The peer may be many times slower, so it has fewer turns than the figure that has a target.
     trial = timing.take_turns(steps, turns=1, warmup=2)
     ratios = {}
@@ -266,9 +271,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="to time each model for")
     args = parser.parse_args()
     if timing.is_rank():
-        # XLA and TensorFlow size their pools of threads by the cores that they may use.
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[int(os.environ.get("HOROVOD_RANK", 0)) % len(cores)]})
+        if os.environ["KERAS_BACKEND"] == "tensorflow":  # it sizes its pools by the cores it has
+            os.sched_setaffinity(0, {CORES[int(os.environ["HOROVOD_RANK"]) % len(CORES)]})
         runtime.init()
         rows = [measure(each, name, args) for each in args.interfaces for name in args.models]
         timing.report(rows, args.json)

@@ -77,7 +77,7 @@ class CostModel(NamedTuple):
             exposed = max(transfer / parts, transfer - work * (1 - 1 / parts))
             return work + self.latency + exposed
 
-        if option == "shard_gradients":  # whose buckets at both ends have a quarter of the size
-            return sum(beside(work + taken / 2, half, 4 * buckets) for work in (backward, forward))
+        if option == "shard_gradients":
+            return sum(beside(work + taken / 2, half, buckets) for work in (backward, forward))
         step = forward + beside(backward + taken, 2 * half, buckets)
         return step + max(half, taken / 2) if option == "shard_optimizer" else step

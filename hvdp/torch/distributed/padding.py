@@ -73,7 +73,8 @@ def watch_fabric() -> None:
 def _note_model(wrapper: Module, name: str, model: Module) -> None:
     if name == "_original_module" and type(wrapper).__name__ == "_FabricModule":
         _fabric_models.add(model)
-        _mend_fabric(type(wrapper), sys.modules[type(wrapper).__module__]._FabricDataLoader)
+        kind: type = type(wrapper)
+        _mend_fabric(kind, sys.modules[kind.__module__]._FabricDataLoader)
 
 
 @functools.cache

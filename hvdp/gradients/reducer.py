@@ -89,11 +89,11 @@ class GradientReducer:
     def _size_buckets(self, engine: Engine) -> None:
         transport, plan = engine.communicators[0].transport, self.plan
         size = engine.bucket_bytes(plan.on_gpu) * self.hook.bucket_factor
-        # A small model gains less from an early start than further messages would cost.
+        # A small model, or a hook, gains less from an early start than further buckets would cost.
         alone_from, is_large = math.inf, sum(spec.nbytes for spec in plan.tensors) > 2 * size
         if transport.processor_bound and not plan.on_gpu:
             alone_from = transport.pack_below
-        elif self._is_eager and is_large and self.hook.is_elementwise and not plan.on_gpu:
+        elif self._is_eager and is_large and type(self.hook) is CommHook and not plan.on_gpu:
             size = engine.settings.ring_bucket_bytes(transport.size)
         self.plan = replace(plan, bucket_bytes=size, alone_from=alone_from)
 

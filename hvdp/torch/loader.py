@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from hvdp.adapter import allgather_object, broadcast_object, runtime, who_sent
+from hvdp.adapter import broadcast_object, runtime, who_sent
 from hvdp.adapter.dealing import Pace
 from hvdp.adapter.order import is_hugging_face_stream, of_sample, outline
 from hvdp.elastic.ranks import Generator
-from hvdp.gradients.digest import sides
+from hvdp.gradients.digest import of_value, sides
 from hvdp.torch.generators import on_host
 from hvdp.torch.pickling import from_plain, mapped, to_plain
 from hvdp.torch.sources import Cost, Epoch, Indexed, Step, Streamed
@@ -174,8 +174,9 @@ class PreparedLoader:
         )
         data = outline(loader.dataset) if self._is_indexed else None
         data = of_sample(next(iter(loader.dataset), None)) if by_files else data
-        mine = (past["batches"] if past else 0, past and past["lanes"], data, ahead)
-        batches, lanes, outlines, aheads = zip(*allgather_object(mine, "data.epoch"), strict=True)
+        mine = (past["batches"] if past else 0, past and past["lanes"], of_value(data), ahead)
+        everyone = runtime.engine().gather("data.epoch", mine)
+        batches, lanes, outlines, aheads = zip(*everyone, strict=True)
         if len(set(batches)) > 1:
             said = who_sent({rank: f"batch {each}" for rank, each in enumerate(batches)})
             raise ValueError(f"The loaders begin at different places: {said}. Load on all ranks.")

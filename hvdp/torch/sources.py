@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from hvdp.adapter import allgather_object, broadcast_object, even_counts, runtime
 from hvdp.adapter.dealing import Pace, count_rows, deal, take_rows
@@ -108,17 +108,20 @@ class Indexed:
     def _chosen(self) -> Iterator[tuple[list[list[Any]], dict[str, object]]]:
         """Rank 0's batches, several at a time, with the generators from before them."""
         sampler: Any = self._loader.batch_sampler
-        kinds = {type(sampler), type(getattr(sampler, "sampler", sampler))}
+        inner, is_alone = getattr(sampler, "sampler", sampler), runtime.size() == 1
         # A sampler of the script's own may depend on the training, so it is not read ahead.
-        is_stock = all(kind.__module__ == torch.utils.data.Sampler.__module__ for kind in kinds)
-        is_alone, read = runtime.size() == 1, self._read
-        while True:
-            # Nor is the end, at which a sampler may draw once more from its generator.
-            ahead = len(sampler) - read - 1 if is_stock and not is_alone else 1
-            amount, generators = min(max(ahead, 1), _BATCHES_PER_MESSAGE), on_host.state_dict()
+        is_stock = {type(sampler).__module__, type(inner).__module__} == {Sampler.__module__}
+        read, is_last = self._read, False
+        while not is_last:
+            amount = _BATCHES_PER_MESSAGE if is_stock and not is_alone else 1
+            # Nor is the end, if the sampler may draw once more there from the script's generator.
+            if amount > 1 and getattr(inner, "generator", None) is not None:
+                amount = min(max(len(sampler) - read - 1, 1), amount)
+            generators = on_host.state_dict()
             batches = list(itertools.islice(self._batches, amount))
-            if not (batches := batches if is_alone else broadcast_object(batches, 0, "data.order")):
-                return
+            is_last = len(batches) < amount
+            if not is_alone:
+                batches, is_last = broadcast_object((batches, is_last), 0, "data.order")
             read += len(batches)
             yield batches, generators
 

@@ -145,7 +145,7 @@ class Transport(ABC):
         self.rank = rank
         self.size = size
         self._spin_wait = True
-        self._on_slow: Callable[[], None] = lambda: None
+        self._on_slow: Callable[[], None] | None = None
         self.children: dict[str, Transport] = {}
         self._aborted: str | None = None
         self._spin_again = 0.0
@@ -197,12 +197,8 @@ class Transport(ABC):
     def ring_reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
-        """`reducescatter` in the order that suits the links. Only a sender's thread may call it."""
+        """`reducescatter` in the order that suits the links, which may round differently."""
         self.reducescatter(source, out, counts, reduction)
-
-    def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:
-        """`allgather` in place, likewise."""
-        self.allgather(split(array, counts)[self.rank], array, counts)
 
     def broadcast_all(self, arrays: Flats, root: int) -> None:
         """Overwrite each array with the root's."""
@@ -279,7 +275,8 @@ class Transport(ABC):
         """Call this now and then during a long wait. It raises once the wait is abandoned."""
         if self._aborted is not None:
             raise PeerError(self._aborted)
-        self._on_slow()
+        if self._on_slow is not None:
+            self._on_slow()
 
 
 class ScatteringTransport(Transport):

@@ -27,7 +27,9 @@ from hvdp.transport.store import Membership
 _NEVER = timedelta(days=20)
 _SLICE = timedelta(seconds=SLICE_SECONDS)
 _AT_ONCE = timedelta(milliseconds=1)
-_RING_TAG = 0
+_TAG = 0
+_DIRECT_BYTES = 64 << 10
+"""For less to each peer, one call of Gloo's is quicker than sends and receives from Python."""
 _PIECE_BYTES = 256 << 10
 _POLL_SECONDS = 0.02
 _AWAIT_CAUSE_SECONDS = 3.0
@@ -75,6 +77,15 @@ def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
+def _post(call: Callable[..., dist.Work], array: Array, peer: int) -> dist.Work | None:
+    return call([_tensor(as_bytes(array))], peer, _TAG) if len(array) else None
+
+
+def _wait_for(*posted: dist.Work | None) -> None:
+    for work in filter(None, posted):
+        work.wait()
+
+
 def _drop_when_done(held: list[Any]) -> None:
     """Destroying a group waits for its work, which may never end if a peer is frozen."""
     while not held[0].is_completed():
@@ -94,7 +105,7 @@ def _unless_job_fails(job: Membership, connect: Callable[[], Any]) -> Any:
 
 class GlooTransport(NetworkTransport):
     name = "Gloo"
-    has_sum = True
+    sum_bytes = 1 << 30  # it needs no scratch buffer, and the link idles between two calls
 
     def __init__(
         self, rank: int, size: int, job: Membership, key: str, mesh: timedelta | None = None
@@ -110,7 +121,7 @@ class GlooTransport(NetworkTransport):
         self._has_neighbours = not self.connects_on_use
         self._store = _TorchStore(job, key)
         self._work: Any = None
-        self._previous, self._next, self._is_in_ring = (rank - 1) % size, (rank + 1) % size, False
+        self._previous, self._next, self._is_direct = (rank - 1) % size, (rank + 1) % size, False
         try:
             self.group = _unless_job_fails(job, lambda: self._connect(job.address, mesh or _NEVER))
         except PeerError:
@@ -167,6 +178,27 @@ class GlooTransport(NetworkTransport):
     def _sum(self, array: Array) -> None:
         self._run(self.group.allreduce, _tensor(array))
 
+    def allgather(self, source: Array, out: Array, counts: Sequence[int]) -> None:
+        if max(counts) * out.itemsize < _DIRECT_BYTES:
+            return super().allgather(source, out, counts)
+        parts = split(out, counts)
+        parts[self.rank][...] = source
+        self._go_around(parts[self.rank], [parts[self.rank - hop] for hop in range(1, self.size)])
+
+    def alltoall(self, source: Array, out: Array, counts: Sequence[Sequence[int]]) -> None:
+        if self.connects_on_use or max(map(max, counts)) * out.itemsize < _DIRECT_BYTES:
+            return super().alltoall(source, out, counts)
+        received = split(out, [row[self.rank] for row in counts])
+        self._directly(self._trade, split(source, counts[self.rank]), received)
+
+    def _scatter(self, source: Array, pieces: list[Array], counts: list[int]) -> list[Array]:
+        """Large pieces come only from `reducescatter`, where all ranks have the same lengths."""
+        if self.connects_on_use or max(piece.nbytes for piece in pieces) < _DIRECT_BYTES:
+            return super()._scatter(source, pieces, counts)
+        received = split(self.scratch("receive", sum(counts), source.dtype), counts)
+        self._directly(self._trade, pieces, received)
+        return received
+
     def ring_reducescatter(
         self, source: Array, out: Array, counts: Sequence[int], reduction: Reduction
     ) -> None:
@@ -181,53 +213,76 @@ class GlooTransport(NetworkTransport):
         self._go_around(parts[self.rank - 1], totals, terms)
         scale(out, reduction.postscale, reduction.divisor)
 
-    def ring_allgather(self, array: Array, counts: Sequence[int]) -> None:
-        parts = split(array, counts)
-        self._go_around(parts[self.rank], [parts[self.rank - hop] for hop in range(1, self.size)])
-
     def _go_around(
         self, first: Array, places: Sequence[Array], terms: Sequence[Array] = ()
     ) -> None:
-        """Receive into each place, add its term, and pass it on. Only `abort` ends the waits."""
+        """Receive into each place, add its term, and pass it on."""
 
-        def start(call: Callable[..., Any], array: Array, peer: int) -> Any:
-            return call([_tensor(as_bytes(array))], peer, _RING_TAG) if len(array) else None
+        def hops() -> None:
+            receives = [_post(self.group.recv, place, self._previous) for place in places]
+            sends = []
+            for hop, (place, receive) in enumerate(zip(places, receives, strict=True)):
+                sends.append(_post(self.group.send, places[hop - 1] if hop else first, self._next))
+                _wait_for(receive)
+                if terms:
+                    place += terms[hop]
+            _wait_for(*sends)
 
         if not self._has_neighbours:
             # A send would wait for ever to connect to a dead rank. This ring can be given up.
             self.exchange(b"")
             self._has_neighbours = True
-        self._is_in_ring = True
+        self._directly(hops)
+
+    def _trade(self, sent: Sequence[Array], received: Sequence[Array]) -> None:
+        """Send each rank its array, and receive that rank's."""
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        posted = [_post(self.group.recv, received[peer], peer) for peer in peers]
+        posted += [_post(self.group.send, sent[peer], peer) for peer in peers]
+        received[self.rank][...] = sent[self.rank]
+        _wait_for(*posted)
+
+    def _directly(self, move: Callable[..., None], *arguments: Sequence[Array]) -> None:
+        """Run sends and receives of our own, where `move` posts all receives first.
+
+        Gloo sends only once it has heard that the peer is ready. In its all-gather and all-to-all
+        that word queues behind the peer's data, so the two directions of a link take turns.
+        """
+        self._is_direct = True
         try:
             self.still_waiting()
-            # Gloo sends only once it has heard that the peer is ready, so say that for all hops.
-            receives = [start(self.group.recv, place, self._previous) for place in places]
-            sends = []
-            for hop, (place, receive) in enumerate(zip(places, receives, strict=True)):
-                sends.append(start(self.group.send, places[hop - 1] if hop else first, self._next))
-                if receive is not None:
-                    receive.wait()
-                if terms:
-                    place += terms[hop]
-            for send in filter(None, sends):
-                send.wait()
+            if self._on_slow is None:
+                return move(*arguments)
+            # These waits cannot be cut into slices, so this thread watches another that waits.
+            moved = in_background("hvdp-gloo", move, *arguments)
+            try:
+                while not wait([moved], SLICE_SECONDS).done:
+                    self.still_waiting()
+            except BaseException:
+                self._break_connections()
+                wait([moved])
+                raise
+            moved.result()
         except PeerError:
             raise
         except RuntimeError as error:
             raise PeerError(self._cause(error)) from None
         finally:
-            self._is_in_ring = False
+            self._is_direct = False
 
     def abort(self, reason: str) -> None:
         is_first = self._aborted is None
         super().abort(reason)
-        if is_first and self._is_in_ring:
+        if is_first and self._is_direct:
             in_background("hvdp-gloo", self._break_connections)
 
     def _break_connections(self) -> None:
         """Gloo cannot cancel a send or a receive, but it fails them all when one times out."""
+        peers = {self._previous, self._next} if self.connects_on_use else {*range(self.size)}
         with _dropping:
-            self.group.recv([torch.empty(1)], self._previous, _RING_TAG + 1).wait(_AT_ONCE)
+            for peer in peers - {self.rank}:
+                with contextlib.suppress(RuntimeError):  # a dead peer's fails with no timeout
+                    self.group.recv([torch.empty(1)], peer, _TAG + 1).wait(_AT_ONCE)
 
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():

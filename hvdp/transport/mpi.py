@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from hvdp.errors import HorovodInternalError, PeerError
 from hvdp.transport.base import SLICE_SECONDS, split
-from hvdp.transport.network import NetworkTransport
+from hvdp.transport.network import CALL_BYTES, NetworkTransport
 from hvdp.transport.reduction import Array
 
 _SPIN_SECONDS = 1e-3
@@ -53,7 +53,7 @@ class MpiTransport(NetworkTransport):
         # In place, or with under four ranks, Open MPI adds up along a tree that sends in one
         # direction at a time. That takes twice as long as scattering and gathering.
         self._is_open_mpi = MPI.get_vendor()[0] == "Open MPI"
-        self.has_sum = not self._is_open_mpi or self.size >= 4
+        self.sum_bytes = 0 if self._is_open_mpi and self.size < 4 else CALL_BYTES
 
     def _finish(
         self, requests: list[MPI.Request], *buffers: Array, all_present: bool = True

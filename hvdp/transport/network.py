@@ -28,8 +28,8 @@ class NetworkTransport(ScatteringTransport):
     overlaps = True
     pack_below = 4 << 20
     pack_bytes = 8 << 20
-    has_sum = False
-    """Whether `_sum` should be used where the result allows."""
+    sum_bytes = 0
+    """The most that `_sum` takes in one call, or 0 if it should not be used."""
     _local: Transport | None = None
     _leaders: Transport | None = None
 
@@ -120,8 +120,8 @@ class NetworkTransport(ScatteringTransport):
             return self._allreduce_by_host(self._local, source, out, reduction, ordered)
         is_plain = reduction.combine == "sum" and source.dtype.name in ("float32", "float64")
         # Two terms add up the same in any order.
-        by_library = self.has_sum and is_plain and not (ordered and self.size > 2)
-        step = CALL_BYTES // source.itemsize if by_library else self._step(source) * self.size
+        by_library = self.sum_bytes and is_plain and not (ordered and self.size > 2)
+        step = self.sum_bytes // source.itemsize if by_library else self._step(source) * self.size
         for start in range(0, len(source), step):
             piece, target = source[start : start + step], out[start : start + step]
             if by_library:

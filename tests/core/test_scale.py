@@ -154,9 +154,9 @@ def test_a_large_gloo_group_opens_only_the_connections_that_it_uses():
         comm = engine.communicators[0]
         table.run(comm, Broadcast(comm, [np.ones(10)], None, 0))
         assert (table.run(comm, Allreduce(comm, [np.ones(9000)], op=ops.Sum))[0] == size).all()
-        ranks = np.full(size, comm.rank, "f")
-        comm.transport.ring_allgather(ranks, [1] * size)
-        assert ranks.tolist() == list(range(size))
+        ranks = np.full((size, 20_000), comm.rank, "f")  # enough to go around by send and recv
+        comm.transport.allgather(ranks[comm.rank], ranks.ravel(), [20_000] * size)
+        assert (ranks.T == np.arange(size)).all()
         barrier.wait()
         sockets = 0 if comm.rank else open_sockets() - before
         barrier.wait()

@@ -1,3 +1,4 @@
+import threading
 from contextlib import nullcontext
 from functools import partial
 
@@ -7,6 +8,8 @@ import pytest
 from hvdp.core import calls, ops, runtime
 from hvdp.core.collectives import Allreduce, Broadcast
 from hvdp.errors import HorovodInternalError, PeerError
+from hvdp.transport.gloo import GlooTransport
+from hvdp.transport.reduction import Reduction
 from hvdp.transport.signing import Signer
 from tests.core import table
 from tests.harness import ThreadJob, on_ranks, on_threads
@@ -19,6 +22,7 @@ JOBS = {
     "openmpi-3": (3, ("--mpi",), "MPI"),
     "mpich-2": (2, ("--mpi",), "MPI"),
     "mpich-4": (4, ("--mpi",), "MPI"),
+    "gloo-2": (2, ("--gloo",), "Gloo"),
     "gloo-3": (3, ("--gloo",), "Gloo"),
     "two-hosts-3": (3, ("-H", "localhost:2,127.0.0.1:1"), "shared memory + Gloo"),
 }
@@ -111,6 +115,38 @@ def test_a_rank_that_leaves_fails_the_others_but_not_its_last_collective(job):
                     table.run(comm, Allreduce(comm, [np.ones(3)]))
 
     job(leave_early)
+
+
+LARGE = 1 << 20
+DIRECT = {
+    "allgather": lambda link, a: link.allgather(a[:LARGE], a, [LARGE] * 3),
+    "alltoall": lambda link, a: link.alltoall(a, a.copy(), [[LARGE] * 3] * 3),
+    "reducescatter": lambda link, a: link.reducescatter(a, a[:LARGE], [LARGE] * 3, Reduction()),
+}
+
+
+@pytest.mark.parametrize("kind", DIRECT)
+@pytest.mark.parametrize("end", ["timeout", "abort", "abort on a sender"])
+def test_a_large_transfer_on_gloo_can_be_given_up_while_a_peer_is_frozen(kind, end):
+    given_up = threading.Event()
+
+    def time_out():
+        raise TimeoutError("too slow")
+
+    def rank_main(engine):
+        link = GlooTransport(engine.job.rank, 3, engine.job, "direct")
+        if link.rank == 0:
+            if end != "abort on a sender":
+                link.call_when_slow(time_out if end == "timeout" else lambda: None)
+            if end != "timeout":
+                threading.Timer(0.2, link.abort, ["too slow"]).start()
+            with pytest.raises(TimeoutError if end == "timeout" else PeerError, match="too slow"):
+                DIRECT[kind](link, np.zeros(3 * LARGE, "f"))
+            given_up.set()
+        assert given_up.wait(30)
+        link.close()
+
+    on_threads(3, rank_main)
 
 
 def test_open_mpi_on_four_hosts_negotiates_in_pairs_and_adds_floats_itself():

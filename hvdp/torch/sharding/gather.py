@@ -60,7 +60,7 @@ class WeightFlat:
             if self.is_on_gpu or (size - 1) * max(counts) <= math.ceil(math.log2(size)) * len(
                 whole
             ):
-                transport.ring_allgather(whole, counts)
+                transport.allgather(split(whole, counts)[transport.rank], whole, counts)
             else:
                 for owner, part in enumerate(split(whole, counts)):
                     transport.broadcast(part, owner)

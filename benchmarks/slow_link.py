@@ -16,6 +16,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -39,16 +40,15 @@ MEGABITS = 50
 WIDTH, CONTEXT, SEQUENCES = 64, 64, 8
 STEPS, MORE_STEPS = 500, 750
 """Of dense DDP, and of the others, which may need more to reach its loss."""
-LOOK_EVERY, WARMUP, TOLERANCE = 50, 30, 1.02
+LOOK_EVERY, AFTER_LOOK, WARMUP, TOLERANCE = 50, 10, 30, 1.02
 LOOKS = range(LOOK_EVERY, MORE_STEPS + 1, LOOK_EVERY)
 
 DENSE = "DDP"
-LONGEST_ROUND = 200
 TRIALS: dict[str, list[dict[str, Any]]] = {
     DENSE: [{"lr": lr} for lr in (0.002, 0.004, 0.006, 0.008, 0.012, 0.016, 0.024, 0.032)],
     "DDP PowerSGD": [{"rank": rank} for rank in (1, 2, 3, 4, 6, 8, 12, 16)],
     "post-local SGD": [
-        *({"period": period, "warmup": 0} for period in (5, 10, 25, 50, 100, LONGEST_ROUND)),
+        *({"period": period, "warmup": 0} for period in (5, 10, 25, 50, 100, 200)),
         *({"period": period, "warmup": 25} for period in (25, 100)),
     ],
     "hvdp codec": [
@@ -105,6 +105,8 @@ class Run:
         self._text, self._order = text, torch.Generator().manual_seed(hvd.rank())
         self._forward: nn.Module = self.model
         self._averager = None
+        self._seconds: list[float] = []
+        self._states: list[list[dict[str, Any]]] = []
         self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), lr, (0.9, 0.95))
         self._schedule = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1 / WARMUP, 1, WARMUP)
         self._parts: list[Any] = [self.model]
@@ -143,19 +145,20 @@ class Run:
         if self._averager:
             self._averager.average_parameters(self.model.parameters())
 
-    def train(self, steps: int, held: Tensor) -> tuple[list[float], list[float]]:
-        """Every `LOOK_EVERY` steps, the seconds so far and the loss of a run that ended there."""
-        seconds, states = [], []
-        hvd.barrier()
-        began, before = time.perf_counter(), psutil.net_io_counters().bytes_sent
-        for _ in range(steps // LOOK_EVERY):
-            for _ in range(LOOK_EVERY):
-                self.step()
-            states.append([copy.deepcopy(part.state_dict()) for part in self._parts])
-            seconds.append(time.perf_counter() - began)
-        self.bytes_sent = psutil.net_io_counters().bytes_sent - before
-        losses = torch.empty(len(states))
-        for at, saved in enumerate(states):
+    def train(self, steps: int) -> None:
+        """Every `LOOK_EVERY` steps it notes the seconds so far, and keeps the state."""
+        for _ in range(steps):
+            began = time.perf_counter()
+            self.step()
+            self._seconds.append(time.perf_counter() - began)
+            if len(self._seconds) % LOOK_EVERY == 0:
+                self._states.append([copy.deepcopy(part.state_dict()) for part in self._parts])
+
+    def curve(self, held: Tensor) -> tuple[list[float], list[float]]:
+        """At each look, the seconds so far and the loss of a run that ended there."""
+        seconds = np.cumsum(self._seconds)[LOOK_EVERY - 1 :: LOOK_EVERY]
+        losses = torch.empty(len(self._states))
+        for at, saved in enumerate(self._states):
             for part, state in zip(self._parts, saved, strict=True):
                 part.load_state_dict(state)
             self.finish()
@@ -204,8 +207,11 @@ def search(methods: Sequence[str], text: Tensor, held: Tensor) -> None:
             settings = trial if method == DENSE else best(found, DENSE)["settings"] | trial
             steps = STEPS if method == DENSE else MORE_STEPS
             run = Run(method, text, **settings)
-            _, losses = run.train(steps, held)
-            sent = max(hvd.allgather_object(run.bytes_sent))
+            hvd.barrier()
+            before = psutil.net_io_counters().bytes_sent
+            run.train(steps)
+            sent = max(hvd.allgather_object(psutil.net_io_counters().bytes_sent - before))
+            _, losses = run.curve(held)
             found[method].append(
                 {"settings": settings, "bytes a step": sent // steps, "losses": losses}
             )
@@ -217,14 +223,22 @@ def search(methods: Sequence[str], text: Tensor, held: Tensor) -> None:
 def measure(text: Tensor, held: Tensor) -> list[dict[str, object]]:
     found = json.loads(SEARCH.read_text())
     runs = {method: Run(method, text, **best(found, method)["settings"]) for method in TRIALS}
-    curves = {m: run.train(STEPS if m == DENSE else MORE_STEPS, held) for m, run in runs.items()}
     # Dense DDP's steps are too long to take turns, and are the link's time however the rest drifts.
+    runs[DENSE].train(STEPS)
+    others = {method: run for method, run in runs.items() if method != DENSE}
+    # A turn ends a few steps after a look, so that no fragment travels during another's turn.
+    for steps, turns in (AFTER_LOOK, 1), (LOOK_EVERY, MORE_STEPS // LOOK_EVERY):
+        timing.take_turns({m: partial(run.train, steps) for m, run in others.items()}, turns, 0)
+    curves = {method: run.curve(held) for method, run in runs.items()}
+    chosen = [best(found, method)["settings"] for method in others]
+    longest = max(each.get("period", each.get("sync_every", 1)) for each in chosen)
     runs["alone"] = Run("alone", text, **best(found, DENSE)["settings"])
-    steps = {method: run.step for method, run in runs.items() if method != DENSE}
-    times = timing.take_turns(steps, turns=5, warmup=0, repeats=LONGEST_ROUND)
+    steppers = {method: run.step for method, run in runs.items() if method != DENSE}
+    timing.take_turns(steppers, turns=1, warmup=0, repeats=AFTER_LOOK)
+    times = timing.take_turns(steppers, turns=15, warmup=0, repeats=longest)
     for run in runs.values():
         run.finish()
-    ratios = {method: times.ratio(method, "alone") for method in steps}
+    ratios = {method: times.ratio(method, "alone") for method in steppers}
     ratios[DENSE] = curves[DENSE][0][-1] / STEPS / times.median("alone")
     return [
         {

@@ -29,7 +29,7 @@ from hvdp.compression.hooks import CastHook
 from hvdp.compression.int8 import Int8Hook
 from hvdp.control.rank import elastic_client, preemption
 from hvdp.core import calls, runtime
-from hvdp.core.arrays import Array
+from hvdp.core.arrays import Array, dtype_name
 from hvdp.core.process_sets import ProcessSet
 from hvdp.errors import PeerError
 from hvdp.gradients import digest
@@ -79,6 +79,10 @@ def _narrow(array: Array, dtype: DType) -> Array:
     return np.asarray(np.rint(array) if is_integral(dtype) else array, dtype)
 
 
+def _specs(arrays: Arrays) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(dtype_name(a.dtype), a.shape, name) for name, a in arrays.items())
+
+
 def _mean(everyone: Sequence[Arrays]) -> Arrays:
     """Values on which the ranks agree stay exact, be they infinities or large integers."""
     return {
@@ -99,6 +103,8 @@ def _of_first_rank(mine: Arrays) -> Arrays:
 
 class _Fragment(Replica):
     """Weights that travel together. It shows their anchors to the check of the replicas."""
+
+    is_summary_whole = True
 
     def __init__(self, label: str, offset: int, hook: CommHook, rule: dict[str, Hashable]) -> None:
         self.offset, self._rule = offset, rule
@@ -139,9 +145,8 @@ class _Fragment(Replica):
         fitting = {n: owed[n] for n in owed.keys() & changes if owed[n].shape == changes[n].shape}
         exact = {name: each + fitting.get(name, 0) for name, each in changes.items()}
         sent = {name: np.array(each, order="C") for name, each in exact.items()}
-        specs = [TensorSpec(d.dtype.name, d.shape, name) for name, d in sent.items()]
         flats = [each.reshape(-1) for each in sent.values()]
-        hook.reduce(GradBucket(SoloTransport(), specs, flats, flats, Reduction(), ()))
+        hook.reduce(GradBucket(SoloTransport(), _specs(sent), flats, flats, Reduction(), ()))
         self.owed = {name: np.asarray(exact[name] - sent[name]) for name in sent}
         return sent
 
@@ -149,7 +154,8 @@ class _Fragment(Replica):
         reducer, comm = self.reducer, self.reducer.bind()
         if comm is None:
             return
-        reducer.set_specs([TensorSpec(d.dtype.name, d.shape, n) for n, d in self.sent.items()])
+        if (specs := _specs(self.sent)) != reducer.plan.tensors:
+            reducer.set_specs(specs)
         # Buffers that no rank changes, such as masks, then cost no traffic.
         self._store = ArrayStore([d if self._rule or d.any() else None for d in self.sent.values()])
         # An early round uses the senders' own connections, and so holds up no other collective.
@@ -157,8 +163,8 @@ class _Fragment(Replica):
             reducer.plan = reducer.plan.following((1 << len(self.sent)) - 1, 0, ())
         self._round = reducer.round(self._store)
         self._round.open(self._report(RUNNING if is_early else STEP), None, is_beside_training)
-        for number in range(len(reducer.plan.buckets) if is_early else 0):
-            self._round.release(number)
+        if is_early:  # voting now spares this rank from waiting for the others' next steps
+            self._round.vote(self._report(STEP), once_sent=True)
 
     def receive(self) -> Arrays:
         """The mean of the ranks' changes."""
@@ -177,8 +183,6 @@ class _Fragment(Replica):
 
     def wait(self) -> Outcome | None:
         opened, self._round = self._round, None
-        if opened is not None and opened.is_running:
-            opened.vote(self._report(STEP))
         return opened.wait() if opened else None
 
 

@@ -311,7 +311,9 @@ class WaitTracker:
         """When some rank's wait was last seen to change."""
 
     def submitting(self) -> None:
-        self.submitters.add(threading.get_ident())
+        # A sender submits only what another thread is waiting for, so it cannot end a deadlock.
+        if not threading.current_thread().name.startswith("hvdp-sender"):
+            self.submitters.add(threading.get_ident())
 
     def begin(
         self, request: Request, cancellable: Sequence[Request], is_cancelled_first: bool

@@ -62,6 +62,8 @@ class Replica:
 
     is_read_after_step = False
     """Whether it can be read only as a step ends, where the adapter calls `compare_now`."""
+    is_summary_whole = False
+    """Whether `summary` covers all that can change, so that one further comparison is enough."""
 
     def digests(self) -> dict[str, int]:
         """Of whole tensors, by name. What some rank leaves out is not compared."""
@@ -112,7 +114,8 @@ class ReplicaCheck:
         is_shown = type(self.replica) is not Replica and not self.replica.is_read_after_step
         if self._known.broadcast_to_come or not is_shown:
             return 0, False
-        return digest.of_value(self.replica.summary()), monotonic() >= self._due
+        is_covered = self._were_equal and self.replica.is_summary_whole
+        return digest.of_value(self.replica.summary()), not is_covered and monotonic() >= self._due
 
     def judge(self, reports: ByRank[Report], steps: int) -> None:
         """All ranks call after each round."""

@@ -148,7 +148,7 @@ class Round:
         self._buckets: dict[int, Bucket] = {}
         self._sent: list[Future[None] | Bucket] = []
         self._senders: Sequence[Sender] = ()
-        self._scatters = self._has_voted = False
+        self._scatters = self._has_voted = self._holds_vote = False
         self._vote: Vote | None = None
         self._outcome: Outcome | None = None
         self._sending: tuple[Verdict, Transfer] | None = None
@@ -180,13 +180,18 @@ class Round:
             self._buckets[number] = bucket
             self._send()
 
-    def vote(self, report: Report | None) -> None:
-        """The backward pass has ended. It does not wait."""
+    def vote(self, report: Report | None, once_sent: bool = False) -> None:
+        """The backward pass has ended. It does not wait.
+
+        Other collectives wait from the vote until the buckets have arrived. A caller that goes on
+        training meanwhile passes `once_sent`, which holds the vote back for that long.
+        """
         for number in range(len(self.plan.buckets)):
             if number not in self._buckets:
                 self.release(number, is_blank=report is not None and report.at == FAILED)
         with self._lock:
             self._vote = Vote((Vote.kind,), report, self._voted)
+            self._holds_vote = once_sent
             self._send()
 
     def abandon(self) -> None:
@@ -206,6 +211,9 @@ class Round:
             if self._vote is None:
                 self.vote(self._report)
             assert self._vote is not None
+            with self._lock:
+                self._holds_vote = False
+                self._send()
             comm.wait(self._vote)
         for bucket in self._sent:
             if isinstance(bucket, Bucket) and bucket.stream is not None:
@@ -266,9 +274,18 @@ class Round:
             else:
                 self.submit(bucket, name)
                 self._sent.append(bucket)
-        if self._vote is not None and not self._has_voted:
-            self._has_voted = True
+        if self._vote is None or self._has_voted:
+            return
+        under_way = (each for each in self._sent if isinstance(each, Future) and not each.done())
+        if self._holds_vote and (bucket_sent := next(under_way, None)):
+            bucket_sent.add_done_callback(self._on_sent)
+        else:
             self.submit(self._vote, f"{self.name}.vote")
+            self._has_voted = True
+
+    def _on_sent(self, _: Future[None]) -> None:
+        with self._lock, suppress(PeerError):  # which `wait` raises
+            self._send()
 
     def _voted(self, transport: Transport, votes: ByRank[Report], _: Metadata) -> None:
         """It waits for the senders, so that no rank can leave while another still needs it."""

@@ -156,7 +156,7 @@ def test_a_large_gloo_group_opens_only_the_connections_that_it_uses():
         assert (table.run(comm, Allreduce(comm, [np.ones(9000)], op=ops.Sum))[0] == size).all()
         ranks = np.full((size, 20_000), comm.rank, "f")  # enough to go around by send and recv
         comm.transport.allgather(ranks[comm.rank], ranks.ravel(), [20_000] * size)
-        assert (ranks.T == np.arange(size)).all()
+        assert (np.arange(size) == ranks.T).all()
         barrier.wait()
         sockets = 0 if comm.rank else open_sockets() - before
         barrier.wait()

@@ -16,6 +16,7 @@ from hvdp.errors import MismatchError
 from tests.diloco_rule import simulate
 from tests.elastic.support import forgetting_signals
 from tests.harness import horovodrun, on_ranks, run_command
+from tests.launch.support import wait_until
 from tests.torch.loops import World, mlp, overlap, replicas
 
 pytestmark = pytest.mark.xdist_group("torch")
@@ -95,6 +96,23 @@ def test_it_follows_the_published_rule(size, settings):
     expected = judged(alone(size), 14, ends=(9, 14), **settings)
     for bucket_bytes in (200, 1 << 20):  # as on a network, and on shared memory
         torch.testing.assert_close(replicas(loop, size, bucket_bytes), expected, rtol=0, atol=1e-10)
+
+
+def test_on_a_network_a_rank_does_not_wait_for_the_others_delayed_steps(tmp_path):
+    def loop():
+        model = mlp()
+        optimizer = hvd.DiLoCo(adam(model), **STREAMING)
+        train(model, optimizer, 1, 14)  # a fragment leaves at step 12, and another at 14
+        if hvd.rank() == 1:
+            wait_until((tmp_path / "arrived").exists, 30)
+        train(model, optimizer, 15, 17)
+        (tmp_path / "arrived").touch()
+        optimizer.synchronize()
+        return weights(model)
+
+    expected = judged(alone(3), 17, ends=[17], **STREAMING)
+    for actual in on_ranks(3, loop, flags=("--gloo",)):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-10)
 
 
 def test_one_rank_with_tied_weights_a_closure_and_a_script_module():

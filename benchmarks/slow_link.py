@@ -223,33 +223,31 @@ def search(methods: Sequence[str], text: Tensor, held: Tensor) -> None:
 def measure(text: Tensor, held: Tensor) -> list[dict[str, object]]:
     found = json.loads(SEARCH.read_text())
     runs = {method: Run(method, text, **best(found, method)["settings"]) for method in TRIALS}
-    # Dense DDP's steps are too long to take turns, and are the link's time however the rest drifts.
+    # Dense DDP's steps are the link's time, however the machine drifts, so it takes no turns.
     runs[DENSE].train(STEPS)
     others = {method: run for method, run in runs.items() if method != DENSE}
     # A turn ends a few steps after a look, so that no fragment travels during another's turn.
     for steps, turns in (AFTER_LOOK, 1), (LOOK_EVERY, MORE_STEPS // LOOK_EVERY):
         timing.take_turns({m: partial(run.train, steps) for m, run in others.items()}, turns, 0)
     curves = {method: run.curve(held) for method, run in runs.items()}
-    chosen = [best(found, method)["settings"] for method in others]
-    longest = max(each.get("period", each.get("sync_every", 1)) for each in chosen)
-    runs["alone"] = Run("alone", text, **best(found, DENSE)["settings"])
-    steppers = {method: run.step for method, run in runs.items() if method != DENSE}
-    timing.take_turns(steppers, turns=1, warmup=0, repeats=AFTER_LOOK)
-    times = timing.take_turns(steppers, turns=15, warmup=0, repeats=longest)
-    for run in runs.values():
+    alone, rows = Run("alone", text, **best(found, DENSE)["settings"]), list[dict[str, object]]()
+    for method, run in runs.items():
+        settings, (seconds, losses) = best(found, method)["settings"], curves[method]
+        period = settings.get("period", settings.get("sync_every", 1))
+        pair = {method: run.step, "alone": alone.step}
+        timing.take_turns(pair, turns=1, warmup=0, repeats=AFTER_LOOK)
+        times = timing.take_turns(pair, turns=50, warmup=0, repeats=period)
         run.finish()
-    ratios = {method: times.ratio(method, "alone") for method in steppers}
-    ratios[DENSE] = curves[DENSE][0][-1] / STEPS / times.median("alone")
-    return [
-        {
-            "method": method,
-            "alone ms": times.median("alone") * 1e3,
-            "step / alone": ratios[method],
-            "seconds": seconds,
-            "losses": losses,
-        }
-        for method, (seconds, losses) in curves.items()
-    ]
+        rows.append(
+            {
+                "method": method,
+                "alone ms": times.median("alone") * 1e3,
+                "step / alone": times.ratio(method, "alone"),
+                "seconds": seconds,
+                "losses": losses,
+            }
+        )
+    return rows
 
 
 def _settings(trial: dict[str, Any]) -> str:

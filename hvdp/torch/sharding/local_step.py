@@ -50,7 +50,9 @@ class LocalStep:
         scale: Tensor | None = getattr(optimizer, "grad_scale", None)
         parts: list[Tensor] = []
         for at, share in self._shares:
-            if isinstance(grad := grads[at], StandIn):
+            if type(grad := grads[at]) is Tensor and share.span is None and scale is None:
+                parts.append(grad)
+            elif isinstance(grad, StandIn):
                 part = grad.owner.part(grad.number)
                 parts += [part] if len(share.views) == 1 else part.split(len(share.views[0]))
             elif scale is not None:

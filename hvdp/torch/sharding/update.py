@@ -222,9 +222,10 @@ class ShardedUpdate(Update):
             del optimizer.state[param]
 
     def _is_edited(self, optimizer: Optimizer) -> bool:
-        state = optimizer.state
+        # By id, since hashing a tensor runs Python code.
+        state = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
         for param, entry in self._entries.items():
-            found = state.get(param)
+            found = state.get(id(param))
             if entry.whole is not None or (
                 found is not entry and not (param in self._unshown and whole(found) == {})
             ):

@@ -34,15 +34,16 @@ OPTIONS = {
 def variant(name: str, option: str | None = None, ddp_mb: int | None = None) -> Callable[[], None]:
     model, batch = models.build(MODELS[name])
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    # Inside DDP, since Dynamo compiles nothing of a DDP around a model of torch's own classes.
+    if option == "compiled":
+        backend = "inductor" if ddp_mb is not None else hvd.compile_backend()
+        model = torch.compile(model, backend=backend)  # type: ignore[assignment]
     if ddp_mb is not None:
         model = DistributedDataParallel(model, bucket_cap_mb=ddp_mb)
         if option == "fp16":
             model.register_comm_hook(None, fp16_compress_hook)
     elif option is not None:
         optimizer = hvd.DistributedOptimizer(optimizer, **OPTIONS[option])
-    if option == "compiled":
-        backend = "inductor" if ddp_mb is not None else hvd.compile_backend()
-        model = torch.compile(model, backend=backend)  # type: ignore[assignment]
     return models.stepper(model, optimizer, batch)
 
 

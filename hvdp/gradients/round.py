@@ -14,9 +14,11 @@ is then also the vote, and gradients are reduced where they lie.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
@@ -278,14 +280,17 @@ class Round:
             return
         under_way = (each for each in self._sent if isinstance(each, Future) and not each.done())
         if self._holds_vote and (bucket_sent := next(under_way, None)):
-            bucket_sent.add_done_callback(self._on_sent)
+            bucket_sent.add_done_callback(partial(Round._on_sent, weakref.ref(self)))
         else:
             self.submit(self._vote, f"{self.name}.vote")
             self._has_voted = True
 
-    def _on_sent(self, _: Future[None]) -> None:
-        with self._lock, suppress(PeerError):  # which `wait` raises
-            self._send()
+    @staticmethod
+    def _on_sent(reference: weakref.ref[Round], _: Future[None]) -> None:
+        """A future keeps its callbacks, and a circle of references would keep the buckets alive."""
+        if (self := reference()) is not None:
+            with self._lock, suppress(PeerError):  # which `wait` raises
+                self._send()
 
     def _voted(self, transport: Transport, votes: ByRank[Report], _: Metadata) -> None:
         """It waits for the senders, so that no rank can leave while another still needs it."""

@@ -163,7 +163,7 @@ class PreparedLoader:
     def _agree(self, past: Position | None) -> tuple[int, int]:
         """The lanes of a stream, and how many batches the workers of any rank load ahead."""
         loader, size = self._loader, runtime.size()
-        ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        ahead = int(loader.num_workers * (loader.prefetch_factor or 0))
         if size == 1:
             return past["lanes"] if past else 1, ahead
         by_files = (

@@ -251,7 +251,7 @@ class GlooTransport(NetworkTransport):
         self._is_direct = True
         try:
             self.still_waiting()
-            if self._on_slow is None:
+            if self._on_slow is None:  # as on a sender's thread, whose waits only `abort` ends
                 return move(*arguments)
             # These waits cannot be cut into slices, so this thread watches another that waits.
             moved = in_background("hvdp-gloo", move, *arguments)
@@ -273,16 +273,19 @@ class GlooTransport(NetworkTransport):
     def abort(self, reason: str) -> None:
         is_first = self._aborted is None
         super().abort(reason)
-        if is_first and self._is_direct:
-            in_background("hvdp-gloo", self._break_connections)
+        if is_first and self._is_direct and self._on_slow is None:
+            in_background("hvdp-gloo", self._break_unless_exiting)
+
+    def _break_unless_exiting(self) -> None:
+        with _dropping:
+            self._break_connections()
 
     def _break_connections(self) -> None:
         """Gloo cannot cancel a send or a receive, but it fails them all when one times out."""
         peers = {self._previous, self._next} if self.connects_on_use else {*range(self.size)}
-        with _dropping:
-            for peer in peers - {self.rank}:
-                with contextlib.suppress(RuntimeError):  # a dead peer's fails with no timeout
-                    self.group.recv([torch.empty(1)], peer, _TAG + 1).wait(_AT_ONCE)
+        for peer in peers - {self.rank}:
+            with contextlib.suppress(RuntimeError):  # a dead peer's fails with no timeout
+                self.group.recv([torch.empty(1)], peer, _TAG + 1).wait(_AT_ONCE)
 
     def close(self) -> None:
         if self._work is not None and not self._work.is_completed():

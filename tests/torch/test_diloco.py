@@ -1,9 +1,12 @@
 import contextlib
 import copy
+import gc
 import io
 import pickle
 import sys
+import weakref
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from torch import nn
 import hvdp.torch as hvd
 from hvdp.core import runtime
 from hvdp.errors import MismatchError
+from hvdp.gradients.round import Round
 from tests.diloco_rule import simulate
 from tests.elastic.support import forgetting_signals
 from tests.harness import horovodrun, on_ranks, run_command
@@ -113,6 +117,28 @@ def test_on_a_network_a_rank_does_not_wait_for_the_others_delayed_steps(tmp_path
     expected = judged(alone(3), 17, ends=[17], **STREAMING)
     for actual in on_ranks(3, loop, flags=("--gloo",)):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-10)
+
+
+def test_a_fragment_that_has_arrived_is_freed_without_the_garbage_collector():
+    def loop():
+        model, rounds, vote = mlp(), weakref.WeakSet(), Round.vote
+        optimizer = hvd.DiLoCo(adam(model), **STREAMING)
+
+        def noted(self, *args, **kwargs):
+            rounds.add(self)
+            vote(self, *args, **kwargs)
+
+        gc.disable()
+        try:
+            with mock.patch.object(Round, "vote", noted):
+                train(model, optimizer, 1, 20)
+            assert rounds
+            optimizer.synchronize()
+            wait_until(lambda: not rounds, 10)
+        finally:
+            gc.enable()
+
+    on_ranks(3, loop, flags=("--gloo",))
 
 
 def test_one_rank_with_tied_weights_a_closure_and_a_script_module():

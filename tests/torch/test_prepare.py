@@ -88,7 +88,9 @@ LOADERS = {
         Rows(), 5, True, generator=torch.Generator().manual_seed(random.randrange(100))
     ),
     "batch sampler": lambda: DataLoader(Rows(), batch_sampler=Buckets(), collate_fn=collate),
-    "workers": lambda: DataLoader(Rows(), 7, True, num_workers=1, persistent_workers=True),
+    "workers": lambda: DataLoader(
+        Rows(), 7, True, num_workers=np.int64(1), persistent_workers=True
+    ),
     "stream": lambda: DataLoader(Stream(), 7, collate_fn=collate),
     "stream with workers": lambda: DataLoader(Stream(), 5, num_workers=2),
     "whole batches": lambda: DataLoader(Endless(), batch_size=None),

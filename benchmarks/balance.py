@@ -93,12 +93,12 @@ def equal_ranks(turns: int, steps: int = 40) -> dict[str, object]:
 
 def main() -> None:
     parser = timing.parser(__doc__)
-    parser.add_argument("--turns", type=int, default=3, help="equal ranks get two more")
+    parser.add_argument("--turns", type=int, default=4, help="equal ranks get six times as many")
     args = parser.parse_args()
     timing.become_ranks("benchmarks.balance", RANKS)
     hvd.init()
     models.start_torch_distributed()
-    timing.report([one_slow_rank(args.turns), equal_ranks(args.turns + 2)], args.json)
+    timing.report([one_slow_rank(args.turns), equal_ranks(6 * args.turns)], args.json)
     dist.destroy_process_group()
 
 

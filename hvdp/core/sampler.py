@@ -18,6 +18,8 @@ from hvdp.control.process.stacks import StackEntry, current_frames
 from hvdp.core.timeline import DATA, SCRIPT
 
 _PERIOD_SECONDS = 0.005
+_LONGEST_SPAN_SECONDS = 0.05
+"""A span that is still open when the job ends is lost, and it may cover many short steps."""
 _LOADERS = re.compile(
     r"(torch\.utils\.data|torchdata|tensorflow\.python\.data|tensorflow_datasets|hvdp\.data"
     r"|keras\.src\.trainers\.(data_adapters|epoch_iterator)|tf_keras\.src\.engine\.data_adapter"
@@ -77,7 +79,7 @@ class Sampler:
         while not self._is_stopped:
             sleep(_PERIOD_SECONDS)
             seen = self._activity(current_frames().get(self._training_thread()))
-            if seen != activity:
+            if seen != activity or last - began > _LONGEST_SPAN_SECONDS:
                 if activity is not None:
                     self._record(*activity, began, last)
                 activity, began = seen, last

@@ -11,6 +11,8 @@ import pytest
 
 from hvdp.cli import main
 from hvdp.core import runtime
+from hvdp.core.sampler import Sampler
+from hvdp.core.timeline import DATA
 from hvdp.diagnostics.analysis import Analysis
 from hvdp.diagnostics.json_files import read_json
 from hvdp.diagnostics.trace import parse_groups
@@ -159,6 +161,23 @@ def test_a_slow_loader_on_one_rank(report):
     analysis, text = report("one rank")
     assert analysis.ranks[0].data < SECONDS / 2 < analysis.ranks[1].data
     assert "Speed up the data loading of rank 1 on " in text
+
+
+def test_loading_is_recorded_while_it_still_goes_on():
+    spans, me = [], threading.get_ident()
+
+    def load_batch():
+        deadline = time.monotonic() + 30
+        while [kind for kind, *_ in spans].count(DATA) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return [kind for kind, *_ in spans].count(DATA)
+
+    sampler = Sampler(lambda: me, lambda *span: spans.append(span))
+    with ThreadPoolExecutor(1) as pool:  # its stack has none of pytest's generators
+        me = pool.submit(threading.get_ident).result()
+        recorded = pool.submit(load_batch).result()
+    sampler.stop()
+    assert recorded >= 2
 
 
 def test_a_slow_model_is_compute(report):
